@@ -1,0 +1,158 @@
+#include "base/arena.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FIRST_BLOCK = 4 << 10, LARGEST_BLOCK = 256 << 10, CACHE_LINE = 64 };
+
+typedef struct Block {
+    struct Block *next;
+} Block;
+
+typedef struct Resource {
+    struct Resource *older, *newer;
+    void (*release)(void *resource);
+    void *resource;
+} Resource;
+
+struct Arena {
+    Arena *parent;
+    Resource in_parent; /* lives here, so that short-lived children cost their parent nothing */
+    Resource *newest;
+    Block *blocks;
+    char *free_space;
+    size_t room, next_block_size;
+};
+
+static void *zeroed_or_raise(size_t size)
+{
+    void *memory = calloc(1, size);
+    if (!memory)
+        raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu bytes", size);
+    return memory;
+}
+
+static void link_resource(Arena *arena, Resource *resource)
+{
+    resource->older = arena->newest;
+    if (arena->newest)
+        arena->newest->newer = resource;
+    arena->newest = resource;
+}
+
+static void unlink_resource(Arena *arena, const Resource *resource)
+{
+    if (resource->older)
+        resource->older->newer = resource->newer;
+    if (resource->newer)
+        resource->newer->older = resource->older;
+    else
+        arena->newest = resource->older;
+}
+
+static void destroy_child(void *child)
+{
+    ((Arena *)child)->parent = NULL;
+    arena_destroy(child);
+}
+
+Arena *arena_create(Arena *parent)
+{
+    Arena *arena = zeroed_or_raise(sizeof *arena);
+    arena->parent = parent;
+    arena->next_block_size = FIRST_BLOCK;
+    arena->in_parent = (Resource){.release = destroy_child, .resource = arena};
+    if (parent)
+        link_resource(parent, &arena->in_parent);
+    return arena;
+}
+
+void arena_destroy(Arena *arena)
+{
+    if (!arena)
+        return;
+    if (arena->parent)
+        unlink_resource(arena->parent, &arena->in_parent);
+    while (arena->newest) {
+        const Resource newest = *arena->newest;
+        unlink_resource(arena, &newest);
+        newest.release(newest.resource);
+    }
+    for (Block *block = arena->blocks, *next; block; block = next) {
+        next = block->next;
+        free(block);
+    }
+    free(arena);
+}
+
+void arena_own(Arena *arena, void (*release)(void *resource), void *resource)
+{
+    Resource *entry = NEW(arena, Resource);
+    *entry = (Resource){.release = release, .resource = resource};
+    link_resource(arena, entry);
+}
+
+static size_t padding_for(const char *address, size_t alignment)
+{
+    return -(uintptr_t)address & (alignment - 1);
+}
+
+static char *add_block(Arena *arena, size_t size)
+{
+    Block *block = zeroed_or_raise(sizeof(Block) + CACHE_LINE + size);
+    block->next = arena->blocks;
+    arena->blocks = block;
+    char *start = (char *)(block + 1);
+    return start + padding_for(start, CACHE_LINE);
+}
+
+void *arena_alloc(Arena *arena, size_t count, size_t size)
+{
+    size_t bytes;
+    if (__builtin_mul_overflow(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
+        raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu items of %zu bytes", count, size);
+#ifdef __SANITIZE_ADDRESS__
+    return add_block(arena, bytes); /* a block each, so that overruns are seen */
+#else
+    if (bytes > arena->next_block_size / 4)
+        return add_block(arena, bytes);
+    size_t padding = padding_for(arena->free_space, bytes >= 256 ? CACHE_LINE : 16);
+    if (!arena->free_space || padding + bytes > arena->room) {
+        arena->free_space = add_block(arena, arena->next_block_size);
+        arena->room = arena->next_block_size;
+        if (arena->next_block_size < LARGEST_BLOCK)
+            arena->next_block_size *= 2;
+        padding = 0;
+    }
+    char *memory = arena->free_space + padding;
+    arena->free_space = memory + bytes;
+    arena->room -= padding + bytes;
+    return memory;
+#endif
+}
+
+void *arena_copy(Arena *arena, const void *bytes, size_t size)
+{
+    void *copy = arena_alloc(arena, size, 1);
+    return size ? memcpy(copy, bytes, size) : copy;
+}
+
+char *arena_string(Arena *arena, const char *text)
+{
+    return arena_copy(arena, text, strlen(text) + 1);
+}
+
+char *arena_format(Arena *arena, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    va_end(arguments);
+    char *text = arena_alloc(arena, size, 1);
+    va_start(arguments, format);
+    vsnprintf(text, size, format, arguments);
+    va_end(arguments);
+    return text;
+}

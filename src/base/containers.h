@@ -1,0 +1,46 @@
+/* Growing arrays, hash tables and text, all in arenas. A zeroed one is empty and ready for use. */
+#pragma once
+
+#include "base/arena.h"
+
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
+
+#define VEC(Type)            \
+    struct {                 \
+        Type *items;         \
+        int count, capacity; \
+    }
+
+/* Appends an item, which must not itself push to `vec`. Pointers to earlier items go stale. */
+#define PUSH(arena, vec, ...)                                                                                         \
+    ((vec).items = vec_make_room(arena, (vec).items, (vec).count, &(vec).capacity, sizeof(__typeof__(*(vec).items))), \
+     (vec).items[(vec).count] = (__VA_ARGS__), (void)(vec).count++)
+
+void *vec_make_room(Arena *arena, void *items, int count, int *capacity, size_t size);
+
+typedef VEC(const char *) Names;
+
+uint64_t hash_bytes(const void *bytes, size_t size, uint64_t seed);
+uint64_t hash_number(uint64_t number, uint64_t seed);
+
+/* From byte strings to pointers. Keys are copied; a missing key reads as null. */
+typedef struct Table {
+    struct TableEntry *entries;
+    size_t count, capacity;
+} Table;
+
+void *table_get(const Table *table, const void *key, size_t size);
+void table_set(Arena *arena, Table *table, const void *key, size_t size, void *value);
+void *table_get_name(const Table *table, const char *name);
+void table_set_name(Arena *arena, Table *table, const char *name, void *value);
+
+/* `chars` is always terminated. */
+typedef struct Text {
+    Arena *arena;
+    char *chars;
+    size_t length, capacity;
+} Text;
+
+Text text_create(Arena *arena);
+void text_append(Text *text, const void *bytes, size_t size);
+void text_format(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -1,0 +1,24 @@
+/* Element types, and the conversions between them. */
+#pragma once
+
+#include <stddef.h>
+
+#include "kiln/types.h"
+
+typedef kiln_dtype DType;
+
+/* False for ONNX's other type numbers: strings, complex numbers and the rarer small floats. */
+bool dtype_is_supported(int onnx_type);
+/* "fp32", "fp16", "bf16", "fp8" (E4M3), "int8", "bool" and so on. Names unsupported ONNX types too. */
+const char *dtype_name(int onnx_type);
+int dtype_size(DType type);
+bool dtype_is_float(DType type);
+/* Floats and signed integers. */
+bool dtype_is_signed(DType type);
+/* The finite range. */
+double dtype_lowest(DType type);
+double dtype_highest(DType type);
+
+/* Converts as ONNX's Cast does. Floats round to nearest even; they go to integers by truncating and clamping, NaN to
+ * zero; integers wrap. With `saturate`, floats clamp to an 8-bit float's range instead of overflowing. */
+void dtype_convert(void *to, DType to_type, const void *from, DType from_type, size_t count, bool saturate);

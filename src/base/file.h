@@ -1,0 +1,29 @@
+/* Reading files by mapping them, and writing them whole or not at all. Errors name the path. */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/arena.h"
+
+typedef struct Bytes {
+    const uint8_t *data;
+    size_t size;
+} Bytes;
+
+/* The mapping is read-only, and lasts as long as the arena. */
+Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
+
+/* Like `mkdir -p`. */
+Status folder_create(Arena *arena, const char *path, Error *err);
+
+/* A temporary file beside `path`, which takes its name on commit. Otherwise it goes with the arena. */
+typedef struct NewFile {
+    FILE *stream;
+    const char *path;
+    char *temporary_path;
+} NewFile;
+
+Status new_file_open(Arena *arena, const char *path, NewFile **file, Error *err);
+/* Also reports any earlier write to the stream that failed. */
+Status new_file_commit(NewFile *file, Error *err);
+Status file_write(Arena *arena, const char *path, const void *data, size_t size, Error *err);

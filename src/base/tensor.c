@@ -1,0 +1,94 @@
+#include "base/tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+bool shape_is_valid(const Shape *shape)
+{
+    const int64_t most_elements = INT64_C(1) << 48;
+    if (shape->rank < 0 || shape->rank > MAX_RANK)
+        return false;
+    int64_t count = 1;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const int64_t extent = shape->dims[axis];
+        if (extent < 0 || __builtin_mul_overflow(count, max_i64(extent, 1), &count) || count > most_elements)
+            return false;
+    }
+    return true;
+}
+
+int64_t shape_span(const Shape *shape, int64_t first, int64_t end)
+{
+    int64_t count = 1;
+    for (int64_t axis = first; axis < end; axis++)
+        count *= shape->dims[axis];
+    return count;
+}
+
+int64_t shape_count(const Shape *shape)
+{
+    return shape_span(shape, 0, shape->rank);
+}
+
+bool shape_equal(const Shape *a, const Shape *b)
+{
+    return a->rank == b->rank && !memcmp(a->dims, b->dims, a->rank * sizeof *a->dims);
+}
+
+ShapeText shape_text(const Shape *shape)
+{
+    ShapeText text = {"["};
+    size_t length = 1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        length += snprintf(text.chars + length, sizeof text.chars - length, "%s%" PRId64, axis ? ", " : "",
+                           shape->dims[axis]);
+    text.chars[length] = ']';
+    return text;
+}
+
+Tensor tensor_create(Arena *arena, DType type, const Shape *shape)
+{
+    return (Tensor){type, *shape, arena_alloc(arena, shape_count(shape), dtype_size(type))};
+}
+
+size_t tensor_bytes(const Tensor *tensor)
+{
+    return (size_t)shape_count(&tensor->shape) * dtype_size(tensor->type);
+}
+
+static char *element(const Tensor *tensor, int64_t index)
+{
+    return (char *)tensor->data + index * dtype_size(tensor->type);
+}
+
+Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type)
+{
+    enum { BLOCK = 1 << 16 };
+    const Tensor result = tensor_create(arena, type, &tensor->shape);
+    const int64_t count = shape_count(&tensor->shape);
+#pragma omp parallel for if (count > BLOCK)
+    for (int64_t first = 0; first < count; first += BLOCK)
+        dtype_convert(element(&result, first), type, element(tensor, first), tensor->type,
+                      min_i64(BLOCK, count - first), false);
+    return result;
+}
+
+double tensor_get(const Tensor *tensor, int64_t index)
+{
+    double value;
+    dtype_convert(&value, KILN_F64, element(tensor, index), tensor->type, 1, false);
+    return value;
+}
+
+int64_t tensor_get_integer(const Tensor *tensor, int64_t index)
+{
+    int64_t value;
+    dtype_convert(&value, KILN_I64, element(tensor, index), tensor->type, 1, false);
+    return value;
+}
+
+void tensor_set(Tensor *tensor, int64_t index, double value)
+{
+    dtype_convert(element(tensor, index), tensor->type, &value, KILN_F64, 1, false);
+}

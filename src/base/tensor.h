@@ -1,0 +1,83 @@
+/* Shapes, strided access, and dense row-major tensors in host memory. */
+#pragma once
+
+#include "base/arena.h"
+#include "base/dtype.h"
+
+/* Models may use rank 8. The rest is room for lowerings, which split axes. */
+enum { MAX_MODEL_RANK = 8, MAX_RANK = 12 };
+
+/* Dimensions past `rank` are kept zero, so shapes can be hashed and compared as bytes. */
+typedef struct Shape {
+    int64_t rank;
+    int64_t dims[MAX_RANK];
+} Shape;
+
+#define SHAPE(...) ((Shape){sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), {__VA_ARGS__}})
+
+/* The element at index (i, j, ...) of some shape is at offset + i * strides[0] + j * strides[1] + ...
+ * Strides count elements and may be zero or negative. They are zero for axes of extent 1 and past the rank. */
+typedef struct Access {
+    int64_t offset;
+    int64_t strides[MAX_RANK];
+} Access;
+
+typedef struct Tensor {
+    DType type;
+    Shape shape;
+    void *data; /* aligned to the element's size; may be a read-only mapping */
+} Tensor;
+
+static inline int64_t min_i64(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+static inline int64_t max_i64(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+static inline int64_t ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+static inline int64_t round_up(int64_t a, int64_t multiple)
+{
+    return ceil_div(a, multiple) * multiple;
+}
+
+/* No negative extent, and few enough elements that counts, strides and byte sizes cannot overflow. Whatever takes a
+ * shape from outside checks this once; the other functions assume it. */
+bool shape_is_valid(const Shape *shape);
+int64_t shape_count(const Shape *shape);
+/* The product of the extents from axis `first` up to, not including, `end`. */
+int64_t shape_span(const Shape *shape, int64_t first, int64_t end);
+bool shape_equal(const Shape *a, const Shape *b);
+
+/* Such as "[1, 3, 224, 224]". Returned by value, so `shape_text(&s).chars` can be an argument. */
+typedef struct ShapeText {
+    char chars[24 * MAX_RANK];
+} ShapeText;
+ShapeText shape_text(const Shape *shape);
+
+Access access_dense(const Shape *shape);
+bool access_equal(const Access *a, const Access *b);
+bool access_is_dense(const Access *access, const Shape *shape);
+
+/* `outer` reads, over `space`, from a dense tensor of `shape` that is itself read through `inner`. Finds the one
+ * access that does both, if there is one. */
+bool access_compose(const Shape *space, const Access *outer, const Shape *shape, const Access *inner, Access *both);
+
+/* Drops axes of extent 1 and merges neighbours that every one of the accesses walks as one, in place. */
+void access_coalesce(Shape *space, Access *const *accesses, int count);
+
+/* Zeroed. */
+Tensor tensor_create(Arena *arena, DType type, const Shape *shape);
+size_t tensor_bytes(const Tensor *tensor);
+Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type);
+double tensor_get(const Tensor *tensor, int64_t index);
+int64_t tensor_get_integer(const Tensor *tensor, int64_t index);
+void tensor_set(Tensor *tensor, int64_t index, double value);
+
+/* Copies the elements of `space` between strided arrays, on several threads if there are many. */
+void copy_strided(void *to, const Access *to_access, const void *from, const Access *from_access, const Shape *space,
+                  int element_size);

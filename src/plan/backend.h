@@ -1,0 +1,74 @@
+/* What a back end provides. Each of its objects belongs to the arena that it was made in, and goes with it. */
+#pragma once
+
+#include "base/file.h"
+#include "base/report.h"
+#include "plan/plan.h"
+
+/* What the plans of one model share: packed weights and compiled kernels. One thread at a time may change it, which
+ * `survey`, `compile`, `import_cache`, `prepare` and the end of an executable do. */
+typedef struct Device Device;
+/* An ordered stream of work, for one thread at a time. */
+typedef struct Queue Queue;
+/* A plan made ready to run, on one queue at a time. It must go before its device and its plan. */
+typedef struct Executable Executable;
+
+typedef struct DeviceOptions {
+    int ordinal;        /* which GPU */
+    int threads;        /* on the CPU; 0 for all */
+    const char *target; /* if set, such as "sm_90a": no GPU is opened, and the device can only compile */
+    Route route;
+    const char *debug_dir; /* if set, an existing folder that gets the text of each kernel */
+    Reporter reporter;
+} DeviceOptions;
+
+/* Device addresses from `allocate`. The workspace has the plan's workspace_bytes or more. */
+typedef struct Bindings {
+    void *const *inputs;
+    void *const *outputs;
+    void *workspace;
+} Bindings;
+
+typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
+
+typedef struct Backend {
+    const char *name; /* "cpu" or "cuda" */
+    /* If so, any aligned host address serves as a device address. */
+    bool uses_host_memory;
+    WantsCopy *wants_copy;
+
+    Status (*open)(Arena *arena, const DeviceOptions *options, Device **device, Error *err);
+    /* For people, such as "cuda:0 (NVIDIA H100 80GB HBM3)". */
+    const char *(*describe)(const Device *device);
+    /* What its kernels are compiled for: "cpu", "sm_90a" and so on. */
+    const char *(*target)(const Device *device);
+
+    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later. Sizes
+     * that differ between the surveyed plans become kernel arguments, so that `compile` serves the shapes between
+     * them too. The cache holds all of that; one from another release or GPU is ignored. */
+    Status (*survey)(Device *device, const Plan *plan, Error *err);
+    Status (*compile)(Device *device, Error *err);
+    Bytes (*export_cache)(Arena *arena, const Device *device);
+    void (*import_cache)(Device *device, Bytes cache);
+
+    /* Packs the plan's constants and compiles its kernels, unless the device has them already. */
+    Status (*prepare)(Arena *arena, Device *device, const Plan *plan, Executable **executable, Error *err);
+
+    /* Aligned to BUFFER_ALIGNMENT, and not cleared. `allocate_staging` gives host memory that transfers quickly. */
+    Status (*allocate)(Arena *arena, Device *device, size_t bytes, void **address, Error *err);
+    Status (*allocate_staging)(Arena *arena, Device *device, size_t bytes, void **address, Error *err);
+
+    /* Work on a queue may still be running when these return: `finish` waits for it. */
+    Status (*create_queue)(Arena *arena, Device *device, Queue **queue, Error *err);
+    Status (*upload)(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
+    Status (*download)(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
+    Status (*run)(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err);
+    Status (*finish)(Queue *queue, Error *err);
+
+    /* `mark` notes the device's time at this point of the queue. `take_marks` waits, gives the times of all marks
+     * since it was last called, in milliseconds after the first of them, and forgets them. */
+    Status (*mark)(Queue *queue, Error *err);
+    Status (*take_marks)(Queue *queue, double *milliseconds, Error *err);
+    /* Runs once and waits, giving the time of each of the plan's kernels. */
+    Status (*profile)(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err);
+} Backend;

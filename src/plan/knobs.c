@@ -1,0 +1,132 @@
+#include "plan/knobs.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const KnobInfo knobs[KNOB_COUNT] = {
+    [KNOB_SIMPLIFY] = {"simplify", {"on", "off"}, "Drop arithmetic and casts that change nothing."},
+    [KNOB_CONV_AS_MATMUL] = {"conv-as-matmul",
+                             {"on", "off"},
+                             "Run convolutions whose windows do not overlap as matrix products."},
+    [KNOB_ATTENTION] = {"attention",
+                        {"fused", "decomposed"},
+                        "Run attention as one kernel, which keeps its probabilities in 16 bits or more, or as two "
+                        "products and a softmax."},
+    [KNOB_NARROW_PRODUCTS] = {"narrow-products",
+                              {"on", "off"},
+                              "Multiply quantized operands in 8 bits, and scale the sums."},
+    [KNOB_SINK_VIEWS] = {"sink-views",
+                         {"on", "off"},
+                         "Move transpositions and reshapes past maps, so that they cancel or cost nothing."},
+    [KNOB_FOLD_AFFINE] = {"fold-affine",
+                          {"on", "off"},
+                          "Gather the constant arithmetic after a product into one scale and one bias."},
+    [KNOB_MERGE_PRODUCTS] = {"merge-products",
+                             {"on", "off"},
+                             "Make one product of those that share an input, such as Q, K and V."},
+    [KNOB_FUSE] = {"fuse", {"on", "off"}, "Compute maps and reductions inside their neighbours' kernels."},
+    [KNOB_REUSE_MEMORY] = {"reuse-memory", {"on", "off"}, "Let tensors that are never alive together share memory."},
+    [KNOB_ROUNDING] = {"rounding",
+                       {"stored", "every"},
+                       "Round 16-bit values only where they are stored or cast, or after every operation."},
+    [KNOB_TF32] = {"tf32", {"off", "on"}, "Let tensor cores multiply FP32 operands with 10 bits of mantissa."},
+    [KNOB_APPROXIMATE] = {"approximate",
+                          {"on", "off"},
+                          "Use the GPU's quick tanh, exp2 and reciprocal for results of 16 bits or fewer."},
+    [KNOB_FP8_SUMS] = {"fp8-sums",
+                       {"fast", "promoted"},
+                       "Leave FP8 sums in the tensor cores' 14 bits, or add them into FP32 every 128 terms."},
+    [KNOB_TENSOR_CORES] = {"tensor-cores",
+                           {"on", "off"},
+                           "Use the tensor-core kernels where they apply, or only the plain ones."},
+    [KNOB_TILE] = {"tile",
+                   {"auto", "64x64", "64x128", "128x128", "192x128", "128x256", "256x128"},
+                   "The tile of the tensor-core product."},
+    [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
+                               {"on", "off"},
+                               "Let each GPU kernel set itself up while the one before it finishes."},
+};
+
+const KnobInfo *knob_info(Knob knob)
+{
+    return &knobs[knob];
+}
+
+static bool spells(const char *text, size_t length, const char *word)
+{
+    return strlen(word) == length && !strncmp(text, word, length);
+}
+
+static void list_word(char *list, size_t size, const char *word)
+{
+    const size_t used = strlen(list);
+    snprintf(list + used, size - used, "%s%s", used ? ", " : "", word);
+}
+
+static Status choose(Route *route, Knob knob, const char *value, size_t length, Error *err)
+{
+    char allowed[256] = "";
+    for (int i = 0; knobs[knob].values[i]; i++) {
+        if (spells(value, length, knobs[knob].values[i])) {
+            route->choice[knob] = (uint8_t)i;
+            return KILN_OK;
+        }
+        list_word(allowed, sizeof allowed, knobs[knob].values[i]);
+    }
+    return fail(err, KILN_BAD_USAGE, "the knob -%s cannot be \"%.*s\"; it takes one of: %s", knobs[knob].name,
+                (int)length, value, allowed);
+}
+
+static Status parse_setting(Route *route, const char *setting, size_t length, Error *err)
+{
+    const char *name = setting + (*setting == '-'), *equals = memchr(setting, '=', length);
+    if (!equals)
+        return fail(err, KILN_BAD_USAGE, "\"%.*s\" in the route is not of the form -knob=value", (int)length, setting);
+    char known[1024] = "";
+    for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
+        if (spells(name, equals - name, knobs[knob].name))
+            return choose(route, knob, equals + 1, setting + length - equals - 1, err);
+        list_word(known, sizeof known, knobs[knob].name);
+    }
+    return fail(err, KILN_BAD_USAGE, "there is no knob \"%.*s\"; the knobs are: %s", (int)(equals - name), name, known);
+}
+
+Status route_parse(Route *route, const char *text, Error *err)
+{
+    const char *const spaces = " \t\r\n";
+    for (text += strspn(text, spaces); *text; text += strspn(text, spaces)) {
+        const size_t length = strcspn(text, spaces);
+        TRY(parse_setting(route, text, length, err));
+        text += length;
+    }
+    return KILN_OK;
+}
+
+const char *route_text(Arena *arena, const Route *route)
+{
+    Text text = text_create(arena);
+    for (Knob knob = 0; knob < KNOB_COUNT; knob++)
+        text_format(&text, "%s-%s=%s", knob ? " " : "", knobs[knob].name, route_value(route, knob));
+    return text.chars;
+}
+
+const char *route_value(const Route *route, Knob knob)
+{
+    return knobs[knob].values[route->choice[knob]];
+}
+
+bool route_is(const Route *route, Knob knob, const char *value)
+{
+    return !strcmp(route_value(route, knob), value);
+}
+
+Route route_reference(void)
+{
+    Route route = {0};
+    Error unused;
+    route_parse(&route,
+                "-attention=decomposed -narrow-products=off -fold-affine=off -merge-products=off -fuse=off "
+                "-rounding=every -approximate=off -fp8-sums=promoted",
+                &unused);
+    return route;
+}

@@ -1,0 +1,48 @@
+/* The knobs: every choice that a user can pin. A route is one value for each. */
+#pragma once
+
+#include "base/containers.h"
+
+typedef enum Knob {
+    KNOB_SIMPLIFY,
+    KNOB_CONV_AS_MATMUL,
+    KNOB_ATTENTION,
+    KNOB_NARROW_PRODUCTS,
+    KNOB_SINK_VIEWS,
+    KNOB_FOLD_AFFINE,
+    KNOB_MERGE_PRODUCTS,
+    KNOB_FUSE,
+    KNOB_REUSE_MEMORY,
+    KNOB_ROUNDING,
+    KNOB_TF32,
+    KNOB_APPROXIMATE,
+    KNOB_FP8_SUMS,
+    KNOB_TENSOR_CORES,
+    KNOB_TILE,
+    KNOB_DEPENDENT_LAUNCH,
+    KNOB_COUNT
+} Knob;
+
+typedef struct KnobInfo {
+    const char *name;
+    const char *values[12]; /* the default first; null after the last */
+    const char *help;
+} KnobInfo;
+
+/* A zeroed route is the default one. */
+typedef struct Route {
+    uint8_t choice[KNOB_COUNT];
+} Route;
+
+const KnobInfo *knob_info(Knob knob);
+
+/* Applies "-knob=value ..." on top of `route`. Fails with KILN_BAD_USAGE, listing what would have been right. */
+Status route_parse(Route *route, const char *text, Error *err);
+/* Every knob, in the form that route_parse reads. */
+const char *route_text(Arena *arena, const Route *route);
+
+const char *route_value(const Route *route, Knob knob);
+bool route_is(const Route *route, Knob knob, const char *value);
+
+/* No rewriting, no fusion and no liberties: how the original model is run when it is the judge. */
+Route route_reference(void);

@@ -1,0 +1,129 @@
+/* A plan: the kernels that compute a program, in order, and the buffers that they read and write. */
+#pragma once
+
+#include <jansson.h>
+
+#include "plan/knobs.h"
+#include "primitives/program.h"
+
+typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_WORKSPACE } BufferKind;
+
+enum { BUFFER_ALIGNMENT = 256 };
+
+typedef struct Buffer {
+    BufferKind kind;
+    DType type;
+    int64_t count;        /* of elements */
+    int port;             /* of an input or output: which one */
+    int64_t offset;       /* in the workspace, in bytes */
+    const Prim *constant; /* for constant_evaluate. Its fingerprint lets plans share one packed copy. */
+} Buffer;
+
+/* A strided tensor inside a buffer. */
+typedef struct Operand {
+    int buffer;
+    DType type;
+    Shape shape;
+    Access access;
+} Operand;
+
+typedef enum StepKind {
+    STEP_LOAD,   /* buffer[access] */
+    STEP_GATHER, /* buffer[access + in[0]], or zero outside the buffer */
+    STEP_INDEX,  /* the offset that `access` gives, as INT64 */
+    STEP_NUMBER, /* `number` */
+    STEP_RESULT, /* this point's result of the kernel's product, convolution or attention, not yet rounded */
+    STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
+    STEP_REDUCE, /* in[0] combined by `op` over the kernel's reduced axes */
+    STEP_STORE,  /* buffer[access] = in[0], rounded to `type` */
+} StepKind;
+
+/* One instruction of the scalar code that a kernel runs at each point of its space. `in` holds earlier steps.
+ * A float narrower than FP32 is held in FP32, and is rounded to `type` only if `rounds` says so. */
+typedef struct Step {
+    StepKind kind;
+    DType type;
+    ScalarOp op;
+    int in[3];
+    int in_count;
+    bool rounds;
+    bool per_row; /* in a kernel with reduced axes: it does not vary along them. Such a store is done once a row. */
+    int buffer;
+    Access access; /* over the kernel's space */
+    Scalar number;
+} Step;
+
+typedef enum KernelKind {
+    /* Steps alone. The axes are coalesced, and ordered so that the last is the densest in the store. */
+    KERNEL_MAP,
+    /* Steps with one reduction or more, all over the last `reduced_rank` axes: a norm, a softmax, a pooling. */
+    KERNEL_REDUCE,
+    /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue. */
+    KERNEL_MATMUL,
+    KERNEL_CONV,
+    KERNEL_ATTENTION,
+    /* These four have no steps. Their operands are their primitive's, dense, and they write `result`, also dense.
+     * A scatter's operands are (offsets, updates): an earlier kernel has copied the data to `result`. */
+    KERNEL_SCAN,
+    KERNEL_SCATTER,
+    KERNEL_ARGSORT,
+    KERNEL_SUPPRESS,
+} KernelKind;
+
+enum { MAX_OPERANDS = 5 };
+
+/* No kernel has an empty space, and none but a scatter reads an element that it writes. */
+typedef struct Kernel {
+    KernelKind kind;
+    Shape space; /* rank 1 or more */
+    int reduced_rank;
+    Operand operands[MAX_OPERANDS];
+    int operand_count;
+    Operand result;
+    PrimAttributes attr;
+    VEC(Step) steps;
+    Names nodes; /* the ONNX nodes that it covers */
+} Kernel;
+
+/* What became of one block that looked like attention. */
+typedef struct AttentionNote {
+    const char *node;          /* its softmax */
+    DType type;                /* of Q, K and V */
+    const char *why_not_fused; /* null if it was */
+} AttentionNote;
+
+typedef VEC(AttentionNote) AttentionNotes;
+
+typedef struct Plan {
+    VEC(Kernel) kernels;
+    VEC(Buffer) buffers;
+    int input_count, output_count; /* as in the program. Each is dense, in a buffer of its own. */
+    int64_t workspace_bytes;
+    AttentionNotes attention;
+} Plan;
+
+/* Asked about each operand of a product, convolution or attention that is not constant, with the others filled in as
+ * they lie. Returns true, and the strides that it wants, if the back end would rather read a copy. */
+typedef bool WantsCopy(const Kernel *kernel, int operand, const Route *route, Access *layout);
+
+typedef struct PlanOptions {
+    Route route;
+    WantsCopy *wants_copy;
+    const char *debug_dir; /* if set, an existing folder that gets the program after each pass, and plan.json */
+} PlanOptions;
+
+/* The plan, in `arena`, borrows constants from the program. Like any allocation, it may raise. */
+Status plan_create(Arena *arena, Program *program, const PlanOptions *options, Plan **plan, Error *err);
+
+/* "matmul", "conv", "attention", "map", "reduce" and so on. */
+const char *kernel_kind_name(KernelKind kind);
+/* The operands' real type, as dtype_name spells it. For a kernel of steps alone, the type that it stores. */
+const char *kernel_precision(const Kernel *kernel);
+/* Of its products, counting a multiply and an add as two. */
+double kernel_flops(const Kernel *kernel);
+/* Read and written, counting each element once. */
+double kernel_bytes(const Plan *plan, const Kernel *kernel);
+
+/* {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
+ *  "attention": [{"node", "fused", "precision", "reason"}]}. The caller owns it. */
+json_t *plan_describe(const Plan *plan);

@@ -1,0 +1,119 @@
+/* Primitives: the few operations that every operator lowers to, and that every back end implements.
+ * A program is a graph of them for one set of concrete shapes. Each value is logically dense and row-major. */
+#pragma once
+
+#include "base/containers.h"
+#include "base/tensor.h"
+#include "primitives/scalar.h"
+
+typedef enum PrimKind {
+    /* The program's input number `attr.input`. */
+    PRIM_INPUT,
+    /* The tensor `value`. */
+    PRIM_CONSTANT,
+    /* INT64, rank 1: each element is its own index. */
+    PRIM_IOTA,
+    /* (x) read through `attr.view`: any reshape, transposition, slice, broadcast or sliding window. */
+    PRIM_VIEW,
+    /* `attr.op` on operands that all have the result's shape. */
+    PRIM_MAP,
+    /* (x) combined by ADD, MUL, MIN or MAX over the axes in `attr.reduce.axes`, which stay with extent 1.
+     * Floats narrower than FP32 accumulate in FP32. */
+    PRIM_REDUCE,
+    /* (x): the running ADD or MUL (`attr.op`) along the last axis, each element included. */
+    PRIM_SCAN,
+    /* (data, offsets): offsets is INT64 with the result's shape. The result at index i is data's element number
+     * attr.view(i) + offsets[i], or zero if data has no such element. */
+    PRIM_GATHER,
+    /* (data, offsets, updates): a copy of data whose element number offsets[i] is combined with updates[i] by
+     * `attr.op`: ADD, MUL, MIN, MAX, or CAST to replace it, the last update winning. Offsets outside data are skipped.
+     */
+    PRIM_SCATTER,
+    /* (pieces...) joined along `attr.axis`. */
+    PRIM_CONCAT,
+    /* (a, b) of one type. a is [batch..., rows..., K] and b is [batch..., K, N], with equal batch axes and one row axis
+     * or more; the result is [batch..., rows..., N]. Floats up to FP32 are summed in FP32, and may give any such type.
+     * Integers are summed exactly, wrapping to the result's integer type. */
+    PRIM_MATMUL,
+    /* (x, w), channels last: x is [N, spatial..., C], w is [F, taps..., C / groups], the result [N, spatial..., F].
+     * Padding reads as zero. Types as for PRIM_MATMUL. */
+    PRIM_CONV,
+    /* (x): INT64 indices that put the last axis in rising order, or falling if `attr.descending`. Equal elements keep
+     * their order, and NaN counts as the largest. */
+    PRIM_ARGSORT,
+    /* (boxes, candidates): FP32 [groups, n, 4] as (low y, low x, high y, high x), best first, and bool [groups, n].
+     * Gives bool [groups, n]: the first `limit` candidates whose intersection over union with every box kept before
+     * them is at most `overlap`. A box of no area overlaps nothing. */
+    PRIM_SUPPRESS,
+    /* (q, k, v[, bias[, keep]]), made by a pass and never by a lowering. q is [batch..., queries, D], k is
+     * [batch..., keys, D] and v is [batch..., keys, E], of one float type; bias (any float type up to FP32) and keep
+     * (bool) are [batch..., queries, keys]. A score is (keep ? scale * q.k : 0) + bias. The result is softmax(scores)
+     * v. */
+    PRIM_ATTENTION,
+} PrimKind;
+
+enum { MAX_SPATIAL_RANK = MAX_MODEL_RANK - 2 };
+
+typedef struct Convolution {
+    int64_t groups;
+    int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
+    int64_t pads_before[MAX_SPATIAL_RANK], pads_after[MAX_SPATIAL_RANK]; /* never negative */
+} Convolution;
+
+/* Hashed as bytes, so unused ones are zero. */
+typedef union PrimAttributes {
+    Convolution conv;
+    int input;
+    Access view;
+    ScalarOp op;
+    struct {
+        ScalarOp op;
+        uint32_t axes; /* bit i is axis i */
+    } reduce;
+    int axis;
+    bool descending;
+    struct {
+        int64_t limit;
+        float overlap;
+    } suppress;
+    struct {
+        float scale;
+        bool nan_rows_are_zero; /* where the softmax would give NaN, as it does when every key is masked */
+    } attention;
+} PrimAttributes;
+
+typedef struct Prim Prim;
+struct Prim {
+    PrimKind kind;
+    DType type;
+    Shape shape;
+    PrimAttributes attr;
+    Prim **in;
+    int in_count;
+    int id;               /* its place in the program, always after its operands */
+    bool is_constant;     /* depends on no input */
+    uint64_t fingerprint; /* of the whole computation: equal constants have equal ones, in any program of a model */
+    const Tensor *value;  /* of a PRIM_CONSTANT, and of any constant that prim_value has been asked for */
+    Names origins;        /* the ONNX nodes that it came from */
+};
+
+typedef VEC(Prim *) Prims;
+
+typedef struct Program {
+    Arena *arena;
+    Prims prims;
+    Prims inputs;  /* by input number */
+    Prims outputs; /* set by whoever builds the program; any primitive may be one, and may be several */
+    Table by_fingerprint;
+    const char *origin; /* if set, recorded on each primitive that is built or found already built */
+} Program;
+
+Program *program_create(Arena *arena);
+
+const char *prim_kind_name(PrimKind kind);
+
+/* One line for each primitive that an output needs. */
+void program_print(const Program *program, Text *text);
+
+/* Checks every rule stated above. A failure is KILN_INTERNAL. */
+Status program_verify(const Program *program, Error *err);

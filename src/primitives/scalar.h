@@ -1,0 +1,74 @@
+/* The scalar operations that maps, reductions, scans and scatters apply. */
+#pragma once
+
+#include "base/dtype.h"
+
+/* X(NAME, text, operands). Operands share one type, which is also the result's, except that:
+ *   CAST and CAST_SATURATE give any type, as dtype_convert does;
+ *   IS_NAN, EQUAL, LESS and LESS_EQUAL give bool;
+ *   SELECT takes a bool first, and gives the second operand where it is true.
+ * Floats narrower than FP32 compute in FP32. Integers wrap. DIV and REM on integers truncate, and give 0 for a
+ * divisor of 0; REM has the dividend's sign. POW on integers gives 0 for a negative exponent, unless the base is 1 or
+ * -1. ROUND ties to even. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. A shift by
+ * the type's width or more gives 0. Those from FLOOR to ATANH take floats only. */
+#define SCALAR_OPS(X)                    \
+    X(CAST, "cast", 1)                   \
+    X(CAST_SATURATE, "cast_saturate", 1) \
+    X(NEGATE, "negate", 1)               \
+    X(ABS, "abs", 1)                     \
+    X(NOT, "not", 1)                     \
+    X(IS_NAN, "is_nan", 1)               \
+    X(FLOOR, "floor", 1)                 \
+    X(CEIL, "ceil", 1)                   \
+    X(ROUND, "round", 1)                 \
+    X(SQRT, "sqrt", 1)                   \
+    X(EXP, "exp", 1)                     \
+    X(EXPM1, "expm1", 1)                 \
+    X(LOG, "log", 1)                     \
+    X(LOG1P, "log1p", 1)                 \
+    X(TANH, "tanh", 1)                   \
+    X(SIGMOID, "sigmoid", 1)             \
+    X(ERF, "erf", 1)                     \
+    X(SIN, "sin", 1)                     \
+    X(COS, "cos", 1)                     \
+    X(TAN, "tan", 1)                     \
+    X(ASIN, "asin", 1)                   \
+    X(ACOS, "acos", 1)                   \
+    X(ATAN, "atan", 1)                   \
+    X(SINH, "sinh", 1)                   \
+    X(COSH, "cosh", 1)                   \
+    X(ASINH, "asinh", 1)                 \
+    X(ACOSH, "acosh", 1)                 \
+    X(ATANH, "atanh", 1)                 \
+    X(ADD, "add", 2)                     \
+    X(SUB, "sub", 2)                     \
+    X(MUL, "mul", 2)                     \
+    X(DIV, "div", 2)                     \
+    X(REM, "rem", 2)                     \
+    X(POW, "pow", 2)                     \
+    X(MIN, "min", 2)                     \
+    X(MAX, "max", 2)                     \
+    X(AND, "and", 2)                     \
+    X(OR, "or", 2)                       \
+    X(XOR, "xor", 2)                     \
+    X(SHIFT_LEFT, "shift_left", 2)       \
+    X(SHIFT_RIGHT, "shift_right", 2)     \
+    X(EQUAL, "equal", 2)                 \
+    X(LESS, "less", 2)                   \
+    X(LESS_EQUAL, "less_equal", 2)       \
+    X(SELECT, "select", 3)
+
+#define SCALAR_ENUMERATOR(name, text, operands) SCALAR_##name,
+typedef enum ScalarOp { SCALAR_OPS(SCALAR_ENUMERATOR) SCALAR_OP_COUNT } ScalarOp;
+
+/* One element: `real` for float types, `integer` for the rest (the bits, for UINT64). */
+typedef union Scalar {
+    double real;
+    int64_t integer;
+} Scalar;
+
+const char *scalar_name(ScalarOp op);
+int scalar_operand_count(ScalarOp op);
+
+/* What a reduction by ADD, MUL, MIN or MAX starts from, and so gives for no elements. */
+Scalar scalar_identity(ScalarOp op, DType type);
