@@ -1,0 +1,33 @@
+/* NumPy's .npy and .npz files. Errors name the file. */
+#pragma once
+
+#include "base/containers.h"
+#include "base/tensor.h"
+
+typedef struct NamedTensor {
+    const char *name;
+    Tensor tensor;
+} NamedTensor;
+
+typedef VEC(NamedTensor) NamedTensors;
+
+/* Null if there is none of that name. */
+const Tensor *named_tensor_find(const NamedTensors *tensors, const char *name);
+
+/* The result is row-major and in this machine's byte order, and may be a read-only mapping. */
+Status npy_read(Arena *arena, const char *path, Tensor *tensor, Error *err);
+/* In the archive's order, named without ".npy". */
+Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *err);
+
+/* Whole or not at all. NumPy has no BF16, FP8 or 4-bit types, so those are written as FP32, INT8 or UINT8, which hold
+ * every value exactly. */
+Status npy_write(const char *path, const Tensor *tensor, Error *err);
+Status npz_write(const char *path, const NamedTensor *tensors, int count, Error *err);
+
+/* Gives a tensor that was read from a file the type that a model wants. This succeeds where the types are the same;
+ * where the file holds untyped bytes of the right size, as ml_dtypes saves BF16 and FP8; between floats, by rounding;
+ * and otherwise where every value is kept exactly. */
+Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err);
+
+/* Untyped bytes are read as these types, until array_adopt_type learns better. */
+enum { UNTYPED_BYTE = KILN_E4M3, UNTYPED_PAIR = KILN_BF16 };
