@@ -1,0 +1,27 @@
+/* The error that the user accepts. */
+#pragma once
+
+#include "graph/graph.h"
+#include "measure/metrics.h"
+
+typedef struct Limit {
+    const char *output; /* null for every output */
+    Metric metric;
+    double most;
+} Limit;
+
+typedef struct Limits {
+    bool none;          /* nothing fails */
+    VEC(Limit) chosen;  /* by the user */
+    double default_rel; /* for outputs that have no chosen limit; zero if those are only reported */
+} Limits;
+
+/* Adds "[OUTPUT:]METRIC=X" or "none". Fails with KILN_BAD_USAGE. */
+Status limits_parse(Arena *arena, Limits *limits, const char *text, Error *err);
+/* Fails with KILN_BAD_USAGE if a limit names an output that the model lacks. */
+Status limits_match(const Limits *limits, const Model *model, Error *err);
+/* The last limit for this very output, or else the last for all of them, or else null. */
+const Limit *limits_find(const Limits *limits, const char *output, Metric metric);
+
+/* The default limit on `rel` where the narrowest arithmetic is of this type. */
+double default_rel_limit(DType narrowest);
