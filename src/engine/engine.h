@@ -1,0 +1,84 @@
+/* An engine is a model on a device; a context runs it. Any number of threads may share an engine, each with a context
+ * of its own, made in an arena of its own. Contexts must go before their engine. Like any allocation, these may raise.
+ */
+#pragma once
+
+#include "graph/graph.h"
+#include "plan/backend.h"
+
+typedef struct Engine Engine;
+typedef struct Context Context;
+
+/* Each has one shape for each of the model's inputs. All three are null if no range is declared. */
+typedef struct ShapeRange {
+    const Shape *min, *opt, *max;
+} ShapeRange;
+
+typedef struct EngineOptions {
+    const Backend *backend;
+    DeviceOptions device; /* with a `target`, the engine can be compiled and outlined, but not run */
+    ShapeRange shapes;    /* copied; they must fit the model's declared shapes (see model_fit_shapes) */
+    /* Tensors of the main graph, by name, that follow the model's outputs as further ones. */
+    const char *const *taps;
+    int tap_count;
+    int64_t max_turns; /* of any one loop; 0 for a million */
+} EngineOptions;
+
+/* Where the range departs from a fixed extent of an input, frees that extent, and mends the constants in which the
+ * export repeated it, or fails naming the node that prevents it. Call it on a model just read, before anything else
+ * is made from it. It changes nothing if the range fits already. */
+Status model_fit_shapes(Model *model, const ShapeRange *range, Error *err);
+
+/* Opens the device and checks the operators; plans nothing yet. It works on a clone, so `model`, of any opset, is not
+ * changed, but it must outlive the engine. */
+Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **engine, Error *err);
+
+/* The clone: at the newest opset, typed, with the taps as its last outputs. Values keep their ids and names. */
+const Model *engine_model(const Engine *engine);
+const EngineOptions *engine_options(const Engine *engine);
+Device *engine_device(const Engine *engine);
+
+/* Plans for the declared range, or the model's fixed shapes, and compiles all that it needs. Without this call, or
+ * outside the range, kernels are compiled when they are first run. */
+Status engine_compile(Engine *engine, Error *err);
+/* The compiled kernels; empty if the back end has none. Import them before anything is compiled or run. */
+Bytes engine_export_cache(Arena *arena, Engine *engine);
+void engine_import_cache(Engine *engine, Bytes cache);
+
+/* ---- What would happen for given input shapes, found without running anything ---- */
+
+typedef struct Outline {
+    VEC(const Plan *) plans; /* in order; one for most models, and none if nothing needs computing */
+    const Shape **shapes;    /* by Value.id; null for a value that was not reached, or that follows a guess */
+    /* Data decides some shape or branch. From there on the plans are for a guess, and may stop short. */
+    bool depends_on_data;
+} Outline;
+
+Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
+/* The same without the plans, which is quicker. */
+Status engine_infer_shapes(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
+
+/* ---- Running. Tensors are in the order of engine_model's inputs and outputs. ---- */
+
+Status context_create(Arena *arena, Engine *engine, Context **context, Error *err);
+
+/* Host tensors in, and host tensors out, which are made in `arena`. */
+Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err);
+
+/* The same in steps, for timing. Inputs are checked and queued for upload; their memory must stay as it is until the
+ * last launch that uses them has finished. They may be launched any number of times. */
+Status context_set_inputs(Context *context, const Tensor *inputs, Error *err);
+/* Plans if it must, and queues the work. It waits only where data decides a shape or a branch. */
+Status context_launch(Context *context, Launch launch, Error *err);
+/* After a launch, and until the next: an output whose `data` is a device address, for the back end's `download`. */
+Tensor context_output(const Context *context, int index);
+/* For the back end's `download`, `mark`, `take_marks` and `finish`. */
+Queue *context_queue(const Context *context);
+
+/* A launch that times each kernel, and calls `visit` after each plan that it runs; in a loop, on every turn.
+ * The same plan has the same address for as long as the context keeps it. */
+typedef void ProfileVisitor(void *state, const Plan *plan, const double *milliseconds);
+Status context_profile(Context *context, ProfileVisitor *visit, void *state, Error *err);
+
+/* How many plans the context has had to make so far. */
+int64_t context_plans_made(const Context *context);

@@ -1,0 +1,10 @@
+/* Every family of operators, in the order of docs/operators.md. Whoever includes this defines OPERATOR_FAMILY. */
+OPERATOR_FAMILY(elementwise)
+OPERATOR_FAMILY(activation)
+OPERATOR_FAMILY(shape)
+OPERATOR_FAMILY(movement)
+OPERATOR_FAMILY(indexing)
+OPERATOR_FAMILY(reduction)
+OPERATOR_FAMILY(selection)
+OPERATOR_FAMILY(generator)
+OPERATOR_FAMILY(control)

@@ -1,0 +1,138 @@
+/* What an operator is made of: an entry in its family's table, and a lowering to primitives.
+ * A lowering sees concrete shapes and the newest opset's form. It refuses by calling raise_error, as the builders and
+ * the helpers here do; the driver adds the node's name. It may be called many times, and must do the same each time. */
+#pragma once
+
+#include <limits.h>
+
+#include "graph/graph.h"
+#include "primitives/build.h"
+#include "primitives/evaluate.h"
+
+typedef struct Op Op;
+
+enum { MANY = INT_MAX };
+
+typedef struct Operator {
+    const char *name;
+    int min_inputs, max_inputs; /* the first `min_inputs` are never left out */
+    int max_outputs;
+    void (*lower)(Op *op);
+    /* An output's element type, from the types of the inputs and the attributes. Null: the first input's type.
+     * It is also asked about nodes of older opsets, and about nodes that lack inputs. */
+    DType (*type)(const Node *node, int output);
+    int variant;        /* for a lowering that serves several operators */
+    const char *note;   /* for docs/operators.md: what is refused or special */
+    const char *domain; /* null for the standard one */
+} Operator;
+
+typedef struct OperatorFamily {
+    const char *title;
+    const Operator *operators;
+    int count;
+} OperatorFamily;
+
+/* Each is defined in the file of its name, as `const OperatorFamily name_family = {"Title", table, COUNT_OF(table)}`.
+ */
+#define OPERATOR_FAMILY(name) extern const OperatorFamily name##_family;
+#include "ops/families.h"
+#undef OPERATOR_FAMILY
+
+/* One node, as it is being lowered. */
+struct Op {
+    Program *p;
+    Arena *arena; /* the program's */
+    const Node *node;
+    int variant;
+    Prim **in; /* one for each of the node's inputs, null where it is left out */
+    int in_count;
+    struct Lowering *lowering;
+};
+
+/* ---- Type rules ---- */
+
+/* KILN_NO_TYPE if the input is left out. */
+DType input_type(const Node *node, int index);
+DType type_is_bool(const Node *node, int output);
+DType type_is_int64(const Node *node, int output);
+DType type_of_second_input(const Node *node, int output);
+/* The first input's type for output 0, and INT64 for the rest. */
+DType type_then_indices(const Node *node, int output);
+
+/* ---- Inputs and outputs ---- */
+
+/* Null if it is left out or past the end. */
+Prim *op_input(const Op *op, int index);
+/* Raises unless the input is there, with a rank in the range. */
+Prim *op_input_of_rank(const Op *op, int index, int lowest, int highest);
+bool op_wants_output(const Op *op, int index);
+/* Ignored if the node lacks that output. The type must be the one that the operator's rule gives. */
+void op_output(Op *op, int index, Prim *result);
+
+/* ---- Values that decide shapes ---- */
+
+/* The value of any primitive. If it is not a constant, the plan ends before this node, and the next is made for each
+ * value that turns up (see docs/shapes.md). So ask only for what decides a shape: a count, never the data. */
+const Tensor *op_value(Op *op, Prim *x);
+/* Returns x. Call it before op_value on something costly that is needed again after it, to compute that only once. */
+Prim *op_carry(Op *op, Prim *x);
+
+typedef struct Ints {
+    const int64_t *items;
+    int count;
+} Ints;
+
+/* An input's elements, through op_value. Empty, with null items, if it is left out. */
+Ints op_ints(Op *op, int index);
+/* The same for an input of one element. */
+int64_t op_int(Op *op, int index, int64_t fallback);
+double op_number(Op *op, int index, double fallback);
+/* An input that spells a shape, checked. */
+Shape op_shape(Op *op, int index);
+
+/* ---- Attributes, axes and shapes. All of these check. ---- */
+
+/* Empty, with null items, if it is missing. */
+Ints op_attribute_ints(const Op *op, const char *name);
+int64_t op_required_int(const Op *op, const char *name);
+/* Which of `choices`, a list that ends in null, a string attribute is. The first is the default. */
+int op_choice(const Op *op, const char *name, const char *const *choices);
+
+/* From [-rank, rank) to [0, rank). */
+int normal_axis(int64_t axis, int64_t rank);
+/* Bit i is axis i. No axis may come twice. */
+uint32_t axes_mask(Ints axes, int64_t rank);
+/* Raises unless shape_is_valid. */
+Shape checked_shape(Shape shape);
+Shape shape_with(Shape shape, int axis, int64_t extent);
+Shape shape_insert(Shape shape, int axis, int64_t extent);
+Shape shape_remove(Shape shape, int axis);
+/* These raise on overflow. */
+int64_t checked_add(int64_t a, int64_t b);
+int64_t checked_mul(int64_t a, int64_t b);
+
+/* ---- Compositions of primitives that many lowerings use ---- */
+
+/* Floats narrower than FP32 become FP32; anything else is returned as it is. Null stays null. */
+Prim *widen(Program *p, Prim *x);
+Prim *reshape_to(Program *p, Prim *x, Shape shape);
+Prim *unsqueeze(Program *p, Prim *x, int axis);
+Prim *squeeze(Program *p, Prim *x, int axis);
+Prim *reverse_axis(Program *p, Prim *x, int axis);
+/* A vector of one element or of the axis's extent, shaped to broadcast along `axis` of a tensor of `rank`. */
+Prim *along_axis(Program *p, Prim *vector, int axis, int64_t rank);
+/* INT64, rank 1. */
+Prim *constant_ints(Program *p, const int64_t *items, int count);
+/* `x op number`, exact for any INT64. */
+Prim *with_integer(Program *p, ScalarOp op, Prim *x, int64_t number);
+Prim *clamp(Program *p, Prim *x, double lowest, double highest);
+/* Adds elements of `fill`, of rank 0 and x's type, at the ends of an axis. Negative amounts remove elements. */
+Prim *pad_axis(Program *p, Prim *x, int axis, int64_t before, int64_t after, Prim *fill);
+
+/* As ONNX's Gather: the indices' axes stand in for `axis`. Negative indices count from the end, and any that is still
+ * outside is clamped. Evenly spaced constant indices give a view. */
+Prim *take(Program *p, Prim *x, Prim *indices, int axis);
+/* As GatherElements, with the same treatment of indices. They have x's rank, and their shape is the result's. */
+Prim *take_along(Program *p, Prim *x, Prim *indices, int axis);
+/* INT64, rank 1: where the true elements of a bool tensor are, counted in row-major order. It calls op_value. */
+Prim *true_positions(Op *op, Prim *mask);
