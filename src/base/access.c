@@ -26,6 +26,14 @@ bool access_is_dense(const Access *access, const Shape *shape)
     return access_equal(access, &dense);
 }
 
+int64_t access_offset(const Access *access, const Shape *shape, int64_t index)
+{
+    int64_t offset = access->offset;
+    for (int64_t axis = shape->rank - 1; axis >= 0 && index; index /= shape->dims[axis--])
+        offset += index % shape->dims[axis] * access->strides[axis];
+    return offset;
+}
+
 void access_coalesce(Shape *space, Access *const *accesses, int count)
 {
     int rank = 0;

@@ -68,5 +68,6 @@ Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, in
 Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero);
 
 /* A primitive like `model`, which may be another program's, on other operands of the same shapes and types. It goes
- * through the builder of its kind. A constant's tensor is borrowed, and an input keeps its number. */
+ * through the builder of its kind. A constant's tensor is borrowed, and an input keeps its number. The model's origins
+ * are added to the result's, unless the result is one of the operands. */
 Prim *prim_rebuild(Program *p, const Prim *model, Prim *const *in);

@@ -112,6 +112,10 @@ Program *program_create(Arena *arena);
 
 const char *prim_kind_name(PrimKind kind);
 
+/* These skip any name that the primitive has already. Names are compared by pointer. */
+void prim_add_origin(Program *program, Prim *prim, const char *origin);
+void prim_add_origins(Program *program, Prim *prim, const Names *origins);
+
 /* One line for each primitive that an output needs. */
 void program_print(const Program *program, Text *text);
 

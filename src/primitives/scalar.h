@@ -72,3 +72,11 @@ int scalar_operand_count(ScalarOp op);
 
 /* What a reduction by ADD, MUL, MIN or MAX starts from, and so gives for no elements. */
 Scalar scalar_identity(ScalarOp op, DType type);
+
+/* One step of such a reduction, in 64 bits. CAST gives `b`. */
+Scalar scalar_combine(ScalarOp op, DType type, Scalar a, Scalar b);
+
+/* The type of an array of Scalars that holds values of `type`: FP64, INT64 or UINT64. */
+DType scalar_type(DType type);
+Scalar scalar_read(const void *element, DType type);
+void scalar_write(void *element, DType type, Scalar value);

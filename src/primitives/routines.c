@@ -1,0 +1,268 @@
+#include "primitives/routines.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WORTH_THREADS = 1 << 16 };
+
+static Scalar *widen(Arena *scratch, const Tensor *tensor)
+{
+    return tensor_convert(scratch, tensor, scalar_type(tensor->type)).data;
+}
+
+static Scalar *zeros_for(Arena *scratch, const Tensor *tensor)
+{
+    return NEW_ARRAY(scratch, Scalar, shape_count(&tensor->shape));
+}
+
+static void narrow(const Tensor *out, const Scalar *values)
+{
+    dtype_convert(out->data, out->type, values, scalar_type(out->type), shape_count(&out->shape), false);
+}
+
+static int64_t from_end(const Tensor *tensor, int axis)
+{
+    return tensor->shape.dims[tensor->shape.rank - axis];
+}
+
+void routine_reduce(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const Scalar *x = widen(scratch, in);
+    const Access dense = access_dense(&in->shape);
+    Shape reduced = in->shape;
+    for (int axis = 0; axis < reduced.rank; axis++)
+        if (!(attr->reduce.axes >> axis & 1))
+            reduced.dims[axis] = 1;
+    const int64_t count = shape_count(&out->shape), length = shape_count(&reduced);
+    int64_t *offsets = NEW_ARRAY(scratch, int64_t, length);
+    for (int64_t j = 0; j < length; j++)
+        offsets[j] = access_offset(&dense, &reduced, j);
+    Scalar *results = zeros_for(scratch, out);
+#pragma omp parallel for if (count * length > WORTH_THREADS)
+    for (int64_t i = 0; i < count; i++) {
+        const Scalar *first = x + access_offset(&dense, &out->shape, i);
+        Scalar result = *first;
+        for (int64_t j = 1; j < length; j++)
+            result = scalar_combine(attr->reduce.op, out->type, result, first[offsets[j]]);
+        results[i] = result;
+    }
+    narrow(out, results);
+}
+
+void routine_scan(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    Scalar *x = widen(scratch, in);
+    const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
+    for (int64_t first = 0; first < count; first += length)
+        for (int64_t i = first + 1; i < first + length; i++)
+            x[i] = scalar_combine(attr->op, in->type, x[i - 1], x[i]);
+    narrow(out, x);
+}
+
+void routine_gather(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    (void)scratch;
+    const int64_t *offsets = in[1].data;
+    const int64_t count = shape_count(&out->shape), size = dtype_size(out->type);
+    const uint64_t limit = shape_count(&in->shape);
+#pragma omp parallel for if (count > WORTH_THREADS)
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t at = (uint64_t)access_offset(&attr->view, &out->shape, i) + (uint64_t)offsets[i];
+        if (at < limit)
+            memcpy((char *)out->data + i * size, (const char *)in->data + at * size, size);
+        else
+            memset((char *)out->data + i * size, 0, size);
+    }
+}
+
+void routine_scatter(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    (void)scratch;
+    const int64_t *offsets = in[0].data;
+    const int64_t count = shape_count(&in->shape), limit = shape_count(&out->shape), size = dtype_size(out->type);
+    for (int64_t i = 0; i < count; i++) {
+        if (offsets[i] < 0 || offsets[i] >= limit)
+            continue;
+        char *target = (char *)out->data + offsets[i] * size;
+        const char *update = (const char *)in[1].data + i * size;
+        if (attr->op == SCALAR_CAST) {
+            memcpy(target, update, size);
+        } else {
+            const Scalar old = scalar_read(target, out->type), new = scalar_read(update, out->type);
+            scalar_write(target, out->type, scalar_combine(attr->op, out->type, old, new));
+        }
+    }
+}
+
+static inline void multiply_add(Scalar *sum, Scalar a, Scalar b, bool is_float)
+{
+    if (is_float)
+        sum->real += a.real * b.real;
+    else
+        sum->integer = (int64_t)((uint64_t)sum->integer + (uint64_t)a.integer * (uint64_t)b.integer);
+}
+
+void routine_matmul(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    (void)attr;
+    const Scalar *a = widen(scratch, &in[0]), *b = widen(scratch, &in[1]);
+    Scalar *sums = zeros_for(scratch, out);
+    const int64_t depth = from_end(&in[0], 1), columns = from_end(out, 1), rows = shape_count(&out->shape) / columns;
+    const int64_t rows_per_matrix = rows / shape_span(&in[1].shape, 0, in[1].shape.rank - 2);
+    const bool is_float = dtype_is_float(out->type);
+#pragma omp parallel for if (rows * columns > WORTH_THREADS / depth)
+    for (int64_t row = 0; row < rows; row++) {
+        const Scalar *matrix = b + row / rows_per_matrix * depth * columns;
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t n = 0; n < columns; n++)
+                multiply_add(&sums[row * columns + n], a[row * depth + k], matrix[k * columns + n], is_float);
+    }
+    narrow(out, sums);
+}
+
+int64_t convolution_source(const Convolution *conv, const Shape *x, const Shape *w, const Shape *out, int64_t pixel,
+                           int64_t tap)
+{
+    int64_t source = 0, stride = 1;
+    for (int64_t axis = x->rank - 2; axis > 0; axis--) {
+        const int64_t at = pixel % out->dims[axis] * conv->strides[axis - 1] - conv->pads_before[axis - 1] +
+                           tap % w->dims[axis] * conv->dilations[axis - 1];
+        if (at < 0 || at >= x->dims[axis])
+            return -1;
+        source += at * stride;
+        stride *= x->dims[axis];
+        pixel /= out->dims[axis];
+        tap /= w->dims[axis];
+    }
+    return source + pixel * stride;
+}
+
+void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const Scalar *x = widen(scratch, &in[0]), *w = widen(scratch, &in[1]);
+    Scalar *sums = zeros_for(scratch, out);
+    const int64_t channels = from_end(&in[0], 1), depth = from_end(&in[1], 1), filters = from_end(out, 1);
+    const int64_t pixels = shape_count(&out->shape) / filters, taps = shape_count(&in[1].shape) / filters / depth;
+    const bool is_float = dtype_is_float(out->type);
+#pragma omp parallel for if (pixels * filters > WORTH_THREADS / depth)
+    for (int64_t pixel = 0; pixel < pixels; pixel++) {
+        for (int64_t tap = 0; tap < taps; tap++) {
+            const int64_t source = convolution_source(&attr->conv, &in[0].shape, &in[1].shape, &out->shape, pixel, tap);
+            for (int64_t f = 0; source >= 0 && f < filters; f++) {
+                const Scalar *group = x + source * channels + f / (filters / attr->conv.groups) * depth;
+                for (int64_t c = 0; c < depth; c++)
+                    multiply_add(&sums[pixel * filters + f], group[c], w[(f * taps + tap) * depth + c], is_float);
+            }
+        }
+    }
+    narrow(out, sums);
+}
+
+typedef struct Ranked {
+    uint64_t key;
+    int64_t index;
+} Ranked;
+
+/* An unsigned number in the same order as the value. */
+static uint64_t sort_key(Scalar value, DType type)
+{
+    const uint64_t sign = UINT64_C(1) << 63, bits = value.integer;
+    if (!dtype_is_float(type))
+        return type == KILN_U64 ? bits : bits ^ sign;
+    if (isnan(value.real))
+        return UINT64_MAX;
+    return value.real < 0 ? ~bits : bits | sign;
+}
+
+static int compare_ranked(const void *first, const void *second)
+{
+    const Ranked *a = first, *b = second;
+    if (a->key != b->key)
+        return a->key < b->key ? -1 : 1;
+    return (a->index > b->index) - (a->index < b->index);
+}
+
+void routine_argsort(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const Scalar *x = widen(scratch, in);
+    const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
+    Ranked *ranked = NEW_ARRAY(scratch, Ranked, count);
+    int64_t *indices = out->data;
+#pragma omp parallel for if (count > WORTH_THREADS)
+    for (int64_t first = 0; first < count; first += length) {
+        for (int64_t i = 0; i < length; i++) {
+            const uint64_t key = sort_key(x[first + i], in->type);
+            ranked[first + i] = (Ranked){attr->descending ? ~key : key, i};
+        }
+        qsort(ranked + first, length, sizeof *ranked, compare_ranked);
+        for (int64_t i = first; i < first + length; i++)
+            indices[i] = ranked[i].index;
+    }
+}
+
+static bool overlap_exceeds(const float *a, const float *b, float limit)
+{
+    const float height = fminf(a[2], b[2]) - fmaxf(a[0], b[0]), width = fminf(a[3], b[3]) - fmaxf(a[1], b[1]);
+    if (!(height > 0 && width > 0))
+        return false;
+    const float shared = height * width;
+    return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared) > limit;
+}
+
+void routine_suppress(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const float *boxes = in[0].data;
+    const uint8_t *candidates = in[1].data;
+    uint8_t *keeps = out->data;
+    const int64_t count = shape_count(&out->shape), length = from_end(out, 1);
+    int64_t *kept = NEW_ARRAY(scratch, int64_t, length);
+    for (int64_t first = 0; first < count; first += length) {
+        int64_t kept_count = 0;
+        for (int64_t i = first; i < first + length; i++) {
+            bool keep = candidates[i] && kept_count < attr->suppress.limit;
+            for (int64_t j = 0; keep && j < kept_count; j++)
+                keep = !overlap_exceeds(boxes + 4 * kept[j], boxes + 4 * i, attr->suppress.overlap);
+            keeps[i] = keep;
+            if (keep)
+                kept[kept_count++] = i;
+        }
+    }
+}
+
+static void softmax(Scalar *scores, int64_t count, bool nan_is_zero)
+{
+    double highest = -INFINITY, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        highest = fmax(highest, scores[i].real);
+    for (int64_t i = 0; i < count; i++)
+        sum += scores[i].real = exp(scores[i].real - highest);
+    for (int64_t i = 0; i < count; i++)
+        scores[i].real = nan_is_zero && isnan(sum) ? 0 : scores[i].real / sum;
+}
+
+void routine_attention(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const Scalar *q = widen(scratch, &in[0]), *k = widen(scratch, &in[1]), *v = widen(scratch, &in[2]);
+    const Scalar *bias = in[3].data ? widen(scratch, &in[3]) : NULL;
+    const uint8_t *keep = in[4].data;
+    const int64_t queries = from_end(&in[0], 2), depth = from_end(&in[0], 1), keys = from_end(&in[1], 2);
+    const int64_t width = from_end(out, 1), rows = shape_count(&out->shape) / width;
+    Scalar *scores = NEW_ARRAY(scratch, Scalar, keys), *sums = zeros_for(scratch, out);
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t first_key = row / queries * keys;
+        for (int64_t j = 0; j < keys; j++) {
+            double dot = 0;
+            for (int64_t d = 0; d < depth; d++)
+                dot += q[row * depth + d].real * k[(first_key + j) * depth + d].real;
+            scores[j].real = !keep || keep[row * keys + j] ? attr->attention.scale * dot : 0;
+            if (bias) /* In FP32, where a mask of the lowest float swallows the score. */
+                scores[j].real = (float)(scores[j].real + bias[row * keys + j].real);
+        }
+        softmax(scores, keys, attr->attention.nan_rows_are_zero);
+        for (int64_t j = 0; j < keys; j++)
+            for (int64_t e = 0; e < width; e++)
+                sums[row * width + e].real += scores[j].real * v[(first_key + j) * width + e].real;
+    }
+    narrow(out, sums);
+}

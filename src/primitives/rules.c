@@ -1,0 +1,274 @@
+#include "primitives/rules.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define REQUIRE(condition, ...)                            \
+    do {                                                   \
+        if (!(condition))                                  \
+            return fail(err, KILN_BAD_MODEL, __VA_ARGS__); \
+    } while (0)
+
+#define SHAPE_OF(prim) shape_text(&(prim)->shape).chars
+
+static Status require_one_type(const char *what, const Prim *a, const Prim *b, Error *err)
+{
+    REQUIRE(a->type == b->type, "%s needs operands of one type, not %s and %s", what, dtype_name(a->type),
+            dtype_name(b->type));
+    return KILN_OK;
+}
+
+static bool start_alike(const Prim *a, const Prim *b, int64_t axes)
+{
+    return !memcmp(a->shape.dims, b->shape.dims, axes * sizeof(int64_t));
+}
+
+static bool is_reduction(ScalarOp op)
+{
+    return op == SCALAR_ADD || op == SCALAR_MUL || op == SCALAR_MIN || op == SCALAR_MAX;
+}
+
+static bool is_narrow_float(DType type)
+{
+    return dtype_is_float(type) && type != KILN_F64;
+}
+
+static bool stays_inside(const Shape *shape, const Access *access, int64_t count)
+{
+    int64_t lowest = access->offset, highest = access->offset;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        int64_t reach, *end = access->strides[axis] < 0 ? &lowest : &highest;
+        if (__builtin_mul_overflow(access->strides[axis], shape->dims[axis] - 1, &reach) ||
+            __builtin_add_overflow(*end, reach, end))
+            return false;
+    }
+    return lowest >= 0 && highest < count;
+}
+
+static Status infer_view(Prim *prim, Error *err)
+{
+    const Prim *x = prim->in[0];
+    prim->type = x->type;
+    REQUIRE(shape_is_valid(&prim->shape), "the shape %s is negative or too large", SHAPE_OF(prim));
+    REQUIRE(!shape_count(&prim->shape) || stays_inside(&prim->shape, &prim->attr.view, shape_count(&x->shape)),
+            "a view of shape %s reaches outside a tensor of shape %s", SHAPE_OF(prim), SHAPE_OF(x));
+    return KILN_OK;
+}
+
+static Status infer_map(Prim *prim, Error *err)
+{
+    const ScalarOp op = prim->attr.op;
+    const char *name = scalar_name(op);
+    REQUIRE(prim->in_count == scalar_operand_count(op), "%s takes %d operands", name, scalar_operand_count(op));
+    const Prim *last = prim->in[prim->in_count - 1];
+    for (int i = 0; i < prim->in_count; i++) {
+        const Prim *x = prim->in[i];
+        REQUIRE(shape_equal(&x->shape, &last->shape), "%s has shapes %s and %s", name, SHAPE_OF(x), SHAPE_OF(last));
+        if (op == SCALAR_SELECT && i == 0)
+            REQUIRE(x->type == KILN_BOOL, "a condition must be bool, not %s", dtype_name(x->type));
+        else
+            TRY(require_one_type(name, x, last, err));
+    }
+    const bool needs_float = op >= SCALAR_FLOOR && op <= SCALAR_ATANH;
+    const bool needs_bits = op == SCALAR_NOT || (op >= SCALAR_AND && op <= SCALAR_SHIFT_RIGHT);
+    REQUIRE(dtype_is_float(last->type) ? !needs_bits : !needs_float, "%s does not take %s", name,
+            dtype_name(last->type));
+    prim->shape = last->shape;
+    if (op == SCALAR_IS_NAN || op == SCALAR_EQUAL || op == SCALAR_LESS || op == SCALAR_LESS_EQUAL)
+        prim->type = KILN_BOOL;
+    else if (op != SCALAR_CAST && op != SCALAR_CAST_SATURATE)
+        prim->type = last->type;
+    return KILN_OK;
+}
+
+static Status infer_reduce(Prim *prim, Error *err)
+{
+    const Prim *x = prim->in[0];
+    REQUIRE(is_reduction(prim->attr.reduce.op), "cannot reduce by %s", scalar_name(prim->attr.reduce.op));
+    REQUIRE(!(prim->attr.reduce.axes >> x->shape.rank), "a reduced axis does not fit the shape %s", SHAPE_OF(x));
+    prim->type = x->type;
+    prim->shape = x->shape;
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        if (prim->attr.reduce.axes >> axis & 1)
+            prim->shape.dims[axis] = 1;
+    return KILN_OK;
+}
+
+static Status infer_along_last_axis(Prim *prim, Error *err)
+{
+    const Prim *x = prim->in[0];
+    const bool is_scan = prim->kind == PRIM_SCAN;
+    REQUIRE(x->shape.rank > 0, "cannot %s a tensor of rank 0", is_scan ? "scan" : "sort");
+    REQUIRE(!is_scan || prim->attr.op == SCALAR_ADD || prim->attr.op == SCALAR_MUL, "cannot scan by %s",
+            scalar_name(prim->attr.op));
+    prim->type = is_scan ? x->type : KILN_I64;
+    prim->shape = x->shape;
+    return KILN_OK;
+}
+
+static Status infer_indexed(Prim *prim, Error *err)
+{
+    const Prim *data = prim->in[0], *offsets = prim->in[1];
+    REQUIRE(offsets->type == KILN_I64, "offsets must be int64, not %s", dtype_name(offsets->type));
+    prim->type = data->type;
+    prim->shape = prim->kind == PRIM_GATHER ? offsets->shape : data->shape;
+    if (prim->kind == PRIM_GATHER)
+        return KILN_OK;
+    const Prim *updates = prim->in[2];
+    REQUIRE(is_reduction(prim->attr.op) || prim->attr.op == SCALAR_CAST, "cannot scatter by %s",
+            scalar_name(prim->attr.op));
+    REQUIRE(shape_equal(&offsets->shape, &updates->shape), "indices of shape %s do not fit updates of shape %s",
+            SHAPE_OF(offsets), SHAPE_OF(updates));
+    return require_one_type("a scatter", data, updates, err);
+}
+
+static Status infer_concat(Prim *prim, Error *err)
+{
+    const Prim *first = prim->in[0];
+    const int axis = prim->attr.axis;
+    REQUIRE(axis >= 0 && axis < first->shape.rank, "axis %d does not fit the shape %s", axis, SHAPE_OF(first));
+    prim->type = first->type;
+    prim->shape = first->shape;
+    for (int i = 1; i < prim->in_count; i++) {
+        const Prim *piece = prim->in[i];
+        Shape rest = piece->shape;
+        rest.dims[axis] = first->shape.dims[axis];
+        REQUIRE(shape_equal(&rest, &first->shape), "cannot join the shapes %s and %s along axis %d", SHAPE_OF(first),
+                SHAPE_OF(piece), axis);
+        TRY(require_one_type("a concatenation", first, piece, err));
+        prim->shape.dims[axis] += piece->shape.dims[axis];
+        REQUIRE(shape_is_valid(&prim->shape), "the shape %s is too large", SHAPE_OF(prim));
+    }
+    return KILN_OK;
+}
+
+static Status check_product_types(const Prim *prim, Error *err)
+{
+    const DType type = prim->in[0]->type;
+    TRY(require_one_type("a product", prim->in[0], prim->in[1], err));
+    REQUIRE(dtype_is_float(type) == dtype_is_float(prim->type) && (type == KILN_F64) == (prim->type == KILN_F64),
+            "a product of %s cannot give %s", dtype_name(type), dtype_name(prim->type));
+    return KILN_OK;
+}
+
+static Status infer_matmul(Prim *prim, Error *err)
+{
+    const Prim *a = prim->in[0], *b = prim->in[1];
+    const int64_t batch_rank = b->shape.rank - 2, last = a->shape.rank - 1;
+    REQUIRE(batch_rank >= 0 && last > batch_rank && start_alike(a, b, batch_rank) &&
+                a->shape.dims[last] == b->shape.dims[batch_rank],
+            "cannot multiply matrices of shapes %s and %s", SHAPE_OF(a), SHAPE_OF(b));
+    prim->shape = a->shape;
+    prim->shape.dims[last] = b->shape.dims[batch_rank + 1];
+    return check_product_types(prim, err);
+}
+
+static Status infer_conv_extent(Prim *prim, int axis, Error *err)
+{
+    const Convolution *conv = &prim->attr.conv;
+    const int64_t stride = conv->strides[axis], dilation = conv->dilations[axis];
+    const int64_t before = conv->pads_before[axis], after = conv->pads_after[axis];
+    const int64_t taps = prim->in[1]->shape.dims[axis + 1];
+    REQUIRE(min_i64(stride, dilation) > 0 && max_i64(stride, dilation) <= INT32_MAX,
+            "stride %" PRId64 " or dilation %" PRId64 " is out of range", stride, dilation);
+    REQUIRE(min_i64(before, after) >= 0 && max_i64(before, after) <= INT32_MAX,
+            "padding of %" PRId64 " and %" PRId64 " is out of range", before, after);
+    REQUIRE(taps > 0 && taps <= INT32_MAX, "a kernel cannot have %" PRId64 " taps", taps);
+    const int64_t padded = prim->in[0]->shape.dims[axis + 1] + before + after, window = (taps - 1) * dilation + 1;
+    REQUIRE(window <= padded, "a window of %" PRId64 " does not fit a padded extent of %" PRId64, window, padded);
+    prim->shape.dims[axis + 1] = (padded - window) / stride + 1;
+    return KILN_OK;
+}
+
+static Status infer_conv(Prim *prim, Error *err)
+{
+    const Prim *x = prim->in[0], *w = prim->in[1];
+    const int64_t last = x->shape.rank - 1, groups = prim->attr.conv.groups;
+    REQUIRE(x->shape.rank == w->shape.rank && last >= 2 && last - 1 <= MAX_SPATIAL_RANK,
+            "cannot convolve a tensor of rank %d with weights of rank %d", (int)x->shape.rank, (int)w->shape.rank);
+    const int64_t channels = x->shape.dims[last], filters = w->shape.dims[0];
+    REQUIRE(groups > 0 && channels % groups == 0 && filters % groups == 0 && channels / groups == w->shape.dims[last],
+            "%" PRId64 " channels in %" PRId64 " groups do not fit %" PRId64 " filters of %" PRId64 " channels",
+            channels, groups, filters, w->shape.dims[last]);
+    prim->shape = x->shape;
+    prim->shape.dims[last] = filters;
+    for (int axis = 0; axis < last - 1; axis++)
+        TRY(infer_conv_extent(prim, axis, err));
+    return check_product_types(prim, err);
+}
+
+static Status infer_suppress(Prim *prim, Error *err)
+{
+    const Prim *boxes = prim->in[0], *candidates = prim->in[1];
+    REQUIRE(boxes->type == KILN_F32 && candidates->type == KILN_BOOL, "suppression takes fp32 and bool, not %s and %s",
+            dtype_name(boxes->type), dtype_name(candidates->type));
+    REQUIRE(boxes->shape.rank == 3 && boxes->shape.dims[2] == 4 && candidates->shape.rank == 2 &&
+                start_alike(boxes, candidates, 2),
+            "boxes of shape %s do not fit candidates of shape %s", SHAPE_OF(boxes), SHAPE_OF(candidates));
+    prim->type = KILN_BOOL;
+    prim->shape = candidates->shape;
+    return KILN_OK;
+}
+
+static Status infer_attention(Prim *prim, Error *err)
+{
+    const Prim *q = prim->in[0], *k = prim->in[1], *v = prim->in[2];
+    const int64_t last = q->shape.rank - 1;
+    REQUIRE(last >= 1 && k->shape.rank == q->shape.rank && v->shape.rank == q->shape.rank &&
+                start_alike(q, k, last - 1) && start_alike(k, v, last) && q->shape.dims[last] == k->shape.dims[last] &&
+                q->shape.dims[last] > 0,
+            "attention cannot take the shapes %s, %s and %s", SHAPE_OF(q), SHAPE_OF(k), SHAPE_OF(v));
+    REQUIRE(dtype_is_float(q->type), "attention does not take %s", dtype_name(q->type));
+    TRY(require_one_type("attention", q, k, err));
+    TRY(require_one_type("attention", q, v, err));
+    Shape scores = q->shape;
+    scores.dims[last] = k->shape.dims[last - 1];
+    for (int i = 3; i < prim->in_count; i++) {
+        const Prim *mask = prim->in[i];
+        REQUIRE(shape_equal(&mask->shape, &scores) && (i == 3 ? is_narrow_float(mask->type) : mask->type == KILN_BOOL),
+                "a mask of %s %s does not fit scores of shape %s", dtype_name(mask->type), SHAPE_OF(mask),
+                shape_text(&scores).chars);
+    }
+    prim->type = KILN_F32;
+    prim->shape = q->shape;
+    prim->shape.dims[last] = v->shape.dims[last];
+    return KILN_OK;
+}
+
+static const struct {
+    const char *name;
+    int fewest_operands, most_operands;
+    Status (*infer)(Prim *prim, Error *err);
+} kinds[] = {
+    [PRIM_INPUT] = {"input"},
+    [PRIM_CONSTANT] = {"constant"},
+    [PRIM_IOTA] = {"iota"},
+    [PRIM_VIEW] = {"view", 1, 1, infer_view},
+    [PRIM_MAP] = {"map", 1, 3, infer_map},
+    [PRIM_REDUCE] = {"reduce", 1, 1, infer_reduce},
+    [PRIM_SCAN] = {"scan", 1, 1, infer_along_last_axis},
+    [PRIM_GATHER] = {"gather", 2, 2, infer_indexed},
+    [PRIM_SCATTER] = {"scatter", 3, 3, infer_indexed},
+    [PRIM_CONCAT] = {"concat", 1, INT32_MAX, infer_concat},
+    [PRIM_MATMUL] = {"matmul", 2, 2, infer_matmul},
+    [PRIM_CONV] = {"conv", 2, 2, infer_conv},
+    [PRIM_ARGSORT] = {"argsort", 1, 1, infer_along_last_axis},
+    [PRIM_SUPPRESS] = {"suppress", 2, 2, infer_suppress},
+    [PRIM_ATTENTION] = {"attention", 3, 5, infer_attention},
+};
+
+const char *prim_kind_name(PrimKind kind)
+{
+    return kinds[kind].name;
+}
+
+Status prim_infer(Prim *prim, Error *err)
+{
+    REQUIRE(prim->in_count >= kinds[prim->kind].fewest_operands && prim->in_count <= kinds[prim->kind].most_operands,
+            "%s cannot take %d operands", kinds[prim->kind].name, prim->in_count);
+    if (kinds[prim->kind].infer)
+        TRY(kinds[prim->kind].infer(prim, err));
+    REQUIRE(dtype_is_supported(prim->type), "the type %s is not supported", dtype_name(prim->type));
+    REQUIRE(shape_is_valid(&prim->shape), "the shape %s is negative or too large", SHAPE_OF(prim));
+    return KILN_OK;
+}
