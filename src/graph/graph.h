@@ -99,6 +99,12 @@ const char *node_string(const Node *node, const char *name, const char *fallback
 
 /* ---- Editing. Names get a suffix if they are taken. ---- */
 
+typedef enum NameKind { NAME_OF_VALUE = 'v', NAME_OF_NODE = 'n' } NameKind;
+
+bool model_has_name(const Model *model, NameKind kind, const char *name);
+/* Returns the name, or one like it that was free, and marks that as taken. */
+const char *model_claim_name(Model *model, NameKind kind, const char *name);
+
 Model *model_create(Arena *arena, int opset);
 /* Shares the tensors and the reader's messages, so `model` must outlive the clone. */
 Model *model_clone(Arena *arena, const Model *model);
@@ -108,6 +114,10 @@ Value *graph_add_initializer(Model *model, Graph *graph, const char *name, const
 /* A standard node with no inputs or outputs yet, placed before `before`, or last if that is null. */
 Node *graph_add_node(Model *model, Graph *graph, Node *before, const char *op_type, const char *name);
 void graph_remove_node(Graph *graph, Node *node);
+/* Puts back a node that was removed, in the same way. */
+void graph_insert_node(Graph *graph, Node *before, Node *node);
+/* False once the node has been removed. */
+bool graph_holds_node(const Graph *graph, const Node *node);
 void node_add_input(Model *model, Node *node, Value *value);
 void node_add_output(Model *model, Node *node, Value *value);
 /* These replace an attribute of the same name. */
@@ -119,6 +129,8 @@ void model_remove_dead(Model *model);
 
 /* ---- Checking ---- */
 
+/* Puts the node's name and operator before the message of a failure, and returns `status` either way. */
+Status add_node_context(Error *err, Status status, const Node *node);
 /* Every value is defined once, before its uses and in their scope. */
 Status model_verify(const Model *model, Error *err);
 void model_print(const Model *model, Text *text);

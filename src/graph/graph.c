@@ -1,0 +1,206 @@
+#include "graph/graph.h"
+
+#include <string.h>
+
+bool node_is(const Node *node, const char *standard_op_type)
+{
+    return node && !*node->domain && !strcmp(node->op_type, standard_op_type);
+}
+
+Value *node_input(const Node *node, int index)
+{
+    return index >= 0 && index < node->inputs.count ? node->inputs.items[index] : NULL;
+}
+
+Value *node_output(const Node *node, int index)
+{
+    return index >= 0 && index < node->outputs.count ? node->outputs.items[index] : NULL;
+}
+
+static Attribute *find_attribute(const Node *node, const char *name)
+{
+    for (int i = 0; i < node->attributes.count; i++)
+        if (!strcmp(node->attributes.items[i].name, name))
+            return &node->attributes.items[i];
+    return NULL;
+}
+
+const Attribute *node_attribute(const Node *node, const char *name, AttributeKind kind)
+{
+    const Attribute *attribute = find_attribute(node, name);
+    return attribute && attribute->kind == kind ? attribute : NULL;
+}
+
+int64_t node_int(const Node *node, const char *name, int64_t fallback)
+{
+    const Attribute *attribute = node_attribute(node, name, ATTRIBUTE_INT);
+    return attribute ? attribute->ints[0] : fallback;
+}
+
+float node_float(const Node *node, const char *name, float fallback)
+{
+    const Attribute *attribute = node_attribute(node, name, ATTRIBUTE_FLOAT);
+    return attribute ? attribute->floats[0] : fallback;
+}
+
+const char *node_string(const Node *node, const char *name, const char *fallback)
+{
+    const Attribute *attribute = node_attribute(node, name, ATTRIBUTE_STRING);
+    return attribute ? attribute->strings[0] : fallback;
+}
+
+Model *model_create(Arena *arena, int opset)
+{
+    Model *model = NEW(arena, Model);
+    *model = (Model){.arena = arena, .path = "the model", .graph = NEW(arena, Graph), .opset = opset};
+    model->graph->name = "main";
+    return model;
+}
+
+/* Nodes and values have separate names, so each key starts with a letter for its kind. */
+static const char *name_key(Arena *arena, NameKind kind, const char *name)
+{
+    return arena_format(arena, "%c%s", kind, name);
+}
+
+bool model_has_name(const Model *model, NameKind kind, const char *name)
+{
+    return table_get_name(&model->names, name_key(model->arena, kind, name));
+}
+
+const char *model_claim_name(Model *model, NameKind kind, const char *name)
+{
+    const char *key = name_key(model->arena, kind, name), *stem = key;
+    int *last_suffix = table_get_name(&model->names, key);
+    while (last_suffix && table_get_name(&model->names, key))
+        key = arena_format(model->arena, "%s_%d", stem, ++*last_suffix);
+    table_set_name(model->arena, &model->names, key, NEW(model->arena, int));
+    return key + 1;
+}
+
+Value *model_add_value(Model *model, const char *name, DType type)
+{
+    Value *value = NEW(model->arena, Value);
+    *value = (Value){.name = model_claim_name(model, NAME_OF_VALUE, *name ? name : "value"),
+                     .id = model->value_count++,
+                     .type = type};
+    return value;
+}
+
+Value *graph_add_initializer(Model *model, Graph *graph, const char *name, const Tensor *tensor)
+{
+    Value *value = model_add_value(model, name, tensor->type);
+    value->constant = arena_copy(model->arena, tensor, sizeof *tensor);
+    value->declared = (DeclaredShape){.has_rank = true, .shape = tensor->shape};
+    PUSH(model->arena, graph->initializers, value);
+    return value;
+}
+
+void graph_insert_node(Graph *graph, Node *before, Node *node)
+{
+    node->next = before;
+    node->previous = before ? before->previous : graph->last;
+    *(node->previous ? &node->previous->next : &graph->first) = node;
+    *(before ? &before->previous : &graph->last) = node;
+}
+
+Node *graph_add_node(Model *model, Graph *graph, Node *before, const char *op_type, const char *name)
+{
+    Node *node = NEW(model->arena, Node);
+    node->name = model_claim_name(model, NAME_OF_NODE, name && *name ? name : op_type);
+    node->op_type = arena_string(model->arena, op_type);
+    node->domain = "";
+    graph_insert_node(graph, before, node);
+    return node;
+}
+
+/* The node keeps its own links, so that a walk which stands on it can go on. */
+void graph_remove_node(Graph *graph, Node *node)
+{
+    *(node->previous ? &node->previous->next : &graph->first) = node->next;
+    *(node->next ? &node->next->previous : &graph->last) = node->previous;
+}
+
+bool graph_holds_node(const Graph *graph, const Node *node)
+{
+    return (node->previous ? node->previous->next : graph->first) == node &&
+           (node->next ? node->next->previous : graph->last) == node;
+}
+
+void node_add_input(Model *model, Node *node, Value *value)
+{
+    PUSH(model->arena, node->inputs, value);
+}
+
+void node_add_output(Model *model, Node *node, Value *value)
+{
+    PUSH(model->arena, node->outputs, value);
+    if (value)
+        value->producer = node;
+}
+
+void node_set_attribute(Model *model, Node *node, Attribute attribute)
+{
+    Attribute *existing = find_attribute(node, attribute.name);
+    if (existing)
+        *existing = attribute;
+    else
+        PUSH(model->arena, node->attributes, attribute);
+}
+
+void node_set_int(Model *model, Node *node, const char *name, int64_t value)
+{
+    const int64_t *copy = arena_copy(model->arena, &value, sizeof value);
+    node_set_attribute(model, node, (Attribute){name, ATTRIBUTE_INT, 1, .ints = copy});
+}
+
+void node_remove_attribute(Node *node, const char *name)
+{
+    Attribute *attribute = find_attribute(node, name);
+    if (!attribute)
+        return;
+    const Attribute *last = &node->attributes.items[--node->attributes.count];
+    memmove(attribute, attribute + 1, (last - attribute) * sizeof *attribute);
+}
+
+static void mark_needed(const Values *values, bool *needed)
+{
+    for (int i = 0; i < values->count; i++)
+        if (values->items[i])
+            needed[values->items[i]->id] = true;
+}
+
+static bool any_needed(const Values *values, const bool *needed)
+{
+    for (int i = 0; i < values->count; i++)
+        if (values->items[i] && needed[values->items[i]->id])
+            return true;
+    return false;
+}
+
+static void remove_dead(Graph *graph, bool *needed)
+{
+    mark_needed(&graph->outputs, needed);
+    for (Node *node = graph->last; node; node = node->previous) {
+        if (!any_needed(&node->outputs, needed)) {
+            graph_remove_node(graph, node);
+            continue;
+        }
+        mark_needed(&node->inputs, needed);
+        for (int i = 0; i < node->attributes.count; i++)
+            if (node->attributes.items[i].graph)
+                remove_dead(node->attributes.items[i].graph, needed);
+    }
+    int kept = 0;
+    for (int i = 0; i < graph->initializers.count; i++)
+        if (needed[graph->initializers.items[i]->id])
+            graph->initializers.items[kept++] = graph->initializers.items[i];
+    graph->initializers.count = kept;
+}
+
+void model_remove_dead(Model *model)
+{
+    Arena *scratch = arena_create(model->arena);
+    remove_dead(model->graph, NEW_ARRAY(scratch, bool, model->value_count));
+    arena_destroy(scratch);
+}
