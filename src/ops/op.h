@@ -58,6 +58,8 @@ DType type_is_int64(const Node *node, int output);
 DType type_of_second_input(const Node *node, int output);
 /* The first input's type for output 0, and INT64 for the rest. */
 DType type_then_indices(const Node *node, int output);
+/* An integer attribute that names a type. */
+DType type_attribute(const Node *node, const char *name, DType fallback);
 
 /* ---- Inputs and outputs ---- */
 
@@ -65,6 +67,8 @@ DType type_then_indices(const Node *node, int output);
 Prim *op_input(const Op *op, int index);
 /* Raises unless the input is there, with a rank in the range. */
 Prim *op_input_of_rank(const Op *op, int index, int lowest, int highest);
+/* An input of one element, at rank 0. Null if it is left out. */
+Prim *op_scalar(const Op *op, int index);
 bool op_wants_output(const Op *op, int index);
 /* Ignored if the node lacks that output. The type must be the one that the operator's rule gives. */
 void op_output(Op *op, int index, Prim *result);
@@ -102,6 +106,8 @@ int op_choice(const Op *op, const char *name, const char *const *choices);
 int normal_axis(int64_t axis, int64_t rank);
 /* Bit i is axis i. No axis may come twice. */
 uint32_t axes_mask(Ints axes, int64_t rank);
+/* Only the rank is checked. */
+Shape shape_from_ints(Ints extents);
 /* Raises unless shape_is_valid. */
 Shape checked_shape(Shape shape);
 Shape shape_with(Shape shape, int axis, int64_t extent);
@@ -121,6 +127,8 @@ Prim *squeeze(Program *p, Prim *x, int axis);
 Prim *reverse_axis(Program *p, Prim *x, int axis);
 /* A vector of one element or of the axis's extent, shaped to broadcast along `axis` of a tensor of `rank`. */
 Prim *along_axis(Program *p, Prim *vector, int axis, int64_t rank);
+/* INT64: 0 to `extent` - 1, shaped in the same way. */
+Prim *index_along(Program *p, int64_t extent, int axis, int64_t rank);
 /* INT64, rank 1. */
 Prim *constant_ints(Program *p, const int64_t *items, int count);
 /* `x op number`, exact for any INT64. */
@@ -129,6 +137,11 @@ Prim *clamp(Program *p, Prim *x, double lowest, double highest);
 /* Adds elements of `fill`, of rank 0 and x's type, at the ends of an axis. Negative amounts remove elements. */
 Prim *pad_axis(Program *p, Prim *x, int axis, int64_t before, int64_t after, Prim *fill);
 
+/* Indices as INT64, the negative ones counted from the end. The second also brings those outside into the axis. */
+Prim *from_the_start(Program *p, Prim *indices, int64_t extent);
+Prim *clamped_indices(Program *p, Prim *indices, int64_t extent);
+/* Raises unless the indices have x's rank, and are no longer than x on any other axis. */
+void check_element_indices(const Prim *x, const Prim *indices, int axis);
 /* As ONNX's Gather: the indices' axes stand in for `axis`. Negative indices count from the end, and any that is still
  * outside is clamped. Evenly spaced constant indices give a view. */
 Prim *take(Program *p, Prim *x, Prim *indices, int axis);
