@@ -362,6 +362,9 @@ static void convert_blocks(char *to, DType to_type, const char *from, DType from
         const size_t size = count - first < BLOCK ? count - first : BLOCK;
         void *target = to + first * dtype_size(to_type);
         const void *source = from + first * dtype_size(from_type);
+        uint64_t aligned[BLOCK];
+        if ((uintptr_t)source % dtype_size(from_type))
+            source = memcpy(aligned, source, size * dtype_size(from_type));
         if (to_type == KILN_F64)
             load_doubles(target, source, from_type, size, false);
         else if (dtype_is_float(to_type))
@@ -378,6 +381,8 @@ void dtype_convert(void *to, DType to_type, const void *from, DType from_type, s
     const bool clamps_infinity = saturate && to_type == KILN_E5M2;
     if (to_type == from_type && !clamps_infinity)
         memmove(to, from, count * dtype_size(to_type));
+    else if ((uintptr_t)from % dtype_size(from_type))
+        convert_blocks(to, to_type, from, from_type, count, saturate);
     else if (from_type == KILN_F32 && dtype_is_float(to_type))
         store_floats(to, to_type, from, count, saturate);
     else if (to_type == KILN_F32 && fits_float(from_type))

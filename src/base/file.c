@@ -40,6 +40,13 @@ Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
     return status;
 }
 
+void file_drop_pages(Bytes mapped)
+{
+    const size_t lead = (uintptr_t)mapped.data % sysconf(_SC_PAGESIZE);
+    if (mapped.size)
+        madvise((void *)(mapped.data - lead), lead + mapped.size, MADV_DONTNEED);
+}
+
 Status folder_create(Arena *arena, const char *path, Error *err)
 {
     char *prefix = arena_format(arena, "%s/", path);

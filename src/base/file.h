@@ -13,6 +13,9 @@ typedef struct Bytes {
 /* The mapping is read-only, and lasts as long as the arena. */
 Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
 
+/* Takes part of a mapping out of this process's resident memory. It can still be read. */
+void file_drop_pages(Bytes mapped);
+
 /* Like `mkdir -p`. */
 Status folder_create(Arena *arena, const char *path, Error *err);
 

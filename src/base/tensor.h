@@ -25,7 +25,10 @@ typedef struct Access {
 typedef struct Tensor {
     DType type;
     Shape shape;
-    void *data; /* aligned to the element's size; may be a read-only mapping */
+    void *data;
+    /* The data is a read-only mapping of a file. Only then may it be unaligned, which dtype_convert, copy_strided and
+     * the evaluator allow for. */
+    bool is_mapped;
 } Tensor;
 
 static inline int64_t min_i64(int64_t a, int64_t b)

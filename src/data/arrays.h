@@ -21,8 +21,7 @@ Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *er
 
 /* Whole or not at all. NumPy has no BF16, FP8 or 4-bit types, so those are written as FP32, INT8 or UINT8, which hold
  * every value exactly. */
-Status npy_write(const char *path, const Tensor *tensor, Error *err);
-Status npz_write(const char *path, const NamedTensor *tensors, int count, Error *err);
+Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int count, Error *err);
 
 /* Gives a tensor that was read from a file the type that a model wants. This succeeds where the types are the same;
  * where the file holds untyped bytes of the right size, as ml_dtypes saves BF16 and FP8; between floats, by rounding;

@@ -19,4 +19,4 @@ bool engine_file_is_engine(Bytes contents);
 Status engine_file_read(Arena *arena, const char *path, EngineFile *file, Error *err);
 
 /* Whole or not at all. The same contents give the same bytes. */
-Status engine_file_write(const EngineFile *file, const char *path, Error *err);
+Status engine_file_write(Arena *arena, const EngineFile *file, const char *path, Error *err);

@@ -7,6 +7,24 @@ bool node_is(const Node *node, const char *standard_op_type)
     return node && !*node->domain && !strcmp(node->op_type, standard_op_type);
 }
 
+bool node_is_any(const Node *node, const char *op_types)
+{
+    if (!node || *node->domain || !*node->op_type)
+        return false;
+    for (const char *at = strstr(op_types + 1, node->op_type); at; at = strstr(at + 1, node->op_type))
+        if (at[-1] == ' ' && at[strlen(node->op_type)] == ' ')
+            return true;
+    return false;
+}
+
+bool values_contain(const Values *values, const Value *value)
+{
+    for (int i = 0; i < values->count; i++)
+        if (values->items[i] == value)
+            return true;
+    return false;
+}
+
 Value *node_input(const Node *node, int index)
 {
     return index >= 0 && index < node->inputs.count ? node->inputs.items[index] : NULL;
@@ -130,6 +148,13 @@ bool graph_holds_node(const Graph *graph, const Node *node)
 void node_add_input(Model *model, Node *node, Value *value)
 {
     PUSH(model->arena, node->inputs, value);
+}
+
+void node_set_input(Model *model, Node *node, int index, Value *value)
+{
+    while (node->inputs.count <= index)
+        node_add_input(model, node, NULL);
+    node->inputs.items[index] = value;
 }
 
 void node_add_output(Model *model, Node *node, Value *value)

@@ -89,6 +89,9 @@ typedef struct Model {
 /* ---- Reading nodes. A missing attribute, or one of another kind, gives null or the fallback. ---- */
 
 bool node_is(const Node *node, const char *standard_op_type);
+/* `op_types` has a space before and after each, as in " Add Sub ". */
+bool node_is_any(const Node *node, const char *op_types);
+bool values_contain(const Values *values, const Value *value);
 /* Null if it is left out or past the end. */
 Value *node_input(const Node *node, int index);
 Value *node_output(const Node *node, int index);
@@ -119,6 +122,8 @@ void graph_insert_node(Graph *graph, Node *before, Node *node);
 /* False once the node has been removed. */
 bool graph_holds_node(const Graph *graph, const Node *node);
 void node_add_input(Model *model, Node *node, Value *value);
+/* Any inputs before it that the node lacks are left out. */
+void node_set_input(Model *model, Node *node, int index, Value *value);
 void node_add_output(Model *model, Node *node, Value *value);
 /* These replace an attribute of the same name. */
 void node_set_attribute(Model *model, Node *node, Attribute attribute);

@@ -15,7 +15,7 @@ Status onnx_read(Arena *arena, const char *path, Model **model, Error *err);
 Status onnx_write(const Model *model, const char *path, Error *err);
 
 /* Rewrites the model, in place, to mean the same at `opset`. Does nothing if it is there or beyond already.
- * Types need not have been inferred, and the values that it adds may have none. */
+ * Infer types before, since some new constants take their node's type, and after, since new values have none. */
 Status onnx_upgrade(Model *model, int opset, Error *err);
 
 /* ---- A model in two parts, for containers ---- */
@@ -23,7 +23,8 @@ Status onnx_upgrade(Model *model, int opset, Error *err);
 enum { ONNX_WEIGHT_ALIGNMENT = 64 };
 
 typedef struct PlacedWeight {
-    const Tensor *tensor;
+    Bytes bytes;
+    bool is_mapped;
     uint64_t offset; /* a multiple of ONNX_WEIGHT_ALIGNMENT */
 } PlacedWeight;
 
@@ -40,5 +41,5 @@ typedef void ByteSink(void *state, const void *bytes, size_t size);
 Status onnx_split(Arena *arena, const Model *model, const char *location, SplitModel *split, Error *err);
 /* Hands over the `weights_size` bytes of external data, in order. */
 void onnx_emit_weights(const SplitModel *split, ByteSink *sink, void *state);
-/* The inverse. The model borrows both parts; `name` stands for it in messages. */
+/* The inverse. The model borrows both parts, which must be mapped from a file; `name` stands for it in messages. */
 Status onnx_join(Arena *arena, const char *name, Bytes message, Bytes weights, Model **model, Error *err);

@@ -163,7 +163,7 @@ Prim *prim_input(Program *p, DType type, const Shape *shape)
 Prim *prim_weight(Program *p, const Tensor *tensor, uint64_t identity)
 {
     Prim draft = leaf_of(PRIM_CONSTANT, tensor->type, &tensor->shape);
-    draft.value = &(Tensor){draft.type, draft.shape, tensor->data};
+    draft.value = &(Tensor){draft.type, draft.shape, tensor->data, tensor->is_mapped};
     return intern(p, &draft, fingerprint_of(&draft, identity));
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "primitives/blocks.h"
 #include "primitives/routines.h"
 
@@ -59,12 +60,12 @@ static bool is_contiguous(const Access *access, const Shape *shape)
     return access_is_dense(&from_start, shape);
 }
 
-/* Copies only if the elements are not side by side already. */
+/* Copies only if the elements are not side by side and aligned already. */
 static Tensor dense_value(Arena *arena, const Slot *slot)
 {
     const Prim *prim = slot->prim;
     const int size = dtype_size(prim->type);
-    if (is_contiguous(&slot->access, &prim->shape))
+    if (is_contiguous(&slot->access, &prim->shape) && (uintptr_t)slot->data % size == 0)
         return (Tensor){prim->type, prim->shape, slot->data + slot->access.offset * size};
     const Tensor copy = tensor_create(arena, prim->type, &prim->shape);
     const Access dense = access_dense(&prim->shape);
@@ -191,7 +192,8 @@ static void evaluate_slot(Evaluation *e, Slot *slot)
         slot->data = compute(e, memory, prim).data;
         return;
     }
-    const Slot view = {prim, dense_value(memory, slot_of(e, prim->in[0])).data, prim->attr.view};
+    const Slot *operand = slot_of(e, prim->in[0]);
+    const Slot view = {prim, operand->prim->value ? operand->data : dense_value(memory, operand).data, prim->attr.view};
     if (shares_operand_memory(slot)) {
         slot->data = view.data;
         slot->access = view.access;
@@ -250,6 +252,11 @@ static void evaluate(Arena *arena, const Prim *const *results, int count, const 
     }
     for (int i = 0; i < count; i++)
         values[i] = dense_value(arena, slot_of(&e, results[i]));
+    for (int i = 0; i < e.slots.count; i++) {
+        const Tensor *weight = e.slots.items[i]->prim->value;
+        if (weight && weight->is_mapped)
+            file_drop_pages((Bytes){weight->data, tensor_bytes(weight)});
+    }
     arena_destroy(e.scratch);
 }
 
@@ -260,7 +267,7 @@ void program_evaluate(Arena *arena, const Program *program, const Tensor *inputs
 
 Tensor constant_evaluate(Arena *arena, const Prim *constant)
 {
-    if (constant->value)
+    if (constant->value && !constant->value->is_mapped)
         return *constant->value;
     Tensor value;
     evaluate(arena, &constant, 1, NULL, &value);

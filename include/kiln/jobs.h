@@ -1,0 +1,45 @@
+/* Whole jobs, from file to file: one for each of the command's verbs.
+ *
+ * `model` is the path of an ONNX file or an engine. If `report` is not null it gets one JSON object, for
+ * kiln_report_free, or null if there is nothing to tell. A job that fails may still have a report, and one that fails
+ * with KILN_CHECK_MISSED always has. A job that fails leaves an existing output as it was. */
+#ifndef KILN_JOBS_H
+#define KILN_JOBS_H
+
+#include "kiln/options.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Lowers the precision, compiles, checks the accuracy, and writes an engine. */
+KILN_API kiln_status kiln_build(const char *model, const char *output, const kiln_options *options, char **report,
+                                kiln_error *err);
+
+/* Calibrates, quantizes, checks the accuracy, and writes ONNX. */
+KILN_API kiln_status kiln_quantize(const char *model, const char *output, const kiln_options *options, char **report,
+                                   kiln_error *err);
+
+/* Writes one .npz file of outputs into `folder` for each file of the option "data". */
+KILN_API kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report,
+                              kiln_error *err);
+
+/* Measures the errors of `model` from `reference`: another model, or a folder that kiln_run wrote. */
+KILN_API kiln_status kiln_compare(const char *model, const char *reference, const kiln_options *options, char **report,
+                                  kiln_error *err);
+
+/* Measures latency and throughput. */
+KILN_API kiln_status kiln_bench(const char *model, const kiln_options *options, char **report, kiln_error *err);
+
+/* Tells what is in the file, and what will run. */
+KILN_API kiln_status kiln_inspect(const char *model, const kiln_options *options, char **report, kiln_error *err);
+
+/* Lists the knobs of the option "route". */
+KILN_API kiln_status kiln_knobs(char **report, kiln_error *err);
+
+KILN_API void kiln_report_free(char *report);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

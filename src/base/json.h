@@ -1,0 +1,17 @@
+/* Jansson, with arenas. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/containers.h"
+#include "base/tensor.h"
+
+/* Hands the caller's reference to the arena, and returns the value. */
+json_t *json_owned(Arena *arena, json_t *value);
+const char *json_text(Arena *arena, const json_t *value, size_t flags);
+
+/* These give new references. A name need not be UTF-8; a number that is not finite becomes null. */
+json_t *json_name(const char *name);
+json_t *json_names(const Names *names);
+json_t *json_measure(double number);
+json_t *json_shape(const Shape *shape);

@@ -1,0 +1,119 @@
+#include "data/arrays.h"
+
+#include <string.h>
+#include <zip.h>
+
+#include "data/npy.h"
+
+const Tensor *named_tensor_find(const NamedTensors *tensors, const char *name)
+{
+    for (int i = 0; i < tensors->count; i++)
+        if (!strcmp(tensors->items[i].name, name))
+            return &tensors->items[i].tensor;
+    return NULL;
+}
+
+Status npy_read(Arena *arena, const char *path, Tensor *tensor, Error *err)
+{
+    Bytes bytes;
+    TRY(file_map(arena, path, &bytes, err));
+    return add_context(err, npy_decode(arena, bytes, tensor, err), "%s", path);
+}
+
+/* libzip's own release would write an archive that had been changed. */
+static void discard_archive(void *slot)
+{
+    zip_discard(*(zip_t **)slot);
+}
+
+static Status open_archive(Arena *arena, const char *path, int flags, zip_t ***archive, Error *err)
+{
+    *archive = NEW(arena, zip_t *);
+    arena_own(arena, discard_archive, *archive);
+    int code = 0;
+    if ((**archive = zip_open(path, flags, &code)))
+        return KILN_OK;
+    zip_error_t reason;
+    zip_error_init_with_code(&reason, code);
+    error_set(err, "cannot open %s as an .npz file: %s", path, zip_error_strerror(&reason));
+    zip_error_fini(&reason);
+    return flags & ZIP_RDONLY ? KILN_BAD_DATA : KILN_IO_FAILED;
+}
+
+static Status read_member(Arena *arena, zip_t *archive, const zip_stat_t *member, Tensor *tensor, Error *err)
+{
+    const uint64_t best_compression = 1100; /* of deflate */
+    if (member->size / best_compression > member->comp_size)
+        return fail(err, KILN_BAD_DATA, "its size is damaged");
+    uint8_t *bytes = arena_alloc(arena, member->size + 1, 1);
+    zip_file_t *file = zip_fopen_index(archive, member->index, 0);
+    if (!file)
+        return fail(err, KILN_BAD_DATA, "%s", zip_strerror(archive));
+    /* Reading to the very end is what checks the CRC. */
+    const bool is_whole = zip_fread(file, bytes, member->size + 1) == (zip_int64_t)member->size;
+    if (zip_fclose(file) || !is_whole)
+        return fail(err, KILN_BAD_DATA, "it is damaged");
+    return npy_decode(arena, (Bytes){bytes, member->size}, tensor, err);
+}
+
+Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *err)
+{
+    zip_t **archive;
+    TRY(open_archive(arena, path, ZIP_RDONLY, &archive, err));
+    *tensors = (NamedTensors){0};
+    for (zip_int64_t i = 0; i < zip_get_num_entries(*archive, 0); i++) {
+        zip_stat_t member;
+        if (zip_stat_index(*archive, i, 0, &member))
+            return fail(err, KILN_BAD_DATA, "%s: %s", path, zip_strerror(*archive));
+        char *name = arena_string(arena, member.name), *extension = strrchr(name, '.');
+        if (extension && !strcmp(extension, ".npy"))
+            *extension = '\0';
+        Tensor tensor;
+        TRY(add_context(err, read_member(arena, *archive, &member, &tensor, err), "%s: array \"%s\"", path, name));
+        PUSH(arena, *tensors, (NamedTensor){name, tensor});
+    }
+    return KILN_OK;
+}
+
+static bool add_member(Arena *arena, zip_t *archive, const NamedTensor *named)
+{
+    Tensor tensor = named->tensor;
+    const Bytes header = npy_encode(arena, &tensor);
+    const zip_buffer_fragment_t parts[] = {{(uint8_t *)header.data, header.size}, {tensor.data, tensor_bytes(&tensor)}};
+    const char *name = arena_format(arena, "%s.npy", named->name);
+    zip_source_t *source = zip_source_buffer_fragment(archive, parts, parts[1].length ? 2 : 1, false);
+    const zip_int64_t index = source ? zip_file_add(archive, name, source, ZIP_FL_OVERWRITE) : -1;
+    if (index < 0)
+        zip_source_free(source);
+    return index >= 0 && !zip_set_file_compression(archive, index, ZIP_CM_STORE, 0);
+}
+
+/* libzip writes to a temporary file, and renames it. */
+Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int count, Error *err)
+{
+    zip_t **archive;
+    TRY(open_archive(arena, path, ZIP_CREATE | ZIP_TRUNCATE, &archive, err));
+    bool is_whole = true;
+    for (int i = 0; is_whole && i < count; i++)
+        is_whole = add_member(arena, *archive, &tensors[i]);
+    if (!is_whole || zip_close(*archive))
+        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, zip_strerror(*archive));
+    *archive = NULL;
+    return KILN_OK;
+}
+
+Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
+{
+    const bool is_untyped = tensor->type == (DType)UNTYPED_BYTE || tensor->type == (DType)UNTYPED_PAIR;
+    if (is_untyped && dtype_is_float(type) && dtype_size(type) == dtype_size(tensor->type))
+        tensor->type = type;
+    if (tensor->type == type)
+        return KILN_OK;
+    const Tensor adopted = tensor_convert(arena, tensor, type);
+    for (int64_t i = 0; !(dtype_is_float(type) && dtype_is_float(tensor->type)) && i < shape_count(&tensor->shape); i++)
+        if (tensor_get(&adopted, i) != tensor_get(tensor, i))
+            return fail(err, KILN_BAD_DATA, "the data is %s and holds %g, which the model's %s cannot",
+                        dtype_name(tensor->type), tensor_get(tensor, i), dtype_name(type));
+    *tensor = adopted;
+    return KILN_OK;
+}

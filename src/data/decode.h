@@ -1,0 +1,12 @@
+/* From a JPEG or PNG file to pixels. */
+#pragma once
+
+#include "base/file.h"
+
+typedef struct Picture {
+    int height, width;
+    uint8_t *rgb; /* row by row */
+} Picture;
+
+/* Tells the format from the bytes, not the name. */
+Status picture_decode(Arena *arena, Bytes file, Picture *picture, Error *err);
