@@ -104,7 +104,7 @@ Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int
 
 Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
 {
-    const bool is_untyped = tensor->type == (DType)UNTYPED_BYTE || tensor->type == (DType)UNTYPED_PAIR;
+    const bool is_untyped = tensor->type == UNTYPED_BYTE || tensor->type == UNTYPED_PAIR;
     if (is_untyped && dtype_is_float(type) && dtype_size(type) == dtype_size(tensor->type))
         tensor->type = type;
     if (tensor->type == type)

@@ -29,4 +29,5 @@ Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int
 Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err);
 
 /* Untyped bytes are read as these types, until array_adopt_type learns better. */
-enum { UNTYPED_BYTE = KILN_E4M3, UNTYPED_PAIR = KILN_BF16 };
+#define UNTYPED_BYTE KILN_E4M3
+#define UNTYPED_PAIR KILN_BF16

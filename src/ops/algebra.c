@@ -98,6 +98,12 @@ Prim *counting(Program *p, DType type, int64_t extent, int axis, int64_t rank)
     return along_axis(p, prim_cast(p, prim_iota(p, &shape, 0), type), axis, rank);
 }
 
+Prim *diagonal_numbers(Program *p, const Shape *shape)
+{
+    return subtract(p, index_along(p, shape->dims[shape->rank - 1], 1, 2),
+                    index_along(p, shape->dims[shape->rank - 2], 0, 2));
+}
+
 Prim *pick(Program *p, Prim *x, int axis, int64_t index)
 {
     return squeeze(p, prim_slice(p, x, axis, index, 1, 1), axis);

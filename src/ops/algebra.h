@@ -31,6 +31,8 @@ DType wide_type(DType type);
 bool is_known_zero(Program *p, Prim *x);
 /* The indices along an axis, in `type`, shaped to broadcast along `axis` of a tensor of `rank`. */
 Prim *counting(Program *p, DType type, int64_t extent, int axis, int64_t rank);
+/* INT64, for the last two axes of a shape: the column less the row. */
+Prim *diagonal_numbers(Program *p, const Shape *shape);
 /* One index of an axis, which is dropped. */
 Prim *pick(Program *p, Prim *x, int axis, int64_t index);
 /* Joins pieces of one shape along a new axis. */

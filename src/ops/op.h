@@ -38,6 +38,11 @@ typedef struct OperatorFamily {
 #include "ops/families.h"
 #undef OPERATOR_FAMILY
 
+typedef struct Learned {
+    const Value *value;
+    Prim *prim;
+} Learned;
+
 /* One node, as it is being lowered. */
 struct Op {
     Program *p;
@@ -47,6 +52,7 @@ struct Op {
     Prim **in; /* one for each of the node's inputs, null where it is left out */
     int in_count;
     struct Lowering *lowering;
+    VEC(Learned) learned; /* inputs whose values op_value has found out */
 };
 
 /* ---- Type rules ---- */
@@ -80,6 +86,11 @@ void op_output(Op *op, int index, Prim *result);
 const Tensor *op_value(Op *op, Prim *x);
 /* Returns x. Call it before op_value on something costly that is needed again after it, to compute that only once. */
 Prim *op_carry(Op *op, Prim *x);
+
+/* For control flow. The first lowers a body in place, and gives its outputs. The second leaves the node to the engine.
+ */
+Prim **op_inline(Op *op, const Graph *body, Prim *const *inputs);
+_Noreturn void op_interrupt(Op *op);
 
 typedef struct Ints {
     const int64_t *items;

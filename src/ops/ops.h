@@ -3,16 +3,24 @@
 
 #include "ops/op.h"
 
-int operator_family_count(void);
+/* Null past the last. */
 const OperatorFamily *operator_family(int index);
 /* Null if kiln does not have it. */
 const Operator *operator_find(const Node *node);
 
-/* For a model at the newest opset. One failure lists every unsupported operator, nested graphs included. It also
- * checks each node's numbers of inputs and outputs. */
-Status ops_check(const Model *model, Error *err);
+/* One failure lists every unsupported operator, nested graphs included. Any opset will do. */
+Status ops_check_supported(const Model *model, Error *err);
+/* Each node's numbers of inputs and outputs, for a model at the newest opset. */
+Status ops_check_counts(const Model *model, Error *err);
 
 /* Sets the type of every node's outputs, and of nested graphs' inputs, from those of the inputs and initializers.
- * Any opset will do: an operator that is not in the table keeps its declared types, or takes its first input's.
- * Fails if a type is unsupported, or if an output of the model was declared with another. */
+ * Any opset will do. Fails if a type is unsupported, or if an output of the model was declared with another. */
 Status ops_infer_types(Model *model, Error *err);
+
+/* Checks the bodies of If, Loop and Scan against their nodes, and turns each Scan into a Loop. Infer types after. */
+Status ops_prepare_control(Model *model, Error *err);
+
+/* The graph in an attribute. */
+const Graph *node_body(const Node *node, const char *name);
+/* What a loop of no turns gives for one of its body's outputs that it would have stacked. */
+Shape empty_stack_shape(const Value *body_output);

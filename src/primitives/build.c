@@ -389,6 +389,11 @@ Prim *prim_cast_saturate(Program *p, Prim *x, DType type)
     return x->type == type ? x : map(p, SCALAR_CAST_SATURATE, type, &x, 1);
 }
 
+Prim *prim_bit_cast(Program *p, Prim *x, DType type)
+{
+    return x->type == type ? x : map(p, SCALAR_BIT_CAST, type, &x, 1);
+}
+
 /* ---- The rest ---- */
 
 Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes)
@@ -525,7 +530,7 @@ static Prim *build_like(Program *p, const Prim *model, Prim *const *in)
     case PRIM_VIEW:
         return prim_view(p, in[0], &model->shape, &attr->view);
     case PRIM_MAP:
-        if ((attr->op == SCALAR_CAST || attr->op == SCALAR_CAST_SATURATE) && in[0]->type == model->type)
+        if (scalar_changes_type(attr->op) && in[0]->type == model->type)
             return in[0];
         return map(p, attr->op, model->type, in, model->in_count);
     case PRIM_MATMUL:

@@ -50,6 +50,7 @@ Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false);
 /* These return x if it has the type already. */
 Prim *prim_cast(Program *p, Prim *x, DType type);
 Prim *prim_cast_saturate(Program *p, Prim *x, DType type);
+Prim *prim_bit_cast(Program *p, Prim *x, DType type);
 
 /* ---- The rest, as program.h describes them ---- */
 

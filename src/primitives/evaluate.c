@@ -90,8 +90,9 @@ static void map_block(const Prim *prim, const MapOperand *in, const Shape *space
         const int size = dtype_size(in[i].type);
         block_collect(stored, in[i].data + access_offset(&in[i].access, space, first) * size,
                       in[i].access.strides[space->rank - 1], count, size);
-        if (op == SCALAR_CAST || op == SCALAR_CAST_SATURATE) {
-            dtype_convert(out, prim->type, stored, in[i].type, count, op == SCALAR_CAST_SATURATE);
+        if (scalar_changes_type(op)) {
+            dtype_convert(out, prim->type, stored, op == SCALAR_BIT_CAST ? prim->type : in[i].type, count,
+                          op == SCALAR_CAST_SATURATE);
             return;
         }
         dtype_convert(held[i], held_type(in[i].type), stored, in[i].type, count, false);

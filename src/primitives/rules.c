@@ -76,8 +76,10 @@ static Status infer_map(Prim *prim, Error *err)
     prim->shape = last->shape;
     if (op == SCALAR_IS_NAN || op == SCALAR_EQUAL || op == SCALAR_LESS || op == SCALAR_LESS_EQUAL)
         prim->type = KILN_BOOL;
-    else if (op != SCALAR_CAST && op != SCALAR_CAST_SATURATE)
+    else if (!scalar_changes_type(op))
         prim->type = last->type;
+    REQUIRE(op != SCALAR_BIT_CAST || dtype_size(prim->type) == dtype_size(last->type), "%s and %s differ in size",
+            dtype_name(last->type), dtype_name(prim->type));
     return KILN_OK;
 }
 

@@ -13,6 +13,11 @@ const char *scalar_name(ScalarOp op)
     return scalar_ops[op].name;
 }
 
+bool scalar_changes_type(ScalarOp op)
+{
+    return op <= SCALAR_BIT_CAST;
+}
+
 int scalar_operand_count(ScalarOp op)
 {
     return scalar_ops[op].operand_count;

@@ -4,7 +4,7 @@
 #include "base/dtype.h"
 
 /* X(NAME, text, operands). Operands share one type, which is also the result's, except that:
- *   CAST and CAST_SATURATE give any type, as dtype_convert does;
+ *   CAST and CAST_SATURATE give any type, as dtype_convert does, and BIT_CAST any type of the same size;
  *   IS_NAN, EQUAL, LESS and LESS_EQUAL give bool;
  *   SELECT takes a bool first, and gives the second operand where it is true.
  * Floats narrower than FP32 compute in FP32. Integers wrap. DIV and REM on integers truncate, and give 0 for a
@@ -14,6 +14,7 @@
 #define SCALAR_OPS(X)                    \
     X(CAST, "cast", 1)                   \
     X(CAST_SATURATE, "cast_saturate", 1) \
+    X(BIT_CAST, "bit_cast", 1)           \
     X(NEGATE, "negate", 1)               \
     X(ABS, "abs", 1)                     \
     X(NOT, "not", 1)                     \
@@ -68,6 +69,7 @@ typedef union Scalar {
 } Scalar;
 
 const char *scalar_name(ScalarOp op);
+bool scalar_changes_type(ScalarOp op); /* the three casts */
 int scalar_operand_count(ScalarOp op);
 
 /* What a reduction by ADD, MUL, MIN or MAX starts from, and so gives for no elements. */

@@ -1,0 +1,54 @@
+/* Lowering a graph to programs, a segment at a time. A segment runs from one node until the graph ends, or until data
+ * decides what comes next: a shape, a branch, or another turn of a loop. docs/shapes.md has the whole story. */
+#pragma once
+
+#include "graph/graph.h"
+#include "primitives/program.h"
+
+/* What is known of a model before any shape is. The model must be checked, typed and at the newest opset. */
+typedef struct Schedule Schedule;
+const Schedule *schedule_create(Arena *arena, const Model *model);
+
+/* Tensors pass between segments in registers: one for each Value.id, and then these, for a node that is interrupted. */
+enum { QUESTION_REGISTER, FIRST_CARRY_REGISTER, EXTRA_REGISTERS = FIRST_CARRY_REGISTER + 4 };
+
+typedef struct SegmentStart {
+    const Graph *graph;
+    const Node *first;
+    /* The type and shape of each register. Only those whose values are fixed have data. */
+    const Tensor *registers;
+    /* If `first` was interrupted: the answers to what it has asked, and how many tensors it has carried. */
+    const Tensor *answers;
+    int answer_count, carry_count;
+    /* If set, gets the shape of each value that is lowered, by Value.id. They last as long as the segment. */
+    const Shape **shapes;
+} SegmentStart;
+
+typedef enum ResultKind { RESULT_COMPUTED, RESULT_PASSED, RESULT_FIXED } ResultKind;
+
+typedef struct SegmentResult {
+    int target; /* a register */
+    ResultKind kind;
+    int port;      /* which of the program's outputs, or of its inputs if it is passed on */
+    Tensor tensor; /* with data if it is fixed */
+} SegmentResult;
+
+typedef enum Ending {
+    ENDS_GRAPH,
+    ENDS_IN_QUESTION, /* `stop` needs the value of the question register, and then starts again */
+    ENDS_AT_CONTROL,  /* `stop` is an If or a Loop, which the caller must run */
+} Ending;
+
+typedef VEC(int) Registers;
+
+typedef struct Segment {
+    Program *program;
+    Registers consulted; /* the segment holds for as long as these look the same */
+    Registers inputs;    /* of the program */
+    VEC(SegmentResult) results;
+    Ending ending;
+    const Node *stop;
+    int carry_count;
+} Segment;
+
+Status lower_segment(Arena *arena, const Schedule *schedule, const SegmentStart *start, Segment *segment, Error *err);
