@@ -130,12 +130,13 @@ static void lower_cast(Op *op)
 {
     const DType type = op_input(op, 1) ? op->in[1]->type : type_cast_to(op->node, 0);
     const bool saturates = dtype_is_float(type) && dtype_size(type) == 1 && node_int(op->node, "saturate", 1);
-    op_output(op, 0, (saturates ? prim_cast_saturate : prim_cast)(op->p, op->in[0], type));
+    const ScalarOp exact = dtype_is_float(type) && dtype_size(type) == 2 ? SCALAR_CAST_STRICT : SCALAR_CAST;
+    op_output(op, 0, prim_cast_by(op->p, saturates ? SCALAR_CAST_SATURATE : exact, op->in[0], type));
 }
 
 static void lower_bit_cast(Op *op)
 {
-    op_output(op, 0, prim_bit_cast(op->p, op->in[0], type_cast_to(op->node, 0)));
+    op_output(op, 0, prim_cast_by(op->p, SCALAR_BIT_CAST, op->in[0], type_cast_to(op->node, 0)));
 }
 
 static void lower_identity(Op *op)

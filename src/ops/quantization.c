@@ -42,7 +42,7 @@ static Prim *round_to(Program *p, Prim *scaled, Prim *zero_point, DType type, bo
         scaled = prim_unary(p, SCALAR_ROUND, scaled);
     if (zero_point)
         scaled = add(p, scaled, prim_cast(p, zero_point, scaled->type));
-    return saturates || !dtype_is_float(type) ? prim_cast_saturate(p, scaled, type) : prim_cast(p, scaled, type);
+    return prim_cast_by(p, saturates || !dtype_is_float(type) ? SCALAR_CAST_SATURATE : SCALAR_CAST, scaled, type);
 }
 
 /* ---- QuantizeLinear and its kin ---- */

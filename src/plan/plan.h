@@ -30,12 +30,11 @@ typedef struct Operand {
 typedef enum StepKind {
     STEP_LOAD,   /* buffer[access] */
     STEP_GATHER, /* buffer[access + in[0]], or zero outside the buffer */
-    STEP_INDEX,  /* the offset that `access` gives, as INT64 */
     STEP_NUMBER, /* `number` */
     STEP_RESULT, /* this point's result of the kernel's product, convolution or attention, not yet rounded */
     STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
     STEP_REDUCE, /* in[0] combined by `op` over the kernel's reduced axes */
-    STEP_STORE,  /* buffer[access] = in[0], rounded to `type` */
+    STEP_STORE,  /* buffer[access] = in[0], rounded to `type`. It is the last step, and the only store. */
 } StepKind;
 
 /* One instruction of the scalar code that a kernel runs at each point of its space. `in` holds earlier steps.
@@ -56,7 +55,8 @@ typedef struct Step {
 typedef enum KernelKind {
     /* Steps alone. The axes are coalesced, and ordered so that the last is the densest in the store. */
     KERNEL_MAP,
-    /* Steps with one reduction or more, all over the last `reduced_rank` axes: a norm, a softmax, a pooling. */
+    /* Steps with reductions, all over the last `reduced_rank` axes, which are never all of them: a norm, a softmax, a
+       pooling. */
     KERNEL_REDUCE,
     /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue. */
     KERNEL_MATMUL,
@@ -94,17 +94,19 @@ typedef struct AttentionNote {
 
 typedef VEC(AttentionNote) AttentionNotes;
 
+typedef VEC(Kernel) Kernels;
+
 typedef struct Plan {
-    VEC(Kernel) kernels;
+    Kernels kernels;
     VEC(Buffer) buffers;
     int input_count, output_count; /* as in the program. Each is dense, in a buffer of its own. */
     int64_t workspace_bytes;
     AttentionNotes attention;
 } Plan;
 
-/* Asked about each operand of a product, convolution or attention that is not constant, with the others filled in as
+/* Asked about each operand of a product, convolution or attention, with the others filled in as
  * they lie. Returns true, and the strides that it wants, if the back end would rather read a copy. */
-typedef bool WantsCopy(const Kernel *kernel, int operand, const Route *route, Access *layout);
+typedef bool WantsCopy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout);
 
 typedef struct PlanOptions {
     Route route;
@@ -113,7 +115,7 @@ typedef struct PlanOptions {
 } PlanOptions;
 
 /* The plan, in `arena`, borrows constants from the program. Like any allocation, it may raise. */
-Status plan_create(Arena *arena, Program *program, const PlanOptions *options, Plan **plan, Error *err);
+Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err);
 
 /* "matmul", "conv", "attention", "map", "reduce" and so on. */
 const char *kernel_kind_name(KernelKind kind);
@@ -122,8 +124,15 @@ const char *kernel_precision(const Kernel *kernel);
 /* Of its products, counting a multiply and an add as two. */
 double kernel_flops(const Kernel *kernel);
 /* Read and written, counting each element once. */
-double kernel_bytes(const Plan *plan, const Kernel *kernel);
+double kernel_bytes(const Kernel *kernel);
+/* The last step, and the buffer that a kernel of any kind writes. */
+const Step *kernel_store(const Kernel *kernel);
+int kernel_target(const Kernel *kernel);
+bool step_touches_memory(const Step *step);
+/* An extent, counting from 0 for the last. */
+int64_t from_last(const Shape *shape, int back);
 
-/* {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
- *  "attention": [{"node", "fused", "precision", "reason"}]}. The caller owns it. */
-json_t *plan_describe(const Plan *plan);
+/* The caller owns these. {"kind", "precision", "nodes", "shape", "flops", "bytes"}: */
+json_t *kernel_describe(const Kernel *kernel);
+/* {"kernels", "workspace_bytes", "attention": [{"node", "fused", "precision", "reason"}]}: */
+json_t *plan_describe(const Plan *plan, bool with_steps);

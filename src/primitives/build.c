@@ -381,17 +381,12 @@ Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false)
 
 Prim *prim_cast(Program *p, Prim *x, DType type)
 {
-    return x->type == type ? x : map(p, SCALAR_CAST, type, &x, 1);
+    return prim_cast_by(p, SCALAR_CAST, x, type);
 }
 
-Prim *prim_cast_saturate(Program *p, Prim *x, DType type)
+Prim *prim_cast_by(Program *p, ScalarOp op, Prim *x, DType type)
 {
-    return x->type == type ? x : map(p, SCALAR_CAST_SATURATE, type, &x, 1);
-}
-
-Prim *prim_bit_cast(Program *p, Prim *x, DType type)
-{
-    return x->type == type ? x : map(p, SCALAR_BIT_CAST, type, &x, 1);
+    return x->type == type ? x : map(p, op, type, &x, 1);
 }
 
 /* ---- The rest ---- */
@@ -402,7 +397,7 @@ Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes)
     draft.attr.reduce.op = op;
     draft.attr.reduce.axes = axes;
     infer(&draft);
-    if (!axes)
+    if (shape_equal(&draft.shape, &x->shape))
         return x;
     if (!is_empty(x))
         return finish(p, &draft);
@@ -525,6 +520,8 @@ static Prim *build_like(Program *p, const Prim *model, Prim *const *in)
     case PRIM_INPUT:
         return numbered_input(p, model->type, &model->shape, attr->input);
     case PRIM_CONSTANT:
+        if (shape_count(&model->shape) <= FEW_ELEMENTS)
+            return prim_constant(p, model->value);
         draft.value = model->value;
         return intern(p, &draft, model->fingerprint);
     case PRIM_VIEW:

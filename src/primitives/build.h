@@ -49,8 +49,7 @@ Prim *prim_with_number(Program *p, ScalarOp op, Prim *x, double number);
 Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false);
 /* These return x if it has the type already. */
 Prim *prim_cast(Program *p, Prim *x, DType type);
-Prim *prim_cast_saturate(Program *p, Prim *x, DType type);
-Prim *prim_bit_cast(Program *p, Prim *x, DType type);
+Prim *prim_cast_by(Program *p, ScalarOp op, Prim *x, DType type);
 
 /* ---- The rest, as program.h describes them ---- */
 
@@ -69,6 +68,6 @@ Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, in
 Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero);
 
 /* A primitive like `model`, which may be another program's, on other operands of the same shapes and types. It goes
- * through the builder of its kind. A constant's tensor is borrowed, and an input keeps its number. The model's origins
- * are added to the result's, unless the result is one of the operands. */
+ * through the builder of its kind. A constant's tensor is borrowed unless it is tiny, and an input keeps its number.
+ * The model's origins are added to the result's, unless the result is one of the operands. */
 Prim *prim_rebuild(Program *p, const Prim *model, Prim *const *in);

@@ -4,7 +4,8 @@
 #include "base/dtype.h"
 
 /* X(NAME, text, operands). Operands share one type, which is also the result's, except that:
- *   CAST and CAST_SATURATE give any type, as dtype_convert does, and BIT_CAST any type of the same size;
+ *   the casts give any type, as dtype_convert does, and BIT_CAST any type of the same size. A fused kernel may leave
+ *   the result of CAST from one float to a 16-bit one unrounded; CAST_STRICT, which is a model's own, always rounds;
  *   IS_NAN, EQUAL, LESS and LESS_EQUAL give bool;
  *   SELECT takes a bool first, and gives the second operand where it is true.
  * Floats narrower than FP32 compute in FP32. Integers wrap. DIV and REM on integers truncate, and give 0 for a
@@ -13,6 +14,7 @@
  * the type's width or more gives 0. Those from FLOOR to ATANH take floats only. */
 #define SCALAR_OPS(X)                    \
     X(CAST, "cast", 1)                   \
+    X(CAST_STRICT, "cast_strict", 1)     \
     X(CAST_SATURATE, "cast_saturate", 1) \
     X(BIT_CAST, "bit_cast", 1)           \
     X(NEGATE, "negate", 1)               \
@@ -69,7 +71,7 @@ typedef union Scalar {
 } Scalar;
 
 const char *scalar_name(ScalarOp op);
-bool scalar_changes_type(ScalarOp op); /* the three casts */
+bool scalar_changes_type(ScalarOp op); /* the casts */
 int scalar_operand_count(ScalarOp op);
 
 /* What a reduction by ADD, MUL, MIN or MAX starts from, and so gives for no elements. */

@@ -1,0 +1,224 @@
+/* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
+#include "plan/rewriter.h"
+
+enum { LARGEST_HEAD = 256, LONGEST_CHAIN = 16 };
+
+typedef struct Block {
+    const Rewriter *r;
+    const Prim *softmax; /* its division */
+    double output_scale;
+    bool nan_rows_are_zero, is_shared;
+
+    /* A score is (keep ? scale * product : 0) + bias. The masks, which may be null, have the shape `scores`. */
+    const Prim *product;
+    double scale;
+    Prim *bias, *keep;
+    Shape scores;
+} Block;
+
+static int64_t last_extent(const Prim *prim, int from_end)
+{
+    return prim->shape.rank > from_end ? prim->shape.dims[prim->shape.rank - 1 - from_end] : 1;
+}
+
+static bool changes_only_form(const Prim *prim)
+{
+    if (prim->kind == PRIM_MAP)
+        return scalar_changes_type(prim->attr.op) && prim->attr.op != SCALAR_BIT_CAST && dtype_is_float(prim->type) &&
+               dtype_is_float(prim->in[0]->type);
+    return is_reshape(prim) && last_extent(prim, 0) == last_extent(prim->in[0], 0);
+}
+
+/* If `prim` is something times or over a number, returns that something. */
+static Prim *without_factor(Program *p, const Prim *prim, double *factor)
+{
+    double number;
+    for (int i = 0; i < 2 && is_map(prim, SCALAR_MUL); i++)
+        if (is_number(p, prim->in[i], factor))
+            return prim->in[1 - i];
+    if (!is_map(prim, SCALAR_DIV) || !is_number(p, prim->in[1], &number))
+        return NULL;
+    *factor = 1 / number;
+    return prim->in[0];
+}
+
+/* Whether `prim` is `x op reduce(x)`, with the reduction along the last axis. */
+static bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction)
+{
+    if (!is_map(prim, op) || prim->in[1]->kind != PRIM_VIEW)
+        return false;
+    const Prim *row = prim->in[1]->in[0];
+    const Access once = access_dense(&row->shape);
+    return row->kind == PRIM_REDUCE && row->in[0] == prim->in[0] && row->attr.reduce.op == reduction &&
+           row->attr.reduce.axes == 1U << (prim->shape.rank - 1) && access_equal(&prim->in[1]->attr.view, &once);
+}
+
+static bool is_softmax(const Prim *prim)
+{
+    return is_against_row(prim, SCALAR_DIV, SCALAR_ADD) && is_map(prim->in[0], SCALAR_EXP) &&
+           is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX);
+}
+
+static bool is_nan_guard(Program *p, const Prim *prim)
+{
+    double number;
+    return is_map(prim, SCALAR_SELECT) && is_map(prim->in[0], SCALAR_IS_NAN) && prim->in[0]->in[0] == prim->in[2] &&
+           is_number(p, prim->in[1], &number) && number == 0;
+}
+
+/* A Q and DQ on the probabilities are looked through, since the fused kernel keeps those wider. */
+static bool find_softmax(Block *block, const Prim *prim)
+{
+    Program *p = block->r->p;
+    for (int length = 0, expected_uses = 1; length < LONGEST_CHAIN; length++) {
+        block->is_shared |= use_count(block->r, prim) > expected_uses;
+        if (is_softmax(prim)) {
+            block->softmax = prim;
+            return true;
+        }
+        const bool guards = is_nan_guard(p, prim);
+        double factor = 1;
+        if (guards || changes_only_form(prim))
+            prim = prim->in[guards ? 2 : 0];
+        else if (!(prim = without_factor(p, prim, &factor)))
+            return false;
+        block->nan_rows_are_zero |= guards;
+        block->output_scale *= factor;
+        expected_uses = 1 + guards;
+    }
+    return false;
+}
+
+static Prim *as_mask(Block *block, Prim *mask)
+{
+    Program *p = block->r->p;
+    if (!block->bias && !block->keep && last_extent(mask, 1) == last_extent(block->product, 1) && mask->shape.rank >= 2)
+        block->scores = mask->shape;
+    return prim_reshape(p, dtype_is_float(mask->type) ? prim_cast(p, mask, KILN_F32) : mask, &block->scores);
+}
+
+static void add_choice(Block *block, Prim *condition, bool is_kept_if_true, Prim *otherwise)
+{
+    Program *p = block->r->p;
+    Prim *kept = as_mask(block, is_kept_if_true ? condition : prim_unary(p, SCALAR_NOT, condition));
+    block->keep = block->keep ? prim_binary(p, SCALAR_AND, block->keep, kept) : kept;
+    block->bias =
+        prim_select(p, kept, block->bias ? block->bias : prim_number(p, KILN_F32, 0), as_mask(block, otherwise));
+}
+
+static bool find_scores(Block *block, const Prim *prim, int depth)
+{
+    Program *p = block->r->p;
+    if (prim->kind == PRIM_MATMUL && !prim->is_constant) {
+        block->product = prim;
+        block->scores = prim->shape;
+        return true;
+    }
+    double factor;
+    if (depth == LONGEST_CHAIN || prim->is_constant || dtype_size(prim->type) == 1)
+        return false;
+    if (changes_only_form(prim))
+        return find_scores(block, prim->in[0], depth + 1);
+    const Prim *scaled = without_factor(p, prim, &factor);
+    if (scaled && find_scores(block, scaled, depth + 1)) {
+        block->scale *= factor;
+        block->bias = block->bias ? prim_with_number(p, SCALAR_MUL, block->bias, factor) : NULL;
+        return true;
+    }
+    const bool selects = is_map(prim, SCALAR_SELECT), subtracts = is_map(prim, SCALAR_SUB);
+    for (int i = 0; (selects || subtracts || is_map(prim, SCALAR_ADD)) && i < 2 - subtracts; i++) {
+        if (!find_scores(block, prim->in[selects + i], depth + 1))
+            continue;
+        Prim *other = prim->in[selects + 1 - i];
+        if (selects) {
+            add_choice(block, prim->in[0], i == 0, other);
+        } else {
+            other = as_mask(block, subtracts ? prim_unary(p, SCALAR_NEGATE, other) : other);
+            block->bias = block->bias ? prim_binary(p, SCALAR_ADD, block->bias, other) : other;
+        }
+        return true;
+    }
+    return false;
+}
+
+/* A product's second operand, with a matrix for each of the first's. */
+static Prim *second_operand(Program *p, const Prim *product)
+{
+    const Prim *b = product->in[1];
+    const Access dense = access_dense(&b->shape);
+    Shape shape = product->shape;
+    Access access = {0};
+    for (int axis = 0; axis < b->shape.rank; axis++) {
+        const int64_t at = axis < b->shape.rank - 2 ? axis : axis + shape.rank - b->shape.rank;
+        shape.dims[at] = b->shape.dims[axis];
+        access.strides[at] = dense.strides[axis];
+    }
+    return prim_view(p, product->in[1], &shape, &access);
+}
+
+static Prim *matrices(Program *p, Prim *x, const Shape *scores, double *scale)
+{
+    Shape shape = *scores;
+    shape.dims[shape.rank - 2] = last_extent(x, 1);
+    shape.dims[shape.rank - 1] = last_extent(x, 0);
+    const Scaled scaled = unscaled(p, x, true);
+    double number;
+    if ((scaled.values->type == x->type || scaled.values->type == KILN_E4M3) && is_number(p, scaled.scale, &number)) {
+        x = scaled.values;
+        *scale *= number;
+    }
+    return prim_reshape(p, x, &shape);
+}
+
+static const char *obstacle(const Block *block, const Prim *output)
+{
+    if (!block->product)
+        return "its scores are not a product under scales, masks and biases alone";
+    if (route_is(block->r->route, KNOB_ATTENTION, "decomposed"))
+        return "the route has -attention=decomposed";
+    if (block->is_shared)
+        return "something else reads its probabilities";
+    if (output->type == KILN_F64 || block->product->type == KILN_F64)
+        return "it is in FP64";
+    if (last_extent(output, 1) != last_extent(block->product, 1))
+        return "its two products group the queries differently";
+    if (max_i64(last_extent(block->product->in[0], 0), last_extent(output, 0)) > LARGEST_HEAD)
+        return "its heads are larger than 256";
+    return NULL;
+}
+
+static Prim *fused(Block *block, const Prim *output, DType *type)
+{
+    Program *p = block->r->p;
+    Prim *keys = second_operand(p, block->product);
+    keys = prim_move_axis(p, keys, (int)keys->shape.rank - 1, (int)keys->shape.rank - 2);
+    Prim *in[] = {matrices(p, block->product->in[0], &block->scores, &block->scale),
+                  matrices(p, keys, &block->scores, &block->scale),
+                  matrices(p, second_operand(p, output), &block->scores, &block->output_scale), block->bias,
+                  block->keep};
+    *type = in[0]->type;
+    for (int i = 1; i < 3; i++)
+        if (in[i]->type != *type && dtype_size(in[i]->type) >= dtype_size(*type))
+            *type = dtype_size(in[i]->type) == dtype_size(*type) ? KILN_F32 : in[i]->type;
+    for (int i = 0; i < 3; i++)
+        in[i] = prim_cast(p, in[i], *type);
+    Prim *y = prim_attention(p, in, 3 + !!block->bias + !!block->keep, (float)block->scale, block->nan_rows_are_zero);
+    if (block->output_scale != 1)
+        y = prim_with_number(p, SCALAR_MUL, y, block->output_scale);
+    return prim_reshape(p, prim_cast(p, y, output->type), &output->shape);
+}
+
+Prim *fuse_attention(Rewriter *r, Prim *prim)
+{
+    Block block = {r, .output_scale = 1, .scale = 1};
+    if (prim->kind != PRIM_MATMUL || !find_softmax(&block, prim->in[0]))
+        return prim;
+    find_scores(&block, block.softmax->in[0]->in[0]->in[0], 0);
+    const Names *origins = &block.softmax->origins;
+    AttentionNote note = {origins->count ? origins->items[0] : "", unscaled(r->p, prim->in[1], true).values->type,
+                          obstacle(&block, prim)};
+    if (!note.why_not_fused)
+        prim = fused(&block, prim, &note.type);
+    PUSH(r->notes_arena, *r->notes, note);
+    return prim;
+}

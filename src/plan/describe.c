@@ -1,0 +1,138 @@
+/* Facts about kernels, for people and for back ends. */
+#include <inttypes.h>
+
+#include "base/json.h"
+#include "plan/plan.h"
+
+bool step_touches_memory(const Step *step)
+{
+    return step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_STORE;
+}
+
+const Step *kernel_store(const Kernel *kernel)
+{
+    return &kernel->steps.items[kernel->steps.count - 1];
+}
+
+int kernel_target(const Kernel *kernel)
+{
+    return kernel->steps.count ? kernel_store(kernel)->buffer : kernel->result.buffer;
+}
+
+const char *kernel_kind_name(KernelKind kind)
+{
+    static const char *const names[] = {"map",  "reduce",  "matmul", "conv",    "attention",
+                                        "scan", "scatter", "sort",   "suppress"};
+    return names[kind];
+}
+
+const char *kernel_precision(const Kernel *kernel)
+{
+    return dtype_name(kernel->operand_count ? kernel->operands[kernel->kind == KERNEL_SCATTER].type
+                                            : kernel_store(kernel)->type);
+}
+
+int64_t from_last(const Shape *shape, int back)
+{
+    return shape->dims[shape->rank - 1 - back];
+}
+
+double kernel_flops(const Kernel *kernel)
+{
+    const double points = (double)shape_count(&kernel->space);
+    const Shape *a = &kernel->operands[0].shape, *b = &kernel->operands[1].shape;
+    switch (kernel->kind) {
+    case KERNEL_MATMUL:
+        return 2 * points * (double)from_last(a, 0);
+    case KERNEL_CONV:
+        return 2 * points * (double)shape_span(b, 1, b->rank);
+    case KERNEL_ATTENTION:
+        return 2 * (points + (double)shape_count(a)) * (double)from_last(b, 1);
+    default:
+        return 0;
+    }
+}
+
+static double bytes_touched(const Shape *space, const Access *access, DType type)
+{
+    double bytes = dtype_size(type);
+    for (int axis = 0; axis < space->rank; axis++)
+        bytes *= access->strides[axis] ? (double)space->dims[axis] : 1;
+    return bytes;
+}
+
+double kernel_bytes(const Kernel *kernel)
+{
+    double bytes = kernel->steps.count ? 0 : bytes_touched(&kernel->space, &kernel->result.access, kernel->result.type);
+    for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
+        bytes += bytes_touched(&operand->shape, &operand->access, operand->type);
+    const Access everywhere = access_dense(&kernel->space);
+    for (int i = 0; i < kernel->steps.count; i++) {
+        const Step *step = &kernel->steps.items[i];
+        if (step_touches_memory(step))
+            bytes += bytes_touched(&kernel->space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
+    }
+    return bytes;
+}
+
+static void print_place(Text *text, int buffer, const Access *access, int64_t rank)
+{
+    text_format(text, " buffer %d at %" PRId64 " by", buffer, access->offset);
+    for (int axis = 0; axis < rank; axis++)
+        text_format(text, " %" PRId64, access->strides[axis]);
+}
+
+static json_t *describe_steps(const Kernel *kernel)
+{
+    static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store"};
+    Arena *scratch = arena_create(NULL);
+    json_t *lines = json_array();
+    for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++) {
+        Text text = text_create(scratch);
+        text_format(&text, "operand %s%s", dtype_name(operand->type), shape_text(&operand->shape).chars);
+        print_place(&text, operand->buffer, &operand->access, operand->shape.rank);
+        json_array_append_new(lines, json_string(text.chars));
+    }
+    for (int i = 0; i < kernel->steps.count; i++) {
+        const Step *step = &kernel->steps.items[i];
+        Text text = text_create(scratch);
+        text_format(&text, "%%%d: %s = %s%s", i, dtype_name(step->type), kinds[step->kind],
+                    step->kind == STEP_SCALAR || step->kind == STEP_REDUCE ? scalar_name(step->op) : "");
+        for (int j = 0; j < step->in_count; j++)
+            text_format(&text, " %%%d", step->in[j]);
+        if (step_touches_memory(step))
+            print_place(&text, step->buffer, &step->access, kernel->space.rank);
+        if (step->kind == STEP_NUMBER)
+            text_format(&text, " %g", dtype_is_float(step->type) ? step->number.real : (double)step->number.integer);
+        text_format(&text, "%s", step->rounds ? ", rounded" : "");
+        json_array_append_new(lines, json_string(text.chars));
+    }
+    arena_destroy(scratch);
+    return lines;
+}
+
+json_t *kernel_describe(const Kernel *kernel)
+{
+    return json_pack("{ss ss so so sf sf}", "kind", kernel_kind_name(kernel->kind), "precision",
+                     kernel_precision(kernel), "nodes", json_names(&kernel->nodes), "shape", json_shape(&kernel->space),
+                     "flops", kernel_flops(kernel), "bytes", kernel_bytes(kernel));
+}
+
+json_t *plan_describe(const Plan *plan, bool with_steps)
+{
+    json_t *kernels = json_array(), *blocks = json_array();
+    for (int i = 0; i < plan->kernels.count; i++) {
+        json_t *kernel = kernel_describe(&plan->kernels.items[i]);
+        if (with_steps)
+            json_object_set_new(kernel, "steps", describe_steps(&plan->kernels.items[i]));
+        json_array_append_new(kernels, kernel);
+    }
+    for (int i = 0; i < plan->attention.count; i++) {
+        const AttentionNote *note = &plan->attention.items[i];
+        json_array_append_new(blocks,
+                              json_pack("{so sb ss ss?}", "node", json_name(note->node), "fused", !note->why_not_fused,
+                                        "precision", dtype_name(note->type), "reason", note->why_not_fused));
+    }
+    return json_pack("{so so sI}", "kernels", kernels, "attention", blocks, "workspace_bytes",
+                     (json_int_t)plan->workspace_bytes);
+}

@@ -1,0 +1,87 @@
+/* The questions that rules share, declared in rewriter.h. */
+#include "plan/rewriter.h"
+
+bool is_map(const Prim *prim, ScalarOp op)
+{
+    return prim->kind == PRIM_MAP && prim->attr.op == op;
+}
+
+bool is_contraction(const Prim *prim)
+{
+    return !prim->is_constant && (prim->kind == PRIM_MATMUL || prim->kind == PRIM_CONV || prim->kind == PRIM_ATTENTION);
+}
+
+bool is_reshape(const Prim *prim)
+{
+    return prim->kind == PRIM_VIEW && access_is_dense(&prim->attr.view, &prim->shape) &&
+           shape_count(&prim->shape) == shape_count(&prim->in[0]->shape);
+}
+
+bool is_exact_cast(const Prim *prim)
+{
+    if (!is_map(prim, SCALAR_CAST) && !is_map(prim, SCALAR_CAST_STRICT))
+        return false;
+    const DType from = prim->in[0]->type, to = prim->type;
+    if (dtype_is_float(to))
+        return dtype_size(from) < dtype_size(to) || from == KILN_BOOL;
+    return !dtype_is_float(from) && dtype_lowest(to) <= dtype_lowest(from) && dtype_highest(to) >= dtype_highest(from);
+}
+
+static bool is_computed_in_fp32(DType type)
+{
+    return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
+}
+
+bool is_loose_cast(const Prim *prim)
+{
+    return (is_map(prim, SCALAR_CAST) || is_exact_cast(prim)) && is_computed_in_fp32(prim->type) &&
+           is_computed_in_fp32(prim->in[0]->type);
+}
+
+bool is_number(Program *p, Prim *prim, double *number)
+{
+    Scalar value;
+    if (!dtype_is_float(prim->type) || !prim_is_uniform(p, prim, &value))
+        return false;
+    *number = value.real;
+    return true;
+}
+
+Prim *vector_along(Program *p, Prim *x, int axis)
+{
+    for (int i = 0; i < x->shape.rank; i++)
+        if (i != axis && x->shape.dims[i] > 1 && (x->kind != PRIM_VIEW || x->attr.view.strides[i]))
+            return NULL;
+    return prim_view(p, x, &SHAPE(x->shape.dims[axis]), &(Access){0, {access_dense(&x->shape).strides[axis]}});
+}
+
+static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
+{
+    enum { DEEPEST = 12 };
+    const Scaled as_it_is = {x, prim_fill(p, KILN_F32, &x->shape, 1)};
+    if (depth == DEEPEST || !is_computed_in_fp32(x->type))
+        return as_it_is;
+    if (is_exact_cast(x) && dtype_size(x->in[0]->type) == 1)
+        return (Scaled){x->in[0], as_it_is.scale};
+    if (x->kind == PRIM_VIEW || is_loose_cast(x)) {
+        const Scaled inner = look_under(p, x->in[0], numbers_only, depth + 1);
+        if (x->kind == PRIM_VIEW)
+            return (Scaled){prim_view(p, inner.values, &x->shape, &x->attr.view),
+                            prim_view(p, inner.scale, &x->shape, &x->attr.view)};
+        return dtype_size(inner.values->type) == 1 ? inner : as_it_is;
+    }
+    const bool divides = is_map(x, SCALAR_DIV);
+    for (int i = 1; (divides || is_map(x, SCALAR_MUL)) && i >= divides; i--) {
+        double unused;
+        if (!x->in[i]->is_constant || (numbers_only && !is_number(p, x->in[i], &unused)))
+            continue;
+        const Scaled inner = look_under(p, x->in[1 - i], numbers_only, depth + 1);
+        return (Scaled){inner.values, prim_binary(p, x->attr.op, inner.scale, prim_cast(p, x->in[i], KILN_F32))};
+    }
+    return as_it_is;
+}
+
+Scaled unscaled(Program *p, Prim *x, bool numbers_only)
+{
+    return look_under(p, x, numbers_only, 0);
+}

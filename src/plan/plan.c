@@ -1,0 +1,116 @@
+#include "plan/plan.h"
+
+#include "base/file.h"
+#include "base/json.h"
+#include "plan/groups.h"
+#include "plan/memory.h"
+
+typedef struct Pass {
+    Knob knob; /* which names it, and whose value "off" skips it */
+    Rule *rule;
+} Pass;
+
+static const Pass PASSES[] = {
+    {KNOB_SIMPLIFY, simplify},        {KNOB_CONV_AS_MATMUL, conv_as_matmul},
+    {KNOB_ATTENTION, fuse_attention}, {KNOB_NARROW_PRODUCTS, narrow_products},
+    {KNOB_SINK_VIEWS, sink_views},    {KNOB_SIMPLIFY, simplify},
+    {KNOB_FOLD_AFFINE, fold_affine},  {KNOB_MERGE_PRODUCTS, merge_products},
+};
+
+static Status save(Arena *scratch, const PlanOptions *options, const char *name, Text text, Error *err)
+{
+    return file_write(scratch, arena_format(scratch, "%s/%s", options->debug_dir, name), text.chars, text.length, err);
+}
+
+static Status check_and_save(Arena *scratch, const Program *program, int number, const char *pass,
+                             const PlanOptions *options, Error *err)
+{
+    TRY(add_context(err, program_verify(program, err), "after the pass %s", pass));
+    if (!options->debug_dir)
+        return KILN_OK;
+    Text text = text_create(scratch);
+    program_print(program, &text);
+    return save(scratch, options, arena_format(scratch, "%d-%s.txt", number, pass), text, err);
+}
+
+static Status run_passes(Arena *arena, Arena *scratch, const Program **program, const PlanOptions *options, Plan *plan,
+                         Error *err)
+{
+    TRY(check_and_save(scratch, *program, 0, "lower", options, err));
+    Arena *previous = NULL;
+    for (int i = 0; i < COUNT_OF(PASSES); i++) {
+        if (route_is(&options->route, PASSES[i].knob, "off"))
+            continue;
+        Arena *own = arena_create(arena);
+        *program =
+            rewrite_program(own, *program, PASSES[i].rule,
+                            (Rewriter){.route = &options->route, .notes = &plan->attention, .notes_arena = arena});
+        arena_destroy(previous);
+        previous = own;
+        TRY(check_and_save(scratch, *program, i + 1, knob_info(PASSES[i].knob)->name, options, err));
+    }
+    return KILN_OK;
+}
+
+/* Makes a kernel that copies an operand into the layout that the back end asks for. */
+static Kernel copy_operand(Arena *arena, Plan *plan, const Kernel *reader, Operand *operand, const Access *layout)
+{
+    Kernel copy = {KERNEL_MAP, operand->shape, .nodes = reader->nodes};
+    int64_t count = 1;
+    for (int axis = 0; axis < copy.space.rank; axis++) {
+        count = max_i64(count, layout->strides[axis] * copy.space.dims[axis]);
+        copy.space.dims[axis] = layout->strides[axis] ? copy.space.dims[axis] : 1;
+    }
+    PUSH(arena, copy.steps, (Step){STEP_LOAD, operand->type, .buffer = operand->buffer, .access = operand->access});
+    operand->buffer = add_buffer(arena, plan, (Buffer){BUFFER_WORKSPACE, operand->type, count});
+    operand->access = *layout;
+    PUSH(arena, copy.steps,
+         (Step){STEP_STORE, operand->type, .in_count = 1, .buffer = operand->buffer, .access = *layout});
+    arrange_axes(arena, &copy, 0);
+    return copy;
+}
+
+static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *options)
+{
+    const Kernel *kernels = plan->kernels.items;
+    const int count = plan->kernels.count;
+    plan->kernels = (Kernels){0};
+    for (int k = 0; k < count; k++) {
+        Kernel kernel = kernels[k];
+        for (int i = 0; kernel.steps.count && i < kernel.operand_count; i++) {
+            Access layout = {0};
+            if (options->wants_copy(plan, &kernel, i, &options->route, &layout)) {
+                const Kernel copy = copy_operand(arena, plan, &kernel, &kernel.operands[i], &layout);
+                PUSH(arena, plan->kernels, copy);
+            }
+        }
+        PUSH(arena, plan->kernels, kernel);
+    }
+}
+
+static Status make_plan(Arena *arena, Arena *scratch, const Program *program, const PlanOptions *options, Plan *plan,
+                        Error *err)
+{
+    plan->input_count = program->inputs.count;
+    plan->output_count = program->outputs.count;
+    TRY(run_passes(arena, scratch, &program, options, plan, err));
+    Fusion fusion = {arena, scratch, &options->route, plan};
+    form_groups(&fusion, program);
+    write_kernels(&fusion);
+    add_wanted_copies(arena, plan, options);
+    place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
+    if (!options->debug_dir)
+        return KILN_OK;
+    Text text = text_create(scratch);
+    text_format(&text, "%s\n", json_text(scratch, json_owned(scratch, plan_describe(plan, true)), JSON_INDENT(1)));
+    return save(scratch, options, "plan.json", text, err);
+}
+
+Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err)
+{
+    Arena *scratch = arena_create(arena);
+    *plan = NEW(arena, Plan);
+    const Status status = make_plan(arena, scratch, program, options, *plan, err);
+    arena_destroy(scratch);
+    return status;
+}

@@ -1,0 +1,114 @@
+#include "plan/rewriter.h"
+
+typedef struct Trace {
+    int uses;
+    Prim *heir; /* where its origins go if it dies */
+} Trace;
+
+typedef struct Traces {
+    Arena *scratch;
+    Rule *rule;
+    Prims *readers; /* by old id */
+    Prim **images;  /* by old id */
+    VEC(Trace) of;  /* by new id */
+} Traces;
+
+static Trace *trace_of(Traces *traces, const Prim *prim)
+{
+    while (traces->of.count <= prim->id)
+        PUSH(traces->scratch, traces->of, (Trace){0});
+    return &traces->of.items[prim->id];
+}
+
+int use_count(const Rewriter *r, const Prim *prim)
+{
+    return (int)max_i64(1, trace_of(r->traces, prim)->uses);
+}
+
+Prims original_readers(const Rewriter *r, const Prim *original)
+{
+    return r->traces->readers[original->id];
+}
+
+static Prims *find_readers(Arena *arena, const Program *program)
+{
+    Prims *readers = NEW_ARRAY(arena, Prims, program->prims.count);
+    for (int i = 0; i < program->outputs.count; i++)
+        PUSH(arena, readers[program->outputs.items[i]->id], NULL);
+    for (int id = program->prims.count - 1; id >= 0; id--) {
+        Prim *prim = program->prims.items[id];
+        for (int i = 0; readers[id].count && i < prim->in_count; i++)
+            PUSH(arena, readers[prim->in[i]->id], prim);
+    }
+    return readers;
+}
+
+/* A contraction that the rule has just made, or else whatever computes its result. */
+static Prim *choose_heir(const Program *p, int first_new, Prim *result)
+{
+    for (int id = first_new; id < p->prims.count; id++)
+        if (is_contraction(p->prims.items[id]))
+            return p->prims.items[id];
+    while (result->kind == PRIM_VIEW)
+        result = result->in[0];
+    return result;
+}
+
+Prim *rewritten(Rewriter *r, const Prim *original)
+{
+    Traces *traces = r->traces;
+    if (traces->images[original->id])
+        return traces->images[original->id];
+    Prim **in = NEW_ARRAY(traces->scratch, Prim *, original->in_count);
+    for (int i = 0; i < original->in_count; i++)
+        in[i] = rewritten(r, original->in[i]);
+    Prim *copy = prim_rebuild(r->p, original, in), *result = copy;
+    const int first_new = r->p->prims.count;
+    if (!copy->is_constant && copy->kind == original->kind) {
+        const Prim *outer = r->original;
+        r->original = original;
+        result = traces->rule(r, copy);
+        r->original = outer;
+    }
+    if (result != copy)
+        trace_of(traces, copy)->heir = choose_heir(r->p, first_new, result);
+    /* If it has become one of its operands, that loses a reader as it gains these. */
+    int *uses = &trace_of(traces, result)->uses;
+    *uses += traces->readers[original->id].count - (*uses && result != copy);
+    return traces->images[original->id] = result;
+}
+
+static void bequeath_origins(Traces *traces, Program *p)
+{
+    const Prims *readers = find_readers(traces->scratch, p);
+    for (int id = p->prims.count - 1; id >= 0; id--) {
+        const Prim *prim = p->prims.items[id];
+        Prim *heir = readers[id].count ? NULL : trace_of(traces, prim)->heir;
+        for (int i = 0; heir && i < prim->in_count; i++)
+            if (!trace_of(traces, prim->in[i])->heir)
+                trace_of(traces, prim->in[i])->heir = heir;
+    }
+    for (int id = 0; id < p->prims.count; id++) {
+        Prim *prim = p->prims.items[id], *heir = prim;
+        for (int step = 0; heir && !readers[heir->id].count && step < p->prims.count; step++)
+            heir = trace_of(traces, heir)->heir;
+        if (heir && heir != prim && !prim->is_constant)
+            prim_add_origins(p, heir, &prim->origins);
+    }
+}
+
+Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r)
+{
+    Arena *scratch = arena_create(arena);
+    Traces traces = {scratch, rule, find_readers(scratch, from), NEW_ARRAY(scratch, Prim *, from->prims.count)};
+    r.p = program_create(arena);
+    r.traces = &traces;
+    for (int id = 0; id < from->prims.count; id++)
+        if (traces.readers[id].count || from->prims.items[id]->kind == PRIM_INPUT)
+            rewritten(&r, from->prims.items[id]);
+    for (int i = 0; i < from->outputs.count; i++)
+        PUSH(arena, r.p->outputs, traces.images[from->outputs.items[i]->id]);
+    bequeath_origins(&traces, r.p);
+    arena_destroy(scratch);
+    return r.p;
+}

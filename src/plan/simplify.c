@@ -1,0 +1,65 @@
+/* Drops arithmetic and casts that change nothing. */
+#include "plan/rewriter.h"
+
+static bool equals(Program *p, Prim *prim, double number)
+{
+    Scalar value;
+    return prim_is_uniform(p, prim, &value) &&
+           (dtype_is_float(prim->type) ? value.real : (double)value.integer) == number;
+}
+
+static Prim *without_neutral_operand(Program *p, Prim *prim, double neutral, bool commutes)
+{
+    if (equals(p, prim->in[1], neutral))
+        return prim->in[0];
+    return commutes && equals(p, prim->in[0], neutral) ? prim->in[1] : prim;
+}
+
+static Prim *small_power(Program *p, Prim *prim)
+{
+    const bool is_cube = equals(p, prim->in[1], 3);
+    if (!is_cube && !equals(p, prim->in[1], 2))
+        return without_neutral_operand(p, prim, 1, false);
+    Prim *x = dtype_is_float(prim->type) && prim->type != KILN_F64 ? prim_cast(p, prim->in[0], KILN_F32) : prim->in[0];
+    Prim *square = prim_binary(p, SCALAR_MUL, x, x);
+    return prim_cast(p, is_cube ? prim_binary(p, SCALAR_MUL, square, x) : square, prim->type);
+}
+
+/* Integers wrap where floats clamp, so a cast through a float must stay. */
+static Prim *one_cast(Program *p, Prim *prim)
+{
+    const Prim *inner = prim->in[0];
+    if (!is_exact_cast(inner) ||
+        (dtype_is_float(inner->type) != dtype_is_float(inner->in[0]->type) && !dtype_is_float(prim->type)))
+        return prim;
+    return is_map(prim, SCALAR_CAST_SATURATE) && prim->type == inner->in[0]->type ? prim
+                                                                                  : prim_rebuild(p, prim, inner->in);
+}
+
+Prim *simplify(Rewriter *r, Prim *prim)
+{
+    Program *p = r->p;
+    if (prim->kind == PRIM_GATHER && is_exact_cast(prim->in[0]))
+        return prim_cast(p, prim_gather(p, prim->in[0]->in[0], prim->in[1], &prim->shape, &prim->attr.view),
+                         prim->type);
+    switch (prim->kind == PRIM_MAP ? prim->attr.op : SCALAR_OP_COUNT) {
+    case SCALAR_ADD:
+    case SCALAR_SUB:
+        return without_neutral_operand(p, prim, 0, prim->attr.op == SCALAR_ADD);
+    case SCALAR_MUL:
+    case SCALAR_DIV:
+        return without_neutral_operand(p, prim, 1, prim->attr.op == SCALAR_MUL);
+    case SCALAR_POW:
+        return small_power(p, prim);
+    case SCALAR_SELECT:
+        if (equals(p, prim->in[0], true))
+            return prim->in[1];
+        return equals(p, prim->in[0], false) ? prim->in[2] : prim;
+    case SCALAR_CAST:
+    case SCALAR_CAST_STRICT:
+    case SCALAR_CAST_SATURATE:
+        return one_cast(p, prim);
+    default:
+        return prim;
+    }
+}
