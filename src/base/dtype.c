@@ -4,12 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#ifdef __x86_64__
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
-#endif
-#define INLINED static inline __attribute__((always_inline))
+#include "base/vector.h"
 
 typedef struct TypeFacts {
     const char *name;

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/file.h"
+
 bool shape_is_valid(const Shape *shape)
 {
     const int64_t most_elements = INT64_C(1) << 48;
@@ -55,6 +57,12 @@ Tensor tensor_create(Arena *arena, DType type, const Shape *shape)
 size_t tensor_bytes(const Tensor *tensor)
 {
     return (size_t)shape_count(&tensor->shape) * dtype_size(tensor->type);
+}
+
+void tensor_drop_pages(const Tensor *tensor)
+{
+    if (tensor->is_mapped)
+        file_drop_pages((Bytes){tensor->data, tensor_bytes(tensor)});
 }
 
 static char *element(const Tensor *tensor, int64_t index)

@@ -77,6 +77,8 @@ void access_coalesce(Shape *space, Access *const *accesses, int count);
 
 /* Zeroed. */
 Tensor tensor_create(Arena *arena, DType type, const Shape *shape);
+/* If it is mapped, takes it out of resident memory. It can still be read. */
+void tensor_drop_pages(const Tensor *tensor);
 size_t tensor_bytes(const Tensor *tensor);
 Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type);
 double tensor_get(const Tensor *tensor, int64_t index);

@@ -21,6 +21,7 @@ typedef struct EngineOptions {
     /* Tensors of the main graph, by name, that follow the model's outputs as further ones. */
     const char *const *taps;
     int tap_count;
+    bool warns_outside_range;
     int64_t max_turns; /* of any one loop; 0 for a million */
 } EngineOptions;
 
@@ -28,6 +29,9 @@ typedef struct EngineOptions {
  * export repeated it, or fails naming the node that prevents it. Call it on a model just read, before anything else
  * is made from it. It changes nothing if the range fits already. */
 Status model_fit_shapes(Model *model, const ShapeRange *range, Error *err);
+
+/* Checks that kiln has every operator, and infers the types. */
+Status model_check(Model *model, Error *err);
 
 /* Opens the device and checks the operators; plans nothing yet. It works on a clone, so `model`, of any opset, is not
  * changed, but it must outlive the engine. */
@@ -38,7 +42,7 @@ const Model *engine_model(const Engine *engine);
 const EngineOptions *engine_options(const Engine *engine);
 Device *engine_device(const Engine *engine);
 
-/* Plans for the declared range, or the model's fixed shapes, and compiles all that it needs. Without this call, or
+/* Plans for the declared range, and compiles all that it needs. Without this call, or
  * outside the range, kernels are compiled when they are first run. */
 Status engine_compile(Engine *engine, Error *err);
 /* The compiled kernels; empty if the back end has none. Import them before anything is compiled or run. */
@@ -55,8 +59,6 @@ typedef struct Outline {
 } Outline;
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
-/* The same without the plans, which is quicker. */
-Status engine_infer_shapes(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
 
 /* ---- Running. Tensors are in the order of engine_model's inputs and outputs. ---- */
 

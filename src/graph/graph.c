@@ -1,6 +1,31 @@
 #include "graph/graph.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
+
+bool declared_shape_accepts(const DeclaredShape *declared, const Shape *shape)
+{
+    bool accepts = declared->shape.rank == shape->rank;
+    for (int axis = 0; accepts && axis < shape->rank; axis++)
+        accepts = declared->shape.dims[axis] < 0 || declared->shape.dims[axis] == shape->dims[axis];
+    return accepts || !declared->has_rank;
+}
+
+ShapeText declared_shape_text(const DeclaredShape *declared)
+{
+    ShapeText text = {"["};
+    for (int axis = 0; axis < declared->shape.rank; axis++) {
+        char *end = text.chars + strlen(text.chars);
+        const size_t room = sizeof text.chars / MAX_RANK;
+        if (declared->shape.dims[axis] >= 0)
+            snprintf(end, room, "%s%" PRId64, axis ? ", " : "", declared->shape.dims[axis]);
+        else
+            snprintf(end, room, "%s%s", axis ? ", " : "", declared->symbols[axis] ? declared->symbols[axis] : "?");
+    }
+    text.chars[strlen(text.chars)] = ']';
+    return declared->has_rank ? text : (ShapeText){"[...]"};
+}
 
 bool node_is(const Node *node, const char *standard_op_type)
 {

@@ -14,6 +14,10 @@ typedef struct DeclaredShape {
     const char *symbols[MAX_RANK]; /* its name, if it has one */
 } DeclaredShape;
 
+bool declared_shape_accepts(const DeclaredShape *declared, const Shape *shape);
+/* Such as "[batch, 3, ?, ?]". */
+ShapeText declared_shape_text(const DeclaredShape *declared);
+
 typedef struct Value {
     const char *name;
     int id;     /* unique in the model, below model->value_count, and kept by model_clone */

@@ -29,13 +29,21 @@ typedef struct Bindings {
     void *workspace;
 } Bindings;
 
+/* Of any buffer but a constant. */
+static inline void *bound_address(const Bindings *bindings, const Buffer *buffer)
+{
+    if (buffer->kind == BUFFER_WORKSPACE)
+        return (char *)bindings->workspace + buffer->offset;
+    return (buffer->kind == BUFFER_INPUT ? bindings->inputs : bindings->outputs)[buffer->port];
+}
+
 typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
 typedef struct Backend {
     const char *name; /* "cpu" or "cuda" */
     /* If so, any aligned host address serves as a device address. */
     bool uses_host_memory;
-    WantsCopy *wants_copy;
+    WantsCopy *wants_copy; /* may be null */
 
     Status (*open)(Arena *arena, const DeviceOptions *options, Device **device, Error *err);
     /* For people, such as "cuda:0 (NVIDIA H100 80GB HBM3)". */

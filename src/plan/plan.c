@@ -97,7 +97,8 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     Fusion fusion = {arena, scratch, &options->route, plan};
     form_groups(&fusion, program);
     write_kernels(&fusion);
-    add_wanted_copies(arena, plan, options);
+    if (options->wants_copy)
+        add_wanted_copies(arena, plan, options);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
     if (!options->debug_dir)
         return KILN_OK;

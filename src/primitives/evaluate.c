@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
 #include "primitives/blocks.h"
 #include "primitives/routines.h"
 
@@ -253,11 +252,9 @@ static void evaluate(Arena *arena, const Prim *const *results, int count, const 
     }
     for (int i = 0; i < count; i++)
         values[i] = dense_value(arena, slot_of(&e, results[i]));
-    for (int i = 0; i < e.slots.count; i++) {
-        const Tensor *weight = e.slots.items[i]->prim->value;
-        if (weight && weight->is_mapped)
-            file_drop_pages((Bytes){weight->data, tensor_bytes(weight)});
-    }
+    for (int i = 0; i < e.slots.count; i++)
+        if (e.slots.items[i]->prim->value)
+            tensor_drop_pages(e.slots.items[i]->prim->value);
     arena_destroy(e.scratch);
 }
 
@@ -268,7 +265,7 @@ void program_evaluate(Arena *arena, const Program *program, const Tensor *inputs
 
 Tensor constant_evaluate(Arena *arena, const Prim *constant)
 {
-    if (constant->value && !constant->value->is_mapped)
+    if (constant->value && (uintptr_t)constant->value->data % dtype_size(constant->type) == 0)
         return *constant->value;
     Tensor value;
     evaluate(arena, &constant, 1, NULL, &value);

@@ -1,0 +1,274 @@
+/* Convolutions through oneDNN, in FP32. A product by a constant matrix is a convolution of one tap, which is the one
+ * form that has packed weights on every processor. */
+#include <dnnl.h>
+#include <dnnl_debug.h>
+
+#include "cpu/steps.h"
+
+typedef struct Library {
+    dnnl_engine_t engine;
+} Library;
+
+typedef struct Primitive {
+    dnnl_engine_t engine;
+    dnnl_stream_t stream;
+    dnnl_primitive_t convolution;
+    dnnl_memory_t source, weights, sums, scratch;
+    const_dnnl_primitive_desc_t description;
+    Shape weight_dims; /* as oneDNN orders them */
+    Access weight_layout;
+    size_t sums_at, scratch_at;
+} Primitive;
+
+static void check(dnnl_status_t status)
+{
+    if (status != dnnl_success)
+        raise_error(status == dnnl_out_of_memory ? KILN_NO_MEMORY : KILN_INTERNAL, "oneDNN failed: %s",
+                    dnnl_status2str(status));
+}
+
+#define OWNER(kind, Handle)                    \
+    static void release_##kind(void *handle)   \
+    {                                          \
+        dnnl_##kind##_destroy((Handle)handle); \
+    }
+
+OWNER(engine, dnnl_engine_t)
+OWNER(stream, dnnl_stream_t)
+OWNER(memory, dnnl_memory_t)
+OWNER(primitive, dnnl_primitive_t)
+OWNER(primitive_desc, dnnl_primitive_desc_t)
+OWNER(primitive_attr, dnnl_primitive_attr_t)
+
+Library *library_open(Arena *arena)
+{
+    Library *library = NEW(arena, Library);
+    check(dnnl_engine_create(&library->engine, dnnl_cpu, 0));
+    arena_own(arena, release_engine, library->engine);
+    return library;
+}
+
+/* ---- Where versions 2 and 3 differ. Null strides leave the layout to the library. ---- */
+
+#if DNNL_VERSION_MAJOR >= 3
+typedef const_dnnl_memory_desc_t Layout;
+OWNER(memory_desc, dnnl_memory_desc_t)
+
+static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides)
+{
+    dnnl_memory_desc_t layout;
+    check(strides ? dnnl_memory_desc_create_with_strides(&layout, (int)shape->rank, shape->dims, dnnl_f32, strides)
+                  : dnnl_memory_desc_create_with_tag(&layout, (int)shape->rank, shape->dims, dnnl_f32,
+                                                     dnnl_format_tag_any));
+    arena_own(arena, release_memory_desc, layout);
+    return layout;
+}
+
+static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
+                              const Convolution *conv, const_dnnl_primitive_attr_t attr)
+{
+    return dnnl_convolution_forward_primitive_desc_create(
+        result, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
+        conv->strides, conv->dilations, conv->pads_before, conv->pads_after, attr);
+}
+#else
+typedef const dnnl_memory_desc_t *Layout;
+
+static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides)
+{
+    dnnl_memory_desc_t *layout = NEW(arena, dnnl_memory_desc_t);
+    check(strides ? dnnl_memory_desc_init_by_strides(layout, (int)shape->rank, shape->dims, dnnl_f32, strides)
+                  : dnnl_memory_desc_init_by_tag(layout, (int)shape->rank, shape->dims, dnnl_f32, dnnl_format_tag_any));
+    return layout;
+}
+
+static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
+                              const Convolution *conv, const_dnnl_primitive_attr_t attr)
+{
+    dnnl_convolution_desc_t operation;
+    const dnnl_status_t status = dnnl_dilated_convolution_forward_desc_init(
+        &operation, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
+        &conv->strides[0], &conv->dilations[0], &conv->pads_before[0], &conv->pads_after[0]);
+    return status ? status : dnnl_primitive_desc_create(result, &operation, attr, engine, NULL);
+}
+#endif
+
+/* ---- Layouts ---- */
+
+/* From a shape with its channels last to oneDNN's order of axes, and strides. */
+static Shape channels_second(const Shape *shape, Access *layout)
+{
+    Shape dims = *shape;
+    for (int axis = 0, last = (int)shape->rank - 1; axis <= last; axis++) {
+        const int at = axis == last ? 1 : axis + (axis > 0);
+        dims.dims[at] = shape->dims[axis];
+        layout->strides[at] = shape_span(shape, axis + 1, shape->rank);
+    }
+    return dims;
+}
+
+static Layout image_layout(Arena *arena, const Shape *shape)
+{
+    Access layout;
+    const Shape dims = channels_second(shape, &layout);
+    return layout_of(arena, &dims, layout.strides);
+}
+
+static void describe_weights(Primitive *primitive, const Shape *shape, int64_t groups)
+{
+    Shape *dims = &primitive->weight_dims;
+    int64_t *strides = primitive->weight_layout.strides;
+    *dims = channels_second(shape, &primitive->weight_layout);
+    if (groups == 1)
+        return;
+    for (int64_t axis = dims->rank++; axis > 0; axis--) {
+        dims->dims[axis] = dims->dims[axis - 1];
+        strides[axis] = strides[axis - 1];
+    }
+    dims->dims[0] = groups;
+    strides[0] *= dims->dims[1] /= groups;
+}
+
+static Layout queried(const Primitive *primitive, dnnl_query_t what)
+{
+    return dnnl_primitive_desc_query_md(primitive->description, what, 0);
+}
+
+static dnnl_memory_t memory_for(Arena *arena, const Primitive *primitive, Layout layout, const void *data)
+{
+    dnnl_memory_t memory;
+    check(dnnl_memory_create(&memory, layout, primitive->engine, (void *)data));
+    arena_own(arena, release_memory, memory);
+    return memory;
+}
+
+static dnnl_primitive_t instantiate(Arena *arena, const_dnnl_primitive_desc_t description)
+{
+    dnnl_primitive_t made;
+    check(dnnl_primitive_create(&made, description));
+    arena_own(arena, release_primitive, made);
+    return made;
+}
+
+static dnnl_memory_t pack_weights(Arena *arena, Arena *scratch, const Primitive *primitive, const float *weights)
+{
+    const Layout plain = layout_of(scratch, &primitive->weight_dims, primitive->weight_layout.strides);
+    const Layout wanted = queried(primitive, dnnl_query_weights_md);
+    dnnl_memory_t packed =
+        memory_for(arena, primitive, wanted, arena_alloc(arena, dnnl_memory_desc_get_size(wanted), 1));
+    dnnl_primitive_desc_t reorder;
+    check(dnnl_reorder_primitive_desc_create(&reorder, plain, primitive->engine, wanted, primitive->engine, NULL));
+    arena_own(scratch, release_primitive_desc, reorder);
+    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_FROM, memory_for(scratch, primitive, plain, weights)},
+                                         {DNNL_ARG_TO, packed}};
+    check(dnnl_primitive_execute(instantiate(scratch, reorder), primitive->stream, COUNT_OF(arguments), arguments));
+    return packed;
+}
+
+/* Other input shapes may want other layouts, so the same weights can be packed in a few ways. */
+static dnnl_memory_t shared_weights(const Preparation *with, const Primitive *primitive, const Operand *filters)
+{
+    for (uint64_t key = operand_key(with->plan, filters);; key++) {
+        Shared *shared = share(with->arena, with->sharing, key);
+        if (!shared->contents) {
+            Arena *scratch = arena_create(with->arena);
+            shared->contents =
+                pack_weights(shared->arena, scratch, primitive, constant_floats(scratch, with->plan, filters));
+            arena_destroy(scratch);
+        }
+        Layout layout;
+        check(dnnl_memory_get_memory_desc(shared->contents, &layout));
+        if (dnnl_memory_desc_equal(layout, queried(primitive, dnnl_query_weights_md)))
+            return shared->contents;
+    }
+}
+
+/* ---- Preparing and running ---- */
+
+static Status run_convolution(const Task *task, const Run *run, Error *err)
+{
+    (void)err;
+    const Primitive *primitive = task->state;
+    const Operand *filters = &task->kernel->operands[1];
+    dnnl_memory_t weights = primitive->weights;
+    if (!weights)
+        weights = pack_weights(run->arena, run->arena, primitive,
+                               operand_floats(run, filters, arena_alloc(run->arena, operand_room(filters), 1)));
+    float *sums = steps_can_be_in_place(task->kernel) ? steps_in_place(task->steps, run)
+                                                      : (float *)(run->scratch + primitive->sums_at);
+    check(dnnl_memory_set_data_handle(primitive->source,
+                                      (void *)operand_floats(run, &task->kernel->operands[0], (float *)run->scratch)));
+    check(dnnl_memory_set_data_handle(primitive->sums, sums));
+    check(dnnl_memory_set_data_handle(primitive->scratch, run->scratch + primitive->scratch_at));
+    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, primitive->source},
+                                         {DNNL_ARG_WEIGHTS, weights},
+                                         {DNNL_ARG_DST, primitive->sums},
+                                         {DNNL_ARG_SCRATCHPAD, primitive->scratch}};
+    check(dnnl_primitive_execute(primitive->convolution, primitive->stream, COUNT_OF(arguments), arguments));
+    steps_run(task->steps, run, sums);
+    return KILN_OK;
+}
+
+typedef struct Problem {
+    Shape input, output;
+    Operand filters;
+    Convolution conv;
+} Problem;
+
+static bool problem_of(const Plan *plan, const Kernel *kernel, Problem *problem)
+{
+    const Operand *b = &kernel->operands[1];
+    *problem = (Problem){kernel->operands[0].shape, kernel->space, *b, kernel->attr.conv};
+    for (int i = 0; i < MAX_SPATIAL_RANK; i++)
+        problem->conv.dilations[i]--; /* oneDNN counts the gaps */
+    if (kernel->kind == KERNEL_CONV)
+        return kernel->space.rank <= 5;
+    if (kernel->kind != KERNEL_MATMUL || b->shape.rank != 2 || !operand_is_constant(plan, b))
+        return false;
+    const int64_t depth = b->shape.dims[0], width = b->shape.dims[1], rows = shape_count(&kernel->space) / width;
+    *problem = (Problem){SHAPE(1, rows, depth),
+                         SHAPE(1, rows, width),
+                         {b->buffer,
+                          b->type,
+                          SHAPE(width, 1, depth),
+                          {b->access.offset, {b->access.strides[1], 0, b->access.strides[0]}}},
+                         {.groups = 1, .strides = {1}}};
+    return true;
+}
+
+bool prepare_convolution(const Preparation *with, Task *task)
+{
+    Arena *arena = with->arena;
+    Problem problem;
+    if (!problem_of(with->plan, task->kernel, &problem))
+        return false;
+    Primitive *primitive = task->state = NEW(arena, Primitive);
+    primitive->engine = with->library->engine;
+    describe_weights(primitive, &problem.filters.shape, problem.conv.groups);
+    const Layout layouts[] = {image_layout(arena, &problem.input), layout_of(arena, &primitive->weight_dims, NULL),
+                              image_layout(arena, &problem.output)};
+    dnnl_primitive_attr_t attr;
+    check(dnnl_primitive_attr_create(&attr));
+    arena_own(arena, release_primitive_attr, attr);
+    check(dnnl_primitive_attr_set_scratchpad_mode(attr, dnnl_scratchpad_mode_user));
+    dnnl_primitive_desc_t description;
+    if (describe(&description, primitive->engine, layouts, &problem.conv, attr))
+        return false;
+    arena_own(arena, release_primitive_desc, description);
+    primitive->description = description;
+    check(dnnl_stream_create(&primitive->stream, primitive->engine, dnnl_stream_default_flags));
+    arena_own(arena, release_stream, primitive->stream);
+    primitive->convolution = instantiate(arena, description);
+    primitive->source = memory_for(arena, primitive, layouts[0], NULL);
+    primitive->sums = memory_for(arena, primitive, layouts[2], NULL);
+    primitive->scratch = memory_for(arena, primitive, queried(primitive, dnnl_query_scratchpad_md), NULL);
+    task->packs_weights = operand_is_constant(with->plan, &problem.filters);
+    if (task->packs_weights)
+        primitive->weights = shared_weights(with, primitive, &problem.filters);
+    primitive->sums_at = operand_room(&task->kernel->operands[0]);
+    primitive->scratch_at = primitive->sums_at + sums_room(task->kernel);
+    task->scratch_bytes =
+        primitive->scratch_at + dnnl_memory_desc_get_size(queried(primitive, dnnl_query_scratchpad_md));
+    task->run = run_convolution;
+    return true;
+}

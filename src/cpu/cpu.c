@@ -1,0 +1,258 @@
+#include "cpu/cpu.h"
+
+#include <omp.h>
+#include <string.h>
+
+#include "cpu/steps.h"
+#include "primitives/blocks.h"
+#include "primitives/evaluate.h"
+#include "primitives/routines.h"
+
+struct Device {
+    int threads;
+    const char *description;
+    Sharing sharing;
+    struct Library *library;
+};
+
+struct Queue {
+    Arena *arena, *scratch_arena;
+    char *scratch;
+    size_t scratch_bytes;
+    VEC(double) marks;
+};
+
+struct Executable {
+    const Plan *plan;
+    int threads;
+    Task *tasks;
+    char **addresses; /* by buffer */
+    size_t scratch_bytes, thread_bytes;
+};
+
+/* ---- The device ---- */
+
+static Status open_device(Arena *arena, const DeviceOptions *options, Device **opened, Error *err)
+{
+    (void)err;
+    const int threads = options->threads ? options->threads : omp_get_max_threads();
+    *opened = NEW(arena, Device);
+    **opened = (Device){threads,
+                        arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
+                        {arena},
+                        library_open(arena)};
+    return KILN_OK;
+}
+
+static const char *describe(const Device *device)
+{
+    return device->description;
+}
+
+static const char *target(const Device *device)
+{
+    (void)device;
+    return "cpu";
+}
+
+static Status allocate(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
+{
+    (void)device, (void)err;
+    char *memory = arena_alloc(arena, bytes + BUFFER_ALIGNMENT, 1);
+    *address = memory + -(uintptr_t)memory % BUFFER_ALIGNMENT;
+    return KILN_OK;
+}
+
+/* ---- Kernels that the plain routines serve: exact products, and those without steps ---- */
+
+static Status run_routine(const Task *task, const Run *run, Error *err)
+{
+    (void)err;
+    static Routine *const routines[] = {
+        [KERNEL_MATMUL] = routine_matmul,   [KERNEL_CONV] = routine_conv,       [KERNEL_SCAN] = routine_scan,
+        [KERNEL_SCATTER] = routine_scatter, [KERNEL_ARGSORT] = routine_argsort, [KERNEL_SUPPRESS] = routine_suppress};
+    const Kernel *kernel = task->kernel;
+    Tensor in[MAX_OPERANDS], out = {kernel->result.type, kernel->space, run->addresses[kernel->result.buffer]};
+    for (int i = 0; i < kernel->operand_count; i++) {
+        const Operand *operand = &kernel->operands[i];
+        const Access dense = access_dense(&operand->shape);
+        in[i] = tensor_create(run->arena, operand->type, &operand->shape);
+        copy_strided(in[i].data, &dense, run->addresses[operand->buffer], &operand->access, &operand->shape,
+                     dtype_size(operand->type));
+    }
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (kernel->steps.items[i].kind == STEP_RESULT)
+            out = tensor_create(run->arena, kernel->steps.items[i].type, &kernel->space);
+    routines[kernel->kind](run->arena, &kernel->attr, in, &out);
+    if (task->steps)
+        steps_run(task->steps, run, tensor_convert(run->arena, &out, held_type(out.type)).data);
+    return KILN_OK;
+}
+
+static Status run_steps(const Task *task, const Run *run, Error *err)
+{
+    (void)err;
+    steps_run(task->steps, run, NULL);
+    return KILN_OK;
+}
+
+/* ---- Preparing ---- */
+
+static void prepare_task(const Preparation *with, const Kernel *kernel, Task *task)
+{
+    *task = (Task){kernel, kernel->operand_count ? run_routine : run_steps,
+                   kernel->steps.count ? steps_prepare(with->arena, kernel) : NULL};
+    if (task->steps && kernel->operand_count && held_type(kernel->operands[0].type) == KILN_F32)
+        (void)(prepare_depthwise(with, task) || prepare_convolution(with, task) || prepare_matmul(with, task) ||
+               prepare_attention(with, task));
+    task->thread_bytes =
+        round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
+}
+
+static bool is_packed(const void *tasks, int kernel, int operand)
+{
+    return operand == 1 && ((const Task *)tasks)[kernel].packs_weights;
+}
+
+static void restore_threads(void *count)
+{
+    omp_set_num_threads(*(int *)count);
+}
+
+/* oneDNN takes its number of threads from OpenMP's setting for the calling thread, which is the caller's to keep. */
+static Arena *borrow_threads(Arena *parent, int threads)
+{
+    Arena *loan = arena_create(parent);
+    arena_own(loan, restore_threads, arena_copy(loan, &(int){omp_get_max_threads()}, sizeof(int)));
+    omp_set_num_threads(threads);
+    return loan;
+}
+
+static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
+{
+    (void)err;
+    Arena *loan = borrow_threads(arena, device->threads);
+    Executable *executable = *prepared = NEW(arena, Executable);
+    *executable = (Executable){plan, device->threads, NEW_ARRAY(arena, Task, plan->kernels.count),
+                               NEW_ARRAY(arena, char *, plan->buffers.count)};
+    for (int i = 0; i < plan->kernels.count; i++) {
+        Task *task = &executable->tasks[i];
+        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library}, &plan->kernels.items[i], task);
+        executable->scratch_bytes =
+            round_up(max_i64((int64_t)executable->scratch_bytes, (int64_t)task->scratch_bytes), BUFFER_ALIGNMENT);
+        executable->thread_bytes =
+            round_up(max_i64((int64_t)executable->thread_bytes, (int64_t)task->thread_bytes), BUFFER_ALIGNMENT);
+    }
+    const bool *is_read = buffers_read_directly(arena, plan, is_packed, executable->tasks);
+    for (int i = 0; i < plan->buffers.count; i++) {
+        const Prim *constant = plan->buffers.items[i].constant;
+        if (!constant || !is_read[i])
+            continue;
+        Shared *shared = share(arena, &device->sharing, constant->fingerprint);
+        if (!shared->contents) {
+            /* Unless it is the model's own, it could be memory of this plan, which others may outlive. */
+            Arena *scratch = arena_create(loan);
+            const Tensor value = constant_evaluate(scratch, constant);
+            shared->contents =
+                value.is_mapped ? value.data : arena_copy(shared->arena, value.data, tensor_bytes(&value));
+            arena_destroy(scratch);
+        }
+        executable->addresses[i] = shared->contents;
+    }
+    arena_destroy(loan);
+    return KILN_OK;
+}
+
+/* ---- Running. Everything is done by the time that it is queued. ---- */
+
+static Status create_queue(Arena *arena, Device *device, Queue **queue, Error *err)
+{
+    (void)device, (void)err;
+    *queue = NEW(arena, Queue);
+    (*queue)->arena = arena;
+    return KILN_OK;
+}
+
+static Status transfer(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
+{
+    (void)queue, (void)err;
+    memcpy(to, from, bytes);
+    return KILN_OK;
+}
+
+static Status profile(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err)
+{
+    const Plan *plan = executable->plan;
+    const size_t needed = executable->scratch_bytes + executable->threads * executable->thread_bytes;
+    if (queue->scratch_bytes < needed) {
+        arena_destroy(queue->scratch_arena);
+        queue->scratch_arena = arena_create(queue->arena);
+        queue->scratch_bytes = 0;
+        queue->scratch = arena_alloc(queue->scratch_arena, needed, 1);
+        queue->scratch_bytes = needed;
+    }
+    for (int i = 0; i < plan->buffers.count; i++)
+        if (plan->buffers.items[i].kind != BUFFER_CONSTANT)
+            executable->addresses[i] = bound_address(bindings, &plan->buffers.items[i]);
+    Arena *loan = borrow_threads(queue->arena, executable->threads);
+    Run run = {plan, executable->addresses, queue->scratch, queue->scratch + executable->scratch_bytes,
+               executable->thread_bytes};
+    Status status = KILN_OK;
+    for (int i = 0; status == KILN_OK && i < plan->kernels.count; i++) {
+        const double start = milliseconds ? clock_seconds() : 0;
+        run.arena = arena_create(loan);
+        status = executable->tasks[i].run(&executable->tasks[i], &run, err);
+        arena_destroy(run.arena);
+        if (milliseconds)
+            milliseconds[i] = (clock_seconds() - start) * 1e3;
+    }
+    arena_destroy(loan);
+    return status;
+}
+
+static Status run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err)
+{
+    (void)launch;
+    return profile(queue, executable, bindings, NULL, err);
+}
+
+static Status finish(Queue *queue, Error *err)
+{
+    (void)queue, (void)err;
+    return KILN_OK;
+}
+
+static Status mark(Queue *queue, Error *err)
+{
+    (void)err;
+    PUSH(queue->arena, queue->marks, clock_seconds());
+    return KILN_OK;
+}
+
+static Status take_marks(Queue *queue, double *milliseconds, Error *err)
+{
+    (void)err;
+    for (int i = 0; i < queue->marks.count; i++)
+        milliseconds[i] = (queue->marks.items[i] - queue->marks.items[0]) * 1e3;
+    queue->marks.count = 0;
+    return KILN_OK;
+}
+
+const Backend cpu_backend = {
+    .name = "cpu",
+    .uses_host_memory = true,
+    .open = open_device,
+    .describe = describe,
+    .target = target,
+    .prepare = prepare,
+    .allocate = allocate,
+    .allocate_staging = allocate,
+    .create_queue = create_queue,
+    .upload = transfer,
+    .download = transfer,
+    .run = run,
+    .finish = finish,
+    .mark = mark,
+    .take_marks = take_marks,
+    .profile = profile,
+};

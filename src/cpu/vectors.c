@@ -1,0 +1,176 @@
+#include "cpu/vectors.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/vector.h"
+
+INLINED float power_of_two(int exponent)
+{
+    const uint32_t bits = (uint32_t)(exponent + 127) << 23;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* x = k ln 2 + r, with Taylor's series for r. The power is applied in halves, so that it can overflow or vanish. */
+INLINED float quick_exp(float x)
+{
+    const float ln2_high = 0.693359375F, ln2_low = -2.12194440e-4F, rounder = 0x1.8p23F;
+    const float bounded = x > 100 ? 100 : x > -120 ? x : -120, k = bounded * (float)M_LOG2E + rounder - rounder;
+    const float r = bounded - k * ln2_high - k * ln2_low;
+    const float series =
+        1 +
+        r * (1 + r * (1 / 2.F + r * (1 / 6.F + r * (1 / 24.F + r * (1 / 120.F + r * (1 / 720.F + r * (1 / 5040.F)))))));
+    const int half = (int)k >> 1;
+    return isnan(x) ? x : series * power_of_two(half) * power_of_two((int)k - half);
+}
+
+INLINED float quick_tanh(float x)
+{
+    const float s = x * x,
+                near_zero = x * (1 + s * (-1 / 3.F + s * (2 / 15.F + s * (-17 / 315.F + s * (62 / 2835.F)))));
+    return s < 0.09F ? near_zero : copysignf(1 - 2 / (quick_exp(2 * fabsf(x)) + 1), x);
+}
+
+/* Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun. */
+INLINED float quick_erf(float x)
+{
+    const float s = x * x, t = 1 / (1 + 0.3275911F * fabsf(x));
+    const float near_zero =
+        x * (float)M_2_SQRTPI *
+        (1 + s * (-1 / 3.F + s * (1 / 10.F + s * (-1 / 42.F + s * (1 / 216.F + s * (-1 / 1320.F))))));
+    const float tail =
+        t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+    return s < 0.25F ? near_zero : copysignf(1 - tail * quick_exp(s < 20 ? -s : -20), x);
+}
+
+INLINED float smaller(float a, float b)
+{
+    return (b < a) | isnan(b) ? b : a;
+}
+
+INLINED float larger(float a, float b)
+{
+    return (b > a) | isnan(b) ? b : a;
+}
+
+#define EACH_ELEMENT(target, value)     \
+    for (int64_t i = 0; i < count; i++) \
+    (target)[i] = (value)
+
+#define CASE(name, target, value)    \
+    case SCALAR_##name:              \
+        EACH_ELEMENT(target, value); \
+        return true
+
+VECTORISED static bool apply(ScalarOp op, void *out, const float *a, const float *b, const float *c, int64_t count)
+{
+    float *real = out;
+    int64_t *truth = out;
+    const int64_t *condition = (const void *)a;
+    switch (op) {
+        CASE(NEGATE, real, -a[i]);
+        CASE(ABS, real, fabsf(a[i]));
+        CASE(FLOOR, real, floorf(a[i]));
+        CASE(ROUND, real, rintf(a[i]));
+        CASE(SQRT, real, sqrtf(a[i]));
+        CASE(EXP, real, quick_exp(a[i]));
+        CASE(TANH, real, quick_tanh(a[i]));
+        CASE(SIGMOID, real, 1 / (1 + quick_exp(-a[i])));
+        CASE(ERF, real, quick_erf(a[i]));
+        CASE(ADD, real, a[i] + b[i]);
+        CASE(SUB, real, a[i] - b[i]);
+        CASE(MUL, real, a[i] * b[i]);
+        CASE(DIV, real, a[i] / b[i]);
+        CASE(MIN, real, smaller(a[i], b[i]));
+        CASE(MAX, real, larger(a[i], b[i]));
+        CASE(EQUAL, truth, a[i] == b[i]);
+        CASE(LESS, truth, a[i] < b[i]);
+        CASE(LESS_EQUAL, truth, a[i] <= b[i]);
+    case SCALAR_SELECT:
+        for (int64_t i = 0; i < count; i++) {
+            const float if_true = b[i], if_false = c[i];
+            real[i] = condition[i] ? if_true : if_false;
+        }
+        return true;
+    default:
+        return false;
+    }
+}
+
+/* Callers go through plain functions, because clones are always exported. */
+bool vector_apply(ScalarOp op, void *out, const void *const *in, int64_t count)
+{
+    return apply(op, out, in[0], in[1], in[2], count);
+}
+
+VECTORISED static double reduce(ScalarOp op, double total, const float *values, int64_t count)
+{
+    float sum = 0, high = -INFINITY;
+    int nans = 0;
+    if (op == SCALAR_ADD) {
+#pragma omp simd reduction(+ : sum)
+        for (int64_t i = 0; i < count; i++)
+            sum += values[i];
+        return total + sum;
+    }
+    for (int64_t i = 0; op == SCALAR_MUL && i < count; i++)
+        total *= values[i];
+    if (op == SCALAR_MUL)
+        return total;
+    const float sign = op == SCALAR_MAX ? 1 : -1;
+#pragma omp simd reduction(max : high) reduction(| : nans)
+    for (int64_t i = 0; i < count; i++) {
+        high = sign * values[i] > high ? sign * values[i] : high;
+        nans |= isnan(values[i]);
+    }
+    return nans ? NAN : sign * larger(sign * (float)total, high);
+}
+
+double vector_reduce(ScalarOp op, double total, const float *values, int64_t count)
+{
+    return reduce(op, total, values, count);
+}
+
+VECTORISED static bool accumulate(ScalarOp op, double *totals, const float *values, int64_t count)
+{
+    switch (op) {
+        CASE(ADD, totals, totals[i] + values[i]);
+        CASE(MUL, totals, totals[i] * values[i]);
+        CASE(MIN, totals, smaller((float)totals[i], values[i]));
+        CASE(MAX, totals, larger((float)totals[i], values[i]));
+    default:
+        return false;
+    }
+}
+
+void vector_accumulate(ScalarOp op, double *totals, const float *values, int64_t count)
+{
+    accumulate(op, totals, values, count);
+}
+
+VECTORISED static void fill(float *out, float value, int64_t count)
+{
+    EACH_ELEMENT(out, value);
+}
+
+void vector_fill(float *out, float value, int64_t count)
+{
+    fill(out, value, count);
+}
+
+/* Weights too small to matter become zero, since subnormal ones would slow the product that follows. */
+VECTORISED static bool softmax(float *values, int64_t count)
+{
+    const float high = (float)reduce(SCALAR_MAX, -INFINITY, values, count);
+    EACH_ELEMENT(values, values[i] - high < -70 ? 0 : quick_exp(larger(-70, values[i] - high)));
+    const float share = (float)(1 / reduce(SCALAR_ADD, 0, values, count));
+    EACH_ELEMENT(values, values[i] * share);
+    return !isnan(share);
+}
+
+bool vector_softmax(float *values, int64_t count)
+{
+    return softmax(values, count);
+}

@@ -1,0 +1,62 @@
+#include "cpu/work.h"
+
+#include <omp.h>
+
+#include "cpu/steps.h"
+#include "primitives/evaluate.h"
+
+char *thread_scratch(const Run *run)
+{
+    return run->thread_scratch + omp_get_thread_num() * run->thread_bytes;
+}
+
+static bool is_in_order(const Operand *operand)
+{
+    Access from_start = operand->access;
+    from_start.offset = 0;
+    return access_is_dense(&from_start, &operand->shape);
+}
+
+size_t operand_room(const Operand *operand)
+{
+    const size_t converted = operand->type == KILN_F32 ? 0 : sizeof(float),
+                 ordered = is_in_order(operand) ? 0 : dtype_size(operand->type);
+    return round_up(shape_count(&operand->shape), BUFFER_ALIGNMENT) * (converted + ordered);
+}
+
+size_t sums_room(const Kernel *kernel)
+{
+    return steps_can_be_in_place(kernel) ? 0 : round_up(shape_count(&kernel->space), BUFFER_ALIGNMENT) * sizeof(float);
+}
+
+static const float *as_floats(const char *buffer, const Operand *operand, float *room)
+{
+    enum { BLOCK = 1 << 14 };
+    const int64_t count = shape_count(&operand->shape), size = dtype_size(operand->type);
+    const char *from = buffer + operand->access.offset * size;
+    if (!is_in_order(operand)) {
+        const Access dense = access_dense(&operand->shape);
+        float *ordered = operand->type == KILN_F32 ? room : room + count;
+        copy_strided(ordered, &dense, buffer, &operand->access, &operand->shape, (int)size);
+        from = (const char *)ordered;
+    }
+    if (operand->type == KILN_F32)
+        return (const float *)from;
+#pragma omp parallel for if (count > BLOCK)
+    for (int64_t first = 0; first < count; first += BLOCK)
+        dtype_convert(room + first, KILN_F32, from + first * size, operand->type, min_i64(BLOCK, count - first), false);
+    return room;
+}
+
+const float *operand_floats(const Run *run, const Operand *operand, float *room)
+{
+    return as_floats(run->addresses[operand->buffer], operand, room);
+}
+
+const float *constant_floats(Arena *arena, const Plan *plan, const Operand *operand)
+{
+    const Tensor whole = constant_evaluate(arena, plan->buffers.items[operand->buffer].constant);
+    const float *floats = as_floats(whole.data, operand, arena_alloc(arena, operand_room(operand), 1));
+    tensor_drop_pages(&whole);
+    return floats;
+}

@@ -1,0 +1,227 @@
+#include <string.h>
+
+#include "engine/internal.h"
+#include "onnx/onnx.h"
+#include "ops/ops.h"
+
+/* ---- Creating ---- */
+
+static Status add_taps(Model *model, const EngineOptions *options, Error *err)
+{
+    Arena *scratch = arena_create(model->arena);
+    Table by_name = {0};
+    Graph *graph = model->graph;
+    for (int i = 0; i < graph->inputs.count + graph->initializers.count; i++) {
+        Value *value =
+            i < graph->inputs.count ? graph->inputs.items[i] : graph->initializers.items[i - graph->inputs.count];
+        table_set_name(scratch, &by_name, value->name, value);
+    }
+    for (const Node *node = graph->first; node; node = node->next)
+        for (int i = 0; i < node->outputs.count; i++)
+            if (node->outputs.items[i])
+                table_set_name(scratch, &by_name, node->outputs.items[i]->name, node->outputs.items[i]);
+    for (int i = 0; i < options->tap_count; i++) {
+        Value *tap = table_get_name(&by_name, options->taps[i]);
+        if (!tap)
+            return fail(err, KILN_BAD_USAGE, "it has no tensor \"%s\"", options->taps[i]);
+        PUSH(model->arena, graph->outputs, tap);
+    }
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+Status model_check(Model *model, Error *err)
+{
+    TRY(ops_check_supported(model, err));
+    return ops_infer_types(model, err);
+}
+
+static Status prepare_model(Model *model, const EngineOptions *options, Error *err)
+{
+    TRY(add_taps(model, options, err));
+    model_remove_dead(model);
+    TRY(model_check(model, err));
+    TRY(onnx_upgrade(model, ONNX_NEWEST_OPSET, err));
+    TRY(ops_check_counts(model, err));
+    TRY(ops_prepare_control(model, err));
+    return ops_infer_types(model, err);
+}
+
+static const Shape *copy_shapes(Arena *arena, const Shape *shapes, const Model *model)
+{
+    return shapes ? arena_copy(arena, shapes, model->graph->inputs.count * sizeof *shapes) : NULL;
+}
+
+Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **created, Error *err)
+{
+    Engine *engine = *created = NEW(arena, Engine);
+    *engine = (Engine){*options, model_clone(arena, model), .lock = PTHREAD_MUTEX_INITIALIZER};
+    const ShapeRange *range = &options->shapes;
+    engine->options.shapes = (ShapeRange){copy_shapes(arena, range->min, model), copy_shapes(arena, range->opt, model),
+                                          copy_shapes(arena, range->max, model)};
+    TRY(add_context(err, prepare_model(engine->model, options, err), "%s", model->path));
+    engine->schedule = schedule_create(arena, engine->model);
+    return options->backend->open(arena, &engine->options.device, &engine->device, err);
+}
+
+const Model *engine_model(const Engine *engine)
+{
+    return engine->model;
+}
+
+const EngineOptions *engine_options(const Engine *engine)
+{
+    return &engine->options;
+}
+
+Device *engine_device(const Engine *engine)
+{
+    return engine->device;
+}
+
+Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    const Status status = guarded(work, state, err);
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
+Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
+                           Error *err)
+{
+    TRY(lower_segment(arena, engine->schedule, start, segment, err));
+    const EngineOptions *options = &engine->options;
+    *plan = NULL;
+    if (!segment->program->outputs.count)
+        return KILN_OK;
+    return plan_create(arena, segment->program,
+                       &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
+                       plan, err);
+}
+
+/* ---- Outlines ---- */
+
+typedef struct Sketch {
+    Walk walk;
+    const Engine *engine;
+    Outline *outline;
+    int64_t guess;
+} Sketch;
+
+static Status sketch_segment(Walk *walk, const SegmentStart *start, const Segment **sketched, Error *err)
+{
+    Sketch *sketch = (Sketch *)walk;
+    SegmentStart noting = *start;
+    noting.shapes = sketch->outline->depends_on_data ? NULL : sketch->outline->shapes;
+    Segment *segment = NEW(walk->arena, Segment);
+    Plan *plan;
+    TRY(engine_plan_segment(walk->arena, sketch->engine, &noting, segment, &plan, err));
+    if (plan)
+        PUSH(walk->arena, sketch->outline->plans, plan);
+    sketch->outline->depends_on_data |= segment->ending != ENDS_GRAPH;
+    *sketched = segment;
+    return KILN_OK;
+}
+
+static Status guess_value(Arena *arena, Walk *walk, int number, Tensor *value, Error *err)
+{
+    (void)err;
+    *value = tensor_create(arena, walk->registers[number].type, &walk->registers[number].shape);
+    for (int64_t i = 0; i < shape_count(&value->shape); i++)
+        tensor_set(value, i, (double)((Sketch *)walk)->guess);
+    return KILN_OK;
+}
+
+static Status forget_value(Walk *walk, int number, const Tensor *value, Error *err)
+{
+    (void)walk, (void)number, (void)value, (void)err;
+    return KILN_OK;
+}
+
+static void move_nothing(Walk *walk, const int *to, const int *from, int count)
+{
+    (void)walk, (void)to, (void)from, (void)count;
+}
+
+static Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
+                                 Outline *outline, Error *err)
+{
+    static const Machine sketcher = {sketch_segment, guess_value, forget_value, move_nothing, .guesses = true};
+    *outline = (Outline){.shapes = NEW_ARRAY(arena, const Shape *, engine->model->value_count)};
+    Sketch sketch = {walk_create(arena, &sketcher, engine), engine, outline, guess};
+    TRY(walk_set_inputs(&sketch.walk, input_shapes, err));
+    const Status status = walk_model(&sketch.walk, err);
+    return outline->depends_on_data ? KILN_OK : status;
+}
+
+Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err)
+{
+    return outline_with_guess(arena, engine, input_shapes, 1, outline, err);
+}
+
+/* ---- Compiling ahead ---- */
+
+static Status survey_shapes(Engine *engine, const Shape *shapes, int64_t guess, Error *err)
+{
+    Arena *scratch = arena_create(engine->model->arena);
+    Outline outline;
+    Status status = outline_with_guess(scratch, engine, shapes, guess, &outline, err);
+    for (int i = 0; status == KILN_OK && engine->options.backend->survey && i < outline.plans.count; i++)
+        status = engine->options.backend->survey(engine->device, outline.plans.items[i], err);
+    arena_destroy(scratch);
+    return status;
+}
+
+/* Extents of 1, odd ones, and each doubling can all lead to other kernels. Not every model accepts every such shape. */
+static void survey_between(Engine *engine, const ShapeRange *range)
+{
+    const int count = engine->model->graph->inputs.count;
+    Shape *shapes = NEW_ARRAY(engine->model->arena, Shape, count);
+    for (int64_t beyond = 1, varies = true; varies; beyond += beyond < 3 ? 1 : beyond + 1) {
+        varies = false;
+        for (int i = 0; i < count; i++) {
+            shapes[i] = range->max[i];
+            for (int axis = 0; axis < shapes[i].rank; axis++) {
+                const int64_t lowest = range->min[i].dims[axis], unit = lowest % 32 || !lowest ? 1 : 32;
+                varies |= lowest + beyond * unit < shapes[i].dims[axis];
+                shapes[i].dims[axis] = min_i64(shapes[i].dims[axis], lowest + beyond * unit);
+            }
+        }
+        if (varies)
+            (void)survey_shapes(engine, shapes, beyond + 1, &(Error){0});
+    }
+}
+
+static Status compile(void *state, Error *err)
+{
+    Engine *engine = state;
+    const ShapeRange *range = &engine->options.shapes;
+    const size_t size = engine->model->graph->inputs.count * sizeof(Shape);
+    if (range->opt && memcmp(range->min, range->max, size) != 0) {
+        TRY(survey_shapes(engine, range->min, 1, err));
+        TRY(survey_shapes(engine, range->max, 3, err));
+        if (engine->options.backend->survey)
+            survey_between(engine, range);
+    }
+    if (range->opt)
+        TRY(survey_shapes(engine, range->opt, 2, err));
+    return engine->options.backend->compile ? engine->options.backend->compile(engine->device, err) : KILN_OK;
+}
+
+Status engine_compile(Engine *engine, Error *err)
+{
+    return engine_exclusively(engine, compile, engine, err);
+}
+
+Bytes engine_export_cache(Arena *arena, Engine *engine)
+{
+    return engine->options.backend->export_cache ? engine->options.backend->export_cache(arena, engine->device)
+                                                 : (Bytes){0};
+}
+
+void engine_import_cache(Engine *engine, Bytes cache)
+{
+    if (engine->options.backend->import_cache)
+        engine->options.backend->import_cache(engine->device, cache);
+}

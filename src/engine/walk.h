@@ -1,0 +1,41 @@
+/* Going through a model segment by segment, and through its branches and loops. A context does this to run a model,
+ * and an outline to see what would run; they differ in their Machine. */
+#pragma once
+
+#include "engine/engine.h"
+#include "ops/lower.h"
+
+typedef struct Walk Walk;
+
+/* Each register is a tensor, which has data if its value is fixed, or else stands for something that the machine has.
+ */
+typedef struct Machine {
+    /* Finds or makes the segment, and runs it. It must last until the next call. */
+    Status (*run_segment)(Walk *walk, const SegmentStart *start, const Segment **segment, Error *err);
+    /* The value of a register that is not fixed, in `arena`. */
+    Status (*read)(Arena *arena, Walk *walk, int number, Tensor *value, Error *err);
+    /* Hands the machine a value for a register. */
+    Status (*write)(Walk *walk, int number, const Tensor *value, Error *err);
+    /* As if all at once. */
+    void (*move)(Walk *walk, const int *to, const int *from, int count);
+    bool guesses; /* so both branches are walked, and a loop turns twice */
+} Machine;
+
+struct Walk {
+    const Machine *machine;
+    const Model *model;
+    Arena *arena;
+    Tensor *registers;
+    Arena **fixed_values; /* by register */
+    int64_t max_turns;
+};
+
+Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine);
+int walk_register_count(const Walk *walk);
+
+/* Checks shapes, one for each input, against the model's, and puts them in the registers. */
+Status walk_set_inputs(Walk *walk, const Shape *shapes, Error *err);
+/* Leaves the outputs in their registers. */
+Status walk_model(Walk *walk, Error *err);
+/* Makes sure that the machine has a register's value. */
+Status walk_unfix(Walk *walk, int number, Error *err);
