@@ -41,8 +41,6 @@ target_include_directories(kiln PUBLIC include)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB COMMAND_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
-if(COMMAND_SOURCES)
 add_executable(kiln_command ${COMMAND_SOURCES})
 target_link_libraries(kiln_command PRIVATE kiln PkgConfig::LIBRARIES m)
 set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln BUILD_RPATH_USE_ORIGIN ON)
-endif()

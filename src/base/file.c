@@ -99,6 +99,25 @@ Status new_file_commit(NewFile *file, Error *err)
     return KILN_OK;
 }
 
+static char *pending_path(Arena *arena, const char *path)
+{
+    return arena_format(arena, "%s.%d.partial", path, gettid());
+}
+
+const char *pending_file(Arena *arena, const char *path)
+{
+    NewFile *file = NEW(arena, NewFile);
+    arena_own(arena, discard, file);
+    return file->temporary_path = pending_path(arena, path);
+}
+
+Status pending_file_commit(Arena *arena, const char *path, Error *err)
+{
+    if (rename(pending_path(arena, path), path))
+        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+    return KILN_OK;
+}
+
 Status file_write(Arena *arena, const char *path, const void *data, size_t size, Error *err)
 {
     NewFile *file = NULL;

@@ -29,4 +29,9 @@ typedef struct NewFile {
 Status new_file_open(Arena *arena, const char *path, NewFile **file, Error *err);
 /* Also reports any earlier write to the stream that failed. */
 Status new_file_commit(NewFile *file, Error *err);
+
+/* The same for a file that something else writes: the path to write to, and then the step that gives it its name. */
+const char *pending_file(Arena *arena, const char *path);
+Status pending_file_commit(Arena *arena, const char *path, Error *err);
+
 Status file_write(Arena *arena, const char *path, const void *data, size_t size, Error *err);

@@ -20,6 +20,11 @@ typedef struct Primitive {
     size_t sums_at, scratch_at;
 } Primitive;
 
+typedef struct Window {
+    int64_t groups;
+    dnnl_dims_t strides, gaps, pads_before, pads_after;
+} Window;
+
 static void check(dnnl_status_t status)
 {
     if (status != dnnl_success)
@@ -65,11 +70,11 @@ static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides
 }
 
 static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
-                              const Convolution *conv, const_dnnl_primitive_attr_t attr)
+                              const Window *conv, const_dnnl_primitive_attr_t attr)
 {
     return dnnl_convolution_forward_primitive_desc_create(
         result, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
-        conv->strides, conv->dilations, conv->pads_before, conv->pads_after, attr);
+        conv->strides, conv->gaps, conv->pads_before, conv->pads_after, attr);
 }
 #else
 typedef const dnnl_memory_desc_t *Layout;
@@ -83,12 +88,12 @@ static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides
 }
 
 static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
-                              const Convolution *conv, const_dnnl_primitive_attr_t attr)
+                              const Window *conv, const_dnnl_primitive_attr_t attr)
 {
     dnnl_convolution_desc_t operation;
     const dnnl_status_t status = dnnl_dilated_convolution_forward_desc_init(
         &operation, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
-        &conv->strides[0], &conv->dilations[0], &conv->pads_before[0], &conv->pads_after[0]);
+        conv->strides, conv->gaps, conv->pads_before, conv->pads_after);
     return status ? status : dnnl_primitive_desc_create(result, &operation, attr, engine, NULL);
 }
 #endif
@@ -212,15 +217,19 @@ static Status run_convolution(const Task *task, const Run *run, Error *err)
 typedef struct Problem {
     Shape input, output;
     Operand filters;
-    Convolution conv;
+    Window conv;
 } Problem;
 
 static bool problem_of(const Plan *plan, const Kernel *kernel, Problem *problem)
 {
     const Operand *b = &kernel->operands[1];
-    *problem = (Problem){kernel->operands[0].shape, kernel->space, *b, kernel->attr.conv};
-    for (int i = 0; i < MAX_SPATIAL_RANK; i++)
-        problem->conv.dilations[i]--; /* oneDNN counts the gaps */
+    *problem = (Problem){kernel->operands[0].shape, kernel->space, *b, {kernel->attr.conv.groups}};
+    for (int i = 0; i < MAX_SPATIAL_RANK; i++) {
+        problem->conv.strides[i] = kernel->attr.conv.strides[i];
+        problem->conv.gaps[i] = kernel->attr.conv.dilations[i] - 1;
+        problem->conv.pads_before[i] = kernel->attr.conv.pads_before[i];
+        problem->conv.pads_after[i] = kernel->attr.conv.pads_after[i];
+    }
     if (kernel->kind == KERNEL_CONV)
         return kernel->space.rank <= 5;
     if (kernel->kind != KERNEL_MATMUL || b->shape.rank != 2 || !operand_is_constant(plan, b))

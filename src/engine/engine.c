@@ -32,15 +32,19 @@ static Status add_taps(Model *model, const EngineOptions *options, Error *err)
 
 Status model_check(Model *model, Error *err)
 {
+    model_remove_dead(model);
     TRY(ops_check_supported(model, err));
-    return ops_infer_types(model, err);
+    TRY(ops_infer_types(model, err));
+    Arena *scratch = arena_create(model->arena);
+    const Status status = model_prepare(model_clone(scratch, model), err);
+    arena_destroy(scratch);
+    return status;
 }
 
-static Status prepare_model(Model *model, const EngineOptions *options, Error *err)
+Status model_prepare(Model *model, Error *err)
 {
-    TRY(add_taps(model, options, err));
     model_remove_dead(model);
-    TRY(model_check(model, err));
+    TRY(ops_infer_types(model, err));
     TRY(onnx_upgrade(model, ONNX_NEWEST_OPSET, err));
     TRY(ops_check_counts(model, err));
     TRY(ops_prepare_control(model, err));
@@ -59,7 +63,8 @@ Status engine_create(Arena *arena, const Model *model, const EngineOptions *opti
     const ShapeRange *range = &options->shapes;
     engine->options.shapes = (ShapeRange){copy_shapes(arena, range->min, model), copy_shapes(arena, range->opt, model),
                                           copy_shapes(arena, range->max, model)};
-    TRY(add_context(err, prepare_model(engine->model, options, err), "%s", model->path));
+    TRY(add_context(err, add_taps(engine->model, options, err), "%s", model->path));
+    TRY(add_context(err, model_prepare(engine->model, err), "%s", model->path));
     engine->schedule = schedule_create(arena, engine->model);
     return options->backend->open(arena, &engine->options.device, &engine->device, err);
 }

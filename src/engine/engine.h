@@ -30,10 +30,10 @@ typedef struct EngineOptions {
  * is made from it. It changes nothing if the range fits already. */
 Status model_fit_shapes(Model *model, const ShapeRange *range, Error *err);
 
-/* Checks that kiln has every operator, and infers the types. */
+/* Checks that kiln has every operator and that each has its inputs, and infers the types. Do this first. */
 Status model_check(Model *model, Error *err);
 
-/* Opens the device and checks the operators; plans nothing yet. It works on a clone, so `model`, of any opset, is not
+/* Opens the device, and plans nothing yet. It works on a clone, so `model`, of any opset, is not
  * changed, but it must outlive the engine. */
 Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **engine, Error *err);
 

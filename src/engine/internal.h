@@ -13,6 +13,9 @@ struct Engine {
     pthread_mutex_t lock; /* around whatever changes the device */
 };
 
+/* Brings a model to the one form that lowerings know. */
+Status model_prepare(Model *model, Error *err);
+
 /* Lowers a segment and plans it. The plan is null if there is nothing to compute. */
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err);

@@ -50,6 +50,22 @@ bool values_contain(const Values *values, const Value *value)
     return false;
 }
 
+int values_find(const Values *values, const char *name)
+{
+    for (int i = 0; i < values->count; i++)
+        if (!strcmp(values->items[i]->name, name))
+            return i;
+    return -1;
+}
+
+Table graph_nodes_by_name(Arena *arena, const Graph *graph)
+{
+    Table nodes = {0};
+    for (Node *node = graph->first; node; node = node->next)
+        table_set_name(arena, &nodes, node->name, node);
+    return nodes;
+}
+
 Value *node_input(const Node *node, int index)
 {
     return index >= 0 && index < node->inputs.count ? node->inputs.items[index] : NULL;

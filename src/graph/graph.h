@@ -96,6 +96,9 @@ bool node_is(const Node *node, const char *standard_op_type);
 /* `op_types` has a space before and after each, as in " Add Sub ". */
 bool node_is_any(const Node *node, const char *op_types);
 bool values_contain(const Values *values, const Value *value);
+/* The index of the value of that name, or -1. */
+int values_find(const Values *values, const char *name);
+Table graph_nodes_by_name(Arena *arena, const Graph *graph);
 /* Null if it is left out or past the end. */
 Value *node_input(const Node *node, int index);
 Value *node_output(const Node *node, int index);

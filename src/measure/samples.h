@@ -2,7 +2,7 @@
 #pragma once
 
 #include "data/batches.h"
-#include "graph/graph.h"
+#include "engine/engine.h"
 
 /* It holds no position, so it can be read any number of times. */
 typedef struct Samples {
@@ -15,6 +15,7 @@ typedef struct Sample {
     const char *path;     /* for messages */
     const char *stem;     /* of its file */
     const Tensor *inputs; /* in the order and the types of the model's inputs */
+    int index;
 } Sample;
 
 /* Whatever `photo` leaves open (a size of zero) is taken from the model's input, as are channels and their place. */
@@ -26,3 +27,20 @@ Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes);
 int samples_count(const Samples *samples);
 /* Give each sample an arena of its own, and destroy it when the sample is done. */
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err);
+Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample);
+
+/* Reads each sample into an arena of its own for `visit`, and reports progress. */
+typedef Status SampleVisitor(void *state, Arena *arena, const Sample *sample, Error *err);
+Status samples_visit(Arena *parent, const Samples *samples, const Reporter *reporter, const char *task,
+                     SampleVisitor *visit, void *state, Error *err);
+
+/* Runs an engine on samples that may have been read for another model with the same inputs. */
+typedef struct Runner {
+    const Model *model;
+    Context *context;
+    int *sources; /* for each of the engine's inputs, which of a sample's it is */
+} Runner;
+
+Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runner *runner, Error *err);
+/* Appends to `outputs`. */
+Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err);

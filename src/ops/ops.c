@@ -81,6 +81,12 @@ Status ops_check_counts(const Model *model, Error *err)
 
 static Status infer_graph(const Graph *graph, const Values *fixed, Error *err);
 
+DType ops_output_type(const Node *node, int output)
+{
+    const Operator *op = operator_find(node);
+    return op && op->type ? op->type(node, output) : input_type(node, 0);
+}
+
 static Status check_type(const Value *value, Error *err)
 {
     if (dtype_is_supported(value->type))
@@ -108,12 +114,11 @@ static Status infer_node(const Node *node, const Values *fixed, Error *err)
             TRY(infer_graph(body, &(Values){0}, err));
         }
     }
-    const Operator *op = operator_find(node);
     for (int i = 0; i < node->outputs.count; i++) {
         Value *output = node->outputs.items[i];
         if (!output)
             continue;
-        const DType type = op && op->type ? op->type(node, i) : input_type(node, 0);
+        const DType type = ops_output_type(node, i);
         if (output->type && output->type != type && values_contain(fixed, output))
             return fail(err, KILN_BAD_MODEL, "it gives %s, but the output \"%s\" is declared as %s", dtype_name(type),
                         output->name, dtype_name(output->type));

@@ -17,6 +17,8 @@ Status ops_check_counts(const Model *model, Error *err);
  * Any opset will do. Fails if a type is unsupported, or if an output of the model was declared with another. */
 Status ops_infer_types(Model *model, Error *err);
 
+DType ops_output_type(const Node *node, int output);
+
 /* Checks the bodies of If, Loop and Scan against their nodes, and turns each Scan into a Loop. Infer types after. */
 Status ops_prepare_control(Model *model, Error *err);
 

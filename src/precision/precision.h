@@ -2,11 +2,7 @@
 #pragma once
 
 #include "measure/check.h"
-
-typedef struct Recipe Recipe;
-
-/* `name` is a built-in recipe, or the path of a JSON file in ModelOpt's form. Fails with KILN_BAD_USAGE. */
-Status recipe_load(Arena *arena, const char *name, const Recipe **recipe, Error *err);
+#include "precision/recipe.h"
 
 /* Judges a candidate. `arena` is the candidate's own, so what is made there lasts exactly as long as it does. */
 typedef Status CandidateCheck(void *state, Arena *arena, const Model *candidate, Verdict *verdict, Error *err);
@@ -15,15 +11,14 @@ typedef struct PrecisionOptions {
     DType precision; /* KILN_F32, KILN_F16, KILN_BF16 or KILN_E4M3 */
 
     /* These four are for 8-bit precisions only. */
-    DType rest;                 /* of all that is not quantized: KILN_F32, KILN_F16 or KILN_BF16 */
-    const Recipe *recipe;       /* null for the default */
+    DType rest; /* of all that is not quantized: KILN_F32, KILN_F16 or KILN_BF16 */
+    const Recipe *recipe;
     bool store_quantized;       /* weights in 8 bits behind DQ, for engines; otherwise in floats behind Q and DQ */
     const Samples *calibration; /* for the original model */
 
-    const EngineOptions *engine; /* the device that calibrates, and the reporter; its route and shapes are ignored */
+    const EngineOptions *engine; /* the device that calibrates, and the reporter */
 
-    /* Called once if the first candidate passes. If not, layers go back to wider types until one does. Without it
-     * nothing is judged. */
+    /* Called once if the first candidate passes. If not, layers go back to wider types until one does. */
     CandidateCheck *check;
     void *check_state;
 } PrecisionOptions;

@@ -1,0 +1,31 @@
+/* What the jobs of kiln/jobs.h share. */
+#pragma once
+
+#include "api/source.h"
+#include "base/json.h"
+#include "measure/check.h"
+
+typedef struct Job {
+    Arena *arena;
+    Settings settings;
+    const char *model, *other; /* the second is an output, or a reference */
+    Source source;             /* of the model */
+    json_t *report;
+} Job;
+
+typedef Status JobWork(Job *job, Error *err);
+
+JobWork build_job, quantize_job, inspect_job;
+
+/* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
+Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
+                    Error *err);
+
+/* Warns if there is no data. */
+Status open_samples(Job *job, Samples *samples, Error *err);
+
+/* Puts the verdict in the report, and fails with KILN_CHECK_MISSED if it has not passed. */
+Status conclude(Job *job, const Verdict *verdict, Error *err);
+
+/* The narrowest float or quantized type that a model or its route computes in. */
+DType narrowest_type(const Model *model, const Route *route);

@@ -1,0 +1,46 @@
+/* The options, parsed. */
+#pragma once
+
+#include "data/photo.h"
+#include "engine/engine.h"
+#include "kiln/options.h"
+#include "measure/limits.h"
+#include "measure/timing.h"
+
+typedef struct NamedShape {
+    const char *name; /* empty for a model's only input */
+    Shape shape;
+} NamedShape;
+
+typedef VEC(NamedShape) NamedShapes;
+
+typedef enum DeviceKind { ANY_DEVICE, CPU_DEVICE, CUDA_DEVICE } DeviceKind;
+
+typedef struct kiln_options {
+    Arena *arena;
+    Reporter reporter;
+
+    DeviceKind device;
+    int ordinal, threads;
+    const char *target, *route, *debug_dir;
+    NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
+
+    const char *data, *validate, *reference;
+    PhotoOptions photo;
+    Limits limits;
+
+    DType precision, rest; /* KILN_NO_TYPE if not given */
+    bool wants_tf32;
+    const char *recipe;
+
+    TimingOptions timing;
+} Settings;
+
+/* `options`, or the defaults if that is null. */
+Settings settings_or_defaults(const kiln_options *options);
+
+/* Reads "name:1x3x224x224,other:...". */
+Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *err);
+
+/* Every public call goes through this: it guards `work`, and lets `err` be null. */
+Status public_call(Status (*work)(void *state, Error *err), void *state, Error *err);

@@ -1,0 +1,78 @@
+#include <errno.h>
+#include <string.h>
+
+#include "arguments.h"
+#include "console.h"
+#include "help.h"
+#include "print.h"
+
+static int exit_status(kiln_status status)
+{
+    switch (status) {
+    case KILN_OK:
+        return EXIT_DONE;
+    case KILN_BAD_USAGE:
+        return EXIT_WRONG_USAGE;
+    case KILN_CHECK_MISSED:
+        return EXIT_CHECK_MISSED;
+    default:
+        return EXIT_FAILED;
+    }
+}
+
+static void print_report(const Request *request, const char *text)
+{
+    json_t *report = json_loads(text, 0, NULL);
+    (request->wants_json ? print_json : request->command->print)(report);
+    json_decref(report);
+    fflush(stdout);
+}
+
+static kiln_status perform(const Request *request, kiln_error *err)
+{
+    Console console;
+    const kiln_reporter reporter = console_open(&console, request->log_level);
+    kiln_options_set_reporter(request->options, &reporter);
+    char *report = NULL;
+    const kiln_status status = request->command->call(request, &report, err);
+    console_erase_bar(&console);
+    if (report)
+        print_report(request, report);
+    kiln_report_free(report);
+    return status;
+}
+
+static int serve(int argc, char **argv, Request *request)
+{
+    kiln_error err;
+    kiln_status status = kiln_options_create(&request->options, &err);
+    if (!status)
+        status = parse_arguments(argc, argv, request, &err);
+    if (!status && request->wants_version) {
+        printf("kiln %s\n", kiln_version());
+    } else if (!status && (request->wants_help || !request->command)) {
+        print_help(request->wants_help ? stdout : stderr, request->command);
+        return request->wants_help ? EXIT_DONE : EXIT_WRONG_USAGE;
+    } else if (!status) {
+        status = perform(request, &err);
+    }
+    if (status)
+        console_log(&(Console){0}, KILN_LOG_ERROR, err.message);
+    if (status == KILN_BAD_USAGE)
+        fprintf(stderr, "See \"kiln %s%s--help\".\n", request->command ? request->command->name : "",
+                request->command ? " " : "");
+    return exit_status(status);
+}
+
+int main(int argc, char **argv)
+{
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    Request request = {.log_level = KILN_LOG_INFO};
+    const int status = serve(argc, argv, &request);
+    kiln_options_destroy(request.options);
+    if (status == EXIT_DONE && (fflush(stdout) || ferror(stdout))) {
+        fprintf(stderr, "kiln: error: cannot write to standard output: %s\n", strerror(errno));
+        return EXIT_FAILED;
+    }
+    return status;
+}

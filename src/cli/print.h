@@ -1,0 +1,11 @@
+/* Reports for people, on standard output. */
+#pragma once
+
+#include <jansson.h>
+
+void print_json(json_t *report);
+void print_lowering(json_t *report);
+void print_run(json_t *report);
+void print_bench(json_t *report);
+void print_comparison(json_t *report);
+void print_inspection(json_t *report);

@@ -1,0 +1,134 @@
+#include "measure/check.h"
+
+#include <string.h>
+
+typedef struct Expectation {
+    NamedTensors tensors;
+    const Shape **shapes;
+} Expectation;
+
+struct Judge {
+    Arena *arena;
+    Engine *engine;
+    Runner runner;
+    const char *saved;
+    const Samples *samples;
+    const Limits *limits;
+    const Model *model;
+    Expectation *remembered; /* by batch */
+    size_t remembered_bytes;
+    Table outlines; /* from the inputs' shapes to those of every value */
+};
+
+/* An engine that also gives whatever enters the choices of `like`, as far as it has tensors of those names. */
+static Status create_with_taps(Arena *arena, const Model *model, const Model *like, EngineOptions options,
+                               Engine **engine, Error *err)
+{
+    const Values entering = find_choices(arena, like).entering;
+    Names taps = {0};
+    for (int i = 0; i < entering.count; i++)
+        if (model_has_name(model, NAME_OF_VALUE, entering.items[i]->name))
+            PUSH(arena, taps, entering.items[i]->name);
+    options.taps = taps.items;
+    options.tap_count = taps.count;
+    options.warns_outside_range = false;
+    return engine_create(arena, model, &options, engine, err);
+}
+
+Status judge_create(Arena *arena, const Model *model, const EngineOptions *options, const char *saved,
+                    const Samples *samples, const Limits *limits, Judge **created, Error *err)
+{
+    Judge *judge = *created = NEW(arena, Judge);
+    *judge = (Judge){arena,
+                     .saved = saved,
+                     .samples = samples,
+                     .limits = limits,
+                     .model = model,
+                     .remembered = NEW_ARRAY(arena, Expectation, samples_count(samples))};
+    TRY(limits_match(limits, model, err));
+    TRY(create_with_taps(arena, model, model, *options, &judge->engine, err));
+    return runner_create(arena, judge->engine, samples, &judge->runner, err);
+}
+
+static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, const Shape ***shapes, Error *err)
+{
+    const Model *model = engine_model(judge->engine);
+    const size_t size = model->graph->inputs.count * sizeof(Shape);
+    Shape *inputs = arena_alloc(scratch, size, 1);
+    for (int i = 0; i < model->graph->inputs.count; i++)
+        inputs[i] = sample->inputs[judge->runner.sources[i]].shape;
+    if ((*shapes = table_get(&judge->outlines, inputs, size)))
+        return KILN_OK;
+    Outline outline;
+    TRY(engine_outline(scratch, judge->engine, inputs, &outline, err));
+    *shapes = NEW_ARRAY(judge->arena, const Shape *, model->value_count);
+    for (int id = 0; id < model->value_count; id++)
+        (*shapes)[id] = outline.shapes[id] ? arena_copy(judge->arena, outline.shapes[id], sizeof(Shape)) : NULL;
+    table_set(judge->arena, &judge->outlines, inputs, size, *shapes);
+    return KILN_OK;
+}
+
+static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expectation *expected, Error *err)
+{
+    enum { MOST_REMEMBERED_BYTES = 512 << 20 };
+    Expectation *remembered = &judge->remembered[sample->index];
+    *expected = *remembered;
+    if (expected->shapes)
+        return KILN_OK;
+    TRY(find_shapes(scratch, judge, sample, &expected->shapes, err));
+    if (judge->saved)
+        return npz_read(scratch, arena_format(scratch, "%s/%s.npz", judge->saved, sample->stem), &expected->tensors,
+                        err);
+    TRY(runner_run(scratch, &judge->runner, sample, &expected->tensors, err));
+    for (int i = 0; i < expected->tensors.count; i++)
+        judge->remembered_bytes += tensor_bytes(&expected->tensors.items[i].tensor);
+    for (int i = 0; judge->remembered_bytes <= MOST_REMEMBERED_BYTES && i < expected->tensors.count; i++) {
+        const NamedTensor *named = &expected->tensors.items[i];
+        PUSH(judge->arena, remembered->tensors,
+             (NamedTensor){named->name, tensor_convert(judge->arena, &named->tensor, named->tensor.type)});
+        remembered->shapes = expected->shapes;
+    }
+    return KILN_OK;
+}
+
+typedef struct Trial {
+    Judge *judge;
+    Comparison *comparison;
+    Runner as_shipped, with_taps;
+} Trial;
+
+static Status try_sample(void *state, Arena *arena, const Sample *sample, Error *err)
+{
+    Trial *trial = state;
+    Expectation expected;
+    NamedTensors actual = {0};
+    TRY(expect(arena, trial->judge, sample, &expected, err));
+    TRY(runner_run(arena, &trial->as_shipped, sample, &actual, err));
+    if (trial->with_taps.context)
+        TRY(runner_run(arena, &trial->with_taps, sample, &actual, err));
+    return comparison_add(trial->comparison, &actual, &expected.tensors, expected.shapes, err);
+}
+
+static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, Error *err)
+{
+    const Judge *judge = trial->judge;
+    TRY(runner_create(scratch, candidate, judge->samples, &trial->as_shipped, err));
+    if (engine_options(judge->engine)->tap_count && !judge->saved) {
+        Engine *tapped;
+        TRY(create_with_taps(scratch, engine_model(candidate), judge->model, *engine_options(candidate), &tapped, err));
+        TRY(runner_create(scratch, tapped, judge->samples, &trial->with_taps, err));
+    }
+    return samples_visit(scratch, judge->samples, &engine_options(candidate)->device.reporter, "Checking", try_sample,
+                         trial, err);
+}
+
+Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err)
+{
+    Arena *scratch = arena_create(arena);
+    Trial trial = {judge, comparison_create(scratch, judge->model)};
+    const Status status = hold_trial(scratch, &trial, candidate, err);
+    if (status == KILN_OK)
+        *verdict = comparison_verdict(arena, trial.comparison, judge->limits, judge->samples->invented);
+    arena_destroy(scratch);
+    return status;
+}

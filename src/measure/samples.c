@@ -1,0 +1,175 @@
+#include "measure/samples.h"
+
+#include <string.h>
+
+#include "data/random.h"
+#include "graph/rewrite.h"
+
+static Status fit_photos(const Model *model, const PhotoOptions *options, BatchSource *files, Error *err)
+{
+    const Values *inputs = &model->graph->inputs;
+    const DeclaredShape *declared = inputs->count == 1 ? &inputs->items[0]->declared : NULL;
+    if (!declared || (declared->has_rank && declared->shape.rank != 4))
+        return fail(err, KILN_BAD_DATA, "photos suit a model with one input of rank 4; give %s .npz files",
+                    model->path);
+    const int64_t *dims = declared->shape.dims;
+    PhotoOptions *photo = &files->photo;
+    *photo = *options;
+    photo->channels_last = dims[1] != 1 && dims[1] != 3 && (dims[3] == 1 || dims[3] == 3);
+    photo->channels = dims[photo->channels_last ? 3 : 1] == 1 ? 1 : 3;
+    const int64_t *size = dims + 2 - photo->channels_last;
+    if (size[0] > 0 && size[1] > 0 && size[0] <= INT16_MAX && size[1] <= INT16_MAX) {
+        photo->height = (int)size[0];
+        photo->width = (int)size[1];
+    }
+    if (photo->height && dims[0] > 1 && dims[0] <= files->paths.count) {
+        files->photos_per_batch = (int)dims[0];
+        files->paths.count -= files->paths.count % files->photos_per_batch;
+    }
+    return KILN_OK;
+}
+
+Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, Samples *samples,
+                    Error *err)
+{
+    *samples = (Samples){model};
+    TRY(batches_open(arena, path, &samples->files, err));
+    return samples->files.has_photos ? fit_photos(model, photo, &samples->files, err) : KILN_OK;
+}
+
+/* The fewest rows of any table that a value indexes, looking a few nodes ahead. */
+static int64_t index_limit(const UseIndex *index, const Value *value, int depth)
+{
+    int64_t limit = INT64_MAX;
+    const Uses uses = value_uses(index, value);
+    for (const Use *use = uses.items; use < uses.items + uses.count; use++) {
+        const Tensor *table = node_is(use->node, "Gather") && use->index == 1 && node_input(use->node, 0)
+                                  ? node_input(use->node, 0)->constant
+                                  : NULL;
+        if (table && table->shape.rank && !node_int(use->node, "axis", 0))
+            limit = min_i64(limit, table->shape.dims[0]);
+        else if (depth && !use->index &&
+                 node_is_any(use->node, " Cast Flatten Identity Reshape Slice Squeeze Unsqueeze ") &&
+                 node_output(use->node, 0))
+            limit = min_i64(limit, index_limit(index, node_output(use->node, 0), depth - 1));
+    }
+    return limit;
+}
+
+/* An integer that indexes nothing is usually a mask or a count, for which 1 is safe and does the full work. */
+Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes)
+{
+    const Values *ports = &model->graph->inputs;
+    const UseIndex uses = model_find_uses(arena, model);
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
+    for (int i = 0; i < ports->count; i++) {
+        const DType type = ports->items[i]->type;
+        const int64_t limit = dtype_size(type) == 1 && type != KILN_BOOL ? 256 : index_limit(&uses, ports->items[i], 4);
+        inputs[i] = random_tensor(arena, type, &shapes[i], i + 1, limit);
+        for (int64_t at = 0; !dtype_is_float(type) && limit == INT64_MAX && at < shape_count(&shapes[i]); at++)
+            tensor_set(&inputs[i], at, 1);
+    }
+    return (Samples){model, .invented = inputs};
+}
+
+int samples_count(const Samples *samples)
+{
+    return samples->invented ? 1 : batches_count(&samples->files);
+}
+
+static Status find_input(Arena *arena, const Batch *batch, const Values *ports, int index, Tensor *input, Error *err)
+{
+    const Value *port = ports->items[index];
+    const Tensor *found = named_tensor_find(&batch->tensors, port->name);
+    if (!found && ports->count == 1 && batch->tensors.count == 1 &&
+        (!*batch->tensors.items[0].name || !strcmp(batch->tensors.items[0].name, "arr_0")))
+        found = &batch->tensors.items[0].tensor;
+    if (!found) {
+        Text names = text_create(arena);
+        for (int i = 0; i < batch->tensors.count; i++)
+            text_format(&names, "%s\"%s\"", i ? ", " : "", batch->tensors.items[i].name);
+        return fail(err, KILN_BAD_DATA,
+                    "it has no array for the input \"%s\" (it has %s); give an .npz file keyed by input name",
+                    port->name, names.length > 2 ? names.chars : "no named arrays");
+    }
+    *input = *found;
+    if (port->declared.has_rank && port->declared.shape.rank == input->shape.rank + 1 &&
+        port->declared.shape.dims[0] <= 1) {
+        memmove(input->shape.dims + 1, input->shape.dims, input->shape.rank++ * sizeof(int64_t));
+        input->shape.dims[0] = 1;
+    }
+    if (!declared_shape_accepts(&port->declared, &input->shape))
+        return fail(err, KILN_BAD_DATA,
+                    "input \"%s\" has the shape %s, but the model takes %s; reshape the data, or override the model "
+                    "with --shapes",
+                    port->name, shape_text(&found->shape).chars, declared_shape_text(&port->declared).chars);
+    return add_context(err, array_adopt_type(arena, input, port->type, err), "input \"%s\"", port->name);
+}
+
+Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err)
+{
+    *sample = (Sample){"random inputs", "random", samples->invented};
+    if (samples->invented)
+        return KILN_OK;
+    Batch batch;
+    TRY(batches_read(arena, &samples->files, index, &batch, err));
+    const Values *ports = &samples->model->graph->inputs;
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
+    *sample = (Sample){batch.path, batch.stem, inputs};
+    for (int i = 0; i < ports->count; i++)
+        TRY(add_context(err, find_input(arena, &batch, ports, i, &inputs[i], err), "%s", batch.path));
+    return KILN_OK;
+}
+
+Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample)
+{
+    Shape *shapes = NEW_ARRAY(arena, Shape, samples->model->graph->inputs.count);
+    for (int i = 0; i < samples->model->graph->inputs.count; i++)
+        shapes[i] = sample->inputs[i].shape;
+    return shapes;
+}
+
+Status samples_visit(Arena *parent, const Samples *samples, const Reporter *reporter, const char *task,
+                     SampleVisitor *visit, void *state, Error *err)
+{
+    const int count = samples_count(samples);
+    for (int i = 0; i < count; i++) {
+        TRY(report_progress(reporter, task, i, count, err));
+        Arena *arena = arena_create(parent);
+        Sample sample;
+        TRY(samples_read(arena, samples, i, &sample, err));
+        sample.index = i;
+        TRY(add_context(err, visit(state, arena, &sample, err), "%s", sample.path));
+        arena_destroy(arena);
+    }
+    return report_progress(reporter, task, count, count, err);
+}
+
+Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runner *runner, Error *err)
+{
+    const Model *model = engine_model(engine);
+    const Values *own = &model->graph->inputs, *given = &samples->model->graph->inputs;
+    *runner = (Runner){model, .sources = NEW_ARRAY(arena, int, own->count)};
+    for (int i = 0; i < own->count; i++) {
+        runner->sources[i] = values_find(given, own->items[i]->name);
+        if (runner->sources[i] < 0)
+            return fail(err, KILN_BAD_MODEL, "%s has the input \"%s\", which %s lacks", model->path,
+                        own->items[i]->name, samples->model->path);
+    }
+    return context_create(arena, engine, &runner->context, err);
+}
+
+Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err)
+{
+    const Graph *graph = runner->model->graph;
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count),
+           *results = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        inputs[i] = sample->inputs[runner->sources[i]];
+        TRY(array_adopt_type(arena, &inputs[i], graph->inputs.items[i]->type, err));
+    }
+    TRY(context_run(arena, runner->context, inputs, results, err));
+    for (int i = 0; i < graph->outputs.count; i++)
+        PUSH(arena, *outputs, (NamedTensor){graph->outputs.items[i]->name, results[i]});
+    return KILN_OK;
+}

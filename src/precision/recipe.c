@@ -1,0 +1,175 @@
+#include "precision/recipe.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/json.h"
+
+typedef struct RecipeRule {
+    const char *pattern, *module_class; /* the class may be null */
+    bool enables, sets_axis, has_axis;
+    int axis;
+} RecipeRule;
+
+struct Recipe {
+    const char *name;
+    bool is_built_in, is_default;
+    VEC(RecipeRule) rules;
+};
+
+#define E4M3(axis) "{\"num_bits\": [4, 3], \"axis\": " #axis "}"
+
+static const struct {
+    const char *name, *quant_cfg;
+} BUILT_IN[] = {
+    {"default", "{\"*weight_quantizer\": " E4M3(0) ", \"*input_quantizer\": " E4M3(
+                    null) ", \"*[qkv]_bmm_quantizer\": " E4M3(null) ","
+                                                                    " \"nn.LayerNorm\": {\"*\": {\"enable\": false}}}"},
+    {"huggingface/vit/ptq/fp8",
+     "{\"*weight_quantizer\": " E4M3(null) ", \"*input_quantizer\": " E4M3(
+         null) ","
+               " \"*[qkv]_bmm_quantizer\": " E4M3(null) ", \"*softmax_quantizer\": " E4M3(null) "}"},
+};
+
+/* ---- Reading ---- */
+
+static Status read_settings(json_t *settings, RecipeRule *rule, Error *err)
+{
+    const char *key;
+    json_t *value;
+    if (!json_is_object(settings))
+        return fail(err, KILN_BAD_USAGE, "it must be an object, such as {\"enable\": false}");
+    json_object_foreach(settings, key, value)
+    {
+        int exponent = 0, mantissa = 0;
+        if (!strcmp(key, "enable") && json_is_boolean(value)) {
+            rule->enables = json_is_true(value);
+        } else if (!strcmp(key, "num_bits")) {
+            rule->sets_axis = true;
+            const bool is_e4m3 = json_is_string(value) ? !strcmp(json_string_value(value), "e4m3")
+                                                       : !json_unpack(value, "[ii!]", &exponent, &mantissa) &&
+                                                             exponent == 4 && mantissa == 3;
+            if (!is_e4m3 && !json_is_false(json_object_get(settings, "enable")))
+                return fail(err, KILN_BAD_USAGE, "num_bits must be [4, 3], which is E4M3");
+        } else if (!strcmp(key, "axis")) {
+            rule->sets_axis = true;
+            rule->has_axis = !json_is_null(value);
+            if (rule->has_axis && json_unpack(value, json_is_array(value) ? "[i!]" : "i", &rule->axis))
+                return fail(err, KILN_BAD_USAGE, "axis must be null or one integer");
+        } else if (!strcmp(key, "cfg")) {
+            TRY(read_settings(value, rule, err));
+        } else if (strcmp(key, "quantizer_name") != 0 && strcmp(key, "parent_class") != 0) {
+            return fail(err, KILN_BAD_USAGE,
+                        "\"%s\" is not understood; a rule has enable (true or false), num_bits and axis", key);
+        }
+    }
+    return KILN_OK;
+}
+
+static Status add_rule(Arena *arena, Recipe *recipe, const char *module_class, const char *pattern, json_t *settings,
+                       Error *err)
+{
+    RecipeRule rule = {pattern, module_class, .enables = true};
+    TRY(add_context(err, read_settings(settings, &rule, err), "the rule \"%s\"", pattern));
+    PUSH(arena, recipe->rules, rule);
+    return KILN_OK;
+}
+
+/* An object from wildcards to rules, where "default" comes first wherever it stands and a class holds more of them. */
+static Status read_rules(Arena *arena, Recipe *recipe, const char *module_class, json_t *rules, Error *err)
+{
+    const char *key;
+    json_t *value;
+    if (json_object_get(rules, "default"))
+        TRY(add_rule(arena, recipe, module_class, "*", json_object_get(rules, "default"), err));
+    json_object_foreach(rules, key, value)
+    {
+        if (!strncmp(key, "nn.", 3) && !module_class && json_is_object(json_object_iter_value(json_object_iter(value))))
+            TRY(read_rules(arena, recipe, key, value, err));
+        else if (strcmp(key, "default") != 0)
+            TRY(add_rule(arena, recipe, module_class, key, value, err));
+    }
+    return KILN_OK;
+}
+
+static Status read_config(Arena *arena, Recipe *recipe, json_t *config, Error *err)
+{
+    json_t *algorithm = json_object_get(config, "algorithm"), *rules = json_object_get(config, "quant_cfg");
+    if (json_is_object(algorithm))
+        algorithm = json_object_get(algorithm, "method");
+    if (algorithm && !json_is_null(algorithm) &&
+        (!json_is_string(algorithm) || strcmp(json_string_value(algorithm), "max") != 0))
+        return fail(err, KILN_BAD_USAGE, "its algorithm must be \"max\"");
+    if (json_is_object(rules))
+        return read_rules(arena, recipe, NULL, rules, err);
+    if (!json_is_array(rules))
+        return fail(err, KILN_BAD_USAGE, "it needs \"quant_cfg\", with a rule for each wildcard");
+    for (size_t i = 0; i < json_array_size(rules); i++) {
+        json_t *entry = json_array_get(rules, i);
+        const char *pattern = json_string_value(json_object_get(entry, "quantizer_name"));
+        TRY(pattern ? add_rule(arena, recipe, json_string_value(json_object_get(entry, "parent_class")), pattern, entry,
+                               err)
+                    : read_rules(arena, recipe, NULL, entry, err));
+    }
+    return KILN_OK;
+}
+
+Status recipe_load(Arena *arena, const char *name, const Recipe **loaded, Error *err)
+{
+    Recipe *recipe = NEW(arena, Recipe);
+    *recipe = (Recipe){name ? name : BUILT_IN[0].name};
+    *loaded = recipe;
+    for (int i = 0; i < COUNT_OF(BUILT_IN); i++) {
+        recipe->is_built_in = !strcmp(recipe->name, BUILT_IN[i].name);
+        recipe->is_default = i == 0;
+        if (recipe->is_built_in)
+            return read_rules(arena, recipe, NULL, json_owned(arena, json_loads(BUILT_IN[i].quant_cfg, 0, NULL)), err);
+    }
+    Bytes text;
+    if (file_map(arena, recipe->name, &text, err) != KILN_OK)
+        return add_context(err, KILN_BAD_USAGE, "the recipe is neither \"%s\" nor \"%s\" nor a file", BUILT_IN[0].name,
+                           BUILT_IN[1].name);
+    json_error_t problem;
+    json_t *config = json_owned(arena, json_loadb((const char *)text.data, text.size, 0, &problem));
+    if (!config)
+        return fail(err, KILN_BAD_DATA, "the recipe %s is not JSON: line %d: %s", name, problem.line, problem.text);
+    return add_context(err, read_config(arena, recipe, config, err), "the recipe %s", name);
+}
+
+/* ---- Applying ---- */
+
+/* A weight's axes are PyTorch's, where 0 is the output channels. */
+static Status set_axis(Site *site, const RecipeRule *rule, Error *err)
+{
+    site->has_axis = rule->has_axis;
+    site->axis = rule->axis;
+    if (!rule->has_axis || site->channel_axis < 0)
+        return KILN_OK;
+    const int rank = (int)site_value(site, site->node)->constant->shape.rank;
+    if (rule->axis < -rank || rule->axis >= rank)
+        return fail(err, KILN_BAD_USAGE, "the rule \"%s\" has axis %d, but %s has rank %d", rule->pattern, rule->axis,
+                    site->name, rank);
+    site->axis = (rule->axis + rank + site->channel_axis) % rank;
+    return KILN_OK;
+}
+
+Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err)
+{
+    for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
+        bool has_matched = false;
+        for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+            if (fnmatch(rule->pattern, site->name, 0) ||
+                (rule->module_class && strcmp(rule->module_class, site->module_class) != 0))
+                continue;
+            has_matched = true;
+            site->is_enabled = rule->enables && (site->is_worthwhile || !recipe->is_default);
+            if (rule->sets_axis)
+                TRY(set_axis(site, rule, err));
+        }
+        if (!has_matched && !recipe->is_built_in)
+            report(reporter, KILN_LOG_WARNING, "the rule \"%s\"%s%s of %s matches nothing", rule->pattern,
+                   rule->module_class ? " for " : "", rule->module_class ? rule->module_class : "", recipe->name);
+    }
+    return KILN_OK;
+}
