@@ -410,6 +410,8 @@ static Status read_model(TensorStore store, const char *name, Model **model, Err
     TRY(read_opset(reader.message, &reader.model->opset, err));
     TRY(read_graph(&reader, NULL, reader.message->graph, reader.model->graph));
     TRY(model_verify(reader.model, err));
+    if (reader.model->opset == 8) /* whose Scan could not even be typed like the others */
+        TRY(onnx_upgrade(reader.model, 9, err));
     return adopt_vendor_operators(reader.model, err);
 }
 

@@ -95,9 +95,34 @@ static Status batch_norm_14(const Site *site)
     return KILN_OK;
 }
 
+/* Everything had a batch axis first, so the node becomes a Scan over that axis of a Scan of the new kind. */
 static Status scan_9(const Site *site)
 {
-    return fail(site->err, KILN_UNSUPPORTED, "the batched Scan of opset 8 is not supported; export at 9 or later");
+    Model *model = site->model;
+    Node *outer = site->node;
+    if (node_input(outer, 0) || !outer->inputs.count)
+        return fail(site->err, KILN_UNSUPPORTED, "sequence_lens is not supported; export at opset 9 or later");
+    Graph *body = NEW(model->arena, Graph);
+    body->name = "one_of_the_batch";
+    Node *inner = graph_add_node(model, body, NULL, "Scan", outer->name);
+    for (int i = 0; i < outer->attributes.count; i++) {
+        Attribute attribute = outer->attributes.items[i];
+        attribute.name = strcmp(attribute.name, "directions") != 0 ? attribute.name : "scan_input_directions";
+        node_set_attribute(model, inner, attribute);
+    }
+    outer->attributes.count = 0;
+    outer->inputs = (Values){outer->inputs.items + 1, outer->inputs.count - 1, outer->inputs.count - 1};
+    for (int i = 0; i < outer->inputs.count; i++) {
+        node_add_input(model, inner, model_add_value(model, name_for(site, "in"), KILN_NO_TYPE));
+        PUSH(model->arena, body->inputs, inner->inputs.items[i]);
+    }
+    for (int i = 0; i < outer->outputs.count; i++) {
+        node_add_output(model, inner, model_add_value(model, name_for(site, "out"), KILN_NO_TYPE));
+        PUSH(model->arena, body->outputs, inner->outputs.items[i]);
+    }
+    node_set_attribute(model, outer, (Attribute){"body", ATTRIBUTE_GRAPH, 1, .graph = body});
+    node_set_int(model, outer, "num_scan_inputs", outer->inputs.count);
+    return KILN_OK;
 }
 
 static Status upsample_9(const Site *site)

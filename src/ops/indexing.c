@@ -73,9 +73,22 @@ static void lower_gather_nd(Op *op)
     op_output(op, 0, prim_gather(op->p, op->in[0], slices.offsets, &slices.shape, &slices.access));
 }
 
+/* The element that was there counts too. Integers round down. */
+static Prim *scatter_mean(Program *p, Prim *x, Prim *offsets, Prim *updates)
+{
+    const DType type = scalar_type(x->type);
+    Prim *sums = prim_scatter(p, SCALAR_ADD, prim_cast(p, x, type), offsets, prim_cast(p, updates, type));
+    Prim *counts =
+        prim_scatter(p, SCALAR_ADD, prim_fill(p, type, &x->shape, 1), offsets, prim_fill(p, type, &offsets->shape, 1));
+    Prim *mean = divide(p, sums, counts);
+    if (!dtype_is_float(type))
+        mean = subtract(p, mean, prim_cast(p, prim_binary(p, SCALAR_LESS, sums, multiply(p, mean, counts)), type));
+    return prim_cast(p, mean, x->type);
+}
+
 static void scatter(Op *op, Slices slices, Prim *updates)
 {
-    static const char *const reductions[] = {"none", "add", "mul", "max", "min", NULL};
+    static const char *const reductions[] = {"none", "add", "mul", "max", "min", "mean", NULL};
     static const ScalarOp combinations[] = {SCALAR_CAST, SCALAR_ADD, SCALAR_MUL, SCALAR_MAX, SCALAR_MIN};
     Program *p = op->p;
     expect_shape(updates, "updates", slices.shape);
@@ -84,9 +97,11 @@ static void scatter(Op *op, Slices slices, Prim *updates)
         if (slices.access.strides[axis])
             slices.offsets = add(p, slices.offsets, with_integer(p, SCALAR_MUL, index, slices.access.strides[axis]));
     }
+    Prim *offsets = prim_broadcast(p, slices.offsets, &slices.shape);
+    const int reduction = op_choice(op, "reduction", reductions);
     op_output(op, 0,
-              prim_scatter(p, combinations[op_choice(op, "reduction", reductions)], op->in[0],
-                           prim_broadcast(p, slices.offsets, &slices.shape), updates));
+              reduction < COUNT_OF(combinations) ? prim_scatter(p, combinations[reduction], op->in[0], offsets, updates)
+                                                 : scatter_mean(p, op->in[0], offsets, updates));
 }
 
 static void lower_scatter_nd(Op *op)

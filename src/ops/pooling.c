@@ -34,7 +34,13 @@ static Prim *tap_counts(const Op *op, const Window *window, DType type)
     Program *p = op->p;
     Window counted = *window;
     for (int i = 0; node_int(op->node, "count_include_pad", 0) && i < window->in.rank; i++) {
-        counted.in.dims[i] += window->steps.pads_before[i] + window->steps.pads_after[i];
+        const int64_t padded = window->in.dims[i] + window->steps.pads_before[i] + window->steps.pads_after[i];
+        if (window->steps.dilations[i] > 1 &&
+            (window->out.dims[i] - 1) * window->steps.strides[i] + window_span(window, i) > padded)
+            raise_error(KILN_UNSUPPORTED,
+                        "with ceil_mode a dilated window hangs over the padding, and ONNX's tests and ONNX Runtime "
+                        "disagree on whether that counts; write the pads out, or set count_include_pad=0");
+        counted.in.dims[i] = padded;
         counted.steps.pads_before[i] = 0;
     }
     const Shape shape = shape_around(1, counted.in, 1);
@@ -122,7 +128,9 @@ static void lower_max_unpool(Op *op)
 }
 
 static const Operator operators[] = {
-    {"AveragePool", 1, 1, 1, lower_pool, .variant = AVERAGE_POOL},
+    {"AveragePool", 1, 1, 1, lower_pool, .variant = AVERAGE_POOL,
+     .note = "As in PyTorch, what ceil_mode adds is never counted. With dilations and count_include_pad too, it is "
+             "refused."},
     {"GlobalAveragePool", 1, 1, 1, lower_global_pool, .variant = AVERAGE_POOL},
     {"GlobalLpPool", 1, 1, 1, lower_global_pool, .variant = LP_POOL},
     {"GlobalMaxPool", 1, 1, 1, lower_global_pool, .variant = MAX_POOL},

@@ -47,7 +47,7 @@ static void lower_mel_weight_matrix(Op *op)
         for (int64_t bin = 0; bin < shape.dims[0]; bin++) {
             const double at = (double)bin, far = edges[at < edges[1] ? 0 : 2];
             tensor_set(&weights, bin * bands + band,
-                       at == edges[1] ? 1 : fmax(0, (at - far) / (edges[1] - far)) * (far != edges[1]));
+                       far == edges[1] ? at == far : fmax(0, (at - far) / (edges[1] - far)));
         }
     }
     op_output(op, 0, prim_constant(op->p, &weights));

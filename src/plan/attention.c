@@ -42,21 +42,11 @@ static Prim *without_factor(Program *p, const Prim *prim, double *factor)
     return prim->in[0];
 }
 
-/* Whether `prim` is `x op reduce(x)`, with the reduction along the last axis. */
-static bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction)
-{
-    if (!is_map(prim, op) || prim->in[1]->kind != PRIM_VIEW)
-        return false;
-    const Prim *row = prim->in[1]->in[0];
-    const Access once = access_dense(&row->shape);
-    return row->kind == PRIM_REDUCE && row->in[0] == prim->in[0] && row->attr.reduce.op == reduction &&
-           row->attr.reduce.axes == 1U << (prim->shape.rank - 1) && access_equal(&prim->in[1]->attr.view, &once);
-}
-
 static bool is_softmax(const Prim *prim)
 {
-    return is_against_row(prim, SCALAR_DIV, SCALAR_ADD) && is_map(prim->in[0], SCALAR_EXP) &&
-           is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX);
+    const uint32_t last = 1U << prim->shape.rank >> 1;
+    return is_against_row(prim, SCALAR_DIV, SCALAR_ADD, last) && is_map(prim->in[0], SCALAR_EXP) &&
+           is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX, last);
 }
 
 static bool is_nan_guard(Program *p, const Prim *prim)

@@ -38,6 +38,16 @@ bool is_loose_cast(const Prim *prim)
            is_computed_in_fp32(prim->in[0]->type);
 }
 
+bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction, uint32_t axes)
+{
+    if (!is_map(prim, op) || prim->in[1]->kind != PRIM_VIEW)
+        return false;
+    const Prim *row = prim->in[1]->in[0];
+    const Access once = access_dense(&row->shape);
+    return row->kind == PRIM_REDUCE && row->in[0] == prim->in[0] && row->attr.reduce.op == reduction &&
+           row->attr.reduce.axes == axes && access_equal(&prim->in[1]->attr.view, &once);
+}
+
 bool is_number(Program *p, Prim *prim, double *number)
 {
     Scalar value;

@@ -41,6 +41,8 @@ bool is_reshape(const Prim *prim);
 bool is_exact_cast(const Prim *prim);
 /* A cast between floats of 16 bits or more that need not round. */
 bool is_loose_cast(const Prim *prim);
+/* Whether `prim` is `x op reduction(x)`, over these axes. */
+bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction, uint32_t axes);
 /* For floats: whether it is one number throughout. */
 bool is_number(Program *p, Prim *prim, double *number);
 /* The values of a tensor that varies along one axis at most, as a vector. Null if it may vary along another. */

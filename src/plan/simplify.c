@@ -1,4 +1,4 @@
-/* Drops arithmetic and casts that change nothing. */
+/* Drops arithmetic and casts that change nothing, and respells a few things that are quicker or closer another way. */
 #include "plan/rewriter.h"
 
 static bool equals(Program *p, Prim *prim, double number)
@@ -36,6 +36,21 @@ static Prim *one_cast(Program *p, Prim *prim)
                                                                                   : prim_rebuild(p, prim, inner->in);
 }
 
+/* In a log-softmax the largest term is exactly 1, beside which small terms would vanish. So it is left out of the sum.
+ */
+static Prim *log_of_exponentials(Program *p, Prim *prim)
+{
+    const Prim *sum = prim->in[0];
+    if (sum->kind != PRIM_REDUCE || sum->attr.reduce.op != SCALAR_ADD || !is_map(sum->in[0], SCALAR_EXP) ||
+        !is_against_row(sum->in[0]->in[0], SCALAR_SUB, SCALAR_MAX, sum->attr.reduce.axes))
+        return prim;
+    Prim *terms = sum->in[0], *is_largest = prim_with_number(p, SCALAR_EQUAL, terms->in[0], 0);
+    Prim *others = prim_reduce(p, SCALAR_ADD, prim_select(p, is_largest, prim_number(p, prim->type, 0), terms),
+                               sum->attr.reduce.axes);
+    Prim *ties = prim_reduce(p, SCALAR_ADD, prim_cast(p, is_largest, prim->type), sum->attr.reduce.axes);
+    return prim_unary(p, SCALAR_LOG1P, prim_binary(p, SCALAR_ADD, others, prim_with_number(p, SCALAR_SUB, ties, 1)));
+}
+
 Prim *simplify(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
@@ -51,6 +66,8 @@ Prim *simplify(Rewriter *r, Prim *prim)
         return without_neutral_operand(p, prim, 1, prim->attr.op == SCALAR_MUL);
     case SCALAR_POW:
         return small_power(p, prim);
+    case SCALAR_LOG:
+        return log_of_exponentials(p, prim);
     case SCALAR_SELECT:
         if (equals(p, prim->in[0], true))
             return prim->in[1];

@@ -26,7 +26,8 @@ typedef enum PrimKind {
      * attr.view(i) + offsets[i], or zero if data has no such element. */
     PRIM_GATHER,
     /* (data, offsets, updates): a copy of data whose element number offsets[i] is combined with updates[i] by
-     * `attr.op`: ADD, MUL, MIN, MAX, or CAST to replace it, the last update winning. Offsets outside data are skipped.
+     * `attr.op`: ADD, MUL, MIN, MAX, or CAST to replace it; of several replacements any may win. Offsets outside data
+     * are skipped.
      */
     PRIM_SCATTER,
     /* (pieces...) joined along `attr.axis`. */
