@@ -109,9 +109,18 @@ static void prepare_task(const Preparation *with, const Kernel *kernel, Task *ta
         round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
 }
 
-static bool is_packed(const void *tasks, int kernel, int operand)
+static const bool *buffers_read_unpacked(Arena *arena, const Executable *executable)
 {
-    return operand == 1 && ((const Task *)tasks)[kernel].packs_weights;
+    const Plan *plan = executable->plan;
+    bool *is_read = NEW_ARRAY(arena, bool, plan->buffers.count);
+    for (const Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++) {
+        const Kernel *kernel = task->kernel;
+        for (int i = 0; i < kernel->operand_count; i++)
+            is_read[kernel->operands[i].buffer] |= i != 1 || !task->packs_weights;
+        for (int i = 0; i < kernel->steps.count; i++)
+            is_read[kernel->steps.items[i].buffer] |= step_touches_memory(&kernel->steps.items[i]);
+    }
+    return is_read;
 }
 
 static void restore_threads(void *count)
@@ -143,7 +152,7 @@ static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable
         executable->thread_bytes =
             round_up(max_i64((int64_t)executable->thread_bytes, (int64_t)task->thread_bytes), BUFFER_ALIGNMENT);
     }
-    const bool *is_read = buffers_read_directly(arena, plan, is_packed, executable->tasks);
+    const bool *is_read = buffers_read_unpacked(arena, executable);
     for (int i = 0; i < plan->buffers.count; i++) {
         const Prim *constant = plan->buffers.items[i].constant;
         if (!constant || !is_read[i])
@@ -240,7 +249,6 @@ static Status take_marks(Queue *queue, double *milliseconds, Error *err)
 
 const Backend cpu_backend = {
     .name = "cpu",
-    .uses_host_memory = true,
     .open = open_device,
     .describe = describe,
     .target = target,

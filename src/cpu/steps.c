@@ -35,25 +35,6 @@ typedef struct Worker {
 
 /* ---- Preparing ---- */
 
-static const bool *find_needs(Arena *arena, const Steps *steps, int last)
-{
-    bool *needs = NEW_ARRAY(arena, bool, steps->count);
-    needs[steps->items[last].in[0]] = true;
-    for (int i = last - 1; i >= 0; i--)
-        for (int j = 0; needs[i] && !steps->items[i].per_row && j < steps->items[i].in_count; j++)
-            needs[steps->items[i].in[j]] = true;
-    return needs;
-}
-
-/* Whether neighbouring rows lie closer together than the elements of one. */
-static bool reduces_across(const Steps *steps)
-{
-    for (int i = 0; i < steps->count; i++)
-        if (steps->items[i].kind == STEP_LOAD && !steps->items[i].per_row)
-            return steps->accesses[i].strides[steps->kept_rank - 1] == 1 && steps->space.dims[steps->kept_rank - 1] > 1;
-    return false;
-}
-
 const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
 {
     Steps *steps = NEW(arena, Steps);
@@ -65,7 +46,7 @@ const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
         const Step *step = &steps->items[i];
         *(all[i] = &steps->accesses[i]) = step->kind == STEP_RESULT ? access_dense(&kernel->space) : step->access;
         if (step->kind == STEP_REDUCE || step->kind == STEP_STORE)
-            steps->needs[i] = find_needs(arena, steps, i);
+            steps->needs[i] = steps_leading_to(arena, kernel, i);
     }
     if (kernel->operand_count)
         access_coalesce(&steps->space, all, steps->count);
@@ -78,7 +59,7 @@ const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
     steps->kept_rank = last + 1 - kernel->reduced_rank;
     steps->row_axis = kernel->reduced_rank ? steps->kept_rank - 1 : last - 1;
     steps->column_axis = last;
-    if (kernel->reduced_rank && reduces_across(steps)) {
+    if (kernel->reduced_rank && kernel_reduces_across(kernel)) {
         steps->column_axis = steps->row_axis;
         steps->row_axis = last;
     }

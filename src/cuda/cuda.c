@@ -1,6 +1,187 @@
 #include "cuda/cuda.h"
-const Backend cuda_backend;
+
+#include <string.h>
+
+#include "cuda/device.h"
+
+/* ---- Devices ---- */
+
 bool cuda_is_present(void)
 {
-    return false;
+    int count = 0;
+    return driver_load(&(Driver){0}, &count, &(Error){0}) == KILN_OK && count > 0;
 }
+
+/* The primary context is shared with whatever else the process runs, and is kept: making one takes a third of a second.
+ */
+static Status open_gpu(Device *device, const char **target, Error *err)
+{
+    Driver *driver = &device->driver;
+    int count = 0, major = 0, minor = 0;
+    char name[256] = "";
+    TRY(driver_load(driver, &count, err));
+    if (device->options.ordinal >= count)
+        return fail(err, KILN_DEVICE_FAILED, "there is no cuda:%d; this machine has %d GPU(s)", device->options.ordinal,
+                    count);
+    TRY(driver_check(driver, driver->device_get(&driver->ordinal, device->options.ordinal), "find the GPU", err));
+    driver->device_name(name, sizeof name, driver->ordinal);
+    driver->device_attribute(&major, CUDA_MAJOR, driver->ordinal);
+    driver->device_attribute(&minor, CUDA_MINOR, driver->ordinal);
+    driver->device_attribute(&device->gpu.multiprocessors, CUDA_MULTIPROCESSORS, driver->ordinal);
+    if (major < 8)
+        return fail(err, KILN_UNSUPPORTED, "the %s is older than Ampere; use --device cpu", name);
+    *target = arena_format(device->arena, "sm_%d%d%s", major, minor, major == 9 ? "a" : "");
+    device->description = arena_format(device->arena, "cuda:%d (%s)", device->options.ordinal, name);
+    return driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err);
+}
+
+static Status open_device(Arena *arena, const DeviceOptions *options, Device **opened, Error *err)
+{
+    enum { H100_MULTIPROCESSORS = 132 };
+    Device *device = *opened = NEW(arena, Device);
+    const char *target = options->target ? arena_string(arena, options->target) : NULL;
+    *device =
+        (Device){arena, *options, target,
+                 .gpu = {.multiprocessors = H100_MULTIPROCESSORS, .route = &device->options.route}, .sharing = {arena}};
+    if (!target)
+        TRY(open_gpu(device, &target, err));
+    device->gpu.is_hopper = !strcmp(target, "sm_90a");
+    device->compiler = compiler_create(arena, target, options->debug_dir, &device->options.reporter);
+    return KILN_OK;
+}
+
+static const char *describe(const Device *device)
+{
+    return device->description;
+}
+
+static const char *target(const Device *device)
+{
+    return device->compiler.target;
+}
+
+static Status compile(Device *device, Error *err)
+{
+    device->compiler.has_kept = true;
+    return compiler_run(&device->compiler, err);
+}
+
+static Bytes export_cache(Arena *arena, const Device *device)
+{
+    return compiler_export(arena, &device->compiler);
+}
+
+static void import_cache(Device *device, Bytes cache)
+{
+    compiler_import(&device->compiler, cache);
+}
+
+static Status allocate(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
+{
+    return driver_allocate(arena, &device->driver, bytes, address, err);
+}
+
+static Status allocate_staging(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
+{
+    const Driver *driver = &device->driver;
+    driver->context_set(driver->context);
+    TRY(driver_check(driver, driver->allocate_host(address, bytes), "pin host memory", err));
+    driver_own(arena, driver, driver->free_host, *address);
+    return KILN_OK;
+}
+
+/* ---- Queues ---- */
+
+static Status create_queue(Arena *arena, Device *device, Queue **created, Error *err)
+{
+    const Driver *driver = &device->driver;
+    Queue *queue = *created = NEW(arena, Queue);
+    *queue = (Queue){arena_create(arena), driver};
+    if (!driver->context)
+        return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
+    driver->context_set(driver->context);
+    TRY(driver_check(driver, driver->stream_create(&queue->stream, CUDA_NON_BLOCKING), "create a stream", err));
+    driver_own(queue->arena, driver, driver->stream_destroy, queue->stream);
+    return KILN_OK;
+}
+
+/* Each call may come from another thread. */
+static const Driver *enter(const Queue *queue)
+{
+    queue->driver->context_set(queue->driver->context);
+    return queue->driver;
+}
+
+static Status upload(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
+{
+    return driver_check(queue->driver, enter(queue)->upload(to, from, bytes, queue->stream), "copy to the GPU", err);
+}
+
+static Status download(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
+{
+    return driver_check(queue->driver, enter(queue)->download(to, from, bytes, queue->stream), "copy from the GPU",
+                        err);
+}
+
+static Status finish(Queue *queue, Error *err)
+{
+    return driver_check(queue->driver, enter(queue)->stream_wait(queue->stream), "finish its work", err);
+}
+
+static Status mark(Queue *queue, Error *err)
+{
+    const Driver *driver = enter(queue);
+    if (queue->marks == queue->events.count) {
+        Handle event;
+        TRY(driver_check(driver, driver->event_create(&event, 0), "create an event", err));
+        driver_own(queue->arena, driver, driver->event_destroy, event);
+        PUSH(queue->arena, queue->events, event);
+    }
+    return driver_check(driver, driver->event_record(queue->events.items[queue->marks++], queue->stream),
+                        "record an event", err);
+}
+
+static Status take_marks(Queue *queue, double *milliseconds, Error *err)
+{
+    const int count = queue->marks;
+    queue->marks = 0;
+    TRY(finish(queue, err));
+    for (int i = 0; i < count; i++) {
+        float interval = 0;
+        if (i)
+            TRY(driver_check(
+                queue->driver,
+                queue->driver->event_interval(&interval, queue->events.items[i - 1], queue->events.items[i]),
+                "read an event", err));
+        milliseconds[i] = i ? milliseconds[i - 1] + interval : 0;
+    }
+    return KILN_OK;
+}
+
+static WantsCopy *copies_wanted(const Device *device)
+{
+    return device->gpu.is_hopper ? hopper_wants_copy : NULL;
+}
+
+const Backend cuda_backend = {
+    .name = "cuda",
+    .open = open_device,
+    .describe = describe,
+    .target = target,
+    .copies_wanted = copies_wanted,
+    .survey = cuda_survey,
+    .compile = compile,
+    .export_cache = export_cache,
+    .import_cache = import_cache,
+    .prepare = cuda_prepare,
+    .allocate = allocate,
+    .allocate_staging = allocate_staging,
+    .create_queue = create_queue,
+    .upload = upload,
+    .download = download,
+    .run = cuda_run,
+    .finish = finish,
+    .mark = mark,
+    .take_marks = take_marks,
+    .profile = cuda_profile,
+};

@@ -97,12 +97,12 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
 {
     TRY(lower_segment(arena, engine->schedule, start, segment, err));
     const EngineOptions *options = &engine->options;
+    WantsCopy *wants_copy = options->backend->copies_wanted ? options->backend->copies_wanted(engine->device) : NULL;
     *plan = NULL;
     if (!segment->program->outputs.count)
         return KILN_OK;
     return plan_create(arena, segment->program,
-                       &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
-                       plan, err);
+                       &(PlanOptions){options->device.route, wants_copy, options->device.debug_dir}, plan, err);
 }
 
 /* ---- Outlines ---- */

@@ -41,19 +41,18 @@ typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
 typedef struct Backend {
     const char *name; /* "cpu" or "cuda" */
-    /* If so, any aligned host address serves as a device address. */
-    bool uses_host_memory;
-    WantsCopy *wants_copy; /* may be null */
 
     Status (*open)(Arena *arena, const DeviceOptions *options, Device **device, Error *err);
     /* For people, such as "cuda:0 (NVIDIA H100 80GB HBM3)". */
     const char *(*describe)(const Device *device);
     /* What its kernels are compiled for: "cpu", "sm_90a" and so on. */
     const char *(*target)(const Device *device);
+    /* May be null, or give null. */
+    WantsCopy *(*copies_wanted)(const Device *device);
 
-    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later. Sizes
-     * that differ between the surveyed plans become kernel arguments, so that `compile` serves the shapes between
-     * them too. The cache holds all of that; one from another release or GPU is ignored. */
+    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
+     * `compile` makes the kernels of all of those, which then serve the shapes between them too. The cache holds those
+     * kernels; one from another release or GPU is ignored. */
     Status (*survey)(Device *device, const Plan *plan, Error *err);
     Status (*compile)(Device *device, Error *err);
     Bytes (*export_cache)(Arena *arena, const Device *device);

@@ -14,6 +14,25 @@ const Step *kernel_store(const Kernel *kernel)
     return &kernel->steps.items[kernel->steps.count - 1];
 }
 
+const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal)
+{
+    const Step *steps = kernel->steps.items;
+    bool *needs = NEW_ARRAY(arena, bool, kernel->steps.count);
+    needs[steps[goal].in[0]] = true;
+    for (int i = goal - 1; i >= 0; i--)
+        for (int j = 0; needs[i] && !steps[i].per_row && j < steps[i].in_count; j++)
+            needs[steps[i].in[j]] = true;
+    return needs;
+}
+
+bool kernel_reduces_across(const Kernel *kernel)
+{
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == STEP_LOAD && !step->per_row)
+            return step->access.strides[kernel->space.rank - kernel->reduced_rank - 1] == 1;
+    return false;
+}
+
 int kernel_target(const Kernel *kernel)
 {
     return kernel->steps.count ? kernel_store(kernel)->buffer : kernel->result.buffer;

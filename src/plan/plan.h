@@ -129,6 +129,10 @@ double kernel_bytes(const Kernel *kernel);
 const Step *kernel_store(const Kernel *kernel);
 int kernel_target(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
+/* By step: whether a reduction or the store needs it, not counting what only a per-row step needs. */
+const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal);
+/* Whether neighbouring rows lie closer together than the elements of one. */
+bool kernel_reduces_across(const Kernel *kernel);
 /* An extent, counting from 0 for the last. */
 int64_t from_last(const Shape *shape, int back);
 

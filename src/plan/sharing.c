@@ -32,17 +32,3 @@ bool operand_is_constant(const Plan *plan, const Operand *operand)
 {
     return plan->buffers.items[operand->buffer].kind == BUFFER_CONSTANT;
 }
-
-bool *buffers_read_directly(Arena *arena, const Plan *plan,
-                            bool (*is_packed)(const void *state, int kernel, int operand), const void *state)
-{
-    bool *is_read = NEW_ARRAY(arena, bool, plan->buffers.count);
-    for (int k = 0; k < plan->kernels.count; k++) {
-        const Kernel *kernel = &plan->kernels.items[k];
-        for (int i = 0; i < kernel->operand_count; i++)
-            is_read[kernel->operands[i].buffer] |= !is_packed(state, k, i);
-        for (int i = 0; i < kernel->steps.count; i++)
-            is_read[kernel->steps.items[i].buffer] |= step_touches_memory(&kernel->steps.items[i]);
-    }
-    return is_read;
-}

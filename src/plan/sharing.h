@@ -20,6 +20,3 @@ Shared *share(Arena *holder, Sharing *sharing, uint64_t key);
 /* Stands for the elements of a constant operand. */
 uint64_t operand_key(const Plan *plan, const Operand *operand);
 bool operand_is_constant(const Plan *plan, const Operand *operand);
-/* Whether any kernel reads a buffer as it is, rather than as an operand that `is_packed`. */
-bool *buffers_read_directly(Arena *arena, const Plan *plan,
-                            bool (*is_packed)(const void *state, int kernel, int operand), const void *state);

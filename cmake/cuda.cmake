@@ -1,0 +1,10 @@
+# The GPU's kernels are compiled at run time, so their text goes into the library: one EMBED line for each file.
+file(GLOB KERNEL_FILES CONFIGURE_DEPENDS src/cuda/kernels/*)
+set(lines "")
+foreach(path ${KERNEL_FILES})
+  get_filename_component(name ${path} NAME)
+  string(MAKE_C_IDENTIFIER ${name} symbol)
+  string(APPEND lines "EMBED(${symbol}, \"${name}\", \"${path}\")\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_files.h CONTENT "${lines}")
+set_source_files_properties(src/cuda/compiler.c PROPERTIES OBJECT_DEPENDS "${KERNEL_FILES}")

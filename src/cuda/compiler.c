@@ -1,0 +1,255 @@
+#include "cuda/compiler.h"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/tensor.h"
+
+/* ---- The templates ---- */
+
+#define EMBED(symbol, name, path)                                                                    \
+    __asm__(".pushsection .rodata\nkernel_" #symbol ": .incbin \"" path "\"\n.byte 0\n.popsection"); \
+    extern const char kernel_##symbol[] __attribute__((visibility("hidden")));
+#include "kernel_files.h"
+#undef EMBED
+
+#define EMBED(symbol, name, path) name,
+static const char *const TEMPLATE_NAMES[] = {
+#include "kernel_files.h"
+};
+#undef EMBED
+
+#define EMBED(symbol, name, path) kernel_##symbol,
+static const char *const TEMPLATES[] = {
+#include "kernel_files.h"
+};
+
+Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir, const Reporter *reporter)
+{
+    Compiler compiler = {arena, target, debug_dir, reporter, hash_bytes(target, strlen(target), 0)};
+    for (int i = 0; i < COUNT_OF(TEMPLATES); i++)
+        compiler.seed = hash_bytes(TEMPLATES[i], strlen(TEMPLATES[i]), compiler.seed);
+    return compiler;
+}
+
+static uint64_t key_of(const Compiler *compiler, const char *text)
+{
+    return hash_bytes(text, strlen(text), compiler->seed);
+}
+
+Binary *compiler_find(const Compiler *compiler, const char *text)
+{
+    const uint64_t key = key_of(compiler, text);
+    return table_get(&compiler->by_key, &key, sizeof key);
+}
+
+static Binary *add_binary(Compiler *compiler, Binary binary)
+{
+    Binary *added = arena_copy(compiler->arena, &binary, sizeof binary);
+    table_set(compiler->arena, &compiler->by_key, &binary.key, sizeof binary.key, added);
+    PUSH(compiler->arena, compiler->binaries, added);
+    return added;
+}
+
+Binary *compiler_request(Compiler *compiler, const char *text)
+{
+    Binary *binary = compiler_find(compiler, text);
+    if (!binary)
+        binary = add_binary(compiler, (Binary){key_of(compiler, text)});
+    if (!binary->text)
+        binary->text = arena_string(compiler->arena, text);
+    return binary;
+}
+
+/* ---- Caches. Both hold records: a header, the code, and padding to a multiple of 8 bytes. ---- */
+
+typedef struct Record {
+    uint64_t key, size, checksum;
+} Record;
+
+static void append_record(Text *out, const Binary *binary)
+{
+    text_append(
+        out, &(Record){binary->key, binary->code.size, hash_bytes(binary->code.data, binary->code.size, binary->key)},
+        sizeof(Record));
+    text_append(out, binary->code.data, binary->code.size);
+    text_append(out, &(uint64_t){0}, -binary->code.size % 8);
+}
+
+static bool take_record(Bytes *rest, Binary *binary)
+{
+    const Record *record = (const Record *)rest->data;
+    if (rest->size < sizeof *record || record->size > (rest->size - sizeof *record) / 8 * 8)
+        return false;
+    *binary = (Binary){record->key, .code = {rest->data + sizeof *record, record->size}};
+    const size_t length = sizeof *record + round_up((int64_t)record->size, 8);
+    *rest = (Bytes){rest->data + length, rest->size - length};
+    return record->checksum == hash_bytes(binary->code.data, binary->code.size, binary->key);
+}
+
+Bytes compiler_export(Arena *arena, const Compiler *compiler)
+{
+    Text out = text_create(arena);
+    for (int i = 0; i < compiler->binaries.count; i++)
+        if (compiler->binaries.items[i]->is_kept)
+            append_record(&out, compiler->binaries.items[i]);
+    return (Bytes){(uint8_t *)out.chars, out.length};
+}
+
+void compiler_import(Compiler *compiler, Bytes cache)
+{
+    for (Binary binary; take_record(&cache, &binary);)
+        add_binary(compiler, binary)->is_kept = compiler->has_kept = true;
+}
+
+/* Null if there is to be none. */
+static const char *cache_folder(Arena *arena)
+{
+    const char *chosen = getenv("KILN_CACHE_DIR"), *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen)
+        return *chosen ? chosen : NULL;
+    if (caches && *caches)
+        return arena_format(arena, "%s/kiln", caches);
+    return home ? arena_format(arena, "%s/.cache/kiln", home) : NULL;
+}
+
+static const char *cache_path(Arena *arena, const char *folder, const Binary *binary)
+{
+    return arena_format(arena, "%s/%016" PRIx64 ".kernel", folder, binary->key);
+}
+
+/* A cache that is missing, damaged or read-only only costs time. */
+static void read_cached(Compiler *compiler, Arena *scratch, const char *folder, Binary *binary)
+{
+    Bytes file;
+    Binary cached;
+    if (file_map(scratch, cache_path(scratch, folder, binary), &file, &(Error){0}) == KILN_OK &&
+        take_record(&file, &cached) && cached.key == binary->key)
+        binary->code = (Bytes){arena_copy(compiler->arena, cached.code.data, cached.code.size), cached.code.size};
+}
+
+static void write_cached(Arena *scratch, const char *folder, const Binary *binary)
+{
+    Error ignored;
+    Text record = text_create(scratch);
+    append_record(&record, binary);
+    if (folder_create(scratch, folder, &ignored) == KILN_OK)
+        file_write(scratch, cache_path(scratch, folder, binary), record.chars, record.length, &ignored);
+}
+
+/* ---- NVRTC ---- */
+
+typedef struct Nvrtc {
+    int (*create)(void **, const char *, const char *, int, const char *const *, const char *const *);
+    int (*compile)(void *, int, const char *const *);
+    int (*log_size)(void *, size_t *), (*log)(void *, char *);
+    int (*code_size)(void *, size_t *), (*code)(void *, void *);
+    int (*destroy)(void **);
+} Nvrtc;
+
+static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
+{
+    static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
+    const char *chosen = getenv("KILN_NVRTC");
+    void *library = chosen ? dlopen(chosen, RTLD_NOW) : NULL;
+    for (int i = 0; !chosen && !library && i < COUNT_OF(names); i++)
+        library = dlopen(names[i], RTLD_NOW);
+    if (library)
+        *nvrtc = (Nvrtc){dlsym(library, "nvrtcCreateProgram"),     dlsym(library, "nvrtcCompileProgram"),
+                         dlsym(library, "nvrtcGetProgramLogSize"), dlsym(library, "nvrtcGetProgramLog"),
+                         dlsym(library, "nvrtcGetCUBINSize"),      dlsym(library, "nvrtcGetCUBIN"),
+                         dlsym(library, "nvrtcDestroyProgram")};
+    if (!library || !nvrtc->code)
+        return fail(err, KILN_DEVICE_FAILED,
+                    "kernels need compiling, and NVRTC, which does not come with the driver, was not found; install "
+                    "the CUDA toolkit, "
+                    "or \"pip install nvidia-cuda-nvrtc\" and set KILN_NVRTC to the libnvrtc.so in it");
+    return KILN_OK;
+}
+
+typedef struct Job {
+    Binary *binary;
+    void *program;
+    int result;
+} Job;
+
+static Status collect(Compiler *compiler, Arena *scratch, const Nvrtc *nvrtc, Job *job, Error *err)
+{
+    size_t size = 0;
+    nvrtc->log_size(job->program, &size);
+    char *log = arena_alloc(scratch, size + 1, 1);
+    nvrtc->log(job->program, log);
+    report(compiler->reporter, KILN_LOG_DEBUG, "compiled kernel %016" PRIx64 "\n%s", job->binary->key, log);
+    if (!job->result && !nvrtc->code_size(job->program, &size)) {
+        uint8_t *code = arena_alloc(compiler->arena, size, 1);
+        nvrtc->code(job->program, code);
+        job->binary->code = (Bytes){code, size};
+    }
+    nvrtc->destroy(&job->program);
+    return job->binary->code.size
+               ? KILN_OK
+               : fail(err, KILN_DEVICE_FAILED, "NVRTC could not compile kernel %016" PRIx64 " for %s: %s",
+                      job->binary->key, compiler->target, log);
+}
+
+static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int count, const char *folder, Error *err)
+{
+    enum { TOGETHER = 64 };
+    Nvrtc nvrtc;
+    TRY(load_nvrtc(&nvrtc, err));
+    const char *const options[] = {arena_format(scratch, "--gpu-architecture=%s", compiler->target), "--std=c++17",
+                                   "--disable-warnings", "--ptxas-options=--verbose"};
+    Status status = KILN_OK;
+    for (Job *first = jobs; status == KILN_OK && first < jobs + count; first += TOGETHER) {
+        const int64_t some = min_i64(TOGETHER, jobs + count - first);
+        TRY(report_progress(compiler->reporter, "Compiling", first - jobs, count, err));
+#pragma omp parallel for schedule(dynamic)
+        for (int64_t i = 0; i < some; i++)
+            first[i].result = nvrtc.create(&first[i].program, first[i].binary->text, "kernel.cu", COUNT_OF(TEMPLATES),
+                                           TEMPLATES, TEMPLATE_NAMES) ||
+                              nvrtc.compile(first[i].program, COUNT_OF(options), options);
+        for (Job *job = first; job < first + some; job++) {
+            if (collect(compiler, scratch, &nvrtc, job, err) != KILN_OK)
+                status = KILN_DEVICE_FAILED;
+            else if (folder)
+                write_cached(scratch, folder, job->binary);
+        }
+    }
+    return status;
+}
+
+static Status run(Compiler *compiler, Arena *scratch, Error *err)
+{
+    const char *folder = cache_folder(scratch);
+    VEC(Job) jobs = {0};
+    for (int i = 0; i < compiler->binaries.count; i++) {
+        Binary *binary = compiler->binaries.items[i];
+        if (compiler->debug_dir && binary->text && !binary->function)
+            TRY(file_write(scratch, arena_format(scratch, "%s/%016" PRIx64 ".cu", compiler->debug_dir, binary->key),
+                           binary->text, strlen(binary->text), err));
+        if (!binary->code.size && folder)
+            read_cached(compiler, scratch, folder, binary);
+        if (!binary->code.size)
+            PUSH(scratch, jobs, (Job){binary});
+    }
+    return jobs.count ? compile_all(compiler, scratch, jobs.items, jobs.count, folder, err) : KILN_OK;
+}
+
+Status compiler_run(Compiler *compiler, Error *err)
+{
+    Arena *scratch = arena_create(compiler->arena);
+    const Status status = run(compiler, scratch, err);
+    arena_destroy(scratch);
+    return status;
+}
+
+Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err)
+{
+    Arena *scratch = arena_create(compiler->arena);
+    binary->code = (Bytes){0};
+    const Status status = compile_all(compiler, scratch, &(Job){binary}, 1, cache_folder(scratch), err);
+    arena_destroy(scratch);
+    return status;
+}

@@ -1,0 +1,38 @@
+/* From the text of kernels to machine code, through NVRTC, behind a cache on disk and one in the engine. */
+#pragma once
+
+#include "base/containers.h"
+#include "base/file.h"
+#include "base/report.h"
+
+typedef struct Binary {
+    uint64_t key;     /* of its text, the templates and the target */
+    const char *text; /* null if it came from an engine */
+    Bytes code;       /* empty until it is compiled */
+    bool is_kept;     /* it belongs in the engine */
+    void *function;   /* for the caller, once it is loaded */
+} Binary;
+
+typedef struct Compiler {
+    Arena *arena;
+    const char *target, *debug_dir;
+    const Reporter *reporter;
+    uint64_t seed;
+    bool has_kept; /* kernels were compiled ahead, or imported */
+    Table by_key;
+    VEC(Binary *) binaries;
+} Compiler;
+
+Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir, const Reporter *reporter);
+
+/* Null if this text has never been asked for or imported. */
+Binary *compiler_find(const Compiler *compiler, const char *text);
+Binary *compiler_request(Compiler *compiler, const char *text);
+/* Compiles all that has been asked for, in parallel. */
+Status compiler_run(Compiler *compiler, Error *err);
+/* One again, whatever the caches hold. */
+Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err);
+
+Bytes compiler_export(Arena *arena, const Compiler *compiler);
+/* Borrows the bytes. */
+void compiler_import(Compiler *compiler, Bytes cache);

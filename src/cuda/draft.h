@@ -1,0 +1,94 @@
+/* A draft is one way to run a kernel: generated text that ends in a template, its arguments, and its launch.
+ * Extents, strides and numbers are arguments, so that layers and shapes which differ only in those share their text.
+ * No name from a model enters it. */
+#pragma once
+
+#include "plan/sharing.h"
+
+typedef struct Gpu {
+    bool is_hopper;
+    int multiprocessors;
+    const Route *route;
+} Gpu;
+
+/* A stack of matrices for the copy engine: the depth, the rows, and two batch axes. */
+typedef struct TileSource {
+    DType type;
+    uint64_t extents[4], pitches[3]; /* the pitches are in bytes */
+    uint32_t box_rows;
+} TileSource;
+
+/* A place among the arguments that gets an address, or a tensor map of what lies there, once buffers are bound. */
+typedef struct Reference {
+    size_t at;
+    int buffer; /* or PACKED_WEIGHTS */
+    int64_t byte_offset;
+    const TileSource *tiles;
+} Reference;
+
+enum { PACKED_WEIGHTS = -1 };
+
+typedef struct Draft {
+    Arena *arena;
+    const Gpu *gpu;
+    const Plan *plan;
+    const Kernel *kernel;
+    bool has_wide_indices;
+
+    Text constants, members, functions;
+    const char *template;
+    Text arguments; /* their bytes */
+    VEC(Reference) references;
+    int argument_count;
+
+    int64_t blocks;
+    int threads, shared_bytes;
+    bool packs_weights; /* operand 1, with pack_weights */
+} Draft;
+
+/* Variant 0 is expected to be the fastest; the others will do if it has not been compiled. False past the last. */
+bool draft_kernel(Arena *arena, const Gpu *gpu, const Plan *plan, const Kernel *kernel, int variant, Draft *draft);
+const char *draft_text(const Draft *draft);
+
+/* ---- The writers, one for each kind of kernel ---- */
+
+typedef bool Writer(Draft *draft, int variant);
+Writer write_map, write_reduce, write_plain_contraction, write_contraction, write_attention, write_whole;
+
+bool uses_tensor_cores(const Kernel *kernel, const Route *route);
+WantsCopy hopper_wants_copy, contraction_wants_copy, attention_wants_copy;
+/* Rows of the depth, padded and ordered for contraction.cu. */
+Tensor pack_weights(Arena *arena, const Plan *plan, const Operand *weights);
+/* The instruction for a type, as the macros of hopper.cuh. */
+void define_mma(Draft *draft, DType type, int width);
+const char *mma_kind(DType type);
+
+/* ---- What writers call. An argument with a null name gets a number; each returns how to spell it. ---- */
+
+void define(Draft *draft, const char *name, int64_t value);
+void define_type(Draft *draft, const char *name, DType type);
+const char *type_name(DType type);
+#define EMIT(draft, ...) text_format(&(draft)->functions, __VA_ARGS__)
+
+const char *add_index(Draft *draft, const char *name, int64_t value);
+const char *add_extent(Draft *draft, const char *name, int64_t size);
+const char *add_number(Draft *draft, const char *name, DType type, Scalar value);
+const char *add_address(Draft *draft, const char *name, int buffer, DType type, int64_t offset);
+void add_tiles(Draft *draft, const char *name, int buffer, int64_t offset, TileSource tiles);
+
+/* Declares `prefix`N for the axes from `first` up to `end`, from the row-major number in the variable `from`, which it
+ * uses up. `extents` are their arguments, made at the first call and shared by later ones. */
+typedef struct Axes {
+    Shape shape;
+    const char *prefix;
+    const char *extents[MAX_RANK];
+} Axes;
+
+void emit_indices(Draft *draft, Axes *axes, int first, int end, const char *from);
+/* The sum of those indices times their strides. */
+const char *offset_text(Draft *draft, const Axes *axes, int first, int end, const int64_t *strides);
+
+/* The axes of an operand from `first` up to `end`, merged where they can be. */
+Operand merged_axes(const Operand *operand, int first, int end);
+/* Emits the indices, and returns the offset, of the element of `part` whose row-major number is in `from`. */
+const char *emit_offset(Draft *draft, const Operand *part, const char *from);

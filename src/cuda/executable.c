@@ -1,0 +1,275 @@
+/* A plan on the GPU: its kernels compiled, its constants uploaded, and its launches captured in one CUDA graph. */
+#include <string.h>
+
+#include "cuda/cuda.h"
+#include "cuda/device.h"
+#include "primitives/evaluate.h"
+
+typedef struct Task {
+    Draft draft;
+    Binary *binary;
+    char *arguments, *packed_weights;
+} Task;
+
+struct Executable {
+    Arena *arena;
+    const Device *device;
+    const Plan *plan;
+    Task *tasks;
+    char **addresses; /* by buffer, as the arguments have them */
+    bool is_bound;
+    Arena *graph_arena;
+    Handle graph;
+    double *marks;
+};
+
+/* ---- Choosing and compiling ---- */
+
+Status cuda_survey(Device *device, const Plan *plan, Error *err)
+{
+    (void)err;
+    Arena *scratch = arena_create(device->arena);
+    for (int i = 0; i < plan->kernels.count; i++) {
+        /* Teams are shaped to the length of a row, so lengths that no survey has seen need the general form. */
+        const Kernel *kernel = &plan->kernels.items[i];
+        Draft draft;
+        for (int variant = 0; variant <= (kernel->kind == KERNEL_REDUCE); variant++)
+            if (draft_kernel(scratch, &device->gpu, plan, kernel, variant, &draft))
+                compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
+    }
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+/* The best variant that was compiled ahead, or else the best of all. */
+static void choose_variant(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
+{
+    draft_kernel(arena, &device->gpu, plan, kernel, 0, &task->draft);
+    const char *text = draft_text(&task->draft);
+    const bool may_settle = !compiler_find(&device->compiler, text) && device->compiler.has_kept;
+    Draft other;
+    for (int variant = 1; may_settle && draft_kernel(arena, &device->gpu, plan, kernel, variant, &other); variant++) {
+        const Binary *ready = compiler_find(&device->compiler, draft_text(&other));
+        if (ready && ready->is_kept) {
+            task->draft = other;
+            text = draft_text(&other);
+            break;
+        }
+    }
+    task->binary = compiler_request(&device->compiler, text);
+    task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
+                             task->draft.arguments.chars, task->draft.arguments.length);
+}
+
+static Status load_function(Device *device, const Task *task, Error *err)
+{
+    const Driver *driver = &device->driver;
+    Binary *binary = task->binary;
+    Handle module, function;
+    if (binary->function)
+        return KILN_OK;
+    if (driver->module_load(&module, binary->code.data)) {
+        /* It may have been compiled elsewhere, for a newer driver. */
+        TRY(compiler_rerun(&device->compiler, binary, err));
+        TRY(driver_check(driver, driver->module_load(&module, binary->code.data),
+                         "load a kernel; is NVRTC newer than the driver?", err));
+    }
+    driver_own(device->arena, driver, driver->module_unload, module);
+    TRY(driver_check(driver, driver->module_function(&function, module, "kernel"), "find a kernel", err));
+    TRY(driver_check(driver, driver->function_attribute(function, CUDA_MAX_DYNAMIC_SHARED, task->draft.shared_bytes),
+                     "reserve shared memory", err));
+    binary->function = function;
+    return KILN_OK;
+}
+
+/* ---- Constants ---- */
+
+/* With an operand it is packed weights, and otherwise the buffer as it is. */
+static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Operand *weights,
+                              char **address, Error *err)
+{
+    const Driver *driver = &device->driver;
+    const Prim *constant = plan->buffers.items[buffer].constant;
+    Shared *shared = share(holder, &device->sharing, weights ? operand_key(plan, weights) : constant->fingerprint);
+    if (!shared->contents) {
+        Arena *scratch = arena_create(holder);
+        const Tensor value = weights ? pack_weights(scratch, plan, weights) : constant_evaluate(scratch, constant);
+        void *room;
+        TRY(driver_allocate(shared->arena, driver, tensor_bytes(&value), &room, err));
+        TRY(driver_check(driver, driver->upload(room, value.data, tensor_bytes(&value), NULL), "upload weights", err));
+        TRY(driver_check(driver, driver->stream_wait(NULL), "upload weights", err));
+        shared->contents = room;
+        tensor_drop_pages(&value);
+        arena_destroy(scratch);
+    }
+    *address = shared->contents;
+    return KILN_OK;
+}
+
+static Status upload_constants(Arena *arena, Device *device, Executable *executable, Task *task, Error *err)
+{
+    const Plan *plan = executable->plan;
+    const Operand *weights = &task->draft.kernel->operands[1];
+    for (int i = 0; i < task->draft.references.count; i++) {
+        const int buffer = task->draft.references.items[i].buffer;
+        if (buffer == PACKED_WEIGHTS)
+            TRY(upload_constant(arena, device, plan, weights->buffer, weights, &task->packed_weights, err));
+        else if (plan->buffers.items[buffer].constant && !executable->addresses[buffer])
+            TRY(upload_constant(arena, device, plan, buffer, NULL, &executable->addresses[buffer], err));
+    }
+    return KILN_OK;
+}
+
+Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
+{
+    Executable *executable = *prepared = NEW(arena, Executable);
+    *executable = (Executable){arena,
+                               device,
+                               plan,
+                               NEW_ARRAY(arena, Task, plan->kernels.count),
+                               NEW_ARRAY(arena, char *, plan->buffers.count),
+                               .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
+    for (int i = 0; i < plan->kernels.count; i++)
+        choose_variant(arena, device, plan, &plan->kernels.items[i], &executable->tasks[i]);
+    TRY(compiler_run(&device->compiler, err));
+    if (!device->driver.context)
+        return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
+    device->driver.context_set(device->driver.context);
+    for (Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++) {
+        TRY(load_function(device, task, err));
+        TRY(upload_constants(arena, device, executable, task, err));
+    }
+    return KILN_OK;
+}
+
+/* ---- Binding ---- */
+
+static Status encode_tiles(const Driver *driver, const TileSource *tiles, char *address, TensorMap *map, Error *err)
+{
+    enum { BYTES = 0, PAIRS = 1, TF32 = 11, SWIZZLE_128 = 3, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
+    const int size = dtype_size(tiles->type), type = size == 1 ? BYTES : size == 2 ? PAIRS : TF32;
+    const uint32_t box[] = {128 / size, tiles->box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+    TRY(driver_check(driver,
+                     driver->encode_map(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches, box, steps,
+                                        0, SWIZZLE_128, PROMOTE_128, 0),
+                     "describe a tensor", err));
+    /* These drivers set a bit that makes the copy engine fault near a tensor under 128 KiB. */
+    uint64_t span = tiles->extents[0] * size;
+    for (int i = 0; i < COUNT_OF(tiles->pitches); i++)
+        span += (tiles->extents[i + 1] - 1) * tiles->pitches[i];
+    int version = 0;
+    if (span < 128 << 10 && !driver->version(&version) && version <= LAST_FAULTY_DRIVER)
+        map->opaque[1] &= ~(UINT64_C(1) << 21);
+    return KILN_OK;
+}
+
+static Status bind_task(const Executable *executable, const Task *task, Error *err)
+{
+    for (const Reference *reference = task->draft.references.items;
+         reference < task->draft.references.items + task->draft.references.count; reference++) {
+        char *address =
+            (reference->buffer == PACKED_WEIGHTS ? task->packed_weights : executable->addresses[reference->buffer]) +
+            reference->byte_offset;
+        if (reference->tiles)
+            TRY(encode_tiles(&executable->device->driver, reference->tiles, address,
+                             (TensorMap *)(task->arguments + reference->at), err));
+        else
+            memcpy(task->arguments + reference->at, &address, sizeof address);
+    }
+    return KILN_OK;
+}
+
+/* Says whether the addresses are those of last time. */
+static Status bind(Executable *executable, const Bindings *bindings, bool *is_same, Error *err)
+{
+    const Plan *plan = executable->plan;
+    executable->device->driver.context_set(executable->device->driver.context);
+    for (int i = 0; i < plan->buffers.count; i++) {
+        char *address = plan->buffers.items[i].constant ? executable->addresses[i]
+                                                        : bound_address(bindings, &plan->buffers.items[i]);
+        executable->is_bound &= executable->addresses[i] == address;
+        executable->addresses[i] = address;
+    }
+    if ((*is_same = executable->is_bound))
+        return KILN_OK;
+    arena_destroy(executable->graph_arena);
+    executable->graph_arena = NULL;
+    for (int i = 0; i < plan->kernels.count; i++)
+        TRY(bind_task(executable, &executable->tasks[i], err));
+    executable->is_bound = true;
+    return KILN_OK;
+}
+
+/* ---- Launching ---- */
+
+static Status launch_task(const Queue *queue, const Task *task, bool overlaps, Error *err)
+{
+    const Draft *draft = &task->draft;
+    if (draft->blocks > INT32_MAX)
+        return fail(err, KILN_UNSUPPORTED, "a kernel over %s is too large for one launch",
+                    shape_text(&draft->kernel->space).chars);
+    const LaunchConfig config = {{draft->blocks, 1, 1},
+                                 {draft->threads, 1, 1},
+                                 draft->shared_bytes,
+                                 queue->stream,
+                                 &(LaunchAttribute){CUDA_DEPENDENT_LAUNCH, {1}},
+                                 overlaps};
+    return driver_check(queue->driver,
+                        queue->driver->launch(&config, task->binary->function, (void *[]){task->arguments}, NULL),
+                        "launch a kernel", err);
+}
+
+static Status launch_each(const Queue *queue, const Executable *executable, Error *err)
+{
+    const Gpu *gpu = &executable->device->gpu;
+    const bool overlaps = gpu->is_hopper && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
+    for (int i = 0; i < executable->plan->kernels.count; i++)
+        TRY(launch_task(queue, &executable->tasks[i], overlaps && i > 0, err));
+    return KILN_OK;
+}
+
+static Status capture(const Queue *queue, Executable *executable, Error *err)
+{
+    const Driver *driver = queue->driver;
+    Handle graph = NULL;
+    TRY(driver_check(driver, driver->capture_begin(queue->stream, CUDA_CAPTURE_RELAXED), "capture a graph", err));
+    const Status status = launch_each(queue, executable, err);
+    int result = driver->capture_end(queue->stream, &graph);
+    if (!result && status == KILN_OK)
+        result = driver->graph_instantiate(&executable->graph, graph, 0);
+    if (graph)
+        driver->graph_destroy(graph);
+    TRY(status);
+    TRY(driver_check(driver, result, "capture a graph", err));
+    executable->graph_arena = arena_create(executable->arena);
+    driver_own(executable->graph_arena, driver, driver->instance_destroy, executable->graph);
+    return KILN_OK;
+}
+
+/* A graph pays only if it is used again, so it is captured when the same addresses come a second time. */
+Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err)
+{
+    bool is_same;
+    TRY(bind(executable, bindings, &is_same, err));
+    if (launch == LAUNCH_EACH_KERNEL || !is_same)
+        return launch_each(queue, executable, err);
+    if (!executable->graph_arena)
+        TRY(capture(queue, executable, err));
+    return driver_check(queue->driver, queue->driver->graph_launch(executable->graph, queue->stream), "launch a graph",
+                        err);
+}
+
+Status cuda_profile(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err)
+{
+    /* A whole run first keeps the GPU busy, and at its usual clock, while the timed one is queued. */
+    TRY(cuda_run(queue, executable, bindings, LAUNCH_GRAPH, err));
+    TRY(cuda_backend.mark(queue, err));
+    for (int i = 0; i < executable->plan->kernels.count; i++) {
+        TRY(launch_task(queue, &executable->tasks[i], false, err));
+        TRY(cuda_backend.mark(queue, err));
+    }
+    TRY(cuda_backend.take_marks(queue, executable->marks, err));
+    for (int i = 0; i < executable->plan->kernels.count; i++)
+        milliseconds[i] = executable->marks[i + 1] - executable->marks[i];
+    return KILN_OK;
+}

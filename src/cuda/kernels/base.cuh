@@ -1,0 +1,316 @@
+/* Element types, indices and memory access, for every kernel. NVRTC has no headers, so nothing else is included. */
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+#define INFINITY __uint_as_float(0x7f800000)
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+/* Lets the next kernel set itself up. */
+DEVICE void allow_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    PTX("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Every kernel calls this before it touches a tensor. */
+DEVICE void await_last_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    PTX("griddepcontrol.wait;");
+#endif
+}
+
+/* ---- Indices. The generator defines Index: 32 bits unless some tensor is too large. ---- */
+
+/* An extent, with what it takes to divide by it in one multiplication. */
+struct Extent {
+    Index size;
+    u32 magic, shift;
+};
+
+/* Returns rest % extent, and leaves rest / extent. */
+DEVICE Index peel(Index &rest, const Extent &extent)
+{
+    const Index whole = rest;
+    if constexpr (sizeof(Index) == 4)
+        rest = (__umulhi(whole, extent.magic) + whole) >> extent.shift;
+    else
+        rest /= extent.size;
+    return whole - rest * extent.size;
+}
+
+/* ---- Types. Each has the Bits that are stored, and the Held form that is computed in. ---- */
+
+template <class Stored, class Value, int WIDTH> struct Integer {
+    using Bits = Stored;
+    using Held = Value;
+    static constexpr int BITS = WIDTH;
+    static constexpr bool IS_FLOAT = false, IS_SIGNED = Value(-1) < 0;
+    static constexpr Value HIGHEST = Value(~0ULL >> (64 - WIDTH + IS_SIGNED)), LOWEST = IS_SIGNED ? ~HIGHEST : 0;
+    static DEVICE Held widen(Bits bits)
+    {
+        return Held(bits);
+    }
+    static DEVICE Bits narrow(Held value)
+    {
+        return Bits(value);
+    }
+    static DEVICE Held wrap(u64 value)
+    {
+        constexpr int SPARE = 8 * sizeof(Value) - WIDTH;
+        return Held(Held(value << SPARE) >> SPARE);
+    }
+};
+
+using Bool = Integer<u8, u8, 1>;
+using I4 = Integer<u8, signed char, 4>;
+using U4 = Integer<u8, u8, 4>;
+using I8 = Integer<u8, signed char, 8>;
+using U8 = Integer<u8, u8, 8>;
+using I16 = Integer<u16, short, 16>;
+using U16 = Integer<u16, u16, 16>;
+using I32 = Integer<u32, int, 32>;
+using U32 = Integer<u32, u32, 32>;
+using I64 = Integer<u64, i64, 64>;
+using U64 = Integer<u64, u64, 64>;
+
+template <class Stored, class Value> struct Float {
+    using Bits = Stored;
+    using Held = Value;
+    static constexpr bool IS_FLOAT = true;
+};
+
+struct F64 : Float<u64, double> {
+    static DEVICE double widen(u64 bits)
+    {
+        return __longlong_as_double(bits);
+    }
+    static DEVICE u64 narrow(double value)
+    {
+        return __double_as_longlong(value);
+    }
+};
+
+struct F32 : Float<u32, float> {
+    static DEVICE float widen(u32 bits)
+    {
+        return __uint_as_float(bits);
+    }
+    static DEVICE u32 narrow(float value)
+    {
+        return __float_as_uint(value);
+    }
+};
+
+/* The narrow floats convert two at a time, the first into the low bits. */
+struct F16 : Float<u16, float> {
+    static DEVICE float widen(u16 bits)
+    {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+        return value;
+    }
+    static DEVICE u32 narrow(float low, float high = 0)
+    {
+        u32 pair;
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+        return pair;
+    }
+};
+
+struct BF16 : Float<u16, float> {
+    static DEVICE float widen(u16 bits)
+    {
+        return __uint_as_float(u32(bits) << 16);
+    }
+    static DEVICE u32 narrow(float low, float high = 0)
+    {
+        u32 pair;
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+        return pair;
+    }
+};
+
+/* An 8-bit float without the instruction for it: scaled so that its subnormals are FP32's, and rounded as an integer.
+ */
+template <int MANTISSA> DEVICE u32 encode_byte(float value, float largest, u32 overflow)
+{
+    constexpr int BIAS = (1 << (6 - MANTISSA)) - 1, DROPPED = 23 - MANTISSA;
+    const u32 bits = __float_as_uint(fabsf(value)), sign = __float_as_uint(value) >> 31 << 7;
+    const u32 normal =
+        ((bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+    const u32 code = bits < (128 - BIAS) << 23 ? __float2int_rn(fabsf(value) * (1 << (BIAS - 1 + MANTISSA))) : normal;
+    const u32 highest = (__float_as_uint(largest) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+    return sign | (value != value ? 0x7f : code > highest ? overflow : code);
+}
+
+template <bool SATURATES> struct FourExponentBits : Float<u8, float> {
+    static DEVICE float widen(u8 bits)
+    {
+#if __CUDA_ARCH__ >= 890
+        u32 pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bits)));
+        return F16::widen(pair);
+#else
+        return (bits & 0x7f) == 0x7f ? F16::widen(0x7e00) : F16::widen((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+#endif
+    }
+    static DEVICE u32 narrow(float low, float high = 0)
+    {
+#if __CUDA_ARCH__ >= 890
+        if constexpr (SATURATES) {
+            u16 pair;
+            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+            return pair;
+        }
+#endif
+        return encode_byte<3>(low, 448, 0x7f - SATURATES) | encode_byte<3>(high, 448, 0x7f - SATURATES) << 8;
+    }
+};
+
+template <bool SATURATES> struct FiveExponentBits : Float<u8, float> {
+    static DEVICE float widen(u8 bits)
+    {
+        return F16::widen(bits << 8);
+    }
+    static DEVICE u32 narrow(float low, float high = 0)
+    {
+        return encode_byte<2>(low, 57344, 0x7c - SATURATES) | encode_byte<2>(high, 57344, 0x7c - SATURATES) << 8;
+    }
+};
+
+using E4M3 = FourExponentBits<false>;
+using E5M2 = FiveExponentBits<false>;
+using SaturatedE4M3 = FourExponentBits<true>;
+using SaturatedE5M2 = FiveExponentBits<true>;
+
+template <class T> using Held = typename T::Held;
+template <class T> constexpr int SIZE = sizeof(typename T::Bits);
+
+template <class T> DEVICE Held<T> rounded(Held<T> value)
+{
+    return T::widen(T::narrow(value));
+}
+
+/* ---- Memory ---- */
+
+template <class Word> DEVICE Word &global(const char *address)
+{
+    __builtin_assume(__isGlobal(address));
+    return *(Word *)address;
+}
+
+template <class T> DEVICE Held<T> load(const char *base, i64 at)
+{
+    return T::widen(global<typename T::Bits>(base + at * SIZE<T>));
+}
+
+template <class T> DEVICE void store(char *base, i64 at, Held<T> value)
+{
+    global<typename T::Bits>(base + at * SIZE<T>) = T::narrow(value);
+}
+
+template <class T> DEVICE Held<T> load_or_zero(const char *base, u64 at, u64 count)
+{
+    return at < count ? load<T>(base, at) : 0;
+}
+
+/* N elements as they are stored, in as few registers as they fit. */
+template <class T, int N> struct Run {
+    static constexpr int BYTES = N * SIZE<T>, WORDS = (BYTES + 3) / 4;
+    u32 words[WORDS];
+
+    DEVICE Held<T> operator[](int i) const
+    {
+        if constexpr (SIZE<T> == 8)
+            return T::widen(words[2 * i] | u64(words[2 * i + 1]) << 32);
+        else
+            return T::widen(words[i * SIZE<T> / 4] >> i * SIZE<T> % 4 * 8);
+    }
+
+    /* The words must start at zero. */
+    DEVICE void set(int i, u64 bits)
+    {
+        words[i * SIZE<T> / 4] |= u32(bits) << i * SIZE<T> % 4 * 8;
+        if constexpr (SIZE<T> == 8)
+            words[2 * i + 1] = bits >> 32;
+    }
+};
+
+/* The widest type that moves part of a run. */
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Piece {
+    u32 words[BYTES < 16 ? BYTES / 4 : 4];
+};
+
+/* Neighbouring elements, aligned to their size or to 16 bytes. */
+template <class T, int N> DEVICE Run<T, N> load_run(const char *base, Index at)
+{
+    Run<T, N> run;
+    const char *from = base + i64(at) * SIZE<T>;
+    if constexpr (run.BYTES == 1) {
+        run.words[0] = global<u8>(from);
+    } else if constexpr (run.BYTES == 2) {
+        run.words[0] = global<u16>(from);
+    } else {
+        EACH(i, (run.BYTES + 15) / 16) {
+            const auto piece = global<Piece<run.BYTES>>(from + 16 * i);
+            EACH(j, sizeof piece / 4)
+                run.words[4 * i + j] = piece.words[j];
+        }
+    }
+    return run;
+}
+
+/* Any others. Only the first `count` exist. */
+template <class T, int N> DEVICE Run<T, N> load_apart(const char *base, Index at, Index stride, int count)
+{
+    Run<T, N> run = {};
+    EACH(i, N)
+        run.set(i, global<typename T::Bits>(base + i64(at + (i < count ? i : 0) * stride) * SIZE<T>));
+    return run;
+}
+
+template <class T, int N> DEVICE void store_run(char *base, Index at, const Held<T> (&values)[N])
+{
+    Run<T, N> run = {};
+    EACH(i, N) {
+        if constexpr (!T::IS_FLOAT || SIZE < T >> 2 || N == 1)
+            run.set(i, typename T::Bits(T::narrow(values[i])));
+        else if (i % 2 == 0)
+            run.set(i, T::narrow(values[i], values[i + 1]));
+    }
+    char *to = base + i64(at) * SIZE<T>;
+    if constexpr (run.BYTES == 1) {
+        global<u8>(to) = run.words[0];
+    } else if constexpr (run.BYTES == 2) {
+        global<u16>(to) = run.words[0];
+    } else {
+        EACH(i, (run.BYTES + 15) / 16) {
+            Piece<run.BYTES> piece;
+            EACH(j, sizeof piece / 4)
+                piece.words[j] = run.words[4 * i + j];
+            global<decltype(piece)>(to + 16 * i) = piece;
+        }
+    }
+}
+
+template <class T, int N>
+DEVICE void store_apart(char *base, Index at, Index stride, int count, const Held<T> (&values)[N])
+{
+    EACH(i, N)
+        if (i < count)
+            store<T>(base, at + i * stride, values[i]);
+}

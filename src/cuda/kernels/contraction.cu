@@ -1,0 +1,219 @@
+/* Matrix products on Hopper's tensor cores, at any size. One block stays on each multiprocessor: a warp loads tiles
+ * through a ring in shared memory, and two warpgroups multiply them.
+ *
+ * Generated: the epilogue (see cuda/epilogue.h), and
+ *   TM, MMA_N     a warpgroup's tile
+ *   TAKES_TURNS   the warpgroups work on separate tiles, one's epilogue beside the other's products; otherwise they
+ *                 share one tile, twice as tall
+ *   STAGES, STEP  the ring's length, and the depth of a stage, which is 128 bytes
+ *   IS_PERMUTED   the weights were packed as take_run describes
+ *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
+ *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
+#include "hopper.cuh"
+
+constexpr int TN = MMA_N, SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / 32;
+constexpr int BLOCK_M = TAKES_TURNS ? TM : 2 * TM;
+constexpr int A_BYTES = BLOCK_M * 128, STAGE_BYTES = A_BYTES + TN * 128;
+
+struct Shared {
+    char stages[STAGES][STAGE_BYTES];
+    float tables[2][2][TABLE_ROOM][TN]; /* by warpgroup, and by tile in turn */
+    u64 full[STAGES], empty[STAGES], turn[2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern __shared__ __align__(1024) Shared shared[];
+#define AT(field) u32(__cvta_generic_to_shared(&shared->field))
+
+struct Ring {
+    u32 stage = 0, parity = 0;
+
+    DEVICE void next()
+    {
+        if (++stage == STAGES)
+            stage = 0, parity ^= 1;
+    }
+    DEVICE void skip(u32 count)
+    {
+        parity ^= (stage + count) / STAGES & 1;
+        stage = (stage + count) % STAGES;
+    }
+};
+
+/* Tiles run along the columns first, so the left operand comes from memory once and the weights stay in L2. */
+struct Tile {
+    Index batch, column, row;
+
+    DEVICE Tile(const Arguments &args, Index number) : batch(number)
+    {
+        column = peel(batch, args.column_tiles) * TN;
+        row = peel(batch, args.row_tiles) * BLOCK_M;
+    }
+};
+
+/* ---- Loading. What lies past an edge reads as zero. ---- */
+
+DEVICE void load_box(u32 to, const TensorMap &map, u32 barrier, int k, int row, int inner_batch, int outer_batch)
+{
+    PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+        "[%2];",
+        "r"(to), "l"(&map), "r"(barrier), "r"(k), "r"(row), "r"(inner_batch), "r"(outer_batch));
+}
+
+DEVICE void load_tiles(const Arguments &args)
+{
+    PTX("prefetch.tensormap [%0]; prefetch.tensormap [%1];", "l"(&args.left), "l"(&args.right));
+    await_last_kernel();
+    Ring ring;
+    for (u32 number = blockIdx.x; number < args.tiles; number += gridDim.x) {
+        Tile tile(args, number);
+        const int inner_batch = peel(tile.batch, args.inner_batches);
+#pragma unroll 1
+        for (int step = 0; step < args.steps; step++, ring.next()) {
+            const u32 stage = AT(stages[ring.stage]), full = AT(full[ring.stage]);
+            barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);
+            barrier_expect(full, STAGE_BYTES);
+            load_box(stage, args.left, full, step * STEP, tile.row, inner_batch, tile.batch);
+            load_box(stage + A_BYTES, args.right, full, step * STEP, tile.column, inner_batch, tile.batch);
+        }
+    }
+}
+
+/* ---- Multiplying ---- */
+
+using Sums = Held<Sum>[SLABS][TN / 2];
+
+DEVICE void start_stage(Sums &sums, const Ring &ring, u32 group, bool adds)
+{
+    const u64 a = descriptor(AT(stages[ring.stage]) + (TAKES_TURNS ? 0 : group * TM * 128));
+    const u64 b = descriptor(AT(stages[ring.stage]) + A_BYTES);
+    barrier_wait(AT(full[ring.stage]), ring.parity);
+    mma_begin();
+    EACH(k, 4)
+        EACH(slab, SLABS)
+            mma(sums[slab], a + slab * 64 * 8 + 2 * k, b + 2 * k, k || adds);
+    mma_commit();
+}
+
+/* One stage is always in flight, unless its sums are promoted. */
+DEVICE void multiply(Sums &sums, Ring &ring, int steps, u32 group)
+{
+    const bool is_first_lane = threadIdx.x % 32 == 0;
+    Sums partial;
+    u32 previous = 0;
+    EACH(i, PROMOTES * SLABS * TN / 2)
+        sums[i / (TN / 2)][i % (TN / 2)] = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, ring.next()) {
+        start_stage(PROMOTES ? partial : sums, ring, group, !PROMOTES && step);
+        if (TAKES_TURNS && step == steps - 1 && is_first_lane)
+            barrier_arrive(AT(turn[group ^ 1]));
+        mma_wait<!PROMOTES>();
+        EACH(slab, PROMOTES * SLABS) {
+            pin(partial[slab]);
+            EACH(i, TN / 2)
+                sums[slab][i] += partial[slab][i];
+        }
+        if (step && is_first_lane)
+            barrier_arrive(previous);
+        previous = AT(empty[ring.stage]);
+    }
+    mma_wait<0>();
+    EACH(slab, SLABS)
+        pin(sums[slab]);
+    if (is_first_lane)
+        barrier_arrive(previous);
+}
+
+/* ---- A warpgroup's tiles ---- */
+
+/* Volatile, or ptxas would load every run's columns at once, and spill. */
+DEVICE void read_table(float (&to)[8], u32 from)
+{
+    EACH(i, 2)
+        asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])
+                     : "r"(from + 16 * i)
+                     : "memory");
+}
+
+DEVICE void compute_tiles(const Arguments &args, u32 warp)
+{
+    constexpr int SHARES = (TN + 127) / 128;
+    const u32 group = warp / 4, thread = threadIdx.x % 128, lane = thread % 32;
+    Ring ring;
+    if (TAKES_TURNS)
+        ring.skip(group * args.steps);
+    await_last_kernel();
+    u32 parity = 0;
+    for (u32 number = blockIdx.x + TAKES_TURNS * group * gridDim.x; number < args.tiles;
+         number += (1 + TAKES_TURNS) * gridDim.x, parity ^= 1) {
+        const Tile tile(args, number);
+        const Index first_row = tile.row + (TAKES_TURNS ? 0 : group * TM) + warp % 4 * 16 + lane / 4;
+        const Index first_column = tile.column + lane % 4 * 8, batch_row = tile.batch * args.rows;
+        auto row_of = [&](int r) { return first_row + r / 2 * 64 + r % 2 * 8; };
+        auto fetch_run = [&](int r, int run) {
+            const Index column = first_column + 32 * run < args.columns ? first_column + 32 * run : 0;
+            return fetch(args, batch_row + min(row_of(r), args.rows - 1), column);
+        };
+
+        float own_columns[SHARES][TABLE_ROOM];
+        EACH(i, SHARES)
+            read_columns(args, min(Index(tile.column + thread + 128 * i), args.columns - 1), own_columns[i]);
+        Fetched fetched[RUNS][ROWS];
+        EACH(run, PREFETCHES * RUNS)
+            EACH(r, ROWS)
+                fetched[run][r] = fetch_run(r, run);
+
+        Sums sums;
+        if (TAKES_TURNS) /* a fresh barrier has just left parity 1, so the first warpgroup starts at once */
+            barrier_wait(AT(turn[group]), parity ^ (group == 0));
+        multiply(sums, ring, args.steps, group);
+        if (TAKES_TURNS)
+            ring.skip(args.steps);
+
+        EACH(i, SHARES)
+            EACH(table, TABLES)
+                if (thread < TN)
+                    shared->tables[group][parity][table][thread + 128 * i] = own_columns[i][table];
+        if (TABLES)
+            PTX("bar.sync %0, 128;", "r"(group + 1));
+        EACH(run, RUNS) {
+            float columns[TABLE_ROOM][8];
+            EACH(table, TABLES)
+                read_table(columns[table], AT(tables[group][parity][table][32 * run + lane % 4 * 8]));
+            EACH(r, ROWS) {
+                Held<Sum> results[8];
+                take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
+                if (row_of(r) < args.rows && first_column + 32 * run < args.columns)
+                    finish(args, batch_row + row_of(r), first_column + 32 * run, results, columns,
+                           PREFETCHES ? fetched[run][r] : fetch_run(r, run));
+            }
+        }
+    }
+}
+
+KERNEL __launch_bounds__(384, 1) kernel(const __grid_constant__ Arguments args)
+{
+    const u32 warp = warp_number();
+    if (threadIdx.x == 0) {
+        EACH(stage, STAGES) {
+            barrier_init(AT(full[stage]), 1);
+            barrier_init(AT(empty[stage]), TAKES_TURNS ? 4 : 8);
+        }
+        EACH(group, 2)
+            barrier_init(AT(turn[group]), 4);
+        PTX("fence.mbarrier_init.release.cluster;");
+        publish();
+    }
+    __syncthreads();
+    allow_next_kernel();
+    if (warp >= 8) {
+        PTX("setmaxnreg.dec.sync.aligned.u32 24;");
+        if (warp == 8 && is_elected())
+            load_tiles(args);
+    } else {
+        PTX("setmaxnreg.inc.sync.aligned.u32 240;");
+        compute_tiles(args, warp);
+    }
+}

@@ -1,0 +1,148 @@
+/* Hopper's barriers, copies and matrix instructions. Addresses in shared memory are 32-bit offsets.
+ * Generated: MMA_N (the width of a product), MMA_KIND and MMA_TAIL (its types and flags, as PTX spells them), and
+ * MMA_SUM (the constraint of an accumulator). */
+#pragma once
+
+/* ---- Barriers ---- */
+
+DEVICE void barrier_init(u32 barrier, int count)
+{
+    PTX("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(barrier), "r"(count));
+}
+
+DEVICE void barrier_arrive(u32 barrier)
+{
+    PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier));
+}
+
+DEVICE void barrier_expect(u32 barrier, int bytes)
+{
+    PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
+}
+
+/* Bounded, so that a fault ends in an error and not a hang. After setmaxnreg, `trap` would make ptxas spill. */
+DEVICE void barrier_wait(u32 barrier, u32 parity)
+{
+    PTX("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+        "  add.u32 tries, tries, 1; setp.gt.u32 p, tries, 0x1000000; @p brkpt; bra AGAIN;\n"
+        "DONE: }",
+        "r"(barrier), "r"(parity));
+}
+
+/* Makes this thread's writes to shared memory visible to the tensor cores. */
+DEVICE void publish()
+{
+    PTX("fence.proxy.async.shared::cta;");
+}
+
+/* True in one lane of the warp. Unlike a test of the lane, it lets ptxas issue a copy without a loop. */
+DEVICE bool is_elected()
+{
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+/* The shuffle tells ptxas that it is the same throughout the warp. */
+DEVICE u32 warp_number()
+{
+    return __shfl_sync(~0U, threadIdx.x / 32, 0);
+}
+
+/* ---- Matrix products ---- */
+
+/* A tile of 128-byte rows with the 128-byte swizzle. Adding to it moves by 16 bytes. */
+DEVICE u64 descriptor(u32 address)
+{
+    constexpr u64 EIGHT_ROWS = 1024 / 16;
+    return (address & 0x3ffff) >> 4 | EIGHT_ROWS << 16 | EIGHT_ROWS << 32 | 1ULL << 62;
+}
+
+DEVICE void mma_begin()
+{
+    PTX("wgmma.fence.sync.aligned;");
+}
+DEVICE void mma_commit()
+{
+    PTX("wgmma.commit_group.sync.aligned;");
+}
+
+template <int STILL_RUNNING> DEVICE void mma_wait()
+{
+    PTX("wgmma.wait_group.sync.aligned %0;", "n"(STILL_RUNNING));
+}
+
+/* PTX wants every accumulator named. NAMES_n and SUMS_n list those of a product n wide, and AFTER_n what follows. */
+// clang-format off
+#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_256 NAMES_128 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
+    ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define AFTER_16 "%8, %9", "%10"
+#define AFTER_32 "%16, %17", "%18"
+#define AFTER_48 "%24, %25", "%26"
+#define AFTER_64 "%32, %33", "%34"
+#define AFTER_80 "%40, %41", "%42"
+#define AFTER_96 "%48, %49", "%50"
+#define AFTER_112 "%56, %57", "%58"
+#define AFTER_128 "%64, %65", "%66"
+#define AFTER_256 "%128, %129", "%130"
+#define EIGHT(i) MMA_SUM(d[i]), MMA_SUM(d[i + 1]), MMA_SUM(d[i + 2]), MMA_SUM(d[i + 3]), \
+    MMA_SUM(d[i + 4]), MMA_SUM(d[i + 5]), MMA_SUM(d[i + 6]), MMA_SUM(d[i + 7])
+#define SUMS_16 EIGHT(0)
+#define SUMS_32 SUMS_16, EIGHT(8)
+#define SUMS_48 SUMS_32, EIGHT(16)
+#define SUMS_64 SUMS_48, EIGHT(24)
+#define SUMS_80 SUMS_64, EIGHT(32)
+#define SUMS_96 SUMS_80, EIGHT(40)
+#define SUMS_112 SUMS_96, EIGHT(48)
+#define SUMS_128 SUMS_112, EIGHT(56)
+#define SUMS_256 SUMS_128, EIGHT(64), EIGHT(72), EIGHT(80), EIGHT(88), EIGHT(96), EIGHT(104), EIGHT(112), EIGHT(120)
+#define MMA_TEXT(n, operands, adds) "{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+    MMA_KIND " {" NAMES_##n "}, " operands ", p" MMA_TAIL "; }"
+#define MMA_EXPANDED(n, ...) asm volatile(MMA_TEXT(n, __VA_ARGS__) : SUMS_##n : "l"(a), "l"(b), "r"(adds))
+#define MMA_OF_WIDTH(n) MMA_EXPANDED(n, AFTER_##n)
+#define MMA(n) MMA_OF_WIDTH(n)
+// clang-format on
+
+/* 64 rows by MMA_N columns by 32 bytes of depth. A thread's d[4j + 2r + e] is column 8j + 2 (lane % 4) + e of row
+ * 16 warp + 8r + lane / 4. With `adds` zero it overwrites them. */
+DEVICE void mma(Held<Sum> (&d)[MMA_N / 2], u64 a, u64 b, u32 adds)
+{
+    MMA(MMA_N);
+}
+
+/* Keeps the compiler from moving uses of the sums above the wait for them. */
+template <int N> DEVICE void pin(Held<Sum> (&d)[N])
+{
+    EACH(i, N)
+        asm volatile("" : MMA_SUM(d[i])::"memory");
+}
+
+/* Takes a thread's share of one row and 32 columns. With `SHUFFLES`, four lanes trade theirs so that each has eight
+ * neighbouring columns; without, the weights were put in the order that gives the same. */
+template <bool SHUFFLES, int N> DEVICE void take_run(Held<Sum> (&run)[8], const Held<Sum> (&d)[N], int group, int row)
+{
+    EACH(i, 8)
+        run[i] = d[16 * group + i / 2 * 4 + 2 * row + i % 2];
+    _Pragma("unroll") for (int bit = 1; SHUFFLES && bit <= 2; bit *= 2)
+    {
+        const bool is_upper = threadIdx.x & bit;
+        EACH(i, 8) {
+            if (i & 2 * bit)
+                continue;
+            Held<Sum> &low = run[i], &high = run[i + 2 * bit];
+            const Held<Sum> traded = __shfl_xor_sync(~0U, is_upper ? low : high, bit);
+            low = is_upper ? traded : low;
+            high = is_upper ? high : traded;
+        }
+    }
+}

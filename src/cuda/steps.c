@@ -1,0 +1,275 @@
+#include "cuda/steps.h"
+
+#include <inttypes.h>
+
+StepWriter step_writer(Draft *draft, int run)
+{
+    const int count = draft->kernel->steps.count;
+    const char **names = NEW_ARRAY(draft->arena, const char *, 4 * (size_t)count);
+    StepWriter writer = {draft,
+                         {draft->kernel->space, "i"},
+                         NEW_ARRAY(draft->arena, Access, count),
+                         run,
+                         "RUN",
+                         .last_step = run,
+                         .addresses = names,
+                         .offsets = names + count,
+                         .strides = names + 2L * count,
+                         .numbers = names + 3L * count};
+    for (int i = 0; i < count; i++)
+        writer.accesses[i] = draft->kernel->steps.items[i].access;
+    writer.axes.shape.dims[writer.axes.shape.rank - 1] /= run;
+    define(draft, "RUN", run);
+    return writer;
+}
+
+static const Step *step_at(const StepWriter *writer, int step)
+{
+    return &writer->draft->kernel->steps.items[step];
+}
+
+static const char *width_of(const Step *step)
+{
+    return step->per_row ? "1" : "RUN";
+}
+
+/* ---- Memory ---- */
+
+static bool is_vector(const StepWriter *writer, int step)
+{
+    const Access *access = &writer->accesses[step];
+    const int last = (int)writer->axes.shape.rank - 1;
+    const int64_t alignment = min_i64(writer->run, 16 / dtype_size(step_at(writer, step)->type));
+    bool is_aligned = access->strides[last] == 1 && access->offset % alignment == 0 && !writer->is_ragged;
+    for (int axis = 0; axis < last; axis++)
+        is_aligned &= access->strides[axis] % alignment == 0;
+    return step_at(writer, step)->per_row || writer->run == 1 || is_aligned;
+}
+
+static void add_arguments(StepWriter *writer, int step)
+{
+    Draft *draft = writer->draft;
+    const Step *at = step_at(writer, step);
+    const Access *access = &writer->accesses[step];
+    const int last = (int)writer->axes.shape.rank - 1;
+    if (writer->addresses[step])
+        return;
+    const int64_t stride = access->strides[last];
+    const char *outer = offset_text(draft, &writer->axes, 0, last, access->strides);
+    writer->addresses[step] =
+        add_address(draft, NULL, at->buffer, at->type, at->kind == STEP_GATHER ? 0 : access->offset);
+    writer->strides[step] = stride == 0 ? "0" : stride == 1 ? "1" : add_index(draft, NULL, stride);
+    writer->offsets[step] = stride ? arena_format(draft->arena, "%s + i%d * %" PRId64 " * %s", outer, last,
+                                                  writer->last_step, writer->strides[step])
+                                   : outer;
+    if (at->kind == STEP_GATHER) {
+        const char *start = add_number(draft, NULL, KILN_I64, (Scalar){.integer = access->offset});
+        writer->offsets[step] = arena_format(draft->arena, "%s + %s", writer->offsets[step], start);
+        writer->numbers[step] = add_index(draft, NULL, draft->plan->buffers.items[at->buffer].count);
+    }
+}
+
+static const char *place_text(StepWriter *writer, int step)
+{
+    add_arguments(writer, step);
+    const char *place = arena_format(writer->draft->arena, "%s, %s", writer->addresses[step], writer->offsets[step]);
+    return is_vector(writer, step)
+               ? place
+               : arena_format(writer->draft->arena, "%s, %s, %s", place, writer->strides[step], writer->count);
+}
+
+const char *load_text(StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    return arena_format(writer->draft->arena, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart",
+                        type_name(at->type), width_of(at), place_text(writer, step));
+}
+
+/* ---- Arithmetic ---- */
+
+const char *value_text(StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    if (at->kind != STEP_NUMBER)
+        return arena_format(writer->draft->arena, "v%d[%s]", step, at->per_row ? "0" : "e");
+    if (!writer->numbers[step])
+        writer->numbers[step] = add_number(writer->draft, NULL, at->type, at->number);
+    return writer->numbers[step];
+}
+
+const char *scalar_function(Draft *draft, ScalarOp op)
+{
+    const bool is_keyword = op == SCALAR_NOT || op == SCALAR_AND || op == SCALAR_OR || op == SCALAR_XOR;
+    return arena_format(draft->arena, "scalar::%s%s",
+                        scalar_changes_type(op) && op != SCALAR_BIT_CAST ? "cast" : scalar_name(op),
+                        is_keyword ? "_" : "");
+}
+
+static const char *rounding_type(Draft *draft, const Step *step)
+{
+    const bool saturates = step->kind == STEP_SCALAR && step->op == SCALAR_CAST_SATURATE &&
+                           dtype_is_float(step->type) && dtype_size(step->type) == 1;
+    return arena_format(draft->arena, "%s%s", saturates ? "Saturated" : "", type_name(step->type));
+}
+
+static const char *expression(StepWriter *writer, int step)
+{
+    Draft *draft = writer->draft;
+    const Step *at = step_at(writer, step);
+    Text text = text_create(draft->arena);
+    if (at->kind == STEP_GATHER) {
+        add_arguments(writer, step);
+        text_format(&text, "load_or_zero<%s>(%s, u64(%s) + (%s + e * %s), %s)", type_name(at->type),
+                    writer->addresses[step], value_text(writer, at->in[0]), writer->offsets[step],
+                    writer->strides[step], writer->numbers[step]);
+        return text.chars;
+    }
+    const char *operand_type = type_name(step_at(writer, at->in[at->in_count - 1])->type);
+    if (scalar_changes_type(at->op))
+        text_format(&text, "%s<%s, %s>(", scalar_function(draft, at->op), type_name(at->type), operand_type);
+    else
+        text_format(&text, "%s<%s>(", scalar_function(draft, at->op), operand_type);
+    for (int i = 0; i < at->in_count; i++)
+        text_format(&text, "%s%s", value_text(writer, at->in[i]), i + 1 < at->in_count ? ", " : ")");
+    const bool is_rounded_by_store = kernel_store(draft->kernel)->in[0] == step;
+    return at->rounds && !is_rounded_by_store
+               ? arena_format(draft->arena, "rounded<%s>(%s)", rounding_type(draft, at), text.chars)
+               : text.chars;
+}
+
+void emit_step(StepWriter *writer, int step)
+{
+    Draft *draft = writer->draft;
+    const Step *at = step_at(writer, step);
+    if (at->kind == STEP_NUMBER)
+        return;
+    if (at->kind == STEP_LOAD) {
+        EMIT(draft, "    const auto v%d = %s;\n", step, load_text(writer, step));
+        return;
+    }
+    const char *value = at->kind == STEP_STORE ? value_text(writer, at->in[0]) : expression(writer, step);
+    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(at->type), step, width_of(at),
+         width_of(at), step, value);
+    if (at->kind == STEP_STORE)
+        EMIT(draft, "    %sstore_%s<%s>(%s, v%d);\n",
+             !draft->kernel->reduced_rank ? ""
+             : at->per_row                ? "if (team.has_row && team.lane == 0) "
+                                          : "if (team.has_row && is_inside) ",
+             is_vector(writer, step) ? "run" : "apart", rounding_type(draft, step_at(writer, at->in[0])),
+             place_text(writer, step), step);
+}
+
+/* ---- Epilogues ---- */
+
+static bool is_column_vector(const Kernel *kernel, const Step *step)
+{
+    bool is_one = step->kind == STEP_LOAD && dtype_is_float(step->type) && step->type != KILN_F64 &&
+                  step->access.strides[kernel->space.rank - 1];
+    for (int axis = 0; axis < kernel->space.rank - 1; axis++)
+        is_one &= !step->access.strides[axis];
+    return is_one;
+}
+
+EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
+{
+    EpilogueNeeds needs = {0};
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (is_column_vector(kernel, step) && needs.tables < most_tables)
+            needs.tables++;
+        else if (step->kind == STEP_LOAD)
+            needs.fetched_bytes += dtype_size(step->type);
+        needs.operations += step->kind == STEP_SCALAR && !scalar_changes_type(step->op);
+    }
+    return needs;
+}
+
+/* Merges the axes of the rows, and keeps the columns apart. */
+static StepWriter epilogue_writer(Draft *draft, int run)
+{
+    const Kernel *kernel = draft->kernel;
+    const int last = (int)kernel->space.rank - 1;
+    StepWriter writer = step_writer(draft, run);
+    Access **all = NEW_ARRAY(draft->arena, Access *, kernel->steps.count);
+    for (int i = 0; i < kernel->steps.count; i++)
+        all[i] = &writer.accesses[i];
+    Shape *shape = &writer.axes.shape;
+    shape->rank = last;
+    access_coalesce(shape, all, kernel->steps.count);
+    for (int i = 0; i < kernel->steps.count; i++)
+        all[i]->strides[shape->rank] = kernel->steps.items[i].access.strides[last];
+    shape->dims[shape->rank++] = kernel->space.dims[last];
+    writer.last_step = 1;
+    writer.is_ragged = kernel->space.dims[last] % run;
+    if (writer.is_ragged)
+        writer.count = arena_format(draft->arena, "min(Index(RUN), %s - column)",
+                                    add_index(draft, NULL, kernel->space.dims[last]));
+    return writer;
+}
+
+static void emit_position(StepWriter *writer)
+{
+    const int last = (int)writer->axes.shape.rank - 1;
+    emit_indices(writer->draft, &writer->axes, 0, last, "row");
+    EMIT(writer->draft, "    const Index i%d = column;\n", last);
+}
+
+static DType sum_type(const Kernel *kernel)
+{
+    const Step *result = kernel->steps.items;
+    while (result->kind != STEP_RESULT)
+        result++;
+    if (dtype_is_float(result->type))
+        return result->type == KILN_F64 ? KILN_F64 : KILN_F32;
+    return dtype_size(result->type) == 8 ? KILN_I64 : KILN_I32;
+}
+
+void write_epilogue(Draft *draft, int run, int most_tables)
+{
+    const Kernel *kernel = draft->kernel;
+    const Step *steps = kernel->steps.items;
+    const DType sum = sum_type(kernel);
+    StepWriter writer = epilogue_writer(draft, run);
+    int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count), table_count = 0;
+    EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
+    for (int i = 0; i < kernel->steps.count; i++) {
+        tables[i] = is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
+        if (tables[i] < 0)
+            continue;
+        const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);
+        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s);\n", tables[i], type_name(steps[i].type), address,
+             add_index(draft, NULL, steps[i].access.strides[kernel->space.rank - 1]));
+    }
+    define_type(draft, "Sum", sum);
+    define(draft, "TABLES", table_count);
+    define(draft, "TABLE_ROOM", max_i64(table_count, 1));
+
+    EMIT(draft, "}\n\nstruct Fetched {\n");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+            EMIT(draft, "    Run<%s, RUN> v%d;\n", type_name(steps[i].type), i);
+    EMIT(draft, "};\n\nDEVICE Fetched fetch(const Arguments &args, Index row, Index column)\n{\n");
+    emit_position(&writer);
+    EMIT(draft, "    return {\n");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+            EMIT(draft, "        %s,\n", load_text(&writer, i));
+
+    EMIT(draft, "    };\n}\n\nDEVICE void finish(const Arguments &args, Index row, Index column, const Held<Sum> "
+                "(&results)[RUN],\n"
+                "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n");
+    emit_position(&writer);
+    for (int i = 0; i < kernel->steps.count; i++) {
+        const char *type = type_name(steps[i].type);
+        if (steps[i].kind == STEP_RESULT)
+            EMIT(draft,
+                 "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(scalar::cast<%s, Sum>(results[e]));\n",
+                 type, i, i, steps[i].rounds || sum != KILN_F32 ? type : "Sum", type);
+        else if (tables[i] >= 0)
+            EMIT(draft, "    const auto &v%d = columns[%d];\n", i, tables[i]);
+        else if (steps[i].kind == STEP_LOAD)
+            EMIT(draft, "    const auto &v%d = fetched.v%d;\n", i, i);
+        else
+            emit_step(&writer, i);
+    }
+    EMIT(draft, "}\n\n");
+}

@@ -1,0 +1,40 @@
+/* A kernel's steps as CUDA C. A thread computes them for a run of neighbouring points along the last axis, and step N's
+ * values are `vN[e]`. */
+#pragma once
+
+#include "cuda/draft.h"
+
+typedef struct StepWriter {
+    Draft *draft;
+    Axes axes;        /* the last counts runs, unless this is an epilogue */
+    Access *accesses; /* by step, over those axes */
+    int run;
+    const char *count;                                       /* how much of a run exists */
+    bool is_ragged;                                          /* so that may be less than all of it */
+    int64_t last_step;                                       /* how many points the last index counts as one */
+    const char **addresses, **offsets, **strides, **numbers; /* by step: its arguments, once it has them */
+} StepWriter;
+
+StepWriter step_writer(Draft *draft, int run);
+
+/* An expression for what a load step reads. */
+const char *load_text(StepWriter *writer, int step);
+/* Declares a step's values, or stores them. Not for a reduction or a result. */
+void emit_step(StepWriter *writer, int step);
+/* How to spell a step's value at `e`. */
+const char *value_text(StepWriter *writer, int step);
+const char *scalar_function(Draft *draft, ScalarOp op);
+
+/* What a contraction's template calls, with `row` counting through all axes but the last:
+ *   read_columns(args, column, values)  the TABLES floats that depend on the column alone, such as a scale and a bias
+ *   fetch(args, row, column)            loads the epilogue's other tensors for one run, into a Fetched
+ *   finish(args, row, column, results, columns, fetched)  does the rest, and stores the run
+ * It also defines Sum, TABLES and TABLE_ROOM, which is at least 1. */
+void write_epilogue(Draft *draft, int run, int most_tables);
+
+typedef struct EpilogueNeeds {
+    int tables, fetched_bytes; /* the second is for each point */
+    int operations;
+} EpilogueNeeds;
+
+EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables);
