@@ -53,12 +53,12 @@ static void emit_masks(Draft *draft)
     EMIT(draft, "    return score;\n}\n\n");
 }
 
-/* As few steps as the registers allow, as even as they can be. The later variants are the other multiples of 16. */
+/* As few steps as the registers allow, as even as they can be. The later variants are all the sizes. */
 static int keys_in_step(int64_t keys, int64_t largest_head, int variant)
 {
-    const int most = largest_head <= 64 ? 112 : largest_head <= 192 ? 64 : 32;
-    const int best = (int)round_up(ceil_div(keys, ceil_div(keys, most)), 16);
-    return variant ? (int)max_i64(0, most - 16L * (variant - 1)) : best;
+    const int most = largest_head <= 64 ? 104 : largest_head <= 192 ? 64 : 32;
+    const int64_t even = round_up(ceil_div(keys, ceil_div(keys, most)), 16);
+    return (int)min_i64(most, variant ? round_up(most, 16) - 16L * (variant - 1) : even);
 }
 
 static bool shape_for_hopper(Draft *draft, int variant, int64_t depth, int64_t width)
@@ -69,10 +69,11 @@ static bool shape_for_hopper(Draft *draft, int variant, int64_t depth, int64_t w
     const int64_t keys = keys_in_step(from_last(&kernel->operands[KEYS].shape, 1), max_i64(depth, width), variant),
                   size = dtype_size(type);
     const int64_t depth_panels = ceil_div(depth * size, PANEL), width_panels = ceil_div(2 * width, PANEL);
+    const int64_t values = round_up(keys, 16);
     draft->template = "attention.cu";
     draft->threads = 256;
-    draft->shared_bytes = (int)(2 * PANEL * (depth_panels * (TILE + keys) + width_panels * keys) +
-                                (size == 1 ? keys * width_panels * 64 : 16));
+    draft->shared_bytes = (int)(2 * PANEL * (depth_panels * (TILE + keys) + width_panels * values) +
+                                (size == 1 ? values * width_panels * 64 : 16));
     const int together = draft->shared_bytes <= HALF_OF_SHARED && width_panels == 1 ? 2 : 1;
     const int64_t tiles = ceil_div(from_last(&kernel->space, 1), TILE),
                   items = shape_span(&kernel->space, 0, kernel->space.rank - 2) * tiles;

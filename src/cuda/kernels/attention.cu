@@ -11,6 +11,7 @@
 #include "hopper.cuh"
 
 constexpr int THREADS = 256, QUERIES = 128, KEYS = MMA_N;
+constexpr int VALUES = (KEYS + 15) / 16 * 16; /* the second product takes 16 keys at a time; the spare ones are zero */
 constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, DEPTH_PANELS = (DEPTH_STEPS + 3) / 4,
               WIDTH_PANELS = (WIDTH + 63) / 64;
 constexpr bool WIDENS = SIZE<In> == 1;
@@ -19,8 +20,8 @@ constexpr bool WIDENS = SIZE<In> == 1;
 struct Shared {
     char queries[2][DEPTH_PANELS][QUERIES * 128];
     char keys[2][DEPTH_PANELS][KEYS * 128];
-    char values[2][WIDTH_PANELS][KEYS * 128];
-    char narrow_values[WIDENS ? KEYS * WIDTH_PANELS * 64 : 16];
+    char values[2][WIDTH_PANELS][VALUES * 128];
+    char narrow_values[WIDENS ? VALUES * WIDTH_PANELS * 64 : 16];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -35,6 +36,14 @@ struct Item {
         first_query = peel(head, args.query_tiles) * QUERIES;
     }
 };
+
+/* Registers are scarce, and the compiler would keep everything that follows from the thread's number in them. */
+DEVICE u32 thread_afresh()
+{
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
 
 /* ---- Loading ---- */
 
@@ -52,7 +61,7 @@ template <int ROWS, int BYTES, class Visit> DEVICE void for_own_pieces(Visit vis
                            : PIECES <= 16 ? 16
                                           : 32,
                   DOWN = THREADS / ACROSS;
-    const u32 row = threadIdx.x / ACROSS, piece = threadIdx.x % ACROSS;
+    const u32 thread = thread_afresh(), row = thread / ACROSS, piece = thread % ACROSS;
     EACH(j, (PIECES + ACROSS - 1) / ACROSS)
         EACH(i, (ROWS + DOWN - 1) / DOWN)
             if (((i + 1) * DOWN <= ROWS || row + i * DOWN < ROWS) &&
@@ -84,15 +93,15 @@ DEVICE void load_step(const Arguments &args, Index number, Index first_key, u32 
                                               args.query_pitch, args.queries - item.first_query);
     load_tile<KEYS, BYTES, USED, true>(AT(keys[parity]), key_row(args, item.head, first_key), args.key_pitch,
                                        args.keys - first_key);
-    load_tile<KEYS, WIDTH_PANELS * 64 * SIZE<In>, WIDTH * SIZE<In>, !WIDENS>(
+    load_tile<VALUES, WIDTH_PANELS * 64 * SIZE<In>, WIDTH * SIZE<In>, !WIDENS>(
         WIDENS ? AT(narrow_values) : AT(values[parity]), value_row(args, item.head, first_key), args.value_pitch,
-        args.keys - first_key);
+        min(Index(KEYS), args.keys - first_key));
 }
 
 /* Each thread widens what it loaded itself, so no barrier is needed first. */
 DEVICE void widen_values(u32 parity)
 {
-    for_own_pieces<KEYS, WIDTH_PANELS * 64>([&](u32 row, u32 byte) {
+    for_own_pieces<VALUES, WIDTH_PANELS * 64>([&](u32 row, u32 byte) {
         const auto narrow = *(const Piece<COPY> *)&shared->narrow_values[row * WIDTH_PANELS * 64 + byte];
         EACH(part, COPY / 8) {
             Piece<16> wide;
@@ -100,7 +109,7 @@ DEVICE void widen_values(u32 parity)
                 asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
                     : "=r"(wide.words[i])
                     : "h"(u16(narrow.words[2 * part + i / 2] >> i % 2 * 16)));
-            *(Piece<16> *)(shared->values[parity][0] + swizzled<KEYS>(row, 2 * byte + 16 * part)) = wide;
+            *(Piece<16> *)(shared->values[parity][0] + swizzled<VALUES>(row, 2 * byte + 16 * part)) = wide;
         }
     });
 }
@@ -123,18 +132,18 @@ DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
     pin(scores);
 }
 
-DEVICE void multiply_values(Running &running, const u32 (&weights)[KEYS / 4], u32 values, bool adds)
+DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], u32 values, bool adds)
 {
     const u64 b = descriptor(values);
     mma_begin();
-    EACH(k, KEYS / 16) {
+    EACH(k, VALUES / 16) {
         EACH(panel, WIDTH_PANELS) {
             float(&d)[32] = running.sums[panel];
             asm volatile("{ .reg .pred p; setp.ne.u32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64" HALF_KIND
                          " {" NAMES_64 "}, {%32, %33, %34, %35}, %36, p, 1, 1, 1; }"
                          : SUMS_64
                          : "r"(weights[4 * k]), "r"(weights[4 * k + 1]), "r"(weights[4 * k + 2]),
-                           "r"(weights[4 * k + 3]), "l"(b + panel * KEYS * 8 + k * 16 * 8), "r"(u32(k || adds)));
+                           "r"(weights[4 * k + 3]), "l"(b + panel * VALUES * 8 + k * 16 * 8), "r"(u32(k || adds)));
         }
     }
     mma_commit();
@@ -145,7 +154,7 @@ DEVICE void multiply_values(Running &running, const u32 (&weights)[KEYS / 4], u3
 
 DEVICE void mask(const Arguments &args, float (&scores)[KEYS / 2], Index head, Index query, Index first_key)
 {
-    const Index key = first_key + threadIdx.x % 4 * 2;
+    const Index key = first_key + thread_afresh() % 4 * 2;
     EACH(i, HAS_MASK * KEYS / 2)
         scores[i] = masked_score(args, head, min(query + i / 2 % 2 * 8, args.queries - 1),
                                  min(key + i / 4 * 8 + i % 2, args.keys - 1), scores[i]);
@@ -166,8 +175,9 @@ DEVICE float weight_of(const Arguments &args, float score, float highest)
 }
 
 DEVICE void exponentiate(const Arguments &args, Running &running, const float (&scores)[KEYS / 2],
-                         u32 (&weights)[KEYS / 4], bool is_first)
+                         u32 (&weights)[VALUES / 4], bool is_first)
 {
+    float bases[2];
     EACH(r, 2) {
         float high[2] = {is_first ? -INFINITY : running.highest[r], -INFINITY};
         EACH(i, KEYS / 4)
@@ -175,25 +185,25 @@ DEVICE void exponentiate(const Arguments &args, Running &running, const float (&
         float highest = fmaxf(high[0], high[1]);
         EACH(bit, 2)
             highest = fmaxf(highest, __shfl_xor_sync(~0U, highest, 1 << bit));
-        const float base = highest == -INFINITY ? 0 : highest;
-        const float decay = is_first ? 0 : weight_of(args, running.highest[r], base);
-        float totals[2] = {is_first ? 0 : running.total[r] * decay, 0};
-        EACH(j, KEYS / 8) {
-            float pair[2];
-            EACH(e, 2)
-                totals[e] += pair[e] = weight_of(args, scores[4 * j + 2 * r + e], base);
-            weights[2 * j + r] = Half::narrow(pair[0], pair[1]);
-        }
+        bases[r] = highest == -INFINITY ? 0 : highest;
+        const float decay = is_first ? 0 : weight_of(args, running.highest[r], bases[r]);
         running.highest[r] = highest;
-        running.total[r] = totals[0] + totals[1];
+        running.total[r] = is_first ? 0 : running.total[r] * decay;
         EACH(panel, WIDTH_PANELS)
             EACH(i, 16)
                 running.sums[panel][i / 2 * 4 + 2 * r + i % 2] *= decay;
+    }
+    EACH(i, KEYS / 4) {
+        const float low = weight_of(args, scores[2 * i], bases[i % 2]),
+                    high = weight_of(args, scores[2 * i + 1], bases[i % 2]);
+        running.total[i % 2] += low + high;
+        weights[i] = Half::narrow(low, high);
     }
 }
 
 DEVICE void conclude(const Arguments &args, Running &running, Index head, Index first_query)
 {
+    const u32 lane = thread_afresh() % 32;
     EACH(r, 2) {
         float total = running.total[r];
         EACH(bit, 2)
@@ -205,7 +215,7 @@ DEVICE void conclude(const Arguments &args, Running &running, Index head, Index 
             take_run<true>(results, running.sums[run / 2], run % 2, r);
             EACH(i, 8)
                 results[i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[i] * share;
-            const Index row = head * args.queries + query, column = 32 * run + threadIdx.x % 4 * 8;
+            const Index row = head * args.queries + query, column = 32 * run + lane % 4 * 8;
             if (query < args.queries && column < WIDTH)
                 finish(args, row, column, results, {}, fetch(args, row, column));
         }
@@ -222,7 +232,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
     u32 parity = 0, item_parity = 0;
     for (Index number = blockIdx.x; number < args.items; number += gridDim.x, item_parity ^= 1) {
         const Item item(args, number);
-        const Index query = item.first_query + 16 * warp + threadIdx.x % 32 / 4;
+        auto query = [&] { return item.first_query + 16 * warp + thread_afresh() % 32 / 4; };
         const bool has_queries = item.first_query + warp / 4 * 64 < args.queries;
 #pragma unroll 1
         for (Index first_key = 0; first_key < args.keys; first_key += KEYS, parity ^= 1) {
@@ -238,13 +248,13 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
             if (!has_queries)
                 continue;
             float scores[KEYS / 2];
-            u32 weights[KEYS / 4];
+            u32 weights[VALUES / 4] = {};
             multiply_keys(scores, AT(queries[item_parity]) + warp / 4 * 64 * 128, AT(keys[parity]));
-            mask(args, scores, item.head, query, first_key);
+            mask(args, scores, item.head, query(), first_key);
             exponentiate(args, running, scores, weights, first_key == 0);
             multiply_values(running, weights, AT(values[parity]), first_key != 0);
         }
         if (has_queries)
-            conclude(args, running, item.head, query);
+            conclude(args, running, item.head, query());
     }
 }

@@ -82,8 +82,8 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define NAMES_112 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_104 NAMES_96 ",%48,%49,%50,%51"
+#define NAMES_128 NAMES_104 ",%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define NAMES_256 NAMES_128 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
     ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define AFTER_16 "%8, %9", "%10"
@@ -92,19 +92,19 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define AFTER_64 "%32, %33", "%34"
 #define AFTER_80 "%40, %41", "%42"
 #define AFTER_96 "%48, %49", "%50"
-#define AFTER_112 "%56, %57", "%58"
+#define AFTER_104 "%52, %53", "%54"
 #define AFTER_128 "%64, %65", "%66"
 #define AFTER_256 "%128, %129", "%130"
-#define EIGHT(i) MMA_SUM(d[i]), MMA_SUM(d[i + 1]), MMA_SUM(d[i + 2]), MMA_SUM(d[i + 3]), \
-    MMA_SUM(d[i + 4]), MMA_SUM(d[i + 5]), MMA_SUM(d[i + 6]), MMA_SUM(d[i + 7])
+#define FOUR(i) MMA_SUM(d[i]), MMA_SUM(d[i + 1]), MMA_SUM(d[i + 2]), MMA_SUM(d[i + 3])
+#define EIGHT(i) FOUR(i), FOUR(i + 4)
 #define SUMS_16 EIGHT(0)
 #define SUMS_32 SUMS_16, EIGHT(8)
 #define SUMS_48 SUMS_32, EIGHT(16)
 #define SUMS_64 SUMS_48, EIGHT(24)
 #define SUMS_80 SUMS_64, EIGHT(32)
 #define SUMS_96 SUMS_80, EIGHT(40)
-#define SUMS_112 SUMS_96, EIGHT(48)
-#define SUMS_128 SUMS_112, EIGHT(56)
+#define SUMS_104 SUMS_96, FOUR(48)
+#define SUMS_128 SUMS_96, EIGHT(48), EIGHT(56)
 #define SUMS_256 SUMS_128, EIGHT(64), EIGHT(72), EIGHT(80), EIGHT(88), EIGHT(96), EIGHT(104), EIGHT(112), EIGHT(120)
 #define MMA_TEXT(n, operands, adds) "{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
     MMA_KIND " {" NAMES_##n "}, " operands ", p" MMA_TAIL "; }"
