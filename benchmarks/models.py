@@ -6,8 +6,6 @@ SHAPES is as for --shapes, and may be repeated: yolo.onnx@images:1x3x416x416@ima
 """
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,9 +16,9 @@ import numpy as np
 import onnxruntime
 
 from benchmarks import networks
+from benchmarks.command import KILN, kiln
 from benchmarks.networks import Arrays
 
-KILN = os.environ.get("KILN", str(Path(__file__).parent.parent / "build" / "kiln"))
 THREADS = 2
 onnxruntime.set_default_logger_severity(4)
 
@@ -63,8 +61,7 @@ def compare_costs(path: Path, inputs: Arrays, data: Path) -> str:
     """ONNX Runtime's memory leaves out what Python and NumPy take before the model is loaded."""
     shapes = ",".join(f"{name}:{'x'.join(map(str, array.shape))}" for name, array in inputs.items())
     on_cpu = ["--device", "cpu", "--threads", str(THREADS), "--quiet"]
-    bench = subprocess.run([KILN, "bench", path, "--shapes", shapes, "--json", *on_cpu], capture_output=True, check=True)
-    ours, theirs = json.loads(bench.stdout)["latency_ms"]["median"], referee_milliseconds(path, inputs)
+    ours, theirs = kiln("bench", path, "--shapes", shapes, *on_cpu)["latency_ms"]["median"], referee_milliseconds(path, inputs)
     script = f"""import numpy, onnxruntime as o
 s = o.SessionOptions(); s.intra_op_num_threads = {THREADS}
 o.InferenceSession({str(path)!r}, s).run(None, dict(numpy.load({str(data)!r})))"""
@@ -79,7 +76,7 @@ def compare(path: Path, inputs: Arrays, device: str, times: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data.npz")
         np.savez(data, allow_pickle=False, **inputs)
-        subprocess.run([KILN, "run", path, "--data", data, "-o", f"{folder}/out", "--device", device, "--quiet"], check=True, stdout=subprocess.DEVNULL)
+        kiln("run", path, "--data", data, "-o", f"{folder}/out", "--device", device)
         actual = np.load(f"{folder}/out/data.npz")
         errors = [f"{np.linalg.norm(actual[name].astype(float) - want) / max(float(np.linalg.norm(want)), 1e-30):.1e}" for name, want in expected.items()]
         shape = "x".join(map(str, next(iter(inputs.values())).shape))

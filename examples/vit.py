@@ -50,10 +50,10 @@ def trained(name: str) -> torch.nn.Module:
     return model.eval()
 
 
-def export(model: torch.nn.Module, path: Path, exporter: str = "dynamo", image_size: int = 224) -> Path:
+def export(model: torch.nn.Module, path: Path, exporter: str = "dynamo", image_size: int = 224, fixed_batch: int = 0) -> Path:
     """`exporter` is "dynamo" or "torchscript"."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    example = torch.rand(2, 3, image_size, image_size).to(next(model.parameters()).dtype)
+    example = torch.rand(fixed_batch or 2, 3, image_size, image_size).to(next(model.parameters()).dtype)
     dynamo = exporter == "dynamo"
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -64,8 +64,8 @@ def export(model: torch.nn.Module, path: Path, exporter: str = "dynamo", image_s
             input_names=["pixel_values"],
             output_names=["logits"],
             dynamo=dynamo,
-            dynamic_shapes=({0: "batch"},) if dynamo else None,
-            dynamic_axes=None if dynamo else {"pixel_values": {0: "batch"}, "logits": {0: "batch"}},
+            dynamic_shapes=({0: "batch"},) if dynamo and not fixed_batch else None,
+            dynamic_axes=None if dynamo or fixed_batch else {"pixel_values": {0: "batch"}, "logits": {0: "batch"}},
             verbose=False,
         )
     return path

@@ -87,11 +87,11 @@ def name_arrays(values: Any, tensors: Any) -> Arrays:
     return {v.name: a.astype(np.float32) if narrow else a for v, a, narrow in zip(values, arrays, is_narrow)}
 
 
-def drop_undefined_casts(data: list[tuple[Arrays, Arrays]]) -> None:
+def drop_undefined_casts(data: list[tuple[Arrays, Arrays]], lowest: int) -> None:
     """ONNX leaves the cast of a float outside the integer's range undefined, so those elements become zero."""
     for inputs, outputs in data:
         source, result = next(iter(inputs)), next(iter(outputs))
-        is_defined = (inputs[source] >= -8) & (inputs[source] <= 7)
+        is_defined = (inputs[source] >= lowest) & (inputs[source] < lowest + 16)
         inputs[source], outputs[result] = inputs[source] * is_defined, outputs[result] * is_defined
 
 
@@ -114,8 +114,8 @@ def collect() -> list[Case]:
         rtol = max(test.rtol, 2**-6) if TensorProto.BFLOAT16 in types else test.rtol
         # These expect 1.9e-7 where the exact answer is 0: the rounding noise of NumPy's FP32 transform.
         atol = 1e-6 if name.startswith("dft_inverse") else test.atol
-        if fnmatch.fnmatch(name, "cast*_FLOAT*_to_INT4*"):
-            drop_undefined_casts(data)
+        if fnmatch.fnmatch(name, "cast*_FLOAT*_to_*INT4*"):
+            drop_undefined_casts(data, 0 if "UINT" in name else -8)
         cases.append(Case(name, model, data, rtol, atol, types <= PLAIN_TYPES))
     return cases
 

@@ -4,6 +4,7 @@
 #include <dnnl_debug.h>
 
 #include "cpu/steps.h"
+#include "primitives/evaluate.h"
 
 typedef struct Library {
     dnnl_engine_t engine;
@@ -170,6 +171,23 @@ static dnnl_memory_t pack_weights(Arena *arena, Arena *scratch, const Primitive 
     return packed;
 }
 
+/* A matrix in FP32 is packed from where it lies, in rows or in columns, with no copy in between. */
+static dnnl_memory_t pack_constant(Arena *arena, Arena *scratch, const Plan *plan, Primitive primitive,
+                                   const Operand *filters)
+{
+    const int64_t *dims = filters->shape.dims, *strides = filters->access.strides;
+    const Tensor whole = constant_evaluate(scratch, plan->buffers.items[filters->buffer].constant);
+    const float *weights = (const float *)whole.data + filters->access.offset;
+    if (filters->type == KILN_F32 && primitive.weight_dims.rank == 3 && dims[1] == 1 && strides[0] == 1 &&
+        strides[2] == dims[0])
+        primitive.weight_layout = (Access){0, {1, dims[0], dims[0] * dims[2]}};
+    else
+        weights = as_floats(whole.data, filters, arena_alloc(scratch, operand_room(filters), 1));
+    dnnl_memory_t packed = pack_weights(arena, scratch, &primitive, weights);
+    tensor_drop_pages(&whole);
+    return packed;
+}
+
 /* Other input shapes may want other layouts, so the same weights can be packed in a few ways. */
 static dnnl_memory_t shared_weights(const Preparation *with, const Primitive *primitive, const Operand *filters)
 {
@@ -177,8 +195,7 @@ static dnnl_memory_t shared_weights(const Preparation *with, const Primitive *pr
         Shared *shared = share(with->arena, with->sharing, key);
         if (!shared->contents) {
             Arena *scratch = arena_create(with->arena);
-            shared->contents =
-                pack_weights(shared->arena, scratch, primitive, constant_floats(scratch, with->plan, filters));
+            shared->contents = pack_constant(shared->arena, scratch, with->plan, *primitive, filters);
             arena_destroy(scratch);
         }
         Layout layout;

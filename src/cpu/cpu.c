@@ -109,18 +109,40 @@ static void prepare_task(const Preparation *with, const Kernel *kernel, Task *ta
         round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
 }
 
-static const bool *buffers_read_unpacked(Arena *arena, const Executable *executable)
+/* A gather copies bytes, so it can read a table where it lies in the model's file, aligned or not. */
+typedef enum Need { NOT_NEEDED, NEEDED_ANYHOW, NEEDED_ALIGNED } Need;
+
+static const Need *find_needs(Arena *arena, const Executable *executable)
 {
     const Plan *plan = executable->plan;
-    bool *is_read = NEW_ARRAY(arena, bool, plan->buffers.count);
+    Need *needs = NEW_ARRAY(arena, Need, plan->buffers.count);
     for (const Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++) {
         const Kernel *kernel = task->kernel;
         for (int i = 0; i < kernel->operand_count; i++)
-            is_read[kernel->operands[i].buffer] |= i != 1 || !task->packs_weights;
-        for (int i = 0; i < kernel->steps.count; i++)
-            is_read[kernel->steps.items[i].buffer] |= step_touches_memory(&kernel->steps.items[i]);
+            if (i != 1 || !task->packs_weights)
+                needs[kernel->operands[i].buffer] = NEEDED_ALIGNED;
+        for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+            if (step_touches_memory(step) && needs[step->buffer] != NEEDED_ALIGNED)
+                needs[step->buffer] = step->kind == STEP_GATHER ? NEEDED_ANYHOW : NEEDED_ALIGNED;
     }
-    return is_read;
+    return needs;
+}
+
+static char *place_constant(Arena *holder, Device *device, const Prim *constant, Need need)
+{
+    const Tensor *own = constant->value;
+    if (own && own->is_mapped && (need == NEEDED_ANYHOW || (uintptr_t)own->data % dtype_size(own->type) == 0))
+        return own->data;
+    Shared *shared = share(holder, &device->sharing, constant->fingerprint);
+    if (!shared->contents) {
+        /* A copy, since the value may be memory of this plan, which others can outlive. */
+        Arena *scratch = arena_create(holder);
+        const Tensor value = own ? *own : constant_evaluate(scratch, constant);
+        shared->contents = arena_copy(shared->arena, value.data, tensor_bytes(&value));
+        tensor_drop_pages(&value);
+        arena_destroy(scratch);
+    }
+    return shared->contents;
 }
 
 static void restore_threads(void *count)
@@ -152,22 +174,10 @@ static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable
         executable->thread_bytes =
             round_up(max_i64((int64_t)executable->thread_bytes, (int64_t)task->thread_bytes), BUFFER_ALIGNMENT);
     }
-    const bool *is_read = buffers_read_unpacked(arena, executable);
-    for (int i = 0; i < plan->buffers.count; i++) {
-        const Prim *constant = plan->buffers.items[i].constant;
-        if (!constant || !is_read[i])
-            continue;
-        Shared *shared = share(arena, &device->sharing, constant->fingerprint);
-        if (!shared->contents) {
-            /* Unless it is the model's own, it could be memory of this plan, which others may outlive. */
-            Arena *scratch = arena_create(loan);
-            const Tensor value = constant_evaluate(scratch, constant);
-            shared->contents =
-                value.is_mapped ? value.data : arena_copy(shared->arena, value.data, tensor_bytes(&value));
-            arena_destroy(scratch);
-        }
-        executable->addresses[i] = shared->contents;
-    }
+    const Need *needs = find_needs(loan, executable);
+    for (int i = 0; i < plan->buffers.count; i++)
+        if (plan->buffers.items[i].constant && needs[i] != NOT_NEEDED)
+            executable->addresses[i] = place_constant(arena, device, plan->buffers.items[i].constant, needs[i]);
     arena_destroy(loan);
     return KILN_OK;
 }

@@ -1,6 +1,7 @@
 /* A direct depthwise convolution. Each row of the result gets its epilogue while it is still in the cache. */
 #include "base/vector.h"
 #include "cpu/steps.h"
+#include "primitives/evaluate.h"
 
 enum { LANES = 16, PIXELS = 4 };
 
@@ -102,7 +103,8 @@ bool prepare_depthwise(const Preparation *with, Task *task)
                             filters->type,
                             SHAPE(dims[1], dims[2], channels),
                             {filters->access.offset, {strides[1], strides[2], strides[0]}}};
-    task->state = (void *)constant_floats(with->arena, with->plan, &by_tap);
+    const Tensor whole = constant_evaluate(with->arena, with->plan->buffers.items[filters->buffer].constant);
+    task->state = (void *)as_floats(whole.data, &by_tap, arena_alloc(with->arena, operand_room(&by_tap), 1));
     task->run = run_depthwise;
     task->packs_weights = true;
     task->scratch_bytes = operand_room(&kernel->operands[0]);

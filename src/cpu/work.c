@@ -3,7 +3,6 @@
 #include <omp.h>
 
 #include "cpu/steps.h"
-#include "primitives/evaluate.h"
 
 char *thread_scratch(const Run *run)
 {
@@ -29,7 +28,7 @@ size_t sums_room(const Kernel *kernel)
     return steps_can_be_in_place(kernel) ? 0 : round_up(shape_count(&kernel->space), BUFFER_ALIGNMENT) * sizeof(float);
 }
 
-static const float *as_floats(const char *buffer, const Operand *operand, float *room)
+const float *as_floats(const char *buffer, const Operand *operand, float *room)
 {
     enum { BLOCK = 1 << 14 };
     const int64_t count = shape_count(&operand->shape), size = dtype_size(operand->type);
@@ -51,12 +50,4 @@ static const float *as_floats(const char *buffer, const Operand *operand, float 
 const float *operand_floats(const Run *run, const Operand *operand, float *room)
 {
     return as_floats(run->addresses[operand->buffer], operand, room);
-}
-
-const float *constant_floats(Arena *arena, const Plan *plan, const Operand *operand)
-{
-    const Tensor whole = constant_evaluate(arena, plan->buffers.items[operand->buffer].constant);
-    const float *floats = as_floats(whole.data, operand, arena_alloc(arena, operand_room(operand), 1));
-    tensor_drop_pages(&whole);
-    return floats;
 }

@@ -36,11 +36,10 @@ char *thread_scratch(const Run *run);
 
 /* An operand in FP32 and in order: where it lies if it is so already, or else converted into `room`. */
 const float *operand_floats(const Run *run, const Operand *operand, float *room);
+const float *as_floats(const char *buffer, const Operand *operand, float *room);
 size_t operand_room(const Operand *operand);
 /* For a contraction's results, if they cannot go where they will be stored. */
 size_t sums_room(const Kernel *kernel);
-/* The same as operand_floats, for a constant operand, in `arena`. */
-const float *constant_floats(Arena *arena, const Plan *plan, const Operand *operand);
 
 /* Each of these returns whether it takes the kernel. */
 bool prepare_depthwise(const Preparation *with, Task *task);

@@ -153,6 +153,7 @@ static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
 {
     static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
     const char *chosen = getenv("KILN_NVRTC");
+    chosen = chosen && *chosen ? chosen : NULL;
     void *library = chosen ? dlopen(chosen, RTLD_NOW) : NULL;
     for (int i = 0; !chosen && !library && i < COUNT_OF(names); i++)
         library = dlopen(names[i], RTLD_NOW);

@@ -2,6 +2,7 @@
 #include "cuda/steps.h"
 
 enum { QUERIES, KEYS, VALUES, BIAS, KEEP };
+enum { PLAIN_QUERIES = 16, PLAIN_KEYS = 32 };
 
 static bool is_aligned(const Operand *operand, int64_t elements)
 {
@@ -95,12 +96,11 @@ static bool shape_for_hopper(Draft *draft, int variant, int64_t depth, int64_t w
 
 static bool shape_plainly(Draft *draft, int variant, int64_t depth, int64_t width)
 {
-    enum { TILE = 16, STEP = 32 };
     const Shape *space = &draft->kernel->space;
-    const int64_t tiles = ceil_div(from_last(space, 1), TILE);
+    const int64_t tiles = ceil_div(from_last(space, 1), PLAIN_QUERIES);
     draft->template = "plain_attention.cu";
     draft->threads = 128;
-    draft->shared_bytes = (int)((TILE + STEP) * (max_i64(depth, width) | 1) * sizeof(float));
+    draft->shared_bytes = (int)((PLAIN_QUERIES + PLAIN_KEYS) * (max_i64(depth, width) | 1) * sizeof(float));
     draft->blocks = shape_span(space, 0, space->rank - 2) * tiles;
     add_extent(draft, "query_tiles", tiles);
     write_epilogue(draft, 1, 0);
@@ -111,13 +111,17 @@ bool write_attention(Draft *draft, int variant)
 {
     const Kernel *kernel = draft->kernel;
     const Shape *keys = &kernel->operands[KEYS].shape;
-    const bool is_on_tensor_cores = draft->gpu->is_hopper && uses_tensor_cores(kernel, draft->gpu->route);
-    if (!(is_on_tensor_cores ? shape_for_hopper : shape_plainly)(draft, variant, from_last(keys, 0),
-                                                                 from_last(&kernel->space, 0)))
+    const int64_t depth = from_last(keys, 0), width = from_last(&kernel->space, 0);
+    const bool has_tensor_cores = draft->gpu->is_hopper && uses_tensor_cores(kernel, draft->gpu->route);
+    /* What fits one plain tile would leave nearly all of a tensor-core tile empty. */
+    const bool is_tiny = from_last(&kernel->space, 1) <= PLAIN_QUERIES && from_last(keys, 1) <= PLAIN_KEYS;
+    const bool is_plain = !has_tensor_cores || (is_tiny && variant == 0);
+    if (!(is_plain ? shape_plainly(draft, variant, depth, width)
+                   : shape_for_hopper(draft, variant - is_tiny, depth, width)))
         return false;
     define_type(draft, "In", kernel->operands[QUERIES].type);
-    define(draft, "DEPTH", from_last(keys, 0));
-    define(draft, "WIDTH", from_last(&kernel->space, 0));
+    define(draft, "DEPTH", depth);
+    define(draft, "WIDTH", width);
     define(draft, "NAN_ROWS_ARE_ZERO", kernel->attr.attention.nan_rows_are_zero);
     define(draft, "SHARED_BYTES", draft->shared_bytes);
     add_index(draft, "queries", from_last(&kernel->space, 1));

@@ -124,7 +124,7 @@ typedef struct Tile {
 } Tile;
 
 static const Tile TILES[] = {
-    {"64x64", 64, 64, true, 0.4},      {"64x128", 64, 128, true, 0.6},    {"128x128", 128, 128, true, 0.9},
+    {"64x64", 64, 64, true, 0.4},      {"64x128", 64, 128, true, 0.6},    {"128x128", 128, 128, true, 0.86},
     {"192x128", 192, 128, true, 0.98}, {"128x256", 64, 256, false, 0.99}, {"256x128", 128, 128, false, 1},
 };
 
@@ -157,9 +157,9 @@ static double estimate(const Draft *draft, const Problem *problem, const Tile *t
     const double area = block_rows(tile) * tile->columns,
                  waves = (double)ceil_div(tile_count(problem, tile), draft->gpu->multiprocessors);
     const double products = (double)problem->steps / tile->speed;
-    const double epilogue = 1.5 + 0.25 * problem->epilogue.operations + (has_room_to_prefetch(problem, tile) ? 0 : 8);
-    if (!route_is(draft->gpu->route, KNOB_TILE, "auto"))
-        return route_is(draft->gpu->route, KNOB_TILE, tile->name) ? 0 : area;
+    const double epilogue = 1.5 + 0.25 * problem->epilogue.operations + (has_room_to_prefetch(problem, tile) ? 0 : 24);
+    if (route_is(draft->gpu->route, KNOB_TILE, tile->name))
+        return 0;
     return area * (tile->takes_turns ? waves * fmax(products, (products + epilogue) / 1.8) + epilogue
                                      : waves * (products + epilogue));
 }
@@ -182,7 +182,7 @@ static bool choose_tile(const Draft *draft, const Problem *problem, int variant,
     }
     qsort(tiles, count, sizeof *tiles, compare_tiles);
     *chosen = tiles[variant % count];
-    return variant < count;
+    return variant < (tiles[0].cost == 0 ? 1 : count); /* a pinned tile has no stand-in */
 }
 
 static void add_operand(Draft *draft, const char *name, int which, int box_rows)

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+enum { MOST_REMEMBERED_BYTES = 512 << 20 };
+
 typedef struct Expectation {
     NamedTensors tensors;
     const Shape **shapes;
@@ -11,6 +13,8 @@ struct Judge {
     Arena *arena;
     Engine *engine;
     Runner runner;
+    Arena *runner_arena; /* null once every batch is remembered */
+    bool has_looked_ahead;
     const char *saved;
     const Samples *samples;
     const Limits *limits;
@@ -47,7 +51,8 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
                      .remembered = NEW_ARRAY(arena, Expectation, samples_count(samples))};
     TRY(limits_match(limits, model, err));
     TRY(create_with_taps(arena, model, model, *options, &judge->engine, err));
-    return runner_create(arena, judge->engine, samples, &judge->runner, err);
+    judge->runner_arena = arena_create(arena);
+    return runner_create(judge->runner_arena, judge->engine, samples, &judge->runner, err);
 }
 
 static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, const Shape ***shapes, Error *err)
@@ -70,7 +75,6 @@ static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, co
 
 static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expectation *expected, Error *err)
 {
-    enum { MOST_REMEMBERED_BYTES = 512 << 20 };
     Expectation *remembered = &judge->remembered[sample->index];
     *expected = *remembered;
     if (expected->shapes)
@@ -86,7 +90,30 @@ static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expecta
         const NamedTensor *named = &expected->tensors.items[i];
         PUSH(judge->arena, remembered->tensors,
              (NamedTensor){named->name, tensor_convert(judge->arena, &named->tensor, named->tensor.type)});
+    }
+    if (judge->remembered_bytes <= MOST_REMEMBERED_BYTES)
         remembered->shapes = expected->shapes;
+    return KILN_OK;
+}
+
+static Status remember(void *state, Arena *arena, const Sample *sample, Error *err)
+{
+    Judge *judge = state;
+    return judge->remembered_bytes <= MOST_REMEMBERED_BYTES ? expect(arena, judge, sample, &(Expectation){0}, err)
+                                                            : KILN_OK;
+}
+
+/* If the reference can finish first, its weights and the candidate's are never on the device together. */
+static Status look_ahead(Arena *scratch, Judge *judge, Error *err)
+{
+    if (judge->has_looked_ahead || judge->saved)
+        return KILN_OK;
+    judge->has_looked_ahead = true;
+    TRY(samples_visit(scratch, judge->samples, &engine_options(judge->engine)->device.reporter, "Running the reference",
+                      remember, judge, err));
+    if (judge->remembered_bytes <= MOST_REMEMBERED_BYTES) {
+        arena_destroy(judge->runner_arena);
+        judge->runner_arena = NULL;
     }
     return KILN_OK;
 }
@@ -111,7 +138,8 @@ static Status try_sample(void *state, Arena *arena, const Sample *sample, Error 
 
 static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, Error *err)
 {
-    const Judge *judge = trial->judge;
+    Judge *judge = trial->judge;
+    TRY(look_ahead(scratch, judge, err));
     TRY(runner_create(scratch, candidate, judge->samples, &trial->as_shipped, err));
     if (engine_options(judge->engine)->tap_count && !judge->saved) {
         Engine *tapped;

@@ -1,0 +1,61 @@
+# Each target installs whatever it needs and lacks.
+PYTHON = .venv/bin/python
+C_FILES = $(shell find include src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+DEMO = build/demo
+
+# Without a CUDA toolkit, use the NVRTC that comes with PyTorch.
+export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>/dev/null) \
+                                 $(shell ls $(CURDIR)/.venv/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null))
+
+.PHONY: all demo test lint format bench docs clean development
+
+all:
+	@tools/install-packages build
+	@test -f build/build.ninja || cmake -S . -B build -G Ninja
+	@cmake --build build
+
+.venv/ready: requirements.txt
+	@tools/install-packages python
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet -r requirements.txt
+	@touch $@
+
+development: .venv/ready
+	@tools/install-packages build test
+	@cmake -S . -B build -G Ninja -DKILN_WERROR=ON >/dev/null
+	@cmake --build build --target all unit_tests operator_table
+
+$(DEMO)/vit.onnx: | .venv/ready
+	$(PYTHON) -m examples.photos $(DEMO)/photos
+	$(PYTHON) -m examples.vit google/vit-base-patch16-224 $@
+
+demo: all $(DEMO)/vit.onnx
+	build/kiln build $(DEMO)/vit.onnx --precision fp8 --data $(DEMO)/photos --mean 0.5 --std 0.5 \
+	    --min-shapes pixel_values:1x3x224x224 --opt-shapes pixel_values:8x3x224x224 \
+	    --max-shapes pixel_values:64x3x224x224 -o $(DEMO)/vit.kiln
+	build/kiln bench $(DEMO)/vit.kiln
+
+test: development lint
+	ctest --test-dir build --output-on-failure --parallel 2
+	$(PYTHON) -m pytest
+
+lint: development
+	clang-format --dry-run --Werror $(C_FILES)
+	echo $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(shell nproc) clang-tidy -p build --quiet 2>&1 | \
+	    awk '!/warnings? generated/ { print; failed = 1 } END { exit failed }'
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+format: development
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format
+
+bench: all .venv/ready
+	$(PYTHON) -m benchmarks.speed --write docs/performance.md
+
+docs: development
+	build/operator_table > docs/operators.md
+
+clean:
+	rm -rf build

@@ -1,0 +1,2 @@
+add_executable(operator_table EXCLUDE_FROM_ALL tools/operator_table.c)
+target_link_libraries(operator_table PRIVATE kiln_objects)

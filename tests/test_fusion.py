@@ -1,0 +1,131 @@
+"""What fuses, and that fusing changes nothing."""
+
+import numpy as np
+import pytest
+import random_graphs
+import torch
+from kit import assert_matches_referee, floats, gaussian, ints, kiln_json, make_model, save_model
+
+
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan(model, *options):
+        return kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), *options)
+
+    return plan
+
+
+def kinds(plan):
+    return [kernel["kind"] for kernel in plan["kernels"]]
+
+
+@pytest.mark.parametrize("first", range(0, 400, 20))
+def test_random_graphs(first):
+    random_graphs.check(range(first, first + 20))
+
+
+def test_every_knob_leaves_the_result_alone():
+    model, inputs = random_graphs.make(range(1000, 1010))
+    for knob in kiln_json("knobs")["tuner_options"]:
+        last = knob["allowed_values"].strip("]").split("|")[-1]
+        assert_matches_referee(model, inputs, "--route", f"{knob['option']}={last}", limit=1e-2 if "tf32" in knob["option"] else 1e-4)
+
+
+SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"
+ATTENTION_SPELLINGS = {
+    "bias": f"{SCORES}  a = Div(s, four)  b = Add(bias, a)  p = Softmax(b)  y = MatMul(p, v)",
+    "masked fill": f"{SCORES}  a = Mul(s, four)  b = Where(mask, lowest, a)  p = Softmax(b)  y = MatMul(p, v)",
+    "mask, scale and bias": f"{SCORES}  a = Where(mask, s, lowest)  b = Div(a, four)  c = Sub(b, bias)  p = Softmax(c)  y = MatMul(p, v)",
+    "causal": f"{SCORES}  m = Trilu<upper=1>(blocked, one)  b = Add(s, m)  p = Softmax(b)  y = MatMul(p, v)",
+    "einsum": 's = Einsum<equation="bhid,bhjd->bhij">(q, k)  p = Softmax(s)  y = Einsum<equation="bhij,bhjd->bhid">(p, v)',
+    "spelled softmax": f"{SCORES}  m = ReduceMax(s, last)  d = Sub(s, m)  e = Exp(d)  n = ReduceSum(e, last)  p = Div(e, n)  y = MatMul(p, v)",
+    "heads in the batch": """a = Reshape(q, flat_q)  b = Reshape(k, flat_k)  c = Reshape(v, flat_k)  t = Transpose<perm=[0,2,1]>(b)
+        s = MatMul(a, t)  u = Reshape(s, apart)  w = Add(u, bias)  x = Reshape(w, together)  p = Softmax(x)  o = MatMul(p, c)
+        h = Shape(q)  y = Reshape(o, h)""",
+    "grouped heads": """g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  a = Unsqueeze(g, two)  b = Unsqueeze(h, two)
+        c = Expand(a, groups)  d = Expand(b, groups)  e = Shape(k)  f = Reshape(c, e)  w = Reshape(d, e)
+        t = Transpose<perm=[0,1,3,2]>(f)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, w)""",
+    "one head of keys": """g = Slice(k, zero, one, one)  h = Slice(v, zero, one, one)  t = Transpose<perm=[0,1,3,2]>(g)
+        s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, h)""",
+    "the operator": "g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  y = Attention<is_causal=1>(q, g, h, bias)",
+}
+
+
+def attention_model(body):
+    weights = {
+        "four": floats(4), "lowest": floats(np.finfo(np.float32).min), "blocked": np.full((5, 7), -np.inf, np.float32),
+        "zero": ints(0), "one": ints(1), "two": ints(2), "last": ints(-1), "groups": ints(2, 2, 2, 7, 16),
+        "flat_q": ints(8, 5, 16), "flat_k": ints(8, 7, 16), "apart": ints(2, 4, 5, 7), "together": ints(8, 5, 7),
+    }  # fmt: skip
+    ports = "float[2,4,5,16] q, float[2,4,7,16] k, float[2,4,7,16] v, float[2,1,5,7] bias, bool[2,1,1,7] mask"
+    return make_model(f"({ports}) => (float[2,4,5,16] y) {{ {body} }}", weights, opset=23)
+
+
+@pytest.mark.parametrize("spelling", ATTENTION_SPELLINGS)
+def test_attention_fuses(spelling, plan_of):
+    model = attention_model(ATTENTION_SPELLINGS[spelling])
+    plan = plan_of(model)
+    assert [block["fused"] for block in plan["attention"]] == [True]
+    assert kinds(plan).count("attention") == 1
+    assert "matmul" not in kinds(plan)
+    inputs = {"q": gaussian(2, 4, 5, 16), "k": gaussian(2, 4, 7, 16), "v": gaussian(2, 4, 7, 16, seed=1)}
+    assert_matches_referee(model, inputs | {"bias": gaussian(2, 1, 5, 7), "mask": gaussian(2, 1, 1, 7) > 0})
+
+
+def test_attention_says_why_it_did_not_fuse(plan_of):
+    [block] = plan_of(attention_model(f"{SCORES}  a = Tanh(s)  p = Softmax(a)  y = MatMul(p, v)"))["attention"]
+    assert (block["fused"], block["node"]) == (False, "p")
+    assert "scores" in block["reason"]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_multihead_attention_fuses(dynamo, need_weights, tmp_path):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(32, 4)
+
+        def forward(self, x, memory, padding):
+            return self.attention(x, memory, memory, key_padding_mask=padding, need_weights=need_weights)[0]
+
+    inputs = {"x": gaussian(5, 2, 32), "memory": gaussian(7, 2, 32), "padding": np.arange(14).reshape(2, 7) > 11}
+    path = tmp_path / "layer.onnx"
+    torch.onnx.export(Layer().eval(), tuple(map(torch.from_numpy, inputs.values())), path, input_names=list(inputs), dynamo=dynamo, verbose=False)
+    assert kinds(kiln_json("inspect", path)).count("attention") == 1
+    assert_matches_referee(path, inputs)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, epsilon)
+           s = Sqrt(e)  n = Div(d, s)  g = Mul(n, w)  y = Add(g, w)""",
+        "q = Mul(x, x)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, epsilon)  s = Sqrt(e)  r = Reciprocal(s)  n = Mul(x, r)  y = Mul(w, n)",
+    ],
+)
+def test_a_spelled_out_norm_is_one_kernel(body, plan_of):
+    model = make_model(f"(float[2,5,48] x) => (float[2,5,48] y) {{ {body} }}", {"two": floats(2), "epsilon": floats(1e-5), "w": gaussian(48)})
+    [kernel] = plan_of(model)["kernels"]
+    assert (kernel["kind"], len(kernel["nodes"])) == ("reduce", len(model.graph.node))
+    assert_matches_referee(model, {"x": gaussian(2, 5, 48)})
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_convolutions_write_into_a_concatenation_and_read_slices_of_one(batch, plan_of):
+    model = make_model(
+        """(float[N,16,7,5] x) => (float[N,8,7,5] y) {
+            f = Conv<pads=[1,1,1,1]>(x, first)  a, b = Split<axis=1>(f)  c = Conv<pads=[1,1,1,1]>(b, w)  s = Sigmoid(c)
+            t = Mul(c, s)  r = Add(b, t)  j = Concat<axis=1>(f, r)  y = Conv<pads=[1,1,1,1]>(j, last) }""",
+        {"first": gaussian(16, 16, 3, 3, scale=0.1), "w": gaussian(8, 8, 3, 3, scale=0.1), "last": gaussian(8, 24, 3, 3)},
+    )
+    assert kinds(plan_of(model, "--shapes", f"x:{batch}x16x7x5")) == ["conv"] * 3 + ["map"]
+    assert_matches_referee(model, {"x": gaussian(batch, 16, 7, 5)})
+
+
+def test_memory_is_reused(plan_of):
+    chain = " ".join(f"v{i + 1} = MatMul(v{i}, w)" for i in range(9))
+    model = make_model(f"(float[64,64] v0) => (float[64,64] v9) {{ {chain} }}", {"w": gaussian(64, 64)})
+    assert plan_of(model)["workspace_bytes"] == 2 * 64 * 64 * 4
+    assert plan_of(model, "--route", "-reuse-memory=off")["workspace_bytes"] == 8 * 64 * 64 * 4

@@ -1,0 +1,39 @@
+/* Prints docs/operators.md from the table of operators. */
+#include <stdio.h>
+
+#include "onnx/onnx.h"
+#include "ops/ops.h"
+
+static void print_family(const OperatorFamily *family)
+{
+    printf("| %s | ", family->title);
+    for (int i = 0; i < family->count; i++)
+        if (!family->operators[i].domain)
+            printf("%s%s", i ? ", " : "", family->operators[i].name);
+    printf(" |\n");
+}
+
+int main(void)
+{
+    printf(
+        "# Operators\n\n<!-- Written by `make docs` from the table in src/ops. -->\n\n"
+        "kiln takes opsets 7 to %d and ranks up to %d, on both devices. It inlines a model's own functions, and reads\n"
+        "Constant, `TRT_FP8QuantizeLinear` and `TRT_FP8DequantizeLinear` too.\n\nTypes:",
+        ONNX_NEWEST_OPSET, MAX_MODEL_RANK);
+    for (int type = 0; type <= KILN_I4; type++)
+        if (dtype_is_supported(type))
+            printf("%s %s", type > KILN_F32 ? "," : "", dtype_name(type));
+    printf(". `fp8` is E4M3.\n\n"
+           "It refuses by name: strings, sequences, optionals, training, random numbers, image decoding, "
+           "DequantizePacked,\n"
+           "and other domains.\n\n| Family | Operators |\n|---|---|\n");
+    const OperatorFamily *family;
+    for (int i = 0; (family = operator_family(i)); i++)
+        print_family(family);
+    printf("\n## Notes\n\n| Operator | Note |\n|---|---|\n");
+    for (int i = 0; (family = operator_family(i)); i++)
+        for (const Operator *op = family->operators; op < family->operators + family->count; op++)
+            if (op->note)
+                printf("| %s | %s |\n", op->name, op->note);
+    return 0;
+}
