@@ -20,6 +20,7 @@ from benchmarks.command import KILN, kiln
 from benchmarks.networks import Arrays
 
 THREADS = 2
+ROUNDS = 3  # taken in turn; the best median of each side counts, since other work on the machine only adds time
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -61,7 +62,9 @@ def compare_costs(path: Path, inputs: Arrays, data: Path) -> str:
     """ONNX Runtime's memory leaves out what Python and NumPy take before the model is loaded."""
     shapes = ",".join(f"{name}:{'x'.join(map(str, array.shape))}" for name, array in inputs.items())
     on_cpu = ["--device", "cpu", "--threads", str(THREADS), "--quiet"]
-    ours, theirs = kiln("bench", path, "--shapes", shapes, *on_cpu)["latency_ms"]["median"], referee_milliseconds(path, inputs)
+    bench = ["bench", path, "--shapes", shapes, *on_cpu]
+    rounds = [(kiln(*bench)["latency_ms"]["median"], referee_milliseconds(path, inputs)) for _ in range(ROUNDS)]
+    ours, theirs = np.min(rounds, axis=0)
     script = f"""import numpy, onnxruntime as o
 s = o.SessionOptions(); s.intra_op_num_threads = {THREADS}
 o.InferenceSession({str(path)!r}, s).run(None, dict(numpy.load({str(data)!r})))"""

@@ -3,6 +3,7 @@
 #include <dnnl.h>
 #include <dnnl_debug.h>
 
+#include "cpu/prefix.h"
 #include "cpu/steps.h"
 #include "primitives/evaluate.h"
 
@@ -14,7 +15,8 @@ typedef struct Primitive {
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     dnnl_primitive_t convolution;
-    dnnl_memory_t source, weights, sums, scratch;
+    dnnl_memory_t source, weights, bias, sums, scratch;
+    Prefix prefix;
     const_dnnl_primitive_desc_t description;
     Shape weight_dims; /* as oneDNN orders them */
     Access weight_layout;
@@ -44,6 +46,7 @@ OWNER(stream, dnnl_stream_t)
 OWNER(memory, dnnl_memory_t)
 OWNER(primitive, dnnl_primitive_t)
 OWNER(primitive_desc, dnnl_primitive_desc_t)
+OWNER(post_ops, dnnl_post_ops_t)
 OWNER(primitive_attr, dnnl_primitive_attr_t)
 
 Library *library_open(Arena *arena)
@@ -59,6 +62,7 @@ Library *library_open(Arena *arena)
 #if DNNL_VERSION_MAJOR >= 3
 typedef const_dnnl_memory_desc_t Layout;
 OWNER(memory_desc, dnnl_memory_desc_t)
+#define APPEND_SWISH(steps) dnnl_post_ops_append_eltwise(steps, dnnl_eltwise_swish, 1, 0)
 
 static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides)
 {
@@ -74,11 +78,12 @@ static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engin
                               const Window *conv, const_dnnl_primitive_attr_t attr)
 {
     return dnnl_convolution_forward_primitive_desc_create(
-        result, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
+        result, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], layouts[3], layouts[2],
         conv->strides, conv->gaps, conv->pads_before, conv->pads_after, attr);
 }
 #else
 typedef const dnnl_memory_desc_t *Layout;
+#define APPEND_SWISH(steps) dnnl_post_ops_append_eltwise(steps, 1, dnnl_eltwise_swish, 1, 0)
 
 static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides)
 {
@@ -93,7 +98,7 @@ static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engin
 {
     dnnl_convolution_desc_t operation;
     const dnnl_status_t status = dnnl_dilated_convolution_forward_desc_init(
-        &operation, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], NULL, layouts[2],
+        &operation, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], layouts[3], layouts[2],
         conv->strides, conv->gaps, conv->pads_before, conv->pads_after);
     return status ? status : dnnl_primitive_desc_create(result, &operation, attr, engine, NULL);
 }
@@ -225,9 +230,15 @@ static Status run_convolution(const Task *task, const Run *run, Error *err)
     const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, primitive->source},
                                          {DNNL_ARG_WEIGHTS, weights},
                                          {DNNL_ARG_DST, primitive->sums},
-                                         {DNNL_ARG_SCRATCHPAD, primitive->scratch}};
-    check(dnnl_primitive_execute(primitive->convolution, primitive->stream, COUNT_OF(arguments), arguments));
-    steps_run(task->steps, run, sums);
+                                         {DNNL_ARG_SCRATCHPAD, primitive->scratch},
+                                         {DNNL_ARG_BIAS, primitive->bias}};
+    const Step *bias = primitive->prefix.bias;
+    if (bias)
+        check(
+            dnnl_memory_set_data_handle(primitive->bias, (float *)run->addresses[bias->buffer] + bias->access.offset));
+    check(dnnl_primitive_execute(primitive->convolution, primitive->stream, COUNT_OF(arguments) - !bias, arguments));
+    if (!primitive->prefix.is_all || !steps_can_be_in_place(task->kernel))
+        steps_run(task->steps, run, sums);
     return KILN_OK;
 }
 
@@ -262,6 +273,21 @@ static bool problem_of(const Plan *plan, const Kernel *kernel, Problem *problem)
     return true;
 }
 
+static const_dnnl_primitive_attr_t attributes_for(Arena *arena, const Prefix *prefix)
+{
+    dnnl_primitive_attr_t attr;
+    dnnl_post_ops_t steps;
+    check(dnnl_primitive_attr_create(&attr));
+    arena_own(arena, release_primitive_attr, attr);
+    check(dnnl_post_ops_create(&steps));
+    arena_own(arena, release_post_ops, steps);
+    if (prefix->has_swish)
+        check(APPEND_SWISH(steps));
+    check(dnnl_primitive_attr_set_post_ops(attr, steps));
+    check(dnnl_primitive_attr_set_scratchpad_mode(attr, dnnl_scratchpad_mode_user));
+    return attr;
+}
+
 bool prepare_convolution(const Preparation *with, Task *task)
 {
     Arena *arena = with->arena;
@@ -270,15 +296,15 @@ bool prepare_convolution(const Preparation *with, Task *task)
         return false;
     Primitive *primitive = task->state = NEW(arena, Primitive);
     primitive->engine = with->library->engine;
+    primitive->prefix = take_prefix(arena, task->kernel);
     describe_weights(primitive, &problem.filters.shape, problem.conv.groups);
     const Layout layouts[] = {image_layout(arena, &problem.input), layout_of(arena, &primitive->weight_dims, NULL),
-                              image_layout(arena, &problem.output)};
-    dnnl_primitive_attr_t attr;
-    check(dnnl_primitive_attr_create(&attr));
-    arena_own(arena, release_primitive_attr, attr);
-    check(dnnl_primitive_attr_set_scratchpad_mode(attr, dnnl_scratchpad_mode_user));
+                              image_layout(arena, &problem.output),
+                              primitive->prefix.bias
+                                  ? layout_of(arena, &SHAPE(from_last(&problem.output, 0)), (int64_t[MAX_RANK]){1})
+                                  : NULL};
     dnnl_primitive_desc_t description;
-    if (describe(&description, primitive->engine, layouts, &problem.conv, attr))
+    if (describe(&description, primitive->engine, layouts, &problem.conv, attributes_for(arena, &primitive->prefix)))
         return false;
     arena_own(arena, release_primitive_desc, description);
     primitive->description = description;
@@ -288,6 +314,8 @@ bool prepare_convolution(const Preparation *with, Task *task)
     primitive->source = memory_for(arena, primitive, layouts[0], NULL);
     primitive->sums = memory_for(arena, primitive, layouts[2], NULL);
     primitive->scratch = memory_for(arena, primitive, queried(primitive, dnnl_query_scratchpad_md), NULL);
+    primitive->bias = layouts[3] ? memory_for(arena, primitive, layouts[3], NULL) : NULL;
+    task->steps = steps_prepare(arena, &primitive->prefix.rest);
     task->packs_weights = operand_is_constant(with->plan, &problem.filters);
     if (task->packs_weights)
         primitive->weights = shared_weights(with, primitive, &problem.filters);

@@ -80,9 +80,8 @@ static Status run_routine(const Task *task, const Run *run, Error *err)
         copy_strided(in[i].data, &dense, run->addresses[operand->buffer], &operand->access, &operand->shape,
                      dtype_size(operand->type));
     }
-    for (int i = 0; i < kernel->steps.count; i++)
-        if (kernel->steps.items[i].kind == STEP_RESULT)
-            out = tensor_create(run->arena, kernel->steps.items[i].type, &kernel->space);
+    if (task->steps)
+        out = tensor_create(run->arena, kernel_result(kernel)->type, &kernel->space);
     routines[kernel->kind](run->arena, &kernel->attr, in, &out);
     if (task->steps)
         steps_run(task->steps, run, tensor_convert(run->arena, &out, held_type(out.type)).data);

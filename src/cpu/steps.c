@@ -25,12 +25,18 @@ typedef struct Tile {
     int64_t rows, columns;
 } Tile;
 
+/* A row that a step's slot holds over and over, such as a bias, which the next tile will often want too. */
+typedef struct Repeat {
+    int64_t start, rows, columns;
+} Repeat;
+
 typedef struct Worker {
     const Steps *steps;
     const Run *run;
     const char *results;
-    const void **values; /* by step: its slot, or the memory that it would have loaded */
-    char *slots;         /* two for each step, and two to spare */
+    const void **values;    /* by step: its slot, or the memory that it would have loaded */
+    struct Repeat *repeats; /* by step */
+    char *slots;            /* two for each step, and two to spare */
 } Worker;
 
 /* ---- Preparing ---- */
@@ -71,7 +77,8 @@ const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
 
 size_t steps_thread_bytes(const Steps *steps)
 {
-    return (2 * (size_t)steps->count + 2) * SLOT_BYTES + round_up(steps->count * (int64_t)sizeof(void *), 64);
+    return (2 * (size_t)steps->count + 2) * SLOT_BYTES +
+           round_up(steps->count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
 }
 
 bool steps_can_be_in_place(const Kernel *kernel)
@@ -122,6 +129,12 @@ static const void *load(const Worker *worker, int i, const char *buffer, DType t
     const int size = dtype_size(type);
     const DType held = held_type(type);
     const char *from = buffer + patch.start * size;
+    if (!patch.is_dense || type != held) {
+        Repeat *repeat = &worker->repeats[i];
+        if (repeat->start == patch.start && repeat->columns == tile->columns && repeat->rows >= tile->rows)
+            return slot(worker, i);
+        *repeat = (Repeat){patch.start, patch.row_stride ? 0 : tile->rows, tile->columns};
+    }
     if (!patch.is_dense) {
         char *packed = type == held ? slot(worker, i) : spare_slot(worker, 0);
         for (int64_t row = 0; row < tile->rows; row++) {
@@ -358,7 +371,7 @@ static void run_tile(const Worker *worker, const Tile *tile)
         const Step *step = &steps->items[i];
         if (step->kind == STEP_REDUCE || (has_rows && step->kind == STEP_STORE && !step->per_row))
             sweep(worker, i, tile);
-        else if (step->per_row || !has_rows)
+        else if (step->kind != STEP_NUMBER && (step->per_row || !has_rows))
             run_step(worker, i, tile);
     }
 }
@@ -368,6 +381,7 @@ static Worker start_worker(const Steps *steps, const Run *run, const void *resul
     char *room = thread_scratch(run) + run->thread_bytes - steps_thread_bytes(steps);
     Worker worker = {steps, run, results, .slots = room};
     worker.values = (const void **)spare_slot(&worker, 2);
+    worker.repeats = memset(worker.values + steps->count, 0, steps->count * sizeof(Repeat));
     for (int i = 0; i < steps->count; i++) {
         const Step *step = &steps->items[i];
         worker.values[i] = slot(&worker, i);

@@ -5,32 +5,44 @@
 
 #include "base/vector.h"
 
-INLINED float power_of_two(int exponent)
+/* For x from -87 to 88, or NaN. x = k ln 2 + r, with Taylor's series for r. Adding `rounder` leaves k, with the bias of
+ * an exponent, in the lowest bits. */
+INLINED float bounded_exp(float x)
 {
-    const uint32_t bits = (uint32_t)(exponent + 127) << 23;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    const float ln2_high = 0.693359375F, ln2_low = -2.12194440e-4F, rounder = 0x1.8p23F + 127;
+    float power = x * (float)M_LOG2E + rounder;
+    const float k = power - rounder, r = x - k * ln2_high - k * ln2_low;
+    uint32_t bits;
+    memcpy(&bits, &power, sizeof bits);
+    bits <<= 23;
+    memcpy(&power, &bits, sizeof bits);
+    return power * (1 + r * (1 + r * (1 / 2.F + r * (1 / 6.F + r * (1 / 24.F + r * (1 / 120.F + r * (1 / 720.F)))))));
 }
 
-/* x = k ln 2 + r, with Taylor's series for r. The power is applied in halves, so that it can overflow or vanish. */
+INLINED float within(float x, float lowest, float highest)
+{
+    x = x < lowest ? lowest : x;
+    return x > highest ? highest : x;
+}
+
+/* Far out it is the square of a root, which can overflow or vanish as it should. */
 INLINED float quick_exp(float x)
 {
-    const float ln2_high = 0.693359375F, ln2_low = -2.12194440e-4F, rounder = 0x1.8p23F;
-    const float bounded = x > 100 ? 100 : x > -120 ? x : -120, k = bounded * (float)M_LOG2E + rounder - rounder;
-    const float r = bounded - k * ln2_high - k * ln2_low;
-    const float series =
-        1 +
-        r * (1 + r * (1 / 2.F + r * (1 / 6.F + r * (1 / 24.F + r * (1 / 120.F + r * (1 / 720.F + r * (1 / 5040.F)))))));
-    const int half = (int)k >> 1;
-    return isnan(x) ? x : series * power_of_two(half) * power_of_two((int)k - half);
+    const bool is_far = fabsf(x) > 80;
+    const float root = bounded_exp(is_far ? within(x / 2, -60, 60) : x);
+    return is_far ? root * root : root;
+}
+
+INLINED float quick_sigmoid(float x)
+{
+    return (x < -87 ? 0 : 1) / (1 + bounded_exp(within(-x, -87, 87)));
 }
 
 INLINED float quick_tanh(float x)
 {
     const float s = x * x,
                 near_zero = x * (1 + s * (-1 / 3.F + s * (2 / 15.F + s * (-17 / 315.F + s * (62 / 2835.F)))));
-    return s < 0.09F ? near_zero : copysignf(1 - 2 / (quick_exp(2 * fabsf(x)) + 1), x);
+    return s < 0.09F ? near_zero : copysignf(1 - 2 / (bounded_exp(within(2 * fabsf(x), 0, 40)) + 1), x);
 }
 
 /* Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun. */
@@ -42,7 +54,7 @@ INLINED float quick_erf(float x)
         (1 + s * (-1 / 3.F + s * (1 / 10.F + s * (-1 / 42.F + s * (1 / 216.F + s * (-1 / 1320.F))))));
     const float tail =
         t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
-    return s < 0.25F ? near_zero : copysignf(1 - tail * quick_exp(s < 20 ? -s : -20), x);
+    return s < 0.25F ? near_zero : copysignf(1 - tail * bounded_exp(s < 20 ? -s : -20), x);
 }
 
 INLINED float smaller(float a, float b)
@@ -77,7 +89,7 @@ VECTORISED static bool apply(ScalarOp op, void *out, const float *a, const float
         CASE(SQRT, real, sqrtf(a[i]));
         CASE(EXP, real, quick_exp(a[i]));
         CASE(TANH, real, quick_tanh(a[i]));
-        CASE(SIGMOID, real, 1 / (1 + quick_exp(-a[i])));
+        CASE(SIGMOID, real, quick_sigmoid(a[i]));
         CASE(ERF, real, quick_erf(a[i]));
         CASE(ADD, real, a[i] + b[i]);
         CASE(SUB, real, a[i] - b[i]);
@@ -164,7 +176,7 @@ void vector_fill(float *out, float value, int64_t count)
 VECTORISED static bool softmax(float *values, int64_t count)
 {
     const float high = (float)reduce(SCALAR_MAX, -INFINITY, values, count);
-    EACH_ELEMENT(values, values[i] - high < -70 ? 0 : quick_exp(larger(-70, values[i] - high)));
+    EACH_ELEMENT(values, values[i] - high < -70 ? 0 : bounded_exp(within(values[i] - high, -70, 0)));
     const float share = (float)(1 / reduce(SCALAR_ADD, 0, values, count));
     EACH_ELEMENT(values, values[i] * share);
     return !isnan(share);

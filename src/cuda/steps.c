@@ -161,20 +161,11 @@ void emit_step(StepWriter *writer, int step)
 
 /* ---- Epilogues ---- */
 
-static bool is_column_vector(const Kernel *kernel, const Step *step)
-{
-    bool is_one = step->kind == STEP_LOAD && dtype_is_float(step->type) && step->type != KILN_F64 &&
-                  step->access.strides[kernel->space.rank - 1];
-    for (int axis = 0; axis < kernel->space.rank - 1; axis++)
-        is_one &= !step->access.strides[axis];
-    return is_one;
-}
-
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
 {
     EpilogueNeeds needs = {0};
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
-        if (is_column_vector(kernel, step) && needs.tables < most_tables)
+        if (step_is_column_vector(kernel, step) && needs.tables < most_tables)
             needs.tables++;
         else if (step->kind == STEP_LOAD)
             needs.fetched_bytes += dtype_size(step->type);
@@ -215,9 +206,7 @@ static void emit_position(StepWriter *writer)
 
 static DType sum_type(const Kernel *kernel)
 {
-    const Step *result = kernel->steps.items;
-    while (result->kind != STEP_RESULT)
-        result++;
+    const Step *result = kernel_result(kernel);
     if (dtype_is_float(result->type))
         return result->type == KILN_F64 ? KILN_F64 : KILN_F32;
     return dtype_size(result->type) == 8 ? KILN_I64 : KILN_I32;
@@ -232,7 +221,7 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count), table_count = 0;
     EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
     for (int i = 0; i < kernel->steps.count; i++) {
-        tables[i] = is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
+        tables[i] = step_is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
         if (tables[i] < 0)
             continue;
         const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);

@@ -9,6 +9,23 @@ bool step_touches_memory(const Step *step)
     return step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_STORE;
 }
 
+bool step_is_column_vector(const Kernel *kernel, const Step *step)
+{
+    bool is_one = step->kind == STEP_LOAD && dtype_is_float(step->type) && step->type != KILN_F64 &&
+                  step->access.strides[kernel->space.rank - 1];
+    for (int axis = 0; axis < kernel->space.rank - 1; axis++)
+        is_one &= !step->access.strides[axis];
+    return is_one;
+}
+
+const Step *kernel_result(const Kernel *kernel)
+{
+    const Step *result = kernel->steps.items;
+    while (result->kind != STEP_RESULT)
+        result++;
+    return result;
+}
+
 const Step *kernel_store(const Kernel *kernel)
 {
     return &kernel->steps.items[kernel->steps.count - 1];

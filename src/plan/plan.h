@@ -129,6 +129,9 @@ double kernel_bytes(const Kernel *kernel);
 const Step *kernel_store(const Kernel *kernel);
 int kernel_target(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
+/* For a contraction: its STEP_RESULT, and whether a step loads floats up to FP32 that vary only with the last axis. */
+const Step *kernel_result(const Kernel *kernel);
+bool step_is_column_vector(const Kernel *kernel, const Step *step);
 /* By step: whether a reduction or the store needs it, not counting what only a per-row step needs. */
 const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal);
 /* Whether neighbouring rows lie closer together than the elements of one. */
