@@ -32,7 +32,9 @@ def session_for(path: Path, threads: int = 0) -> onnxruntime.InferenceSession:
 
 def smooth_inputs(path: Path, shapes: str) -> Arrays:
     """Floats are a smooth pattern from 0 to 1, the same in each input but for a shift, and integers are 320."""
-    given = {name: tuple(map(int, dims.split("x"))) for name, dims in (s.rsplit(":", 1) for s in shapes.split(",") if s)}
+    given = {
+        name: tuple(map(int, dims.split("x"))) for name, dims in (s.rsplit(":", 1) for s in shapes.split(",") if s)
+    }
     inputs: Arrays = {}
     for shift, port in enumerate(session_for(path).get_inputs()):
         shape = given.get(port.name) or tuple(extent if isinstance(extent, int) else 1 for extent in port.shape)
@@ -81,9 +83,15 @@ def compare(path: Path, inputs: Arrays, device: str, times: bool) -> None:
         np.savez(data, allow_pickle=False, **inputs)
         kiln("run", path, "--data", data, "-o", f"{folder}/out", "--device", device)
         actual = np.load(f"{folder}/out/data.npz")
-        errors = [f"{np.linalg.norm(actual[name].astype(float) - want) / max(float(np.linalg.norm(want)), 1e-30):.1e}" for name, want in expected.items()]
+        errors = [
+            f"{np.linalg.norm(actual[name].astype(float) - want) / max(float(np.linalg.norm(want)), 1e-30):.1e}"
+            for name, want in expected.items()
+        ]
         shape = "x".join(map(str, next(iter(inputs.values())).shape))
-        print(f"| {path.stem} | {shape} | {', '.join(errors)}{compare_costs(path, inputs, data) if times else ''} |", flush=True)
+        print(
+            f"| {path.stem} | {shape} | {', '.join(errors)}{compare_costs(path, inputs, data) if times else ''} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
@@ -100,4 +108,6 @@ if __name__ == "__main__":
             compare(Path(file), smooth_inputs(Path(file), variant), arguments.device, arguments.time)
     for name, network in networks.NETWORKS.items() if arguments.networks else ():
         for batch in network.batches():
-            compare(networks.export(name, arguments.networks, arguments.seeded), batch, arguments.device, arguments.time)
+            compare(
+                networks.export(name, arguments.networks, arguments.seeded), batch, arguments.device, arguments.time
+            )

@@ -25,7 +25,15 @@ class Fp8Linear(nn.Module):  # type: ignore[misc]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = (x.flatten(0, -2).float() * (E4M3_MAX / INPUT_MAX)).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
-        y = torch._scaled_mm(rows, self.weight.t(), self.input_scale, self.weight_scale, bias=self.bias, out_dtype=x.dtype, use_fast_accum=True)
+        y = torch._scaled_mm(
+            rows,
+            self.weight.t(),
+            self.input_scale,
+            self.weight_scale,
+            bias=self.bias,
+            out_dtype=x.dtype,
+            use_fast_accum=True,
+        )
         return y.view(*x.shape[:-1], -1)
 
 

@@ -22,9 +22,25 @@ def build_and_time(model: Path, precision: str, attention: str, folder: Path) ->
     """Returns the median milliseconds, the seconds that the build took with an empty cache, and its error."""
     os.environ["KILN_CACHE_DIR"] = ""
     name, engine = kiln("inspect", model)["inputs"][0]["name"], folder / "engine.kiln"
-    shapes = [f"--{which}-shapes={name}:{batch}x3x224x224" for which, batch in (("min", 1), ("opt", BATCH), ("max", 1024))]
+    shapes = [
+        f"--{which}-shapes={name}:{batch}x3x224x224" for which, batch in (("min", 1), ("opt", BATCH), ("max", 1024))
+    ]
     start = time.perf_counter()
-    built = kiln("build", model, "--precision", precision, "--data", folder / "data.npy", *shapes, "--route", f"-attention={attention}", "--device", "cuda", "-o", engine)
+    built = kiln(
+        "build",
+        model,
+        "--precision",
+        precision,
+        "--data",
+        folder / "data.npy",
+        *shapes,
+        "--route",
+        f"-attention={attention}",
+        "--device",
+        "cuda",
+        "-o",
+        engine,
+    )
     seconds = time.perf_counter() - start
     return kiln("bench", engine)["latency_ms"]["median"], seconds, built["check"]["outputs"][0]["rel"]
 
@@ -43,7 +59,10 @@ def measure(model: Path | None) -> str:
             theirs = peer.time_vit(precision, BATCH)
             for attention in ("fused", "decomposed"):
                 ours, seconds, rel = build_and_time(model, precision, attention, folder)
-                lines.append(f"| {precision.upper()} | {attention} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {seconds:.0f} | {rel:.2g} |")
+                lines.append(
+                    f"| {precision.upper()} | {attention} | {ours:.2f} | {theirs:.2f} "
+                    f"| {theirs / ours:.2f} | {seconds:.0f} | {rel:.2g} |"
+                )
     return "\n".join(lines)
 
 
@@ -57,4 +76,6 @@ if __name__ == "__main__":
     table = measure(options.model)
     print(table)
     if options.write:
-        options.write.write_text(re.sub(f"{START}.*?{END}", f"{START}\n{table}\n{END}", options.write.read_text(), flags=re.S))
+        options.write.write_text(
+            re.sub(f"{START}.*?{END}", f"{START}\n{table}\n{END}", options.write.read_text(), flags=re.S)
+        )

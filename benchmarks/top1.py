@@ -35,8 +35,21 @@ if __name__ == "__main__":
     labels = {Path(row[0]).stem: int(row[1]) for row in rows if row[1].isdigit()}
     with tempfile.TemporaryDirectory() as scratch:
         engine = Path(scratch, "fp8.kiln")
-        built = kiln("build", arguments.model, "--precision", "fp8", "--data", arguments.calibration, *PHOTO_OPTIONS, *build_options, "-o", engine)
-        exact, quantized = (answers(model, arguments.photos, Path(scratch, model.name + ".out")) for model in (arguments.model, engine))
+        built = kiln(
+            "build",
+            arguments.model,
+            "--precision",
+            "fp8",
+            "--data",
+            arguments.calibration,
+            *PHOTO_OPTIONS,
+            *build_options,
+            "-o",
+            engine,
+        )
+        exact, quantized = (
+            answers(model, arguments.photos, Path(scratch, model.name + ".out")) for model in (arguments.model, engine)
+        )
     print(f"{built['quantized_products']} of {built['products']} products in FP8; {built['check']['summary']}")
     print(f"Top-1 on {len(labels)} photos: FP32 {agreement(exact, labels)}, FP8 {agreement(quantized, labels)}")
     print(f"Unchanged answers: {agreement(quantized, exact)}")

@@ -50,7 +50,9 @@ def trained(name: str) -> torch.nn.Module:
     return model.eval()
 
 
-def export(model: torch.nn.Module, path: Path, exporter: str = "dynamo", image_size: int = 224, fixed_batch: int = 0) -> Path:
+def export(
+    model: torch.nn.Module, path: Path, exporter: str = "dynamo", image_size: int = 224, fixed_batch: int = 0
+) -> Path:
     """`exporter` is "dynamo" or "torchscript"."""
     path.parent.mkdir(parents=True, exist_ok=True)
     example = torch.rand(fixed_batch or 2, 3, image_size, image_size).to(next(model.parameters()).dtype)

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, compose, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-KILN = os.path.abspath(os.environ.get("KILN", Path(__file__).parent.parent / "build" / "kiln"))
+KILN = str(Path(os.environ.get("KILN", Path(__file__).parent.parent / "build" / "kiln")).resolve())
 PLAIN_TYPES = {
     getattr(TensorProto, name)
     for name in "FLOAT DOUBLE FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()
@@ -84,7 +84,7 @@ def widen_interface(graph: onnx.GraphProto) -> None:
 def name_arrays(values: Any, tensors: Any) -> Arrays:
     arrays = [numpy_helper.to_array(t) if isinstance(t, TensorProto) else np.asarray(t) for t in tensors]
     is_narrow = [helper.np_dtype_to_tensor_dtype(array.dtype) in NARROW_TYPES for array in arrays]
-    return {v.name: a.astype(np.float32) if narrow else a for v, a, narrow in zip(values, arrays, is_narrow)}
+    return {v.name: a.astype(np.float32) if narrow else a for v, a, narrow in zip(values, arrays, is_narrow, strict=False)}
 
 
 def drop_undefined_casts(data: list[tuple[Arrays, Arrays]], lowest: int) -> None:
@@ -193,7 +193,9 @@ def run(cases: list[Case], device: str, jobs: int, together: int) -> list[Verdic
         alike = list(members)
         groups += [alike[i : i + together] for i in range(0, len(alike), together)]
     with ThreadPoolExecutor(jobs) as pool:
-        return [verdict for verdicts in pool.map(lambda group: run_group(group, device), groups) for verdict in verdicts]
+        return [
+            verdict for verdicts in pool.map(lambda group: run_group(group, device), groups) for verdict in verdicts
+        ]
 
 
 def summary(verdicts: list[Verdict]) -> str:

@@ -6,12 +6,16 @@ python tests/random_graphs.py FIRST COUNT   checks that fused equals unfused equ
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import kit
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-UNFUSED = "-simplify=off -conv-as-matmul=off -attention=decomposed -sink-views=off -fold-affine=off -merge-products=off -fuse=off -reuse-memory=off"
+import kit
+
+UNFUSED = (
+    "-simplify=off -conv-as-matmul=off -attention=decomposed -sink-views=off -fold-affine=off "
+    "-merge-products=off -fuse=off -reuse-memory=off"
+)
 
 
 class Builder:
@@ -71,13 +75,21 @@ class Builder:
         axis, step = self.axis(shape), self.pick([1, 1, 2, -1])
         start, end = int(self.random.integers(shape[axis])), 1000 * step
         kept = len(range(shape[axis])[start:end:step])
-        return self.node("Slice", x, *(self.constant([n]) for n in (start, end, axis, step))), replaced(shape, axis, kept)
+        return self.node("Slice", x, *(self.constant([n]) for n in (start, end, axis, step))), replaced(
+            shape, axis, kept
+        )
 
     def add_concat(self, x, shape):
         axis = self.axis(shape)
-        alike = [(name, its) for name, its in self.values if len(its) == len(shape) and replaced(its, axis, 0) == replaced(shape, axis, 0)]
+        alike = [
+            (name, its)
+            for name, its in self.values
+            if len(its) == len(shape) and replaced(its, axis, 0) == replaced(shape, axis, 0)
+        ]
         pieces = [(x, shape)] + [self.pick(alike) for _ in range(self.random.integers(1, 3))]
-        return self.node("Concat", *(name for name, _ in pieces), axis=axis), replaced(shape, axis, sum(its[axis] for _, its in pieces))
+        return self.node("Concat", *(name for name, _ in pieces), axis=axis), replaced(
+            shape, axis, sum(its[axis] for _, its in pieces)
+        )
 
     def add_expand(self, x, shape):
         result = [self.pick([1, 3]) if extent == 1 else extent for extent in [1, *shape][len(shape) > 3 :]]
@@ -94,7 +106,9 @@ class Builder:
 
     def add_gather(self, x, shape):
         axis = self.axis(shape)
-        return self.node("Gather", x, self.constant(self.random.integers(-shape[axis], shape[axis], 3)), axis=axis), replaced(shape, axis, 3)
+        return self.node(
+            "Gather", x, self.constant(self.random.integers(-shape[axis], shape[axis], 3)), axis=axis
+        ), replaced(shape, axis, 3)
 
     def add_scatter(self, x, shape):
         row = self.constant([[self.random.integers(shape[0])]])
@@ -111,7 +125,9 @@ class Builder:
     def add_attention(self, x, shape):
         if len(shape) < 2:
             return self.add_product(x, shape)
-        keys = self.node("Transpose", self.node("Tanh", x), perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
+        keys = self.node(
+            "Transpose", self.node("Tanh", x), perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        )
         scores = self.node("Mul", self.node("MatMul", x, keys), self.constant(np.float32(1 / shape[-1])))
         return self.node("MatMul", self.node("Softmax", scores), x), shape
 
@@ -132,7 +148,9 @@ class Builder:
             if np.prod(shape) < 20000 and max(shape) < 1000:
                 self.values.append((name, list(shape)))
         outputs = {self.values[-1][0], self.pick(self.values)[0], self.pick(self.values)[0]} - {"x0"}
-        declared = [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in self.inputs.items()]
+        declared = [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in self.inputs.items()
+        ]
         results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in sorted(outputs)]
         return helper.make_graph(self.nodes, "random", declared, results, self.weights)
 
@@ -158,7 +176,9 @@ def check(seeds):
         actual = kit.run(model, inputs, "--threads", 1, "--route", route)
         for name, want in expected.items():
             assert actual[name].shape == want.shape, name
-            np.testing.assert_allclose(actual[name], want, 1e-4, 1e-4 * max(1, np.abs(want).max()), err_msg=f"{name} {route}")
+            np.testing.assert_allclose(
+                actual[name], want, 1e-4, 1e-4 * max(1, np.abs(want).max()), err_msg=f"{name} {route}"
+            )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+
 from kit import KILN, ROOT, gaussian, kiln, kiln_json, make_model, save_model
 
 COMMANDS = ["build", "run", "bench", "quantize", "compare", "inspect"]
@@ -39,7 +40,12 @@ def test_help_lists_options_that_the_manual_has(command):
     ],
 )
 def test_wrong_usage(arguments, words, model, tmp_path):
-    assert words in kiln(*({"MODEL": model, "OUT": tmp_path / "out"}.get(word, word) for word in arguments.split()), status=2).stderr
+    assert (
+        words
+        in kiln(
+            *({"MODEL": model, "OUT": tmp_path / "out"}.get(word, word) for word in arguments.split()), status=2
+        ).stderr
+    )
     assert not (tmp_path / "out").exists()
 
 
@@ -56,7 +62,10 @@ def test_bench_reports_every_manner_and_kernel(model):
         times = manner["latency_ms"]
         assert 0 < times["min"] <= times["median"] <= times["p90"] <= times["p95"] <= times["p99"] <= times["max"]
         assert manner["throughput"]["samples_per_second"] == pytest.approx(16e3 / times["mean"])
-    assert [(row["kind"], row["nodes"], row["flops"]) for row in report["profile"]] == [("matmul", ["p"], 2 * 16 * 64 * 32), ("reduce", ["y"], 0)]
+    assert [(row["kind"], row["nodes"], row["flops"]) for row in report["profile"]] == [
+        ("matmul", ["p"], 2 * 16 * 64 * 32),
+        ("reduce", ["y"], 0),
+    ]
     assert sum(row["share"] for row in report["profile"]) == pytest.approx(1)
     assert "P99" in kiln("bench", model, "--profile", "--warm-up", 0, "--duration", 0).stdout.upper()
 
@@ -64,24 +73,55 @@ def test_bench_reports_every_manner_and_kernel(model):
 def test_inspect_shows_what_is_in_a_model(model):
     report = kiln_json("inspect", model, "--shapes", "x:3x64")
     assert report["inputs"] == [{"name": "x", "type": "fp32", "shape": ["N", 64]}]
-    assert (report["operators"], report["parameters"], report["flops"]) == ({"MatMul": 1, "Softmax": 1}, 64 * 32, 2 * 3 * 64 * 32)
+    assert (report["operators"], report["parameters"], report["flops"]) == (
+        {"MatMul": 1, "Softmax": 1},
+        64 * 32,
+        2 * 3 * 64 * 32,
+    )
     assert "y: fp32[N, 32]" in kiln("inspect", model).stdout
 
 
 def test_a_missing_compiler_says_how_to_get_one(model, tmp_path):
-    done = kiln("build", model, "--target", "sm_90a", "-o", tmp_path / "model.kiln", status=1, env={"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""})
+    done = kiln(
+        "build",
+        model,
+        "--target",
+        "sm_90a",
+        "-o",
+        tmp_path / "model.kiln",
+        status=1,
+        env={"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""},
+    )
     assert "pip install nvidia-cuda-nvrtc" in done.stderr
 
 
 def test_the_library_exports_only_its_own_names():
-    symbols = subprocess.run(["nm", "-D", "--defined-only", KILN.removesuffix("kiln") + "libkiln.so.0"], capture_output=True, text=True, check=True).stdout
+    symbols = subprocess.run(
+        ["nm", "-D", "--defined-only", KILN.removesuffix("kiln") + "libkiln.so.0"],
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
     names = [line.split()[-1] for line in symbols.splitlines()]
     assert "kiln_build" in names
     assert [name for name in names if not name.startswith("kiln_")] == []
 
 
 def test_folders_depend_one_way():
-    layers = ["base", "graph", "onnx", "data", "primitives", "ops", "plan", "cpu cuda", "engine", "measure", "precision", "api"]
+    layers = [
+        "base",
+        "graph",
+        "onnx",
+        "data",
+        "primitives",
+        "ops",
+        "plan",
+        "cpu cuda",
+        "engine",
+        "measure",
+        "precision",
+        "api",
+    ]
     height = {folder: number for number, names in enumerate(layers) for folder in names.split()}
     for source in (ROOT / "src").glob("*/*.[ch]"):
         own = source.parent.name

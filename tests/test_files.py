@@ -6,14 +6,30 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-import random_graphs
-from kit import DEVICE, KILN, ROOT, assert_close, assert_matches_referee, gaussian, kiln, kiln_json, make_model, referee, run, save_model
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+import random_graphs
+from kit import (
+    DEVICE,
+    KILN,
+    ROOT,
+    assert_close,
+    assert_matches_referee,
+    gaussian,
+    kiln,
+    kiln_json,
+    make_model,
+    referee,
+    run,
+    save_model,
+)
+
 
 def layer():
-    return make_model("(float[N,200] x) => (float[N,100] y) { p = MatMul(x, w)  y = Relu(p) }", {"w": gaussian(200, 100)})
+    return make_model(
+        "(float[N,200] x) => (float[N,100] y) { p = MatMul(x, w)  y = Relu(p) }", {"w": gaussian(200, 100)}
+    )
 
 
 def refusal(*arguments):
@@ -46,8 +62,10 @@ def test_functions_sparse_weights_and_nodes_out_of_order():
     model = onnx.parser.parse_model(
         """<ir_version: 9, opset_import: ["" : 17, "mine" : 1]>
         test (float[2,3] x) => (float[2,3] y) { y = mine.Twice<slope=0.5>(a)  a = Add(x, s) }
-        <domain: "mine", opset_import: ["" : 17, "mine" : 1]> Twice<slope> (p) => (r) { q = mine.Leak<by: float = @slope>(p)  r = mine.Leak(q) }
-        <domain: "mine", opset_import: ["" : 17]> Leak<by: float = 0.1> (p) => (q) { q = LeakyRelu<alpha: float = @by>(p) }"""
+        <domain: "mine", opset_import: ["" : 17, "mine" : 1]> Twice<slope> (p) => (r)
+               { q = mine.Leak<by: float = @slope>(p)  r = mine.Leak(q) }
+        <domain: "mine", opset_import: ["" : 17]> Leak<by: float = 0.1> (p) => (q)
+               { q = LeakyRelu<alpha: float = @by>(p) }"""
     )
     values, indices = numpy_helper.from_array(np.float32([7]), "s"), numpy_helper.from_array(np.int64([4]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [2, 3]))
@@ -59,12 +77,18 @@ def test_functions_sparse_weights_and_nodes_out_of_order():
     [
         (7, 'u = Upsample<mode="linear", scales=[1.0,1.0,2.0,1.5]>(x)  y = Slice<starts=[1], ends=[-1], axes=[2]>(u)'),
         (9, "p = Pad<pads=[0,0,1,0,0,0,0,2], value=3.0>(x)  c = Clip<max=1.0>(p)  y, i = TopK<k=2>(c)"),
-        (11, "s = Softmax(x)  a, b = Split<axis=1, split=[1,3]>(s)  u = Unsqueeze<axes=[0]>(b)  y = ReduceSum<axes=[0], keepdims=0>(u)"),
+        (
+            11,
+            "s = Softmax(x)  a, b = Split<axis=1, split=[1,3]>(s)  u = Unsqueeze<axes=[0]>(b)  "
+            "y = ReduceSum<axes=[0], keepdims=0>(u)",
+        ),
         (17, "a, b = Split<axis=1>(x)  y = ReduceL2<axes=[2]>(b)"),
     ],
 )
 def test_old_opsets(opset, body):
-    assert_matches_referee(make_model(f"(float[2,4,3,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset=opset), {"x": gaussian(2, 4, 3, 6)})
+    assert_matches_referee(
+        make_model(f"(float[2,4,3,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset=opset), {"x": gaussian(2, 4, 3, 6)}
+    )
 
 
 def test_fields_that_kiln_ignores_survive(tmp_path):
@@ -79,20 +103,36 @@ def test_fields_that_kiln_ignores_survive(tmp_path):
 
 def test_large_weights_are_mapped_and_not_copied(tmp_path):
     side, count = 4096, 6
-    model = make_model(f"(float[1,{side}] v0) => (float[1,{side}] v{count}) {{ " + " ".join(f"v{i + 1} = MatMul(v{i}, w{i})" for i in range(count)) + " }")
+    model = make_model(
+        f"(float[1,{side}] v0) => (float[1,{side}] v{count}) {{ "
+        + " ".join(f"v{i + 1} = MatMul(v{i}, w{i})" for i in range(count))
+        + " }"
+    )
     for i in range(count):
         (2 * np.eye(side, dtype=np.float32)).tofile(tmp_path / f"w{i}")
-        weight = model.graph.initializer.add(name=f"w{i}", dims=[side, side], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL)
+        weight = model.graph.initializer.add(
+            name=f"w{i}", dims=[side, side], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
+        )
         weight.external_data.add(key="location", value=f"w{i}")
     np.save(tmp_path / "x.npy", gaussian(1, side))
-    for command in (["build", save_model(model, tmp_path / "big.onnx"), "-o", "big.kiln"], ["run", "big.kiln", "-o", "out"]):
-        done = subprocess.run(["/usr/bin/time", "-f", "%M", KILN, *command, "--data", "x.npy", "--device", "cpu"], cwd=tmp_path, capture_output=True, check=True)
+    for command in (
+        ["build", save_model(model, tmp_path / "big.onnx"), "-o", "big.kiln"],
+        ["run", "big.kiln", "-o", "out"],
+    ):
+        done = subprocess.run(
+            ["/usr/bin/time", "-f", "%M", KILN, *command, "--data", "x.npy", "--device", "cpu"],
+            cwd=tmp_path,
+            capture_output=True,
+            check=True,
+        )
         assert int(done.stderr.split()[-1]) * 1024 < 1.5 * count * side * side * 4
     np.testing.assert_array_equal(np.load(tmp_path / "out" / "x.npz")[f"v{count}"], gaussian(1, side) * 2**count)
 
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):
-    model = make_model("(float[2] x) => (float[2] y) { a = RandomNormalLike(x)  b = other.Mystery(a)  y = Bernoulli(b) }")
+    model = make_model(
+        "(float[2] x) => (float[2] y) { a = RandomNormalLike(x)  b = other.Mystery(a)  y = Bernoulli(b) }"
+    )
     message = refusal("build", save_model(model, tmp_path / "odd.onnx"), "-o", tmp_path / "odd.kiln")
     assert all(word in message for word in ("odd.onnx", 'RandomNormalLike (node "a")', "other.Mystery", "Bernoulli"))
 
@@ -109,7 +149,9 @@ def test_all_unsupported_operators_are_listed_at_once(tmp_path):
     ],
 )
 def test_a_bad_model_names_its_fault(body, words, tmp_path):
-    message = refusal("bench", save_model(make_model(f"(float[2,3] x) => (float[?,?] y) {{ {body} }}"), tmp_path / "bad.onnx"))
+    message = refusal(
+        "bench", save_model(make_model(f"(float[2,3] x) => (float[?,?] y) {{ {body} }}"), tmp_path / "bad.onnx")
+    )
     assert "bad.onnx" in message
     assert words in message
 
@@ -148,7 +190,14 @@ def engine(tmp_path):
 
 def test_the_same_choices_give_the_same_bytes(engine, tmp_path):
     (tmp_path / "elsewhere").mkdir()
-    kiln("build", save_model(layer(), tmp_path / "elsewhere" / "copy.onnx"), "--precision", "fp16", "-o", tmp_path / "again.kiln")
+    kiln(
+        "build",
+        save_model(layer(), tmp_path / "elsewhere" / "copy.onnx"),
+        "--precision",
+        "fp16",
+        "-o",
+        tmp_path / "again.kiln",
+    )
     assert (tmp_path / "again.kiln").read_bytes() == engine.read_bytes()
 
 
@@ -167,7 +216,12 @@ def test_an_engine_of_format_1_still_runs():
     fixture, batch = ROOT / "tests" / "fixtures" / "format-1.kiln", {"x": gaussian(3, 200)}
     assert_close(run(fixture, batch), referee(layer(), batch), 0.06)
     report = kiln_json("inspect", fixture)
-    assert (report["target"], report["precision"], report["shapes"]["max"], report["check"]["passed"]) == ("sm_90a", "fp8", {"x": [8, 200]}, True)
+    assert (report["target"], report["precision"], report["shapes"]["max"], report["check"]["passed"]) == (
+        "sm_90a",
+        "fp8",
+        {"x": [8, 200]},
+        True,
+    )
 
 
 # ---- Data ----
@@ -178,14 +232,18 @@ def echo(tmp_path):
     """What reaches a model of the given input shape."""
 
     def run_on(data, shape, *options):
-        model = save_model(make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"), tmp_path / "echo.onnx")
+        model = save_model(
+            make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"), tmp_path / "echo.onnx"
+        )
         [file] = kiln_json("run", model, "--data", data, "-o", tmp_path / "out", *options)["files"]
         return np.load(file)["y"]
 
     return run_on
 
 
-@pytest.mark.parametrize("change", [np.asfortranarray, lambda x: x.astype(">f4"), lambda x: x.astype(float), lambda x: x[0]])
+@pytest.mark.parametrize(
+    "change", [np.asfortranarray, lambda x: x.astype(">f4"), lambda x: x.astype(float), lambda x: x[0]]
+)
 def test_arrays_as_people_save_them(change, echo, tmp_path):
     np.save(tmp_path / "x.npy", change(gaussian(1, 3, 4)))
     np.savez_compressed(tmp_path / "x.npz", x=change(gaussian(1, 3, 4)))
@@ -198,7 +256,9 @@ def test_photos_are_resized_as_in_pillow(name, echo, tmp_path):
     Image.fromarray(np.uint8(127 + 100 * np.sin(gaussian(50, 70, 3).cumsum(1) / 3))).save(tmp_path / name)
     expected = np.asarray(Image.open(tmp_path / name).resize((24, 64), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
     actual = echo(tmp_path / name, "1,3,64,24", "--mean", "0.5,0.25,0", "--std", "0.5")
-    np.testing.assert_allclose(actual[0], (expected / 255 - np.array([0.5, 0.25, 0])[:, None, None]) / 0.5, atol=2.01 / 255)
+    np.testing.assert_allclose(
+        actual[0], (expected / 255 - np.array([0.5, 0.25, 0])[:, None, None]) / 0.5, atol=2.01 / 255
+    )
 
 
 def test_bad_data_is_named_and_nothing_is_written(tmp_path):

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-import random_graphs
 import torch
+
+import random_graphs
 from kit import assert_matches_referee, floats, gaussian, ints, kiln_json, make_model, save_model
 
 
@@ -28,26 +29,35 @@ def test_every_knob_leaves_the_result_alone():
     model, inputs = random_graphs.make(range(1000, 1010))
     for knob in kiln_json("knobs")["tuner_options"]:
         last = knob["allowed_values"].strip("]").split("|")[-1]
-        assert_matches_referee(model, inputs, "--route", f"{knob['option']}={last}", limit=1e-2 if "tf32" in knob["option"] else 1e-4)
+        assert_matches_referee(
+            model, inputs, "--route", f"{knob['option']}={last}", limit=1e-2 if "tf32" in knob["option"] else 1e-4
+        )
 
 
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"
 ATTENTION_SPELLINGS = {
     "bias": f"{SCORES}  a = Div(s, four)  b = Add(bias, a)  p = Softmax(b)  y = MatMul(p, v)",
     "masked fill": f"{SCORES}  a = Mul(s, four)  b = Where(mask, lowest, a)  p = Softmax(b)  y = MatMul(p, v)",
-    "mask, scale and bias": f"{SCORES}  a = Where(mask, s, lowest)  b = Div(a, four)  c = Sub(b, bias)  p = Softmax(c)  y = MatMul(p, v)",
+    "mask, scale and bias": f"{SCORES}  a = Where(mask, s, lowest)  b = Div(a, four)  c = Sub(b, bias)  "
+    "p = Softmax(c)  y = MatMul(p, v)",
     "causal": f"{SCORES}  m = Trilu<upper=1>(blocked, one)  b = Add(s, m)  p = Softmax(b)  y = MatMul(p, v)",
-    "einsum": 's = Einsum<equation="bhid,bhjd->bhij">(q, k)  p = Softmax(s)  y = Einsum<equation="bhij,bhjd->bhid">(p, v)',
-    "spelled softmax": f"{SCORES}  m = ReduceMax(s, last)  d = Sub(s, m)  e = Exp(d)  n = ReduceSum(e, last)  p = Div(e, n)  y = MatMul(p, v)",
-    "heads in the batch": """a = Reshape(q, flat_q)  b = Reshape(k, flat_k)  c = Reshape(v, flat_k)  t = Transpose<perm=[0,2,1]>(b)
-        s = MatMul(a, t)  u = Reshape(s, apart)  w = Add(u, bias)  x = Reshape(w, together)  p = Softmax(x)  o = MatMul(p, c)
+    "einsum": 's = Einsum<equation="bhid,bhjd->bhij">(q, k)  p = Softmax(s)  '
+    'y = Einsum<equation="bhij,bhjd->bhid">(p, v)',
+    "spelled softmax": f"{SCORES}  m = ReduceMax(s, last)  d = Sub(s, m)  e = Exp(d)  n = ReduceSum(e, last)  "
+    "p = Div(e, n)  y = MatMul(p, v)",
+    "heads in the batch": """a = Reshape(q, flat_q)  b = Reshape(k, flat_k)  c = Reshape(v, flat_k)
+        t = Transpose<perm=[0,2,1]>(b)
+        s = MatMul(a, t)  u = Reshape(s, apart)  w = Add(u, bias)  x = Reshape(w, together)  p = Softmax(x)
+        o = MatMul(p, c)
         h = Shape(q)  y = Reshape(o, h)""",
-    "grouped heads": """g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  a = Unsqueeze(g, two)  b = Unsqueeze(h, two)
+    "grouped heads": """g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  a = Unsqueeze(g, two)
+        b = Unsqueeze(h, two)
         c = Expand(a, groups)  d = Expand(b, groups)  e = Shape(k)  f = Reshape(c, e)  w = Reshape(d, e)
         t = Transpose<perm=[0,1,3,2]>(f)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, w)""",
     "one head of keys": """g = Slice(k, zero, one, one)  h = Slice(v, zero, one, one)  t = Transpose<perm=[0,1,3,2]>(g)
         s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, h)""",
-    "the operator": "g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  y = Attention<is_causal=1>(q, g, h, bias)",
+    "the operator": "g = Slice(k, zero, two, one)  h = Slice(v, zero, two, one)  "
+    "y = Attention<is_causal=1>(q, g, h, bias)",
 }
 
 
@@ -92,7 +102,14 @@ def test_multihead_attention_fuses(dynamo, need_weights, tmp_path):
 
     inputs = {"x": gaussian(5, 2, 32), "memory": gaussian(7, 2, 32), "padding": np.arange(14).reshape(2, 7) > 11}
     path = tmp_path / "layer.onnx"
-    torch.onnx.export(Layer().eval(), tuple(map(torch.from_numpy, inputs.values())), path, input_names=list(inputs), dynamo=dynamo, verbose=False)
+    torch.onnx.export(
+        Layer().eval(),
+        tuple(map(torch.from_numpy, inputs.values())),
+        path,
+        input_names=list(inputs),
+        dynamo=dynamo,
+        verbose=False,
+    )
     assert kinds(kiln_json("inspect", path)).count("attention") == 1
     assert_matches_referee(path, inputs)
 
@@ -100,13 +117,18 @@ def test_multihead_attention_fuses(dynamo, need_weights, tmp_path):
 @pytest.mark.parametrize(
     "body",
     [
-        """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, epsilon)
+        """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean<axes=[-1]>(q)
+            e = Add(v, epsilon)
            s = Sqrt(e)  n = Div(d, s)  g = Mul(n, w)  y = Add(g, w)""",
-        "q = Mul(x, x)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, epsilon)  s = Sqrt(e)  r = Reciprocal(s)  n = Mul(x, r)  y = Mul(w, n)",
+        "q = Mul(x, x)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, epsilon)  s = Sqrt(e)  r = Reciprocal(s)  "
+        "n = Mul(x, r)  y = Mul(w, n)",
     ],
 )
 def test_a_spelled_out_norm_is_one_kernel(body, plan_of):
-    model = make_model(f"(float[2,5,48] x) => (float[2,5,48] y) {{ {body} }}", {"two": floats(2), "epsilon": floats(1e-5), "w": gaussian(48)})
+    model = make_model(
+        f"(float[2,5,48] x) => (float[2,5,48] y) {{ {body} }}",
+        {"two": floats(2), "epsilon": floats(1e-5), "w": gaussian(48)},
+    )
     [kernel] = plan_of(model)["kernels"]
     assert (kernel["kind"], len(kernel["nodes"])) == ("reduce", len(model.graph.node))
     assert_matches_referee(model, {"x": gaussian(2, 5, 48)})
@@ -118,7 +140,11 @@ def test_convolutions_write_into_a_concatenation_and_read_slices_of_one(batch, p
         """(float[N,16,7,5] x) => (float[N,8,7,5] y) {
             f = Conv<pads=[1,1,1,1]>(x, first)  a, b = Split<axis=1>(f)  c = Conv<pads=[1,1,1,1]>(b, w)  s = Sigmoid(c)
             t = Mul(c, s)  r = Add(b, t)  j = Concat<axis=1>(f, r)  y = Conv<pads=[1,1,1,1]>(j, last) }""",
-        {"first": gaussian(16, 16, 3, 3, scale=0.1), "w": gaussian(8, 8, 3, 3, scale=0.1), "last": gaussian(8, 24, 3, 3)},
+        {
+            "first": gaussian(16, 16, 3, 3, scale=0.1),
+            "w": gaussian(8, 8, 3, 3, scale=0.1),
+            "last": gaussian(8, 24, 3, 3),
+        },
     )
     assert kinds(plan_of(model, "--shapes", f"x:{batch}x16x7x5")) == ["conv"] * 3 + ["map"]
     assert_matches_referee(model, {"x": gaussian(batch, 16, 7, 5)})
@@ -129,3 +155,13 @@ def test_memory_is_reused(plan_of):
     model = make_model(f"(float[64,64] v0) => (float[64,64] v9) {{ {chain} }}", {"w": gaussian(64, 64)})
     assert plan_of(model)["workspace_bytes"] == 2 * 64 * 64 * 4
     assert plan_of(model, "--route", "-reuse-memory=off")["workspace_bytes"] == 8 * 64 * 64 * 4
+
+
+@pytest.mark.parametrize("joins", ["j = Concat<axis=1>(a, x)", "i = Concat<axis=1>(a, x)  j = Concat<axis=1>(i, x)"])
+def test_a_scatter_leaves_the_pieces_of_its_operand_for_later_readers(joins):
+    model = make_model(
+        f"""(float[1,4] x) => (float[1,4] y, float[1,N] z) {{
+            a = Relu(x)  {joins}  y = Softmax(a)  z = ScatterElements<axis=1>(j, at, x) }}""",
+        {"at": ints(0, 1, 2, 3)[None]},
+    )
+    assert_matches_referee(model, {"x": gaussian(1, 4)})

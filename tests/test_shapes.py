@@ -2,7 +2,21 @@
 
 import numpy as np
 import pytest
-from kit import assert_close, floats, gaussian, ints, kiln, kiln_json, make_model, referee, rel, run, run_batches, save_model
+
+from kit import (
+    assert_close,
+    floats,
+    gaussian,
+    ints,
+    kiln,
+    kiln_json,
+    make_model,
+    referee,
+    rel,
+    run,
+    run_batches,
+    save_model,
+)
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "flat": ints(-1), "unit": floats(1), "yes": np.array(True)}
 
@@ -16,7 +30,8 @@ def test_a_branch_that_shapes_decide_folds_away(tmp_path):
     model = make_model(
         """(float[N,3] x) => (float[M] y) {
             s = Shape<end=1>(x)  single = Equal(s, one)
-            z = If<then_branch = a () => (float[3] p) { p = Squeeze(x, zero) }, else_branch = b () => (float[N,3] q) { q = Neg(x) }>(single)
+            z = If<then_branch = a () => (float[3] p) { p = Squeeze(x, zero) },
+                   else_branch = b () => (float[N,3] q) { q = Neg(x) }>(single)
             m = ReduceMin<axes=[0]>(z)  y = Reshape(m, flat) }""",
         NUMBERS,
     )
@@ -31,7 +46,8 @@ def test_branches_that_data_decides_capture_values_and_nest():
             y = If<then_branch = a () => (float[?,?] p) { m = Greater(h, unit)  i = NonZero(m)  p = Cast<to=1>(i) },
                    else_branch = b () => (float[?,?] q) {
                        n = Neg(t)  low = Greater(n, unit)
-                       q = If<then_branch = c () => (float[?,?] r) { r = MatMul(h, w) }, else_branch = d () => (float[?,?] s) { s = Identity(w) }>(low) }>(positive)
+                       q = If<then_branch = c () => (float[?,?] r) { r = MatMul(h, w) },
+                              else_branch = d () => (float[?,?] s) { s = Identity(w) }>(low) }>(positive)
             z = Add(h, x) }""",
         NUMBERS | {"w": gaussian(4, 4)},
     )
@@ -44,10 +60,13 @@ def test_a_loop_whose_values_grow(most):
         f"""(float[1] x, int64 most) => (float[?] y, float[?,1] sums) {{
             go = Less(x, limit)
             y, sums = Loop<body = b (int64 i, bool[1] c, float[?] v) => (bool[1] again, float[?] w, float[1] total) {{
-                f = Cast<to=1>(i)  g = Add(f, x)  w = Concat<axis=0>(v, g)  total = ReduceSum(w)  again = Less(total, limit) }}>({most}, go, x) }}""",
+                f = Cast<to=1>(i)  g = Add(f, x)  w = Concat<axis=0>(v, g)  total = ReduceSum(w)
+                again = Less(total, limit) }}>({most}, go, x) }}""",
         {"limit": floats(3000)},
     )
-    assert_all_match(model, [{"x": floats(x), "most": np.array(most)} for x, most in ((1000, 9), (1, 100), (5000, 9), (1, 2))])
+    assert_all_match(
+        model, [{"x": floats(x), "most": np.array(most)} for x, most in ((1000, 9), (1, 100), (5000, 9), (1, 2))]
+    )
 
 
 @pytest.mark.parametrize("turns", [0, 3, 200])
@@ -65,8 +84,10 @@ def test_a_counted_loop_swaps_its_values(turns):
 def test_scan_along_any_axis_in_either_direction():
     model = make_model(
         """(float[3] start, float[3,T] x, float[T,3] z) => (float[3] last, float[3,T] all) {
-            last, all = Scan<num_scan_inputs=2, scan_input_axes=[-1,0], scan_input_directions=[1,0], scan_output_axes=[1], scan_output_directions=[1],
-                body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, float[3] u) { m = Mul(p, q)  t = Add(s, m)  u = Tanh(t) }>(start, x, z) }"""
+            last, all = Scan<num_scan_inputs=2, scan_input_axes=[-1,0], scan_input_directions=[1,0],
+                   scan_output_axes=[1], scan_output_directions=[1],
+                body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, float[3] u) { m = Mul(p, q)
+                t = Add(s, m)  u = Tanh(t) }>(start, x, z) }"""
     )
     assert_all_match(model, [{"start": gaussian(3), "x": gaussian(3, t), "z": gaussian(t, 3)} for t in (1, 5, 90)])
 
@@ -78,14 +99,17 @@ def test_shapes_that_data_decides_may_be_empty():
             p = MatMul(rows, w)  y = Softmax(p)  total = ReduceSum(y, zero)  z = Reshape(x, shape) }""",
         NUMBERS | {"at": np.array(0), "w": gaussian(4, 4)},
     )
-    assert_all_match(model, [{"x": gaussian(6, 4) + shift, "shape": ints(rows, -1)} for shift, rows in ((1, 2), (-9, 3), (9, 2))])
+    assert_all_match(
+        model, [{"x": gaussian(6, 4) + shift, "shape": ints(rows, -1)} for shift, rows in ((1, 2), (-9, 3), (9, 2))]
+    )
 
 
 def test_any_axis_may_be_dynamic_or_empty():
     model = make_model(
         """(float[N,4,H,W] x) => (float[N,?,4] y) {
             c = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w)  p = MaxPool<kernel_shape=[2,2], ceil_mode=1>(c)
-            r = Resize<mode="linear">(p, , scales)  k = Flatten<axis=2>(r)  s = Shape(r)  h = Slice(s, zero, two)  t = Shape<start=1>(k)
+            r = Resize<mode="linear">(p, , scales)  k = Flatten<axis=2>(r)  s = Shape(r)  h = Slice(s, zero, two)
+            t = Shape<start=1>(k)
             u = Concat<axis=0>(h, t)  v = Reshape<allowzero=1>(r, u)  y = Transpose<perm=[0,2,1]>(v) }""",
         NUMBERS | {"w": gaussian(4, 4, 3, 3), "scales": floats(1, 1, 1.5, 2)},
     )
@@ -96,8 +120,10 @@ def test_any_axis_may_be_dynamic_or_empty():
 def tokens_as_an_image(batch, square, flat):
     return make_model(
         f"""(float[{batch},16,8] x) => (float[{batch},16,8] y) {{
-            t = Transpose<perm=[0,2,1]>(x)  image = Reshape(t, square)  c = Conv<strides=[2,2], pads=[1,1,1,1]>(image, w)
-            k = Reshape(c, flat)  scores = MatMul(x, k)  p = Softmax(scores)  v = Transpose<perm=[0,2,1]>(k)  y = MatMul(p, v) }}""",
+            t = Transpose<perm=[0,2,1]>(x)  image = Reshape(t, square)
+            c = Conv<strides=[2,2], pads=[1,1,1,1]>(image, w)
+            k = Reshape(c, flat)  scores = MatMul(x, k)  p = Softmax(scores)  v = Transpose<perm=[0,2,1]>(k)
+            y = MatMul(p, v) }}""",
         {"w": gaussian(8, 8, 3, 3, scale=0.1), "square": ints(*square), "flat": ints(*flat)},
     )
 
@@ -121,8 +147,13 @@ def test_shape_options_override_a_fixed_batch(fixed, tmp_path):
 
 @pytest.mark.parametrize("node", ["stuck = Slice(x, zero, two)", "stuck = Add(x, rows)"])
 def test_a_batch_that_cannot_be_freed_names_its_node(node, tmp_path):
-    model = make_model(f"(float[2,3] x) => (float[2,3] y) {{ {node}  y = Relu(stuck) }}", NUMBERS | {"rows": gaussian(2, 3)})
-    assert 'node "stuck"' in kiln("bench", save_model(model, tmp_path / "model.onnx"), "--shapes", "x:5x3", status=1).stderr
+    model = make_model(
+        f"(float[2,3] x) => (float[2,3] y) {{ {node}  y = Relu(stuck) }}", NUMBERS | {"rows": gaussian(2, 3)}
+    )
+    assert (
+        'node "stuck"'
+        in kiln("bench", save_model(model, tmp_path / "model.onnx"), "--shapes", "x:5x3", status=1).stderr
+    )
 
 
 def test_a_shape_outside_the_range_is_planned_with_a_warning(tmp_path):

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import onnx
 import pytest
-from kit import DEVICE, assert_close, gaussian, kiln, kiln_json, referee, rel, run, run_batches, save_batches
 
 from examples import vit
+from kit import DEVICE, assert_close, gaussian, kiln, kiln_json, referee, rel, run, run_batches, save_batches
 
 LAYERS = 2
 EXPORTS = list(itertools.product(["eager", "sdpa"], ["dynamo", "torchscript"], ["gelu", "gelu_fast"]))
@@ -23,7 +23,12 @@ def images(batch, seed=0):
 def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vit")
     return {
-        (attention, exporter, activation): vit.export(vit.seeded_small(attention, activation, LAYERS), folder / f"{attention}-{exporter}-{activation}.onnx", exporter, 32)
+        (attention, exporter, activation): vit.export(
+            vit.seeded_small(attention, activation, LAYERS),
+            folder / f"{attention}-{exporter}-{activation}.onnx",
+            exporter,
+            32,
+        )
         for attention, exporter, activation in EXPORTS
     }
 
@@ -59,7 +64,9 @@ def test_matches_the_referee(model, attention):
 
 @pytest.mark.parametrize("batch", [1, 5])
 def test_every_export_has_the_same_few_kernels(exports, batch):
-    plans = [kinds(kiln_json("inspect", path, "--shapes", f"pixel_values:{batch}x3x32x32")) for path in exports.values()]
+    plans = [
+        kinds(kiln_json("inspect", path, "--shapes", f"pixel_values:{batch}x3x32x32")) for path in exports.values()
+    ]
     assert all(plan == plans[0] for plan in plans)
     assert len(plans[0]) <= 7 * LAYERS + 9
 
@@ -86,7 +93,11 @@ def test_one_engine_serves_the_range(model, data, precision, limit, tmp_path):
     without_a_compiler = {"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""}
     kiln("run", engine, "--data", batches, "-o", tmp_path / "out", env=without_a_compiler)
     for file in batches.iterdir():
-        assert 1e-5 < rel(np.load(tmp_path / "out" / file.name)["logits"], referee(model, dict(np.load(file)))["logits"]) < limit
+        assert (
+            1e-5
+            < rel(np.load(tmp_path / "out" / file.name)["logits"], referee(model, dict(np.load(file)))["logits"])
+            < limit
+        )
 
 
 def test_an_fp16_export(data, tmp_path):
@@ -100,7 +111,20 @@ def test_an_fp16_export(data, tmp_path):
 @pytest.mark.parametrize("target", ["sm_90a", "sm_86"])
 def test_builds_for_a_gpu_that_is_not_here(exports, data, target, tmp_path):
     model, engine = exports[EXPORTS[0]], tmp_path / "vit.kiln"
-    kiln("build", model, "--precision", "fp8", "--data", data, "--target", target, "--debug-dir", tmp_path / "debug", "-o", engine)
+    kiln(
+        "build",
+        model,
+        "--precision",
+        "fp8",
+        "--data",
+        data,
+        "--target",
+        target,
+        "--debug-dir",
+        tmp_path / "debug",
+        "-o",
+        engine,
+    )
     assert kiln_json("inspect", engine)["target"] == target
     assert engine.read_bytes().count(b"\x7fELF") == len(texts := list((tmp_path / "debug").glob("*.cu"))) > 5
     assert not any("layer" in text.read_text() for text in texts)
@@ -136,7 +160,18 @@ def test_a_recipe_of_wildcards(eager_model, data, tmp_path):
         "default": {"enable": False},
     }
     (tmp_path / "recipe.json").write_text(json.dumps({"algorithm": "max", "quant_cfg": rules}))
-    done = kiln("quantize", eager_model, "--precision", "fp8", "--recipe", tmp_path / "recipe.json", "--data", data, "-o", tmp_path / "fp8.onnx")
+    done = kiln(
+        "quantize",
+        eager_model,
+        "--precision",
+        "fp8",
+        "--recipe",
+        tmp_path / "recipe.json",
+        "--data",
+        data,
+        "-o",
+        tmp_path / "fp8.onnx",
+    )
     assert sorted(scales(tmp_path / "fp8.onnx")) == [1, 1, 1, 64, 64, 64, 64, 64, 256]
     assert [line for line in done.stderr.splitlines() if "matches nothing" in line and "lm_head" not in line] == []
     assert "lm_head" in done.stderr
@@ -154,5 +189,7 @@ def test_a_static_export_takes_other_batches(tmp_path):
 def test_the_gpu_is_as_accurate_as_the_cpu(eager_model, data, tmp_path):
     kiln("build", eager_model, "--precision", "fp8", "--data", data, "-o", tmp_path / "vit.kiln")
     exact = referee(eager_model, images(64))["logits"]
-    on_gpu, on_cpu = (rel(run(tmp_path / "vit.kiln", images(64), "--device", d)["logits"], exact) for d in (DEVICE, "cpu"))
+    on_gpu, on_cpu = (
+        rel(run(tmp_path / "vit.kiln", images(64), "--device", d)["logits"], exact) for d in (DEVICE, "cpu")
+    )
     assert on_gpu <= 1.25 * on_cpu

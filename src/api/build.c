@@ -101,7 +101,7 @@ Status quantize_job(Job *job, Error *err)
 {
     if (job->settings.precision != KILN_E4M3)
         return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8");
-    LoweredModel lowered;
+    LoweredModel lowered = {0};
     TRY(advise_on_shapes(&job->source, lower_and_check(&(Build){job}, &lowered, err), err));
     return note_output(job, onnx_write(lowered.model, job->other, err));
 }
@@ -122,7 +122,7 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
 Status build_job(Job *job, Error *err)
 {
     Build build = {job, .is_for_engine = true};
-    LoweredModel lowered;
+    LoweredModel lowered = {0};
     TRY(advise_on_shapes(&job->source, lower_and_check(&build, &lowered, err), err));
     if (job->settings.target) {
         EngineOptions options = job->source.options;

@@ -58,7 +58,7 @@ Status photo_read(Arena *arena, const char *path, const PhotoOptions *options, T
     Picture picture;
     TRY(file_map(arena, path, &file, err));
     TRY(add_context(err, picture_decode(arena, file, &picture, err), "%s", path));
-    const int height = options->height ? options->height : picture.height, channels = options->channels;
+    const int height = options->height ? options->height : picture.height, channels = options->channels == 1 ? 1 : 3;
     const int width = options->width ? options->width : picture.width;
     if (height != picture.height || width != picture.width)
         picture = fitted(arena, &picture, options->fit, height, width);

@@ -35,7 +35,7 @@ Status model_check(Model *model, Error *err);
 
 /* Opens the device, and plans nothing yet. It works on a clone, so `model`, of any opset, is not
  * changed, but it must outlive the engine. */
-Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **engine, Error *err);
+Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **created, Error *err);
 
 /* The clone: at the newest opset, typed, with the taps as its last outputs. Values keep their ids and names. */
 const Model *engine_model(const Engine *engine);
@@ -62,7 +62,7 @@ Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, O
 
 /* ---- Running. Tensors are in the order of engine_model's inputs and outputs. ---- */
 
-Status context_create(Arena *arena, Engine *engine, Context **context, Error *err);
+Status context_create(Arena *arena, Engine *engine, Context **created, Error *err);
 
 /* Host tensors in, and host tensors out, which are made in `arena`. */
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err);

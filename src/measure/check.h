@@ -12,7 +12,7 @@ typedef struct Judge Judge;
 /* The reference is `model`, run as `options` say. If `saved` is set, it is instead the outputs in that folder, and the
  * model only describes them. Every argument but `options` must outlive the judge. */
 Status judge_create(Arena *arena, const Model *model, const EngineOptions *options, const char *saved,
-                    const Samples *samples, const Limits *limits, Judge **judge, Error *err);
+                    const Samples *samples, const Limits *limits, Judge **created, Error *err);
 
 /* A missed limit is a verdict, not a failure. The candidate has the reference's inputs and outputs, by name. */
 Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err);

@@ -131,8 +131,7 @@ static Prim *run_direction(Cell *cell, Prim *x, int64_t directions, int directio
     if (op_input(op, PEEPHOLES))
         cell->peepholes = for_direction(op, op->in[PEEPHOLES], "P", SHAPE(directions, 3 * cell->size), direction);
 
-    void (*const step)(Cell *, Prim *) =
-        (void (*[])(Cell *, Prim *)){[RNN] = step_rnn, [GRU] = step_gru, [LSTM] = step_lstm}[op->variant];
+    void (*const step)(Cell *, Prim *) = op->variant == RNN ? step_rnn : op->variant == GRU ? step_gru : step_lstm;
     Prim **outputs = NEW_ARRAY(op->arena, Prim *, steps);
     for (int64_t i = 0; i < steps; i++) {
         const int64_t t = is_backward ? steps - 1 - i : i;

@@ -238,7 +238,7 @@ static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, co
     const bool has_steps = prim->kind != PRIM_SCAN && prim->kind != PRIM_SCATTER && prim->kind != PRIM_ARGSORT &&
                            prim->kind != PRIM_SUPPRESS;
     bool fits = has_steps ? last < 0 || destination->strides[last] <= 1 : is_whole(&prim->shape, destination, room);
-    fits &= !copy->group->overwrites || fate->demands.count == 1;
+    fits &= !copy->group->place.is_overwritten || fate->demands.count == 1;
     for (int i = 0; fits && i < fate->demands.count; i++)
         fits = &fate->demands.items[i] == copy || reads_through(&fate->demands.items[i], prim, destination, room);
     return fits;
@@ -257,7 +257,7 @@ static Place choose_place(Fusion *fusion, const Prim *prim)
         Access destination;
         if (destination_of(copy, prim, &destination) && suits(fusion, prim, copy, &destination)) {
             copy->group->is_dropped = true;
-            return (Place){copy->group->place.buffer, destination};
+            return (Place){copy->group->place.buffer, destination, copy->group->place.is_overwritten};
         }
     }
     return (Place){add_buffer(fusion->arena, fusion->plan, buffer), access_dense(&prim->shape)};
@@ -292,7 +292,7 @@ static void store(Fusion *fusion, Prim *prim)
         raise_error(KILN_UNSUPPORTED, "a reduction of %s has too many axes", shape_text(&prim->in[0]->shape).chars);
     demand_operands(fusion, prim, group, &dense);
     if (prim->kind == PRIM_SCATTER)
-        new_group(fusion, (Group){.root = prim->in[0], .place = fate->place, .overwrites = true});
+        new_group(fusion, (Group){.root = prim->in[0], .place = {fate->place.buffer, fate->place.access, true}});
 }
 
 void form_groups(Fusion *fusion, const Program *program)

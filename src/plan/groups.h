@@ -7,6 +7,7 @@
 typedef struct Place {
     int buffer;
     Access access;
+    bool is_overwritten; /* by a scatter, so nothing else may read a value here */
 } Place;
 
 /* The points of a space at which something reads primitives: a kernel to be, or one operand of one. */
@@ -22,7 +23,6 @@ struct Group {
     bool computes_root; /* otherwise it copies what views and maps make of it */
     bool is_operand;    /* it can read through views, but not compute */
     bool needs_whole;   /* an operand that must be a whole buffer, in order */
-    bool overwrites;    /* its place is changed after it has run */
     bool is_dropped;    /* its root is computed straight into its place */
 };
 

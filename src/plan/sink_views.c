@@ -65,7 +65,7 @@ static Prim *sink_reshape(Program *p, Prim *map, const Prim *reshape)
 
 static Prim *in_order(Program *p, Prim *prim, const int *order)
 {
-    int back[MAX_RANK];
+    int back[MAX_RANK] = {0};
     for (int axis = 0; axis < prim->shape.rank; axis++)
         back[order[axis]] = axis;
     Prim **in = NEW_ARRAY(p->arena, Prim *, prim->in_count);

@@ -448,7 +448,7 @@ static Prim *without_repeats(Program *p, Prim *b)
 {
     const int64_t full_rank = b->shape.rank - 2;
     int64_t rank = full_rank;
-    while (rank && (b->shape.dims[rank - 1] == 1 || broadcast_axes(b) >> (rank - 1) & 1))
+    while (rank > 0 && (b->shape.dims[rank - 1] == 1 || broadcast_axes(b) >> (rank - 1) & 1))
         rank--;
     Shape shape = b->shape;
     Access access = access_dense(&shape);
