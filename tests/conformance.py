@@ -84,7 +84,9 @@ def widen_interface(graph: onnx.GraphProto) -> None:
 def name_arrays(values: Any, tensors: Any) -> Arrays:
     arrays = [numpy_helper.to_array(t) if isinstance(t, TensorProto) else np.asarray(t) for t in tensors]
     is_narrow = [helper.np_dtype_to_tensor_dtype(array.dtype) in NARROW_TYPES for array in arrays]
-    return {v.name: a.astype(np.float32) if narrow else a for v, a, narrow in zip(values, arrays, is_narrow, strict=False)}
+    return {
+        v.name: a.astype(np.float32) if narrow else a for v, a, narrow in zip(values, arrays, is_narrow, strict=True)
+    }
 
 
 def drop_undefined_casts(data: list[tuple[Arrays, Arrays]], lowest: int) -> None:
