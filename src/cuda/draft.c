@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "cuda/operands.h"
+
 /* ---- Choosing a writer ---- */
 
 bool uses_tensor_cores(const Kernel *kernel, const Route *route)
@@ -14,17 +16,21 @@ bool uses_tensor_cores(const Kernel *kernel, const Route *route)
     if (kernel->kind == KERNEL_ATTENTION)
         return is_narrow_float && from_last(&kernel->operands[0].shape, 0) % 8 == 0 &&
                from_last(&kernel->space, 0) % 8 == 0;
-    return kernel->kind == KERNEL_MATMUL &&
-           shape_count(&kernel->space) / from_last(&kernel->space, 0) < INT32_MAX / 2 &&
-           (is_narrow_float || (type == KILN_I8 && from_last(&kernel->operands[0].shape, 0) < 1 << 17) ||
+    const bool is_convolution = kernel->kind == KERNEL_CONV;
+    if (is_convolution ? !has_copyable_windows(kernel) : kernel->kind != KERNEL_MATMUL)
+        return false;
+    const Shape *right = &kernel->operands[1].shape;
+    const int64_t depth = is_convolution ? shape_span(right, 1, right->rank) : from_last(right, 1);
+    return shape_count(&kernel->space) / from_last(&kernel->space, 0) < INT32_MAX / 2 &&
+           (is_narrow_float || (type == KILN_I8 && depth < 1 << 17) ||
             (type == KILN_F32 && route_is(route, KNOB_TF32, "on")));
 }
 
 bool hopper_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
 {
     return uses_tensor_cores(kernel, route) &&
-           (kernel->kind == KERNEL_MATMUL ? contraction_wants_copy : attention_wants_copy)(plan, kernel, operand, route,
-                                                                                           layout);
+           (kernel->kind == KERNEL_ATTENTION ? attention_wants_copy : contraction_wants_copy)(plan, kernel, operand,
+                                                                                              route, layout);
 }
 
 /* With room to run a tile past the end. */

@@ -11,11 +11,17 @@ typedef struct Gpu {
     const Route *route;
 } Gpu;
 
-/* A stack of matrices for the copy engine: the depth, the rows, and two batch axes. */
+/* How a convolution walks one axis. Its windows start from `lower` up to the image's extent plus `upper`. */
+typedef struct Window {
+    int64_t taps, stride, dilation, outputs, lower, upper;
+} Window;
+
+/* For the copy engine: a stack of matrices (the depth, the rows and two batch axes), or of images. */
 typedef struct TileSource {
     DType type;
     uint64_t extents[4], pitches[3]; /* the pitches are in bytes */
-    uint32_t box_rows;
+    uint32_t box_bytes, box_rows;
+    Window windows[2]; /* without taps, unless these are images */
 } TileSource;
 
 /* A place among the arguments that gets an address, or a tensor map of what lies there, once buffers are bound. */
@@ -56,9 +62,7 @@ typedef bool Writer(Draft *draft, int variant);
 Writer write_map, write_reduce, write_plain_contraction, write_contraction, write_attention, write_whole;
 
 bool uses_tensor_cores(const Kernel *kernel, const Route *route);
-WantsCopy hopper_wants_copy, contraction_wants_copy, attention_wants_copy;
-/* Rows of the depth, padded and ordered for contraction.cu. */
-Tensor pack_weights(Arena *arena, const Plan *plan, const Operand *weights);
+WantsCopy hopper_wants_copy, attention_wants_copy;
 /* The instruction for a type, as the macros of hopper.cuh. */
 void define_mma(Draft *draft, DType type, int width);
 const char *mma_kind(DType type);

@@ -35,41 +35,43 @@ enum {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): these are declarations
-#define DRIVER_FUNCTIONS(X)                                                                                       \
-    X(init, cuInit, unsigned)                                                                                     \
-    X(version, cuDriverGetVersion, int *)                                                                         \
-    X(error_text, cuGetErrorString, int, const char **)                                                           \
-    X(device_count, cuDeviceGetCount, int *)                                                                      \
-    X(device_get, cuDeviceGet, int *, int)                                                                        \
-    X(device_name, cuDeviceGetName, char *, int, int)                                                             \
-    X(device_attribute, cuDeviceGetAttribute, int *, int, int)                                                    \
-    X(context_retain, cuDevicePrimaryCtxRetain, Handle *, int)                                                    \
-    X(context_set, cuCtxSetCurrent, Handle)                                                                       \
-    X(allocate, cuMemAlloc_v2, void **, size_t)                                                                   \
-    X(free, cuMemFree_v2, void *)                                                                                 \
-    X(allocate_host, cuMemAllocHost_v2, void **, size_t)                                                          \
-    X(free_host, cuMemFreeHost, void *)                                                                           \
-    X(upload, cuMemcpyHtoDAsync_v2, void *, const void *, size_t, Handle)                                         \
-    X(download, cuMemcpyDtoHAsync_v2, void *, const void *, size_t, Handle)                                       \
-    X(stream_create, cuStreamCreate, Handle *, unsigned)                                                          \
-    X(stream_destroy, cuStreamDestroy_v2, void *)                                                                 \
-    X(stream_wait, cuStreamSynchronize, Handle)                                                                   \
-    X(capture_begin, cuStreamBeginCapture_v2, Handle, int)                                                        \
-    X(capture_end, cuStreamEndCapture, Handle, Handle *)                                                          \
-    X(graph_instantiate, cuGraphInstantiateWithFlags, Handle *, Handle, unsigned long long)                       \
-    X(graph_destroy, cuGraphDestroy, Handle)                                                                      \
-    X(graph_launch, cuGraphLaunch, Handle, Handle)                                                                \
-    X(instance_destroy, cuGraphExecDestroy, void *)                                                               \
-    X(event_create, cuEventCreate, Handle *, unsigned)                                                            \
-    X(event_destroy, cuEventDestroy_v2, void *)                                                                   \
-    X(event_record, cuEventRecord, Handle, Handle)                                                                \
-    X(event_interval, cuEventElapsedTime, float *, Handle, Handle)                                                \
-    X(module_load, cuModuleLoadData, Handle *, const void *)                                                      \
-    X(module_unload, cuModuleUnload, void *)                                                                      \
-    X(module_function, cuModuleGetFunction, Handle *, Handle, const char *)                                       \
-    X(function_attribute, cuFuncSetAttribute, Handle, int, int)                                                   \
-    X(launch, cuLaunchKernelEx, const LaunchConfig *, Handle, void **, void **)                                   \
-    X(encode_map, cuTensorMapEncodeTiled, TensorMap *, int, unsigned, void *, const uint64_t *, const uint64_t *, \
+#define DRIVER_FUNCTIONS(X)                                                                                            \
+    X(init, cuInit, unsigned)                                                                                          \
+    X(version, cuDriverGetVersion, int *)                                                                              \
+    X(error_text, cuGetErrorString, int, const char **)                                                                \
+    X(device_count, cuDeviceGetCount, int *)                                                                           \
+    X(device_get, cuDeviceGet, int *, int)                                                                             \
+    X(device_name, cuDeviceGetName, char *, int, int)                                                                  \
+    X(device_attribute, cuDeviceGetAttribute, int *, int, int)                                                         \
+    X(context_retain, cuDevicePrimaryCtxRetain, Handle *, int)                                                         \
+    X(context_set, cuCtxSetCurrent, Handle)                                                                            \
+    X(allocate, cuMemAlloc_v2, void **, size_t)                                                                        \
+    X(free, cuMemFree_v2, void *)                                                                                      \
+    X(allocate_host, cuMemAllocHost_v2, void **, size_t)                                                               \
+    X(free_host, cuMemFreeHost, void *)                                                                                \
+    X(upload, cuMemcpyHtoDAsync_v2, void *, const void *, size_t, Handle)                                              \
+    X(download, cuMemcpyDtoHAsync_v2, void *, const void *, size_t, Handle)                                            \
+    X(stream_create, cuStreamCreate, Handle *, unsigned)                                                               \
+    X(stream_destroy, cuStreamDestroy_v2, void *)                                                                      \
+    X(stream_wait, cuStreamSynchronize, Handle)                                                                        \
+    X(capture_begin, cuStreamBeginCapture_v2, Handle, int)                                                             \
+    X(capture_end, cuStreamEndCapture, Handle, Handle *)                                                               \
+    X(graph_instantiate, cuGraphInstantiateWithFlags, Handle *, Handle, unsigned long long)                            \
+    X(graph_destroy, cuGraphDestroy, Handle)                                                                           \
+    X(graph_launch, cuGraphLaunch, Handle, Handle)                                                                     \
+    X(instance_destroy, cuGraphExecDestroy, void *)                                                                    \
+    X(event_create, cuEventCreate, Handle *, unsigned)                                                                 \
+    X(event_destroy, cuEventDestroy_v2, void *)                                                                        \
+    X(event_record, cuEventRecord, Handle, Handle)                                                                     \
+    X(event_interval, cuEventElapsedTime, float *, Handle, Handle)                                                     \
+    X(module_load, cuModuleLoadData, Handle *, const void *)                                                           \
+    X(module_unload, cuModuleUnload, void *)                                                                           \
+    X(module_function, cuModuleGetFunction, Handle *, Handle, const char *)                                            \
+    X(function_attribute, cuFuncSetAttribute, Handle, int, int)                                                        \
+    X(launch, cuLaunchKernelEx, const LaunchConfig *, Handle, void **, void **)                                        \
+    X(encode_windows, cuTensorMapEncodeIm2col, TensorMap *, int, unsigned, void *, const uint64_t *, const uint64_t *, \
+      const int *, const int *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)                              \
+    X(encode_map, cuTensorMapEncodeTiled, TensorMap *, int, unsigned, void *, const uint64_t *, const uint64_t *,      \
       const uint32_t *, const uint32_t *, int, int, int, int)
 
 #define DRIVER_MEMBER(name, symbol, ...) int (*name)(__VA_ARGS__);

@@ -3,6 +3,7 @@
 
 #include "cuda/cuda.h"
 #include "cuda/device.h"
+#include "cuda/operands.h"
 #include "primitives/evaluate.h"
 
 typedef struct Task {
@@ -84,16 +85,17 @@ static Status load_function(Device *device, const Task *task, Error *err)
 
 /* ---- Constants ---- */
 
-/* With an operand it is packed weights, and otherwise the buffer as it is. */
-static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Operand *weights,
+/* With a kernel it is that kernel's packed weights, and otherwise the buffer as it is. */
+static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Kernel *packer,
                               char **address, Error *err)
 {
     const Driver *driver = &device->driver;
     const Prim *constant = plan->buffers.items[buffer].constant;
-    Shared *shared = share(holder, &device->sharing, weights ? operand_key(plan, weights) : constant->fingerprint);
+    Shared *shared =
+        share(holder, &device->sharing, packer ? operand_key(plan, &packer->operands[1]) : constant->fingerprint);
     if (!shared->contents) {
         Arena *scratch = arena_create(holder);
-        const Tensor value = weights ? pack_weights(scratch, plan, weights) : constant_evaluate(scratch, constant);
+        const Tensor value = packer ? pack_weights(scratch, plan, packer) : constant_evaluate(scratch, constant);
         void *room;
         TRY(driver_allocate(shared->arena, driver, tensor_bytes(&value), &room, err));
         TRY(driver_check(driver, driver->upload(room, value.data, tensor_bytes(&value), NULL), "upload weights", err));
@@ -109,11 +111,11 @@ static Status upload_constant(Arena *holder, Device *device, const Plan *plan, i
 static Status upload_constants(Arena *arena, Device *device, Executable *executable, Task *task, Error *err)
 {
     const Plan *plan = executable->plan;
-    const Operand *weights = &task->draft.kernel->operands[1];
+    const Kernel *kernel = task->draft.kernel;
     for (int i = 0; i < task->draft.references.count; i++) {
         const int buffer = task->draft.references.items[i].buffer;
         if (buffer == PACKED_WEIGHTS)
-            TRY(upload_constant(arena, device, plan, weights->buffer, weights, &task->packed_weights, err));
+            TRY(upload_constant(arena, device, plan, kernel->operands[1].buffer, kernel, &task->packed_weights, err));
         else if (plan->buffers.items[buffer].constant && !executable->addresses[buffer])
             TRY(upload_constant(arena, device, plan, buffer, NULL, &executable->addresses[buffer], err));
     }
@@ -146,13 +148,19 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
 
 static Status encode_tiles(const Driver *driver, const TileSource *tiles, char *address, TensorMap *map, Error *err)
 {
-    enum { BYTES = 0, PAIRS = 1, TF32 = 11, SWIZZLE_128 = 3, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
+    enum { BYTES = 0, PAIRS = 1, TF32 = 11, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
     const int size = dtype_size(tiles->type), type = size == 1 ? BYTES : size == 2 ? PAIRS : TF32;
-    const uint32_t box[] = {128 / size, tiles->box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
-    TRY(driver_check(driver,
-                     driver->encode_map(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches, box, steps,
-                                        0, SWIZZLE_128, PROMOTE_128, 0),
-                     "describe a tensor", err));
+    const int swizzle = __builtin_ctz(tiles->box_bytes / 16);
+    const Window *x = &tiles->windows[0], *y = &tiles->windows[1];
+    const uint32_t box[] = {tiles->box_bytes / size, tiles->box_rows, 1, 1};
+    const uint32_t steps[] = {1, max_i64(x->stride, 1), max_i64(y->stride, 1), 1};
+    const int lower[] = {x->lower, y->lower}, upper[] = {x->upper, y->upper};
+    const int result = x->taps
+                           ? driver->encode_windows(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches,
+                                                    lower, upper, box[0], box[1], steps, 0, swizzle, PROMOTE_128, 0)
+                           : driver->encode_map(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches, box,
+                                                steps, 0, swizzle, PROMOTE_128, 0);
+    TRY(driver_check(driver, result, "describe a tensor", err));
     /* These drivers set a bit that makes the copy engine fault near a tensor under 128 KiB. */
     uint64_t span = tiles->extents[0] * size;
     for (int i = 0; i < COUNT_OF(tiles->pitches); i++)

@@ -40,7 +40,7 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                            {"on", "off"},
                            "Use the tensor-core kernels where they apply, or only the plain ones."},
     [KNOB_TILE] = {"tile",
-                   {"auto", "64x64", "64x128", "128x128", "192x128", "128x256", "256x128"},
+                   {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128"},
                    "The tile of the tensor-core product."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
                                {"on", "off"},

@@ -40,8 +40,7 @@ static Status read_settings(json_t *settings, RecipeRule *rule, Error *err)
     json_t *value;
     if (!json_is_object(settings))
         return fail(err, KILN_BAD_USAGE, "it must be an object, such as {\"enable\": false}");
-    json_object_foreach(settings, key, value)
-    {
+    json_object_foreach(settings, key, value) {
         int exponent = 0, mantissa = 0;
         if (!strcmp(key, "enable") && json_is_boolean(value)) {
             rule->enables = json_is_true(value);
@@ -83,8 +82,7 @@ static Status read_rules(Arena *arena, Recipe *recipe, const char *module_class,
     json_t *value;
     if (json_object_get(rules, "default"))
         TRY(add_rule(arena, recipe, module_class, "*", json_object_get(rules, "default"), err));
-    json_object_foreach(rules, key, value)
-    {
+    json_object_foreach(rules, key, value) {
         if (!strncmp(key, "nn.", 3) && !module_class && json_is_object(json_object_iter_value(json_object_iter(value))))
             TRY(read_rules(arena, recipe, key, value, err));
         else if (strcmp(key, "default") != 0)

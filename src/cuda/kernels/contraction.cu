@@ -1,11 +1,13 @@
-/* Matrix products on Hopper's tensor cores, at any size. One block stays on each multiprocessor: a warp loads tiles
- * through a ring in shared memory, and two warpgroups multiply them.
+/* Matrix products and convolutions on Hopper's tensor cores, at any size. One block stays on each multiprocessor: a
+ * warp loads tiles through a ring in shared memory, and two warpgroups multiply them.
  *
- * Generated: the epilogue (see cuda/epilogue.h), and
+ * Generated: the epilogue (see cuda/steps.h), and
  *   TM, MMA_N     a warpgroup's tile
  *   TAKES_TURNS   the warpgroups work on separate tiles, one's epilogue beside the other's products; otherwise they
  *                 share one tile, twice as tall
- *   STAGES, STEP  the ring's length, and the depth of a stage, which is 128 bytes
+ *   STAGES        the ring's length
+ *   DEPTH, STEP   the depth of a stage, in bytes (32, 64 or 128) and in elements
+ *   IS_CONVOLUTION  rows are output pixels, and the depth runs through each tap's channels
  *   IS_PERMUTED   the weights were packed as take_run describes
  *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
  *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
@@ -13,7 +15,7 @@
 
 constexpr int TN = MMA_N, SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / 32;
 constexpr int BLOCK_M = TAKES_TURNS ? TM : 2 * TM;
-constexpr int A_BYTES = BLOCK_M * 128, STAGE_BYTES = A_BYTES + TN * 128;
+constexpr int A_BYTES = BLOCK_M * DEPTH, STAGE_BYTES = A_BYTES + TN * DEPTH;
 
 struct Shared {
     char stages[STAGES][STAGE_BYTES];
@@ -60,23 +62,62 @@ DEVICE void load_box(u32 to, const TensorMap &map, u32 barrier, int k, int row, 
         "r"(to), "l"(&map), "r"(barrier), "r"(k), "r"(row), "r"(inner_batch), "r"(outer_batch));
 }
 
+/* Waits for the ring's next stage to be free, and has `load(stage, barrier)` fill it. */
+template <typename Load> DEVICE void fill_stage(Ring &ring, Load load)
+{
+    barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);
+    barrier_expect(AT(full[ring.stage]), STAGE_BYTES);
+    load(AT(stages[ring.stage]), AT(full[ring.stage]));
+    ring.next();
+}
+
+#if IS_CONVOLUTION
+
+/* The copy engine walks on from the first pixel's window, through rows and images, reading one tap of each. */
+DEVICE void load_tile(const Arguments &args, Ring &ring, Tile tile)
+{
+    const int x = peel(tile.row, args.x_outputs) * args.x_stride + args.x_first;
+    const int y = peel(tile.row, args.y_outputs) * args.y_stride + args.y_first, image = tile.row;
+    int channel = 0, x_tap = 0, y_tap = 0;
+#pragma unroll 1
+    for (int step = 0; step < args.steps; step++) {
+        fill_stage(ring, [&](u32 stage, u32 full) {
+            PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+                "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
+                "r"(stage), "l"(&args.left), "r"(full), "r"(channel), "r"(x), "r"(y), "r"(image),
+                "h"(short(x_tap * args.x_dilation)), "h"(short(y_tap * args.y_dilation)));
+            load_box(stage + A_BYTES, args.right, full, channel, tile.column, y_tap * args.x_taps + x_tap, 0);
+        });
+        if ((channel += STEP) < args.channels)
+            continue;
+        channel = 0;
+        if (++x_tap == args.x_taps)
+            x_tap = 0, y_tap++;
+    }
+}
+
+#else
+
+DEVICE void load_tile(const Arguments &args, Ring &ring, Tile tile)
+{
+    const int inner_batch = peel(tile.batch, args.inner_batches);
+#pragma unroll 1
+    for (int step = 0; step < args.steps; step++)
+        fill_stage(ring, [&](u32 stage, u32 full) {
+            load_box(stage, args.left, full, step * STEP, tile.row, inner_batch, tile.batch);
+            load_box(stage + A_BYTES, args.right, full, step * STEP, tile.column, inner_batch, tile.batch);
+        });
+}
+
+#endif
+
 DEVICE void load_tiles(const Arguments &args)
 {
     PTX("prefetch.tensormap [%0]; prefetch.tensormap [%1];", "l"(&args.left), "l"(&args.right));
     await_last_kernel();
     Ring ring;
-    for (u32 number = blockIdx.x; number < args.tiles; number += gridDim.x) {
-        Tile tile(args, number);
-        const int inner_batch = peel(tile.batch, args.inner_batches);
-#pragma unroll 1
-        for (int step = 0; step < args.steps; step++, ring.next()) {
-            const u32 stage = AT(stages[ring.stage]), full = AT(full[ring.stage]);
-            barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);
-            barrier_expect(full, STAGE_BYTES);
-            load_box(stage, args.left, full, step * STEP, tile.row, inner_batch, tile.batch);
-            load_box(stage + A_BYTES, args.right, full, step * STEP, tile.column, inner_batch, tile.batch);
-        }
-    }
+    for (u32 number = blockIdx.x; number < args.tiles; number += gridDim.x)
+        load_tile(args, ring, Tile(args, number));
 }
 
 /* ---- Multiplying ---- */
@@ -85,13 +126,13 @@ using Sums = Held<Sum>[SLABS][TN / 2];
 
 DEVICE void start_stage(Sums &sums, const Ring &ring, u32 group, bool adds)
 {
-    const u64 a = descriptor(AT(stages[ring.stage]) + (TAKES_TURNS ? 0 : group * TM * 128));
-    const u64 b = descriptor(AT(stages[ring.stage]) + A_BYTES);
+    const u64 a = descriptor<DEPTH>(AT(stages[ring.stage]) + (TAKES_TURNS ? 0 : group * TM * DEPTH));
+    const u64 b = descriptor<DEPTH>(AT(stages[ring.stage]) + A_BYTES);
     barrier_wait(AT(full[ring.stage]), ring.parity);
     mma_begin();
-    EACH(k, 4)
+    EACH(k, DEPTH / 32)
         EACH(slab, SLABS)
-            mma(sums[slab], a + slab * 64 * 8 + 2 * k, b + 2 * k, k || adds);
+            mma(sums[slab], a + slab * 64 * DEPTH / 16 + 2 * k, b + 2 * k, k || adds);
     mma_commit();
 }
 

@@ -52,11 +52,11 @@ DEVICE u32 warp_number()
 
 /* ---- Matrix products ---- */
 
-/* A tile of 128-byte rows with the 128-byte swizzle. Adding to it moves by 16 bytes. */
-DEVICE u64 descriptor(u32 address)
+/* A tile whose rows are as long as its swizzle. Adding to it moves by 16 bytes. */
+template <int ROW_BYTES = 128> DEVICE u64 descriptor(u32 address)
 {
-    constexpr u64 EIGHT_ROWS = 1024 / 16;
-    return (address & 0x3ffff) >> 4 | EIGHT_ROWS << 16 | EIGHT_ROWS << 32 | 1ULL << 62;
+    constexpr u64 EIGHT_ROWS = 8 * ROW_BYTES / 16, SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+    return (address & 0x3ffff) >> 4 | EIGHT_ROWS << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
 }
 
 DEVICE void mma_begin()
