@@ -18,7 +18,9 @@ int main(void)
     printf(
         "# Operators\n\n<!-- Written by `make docs` from the table in src/ops. -->\n\n"
         "kiln takes opsets 7 to %d and ranks up to %d, on both devices. It inlines a model's own functions, and reads\n"
-        "Constant, `TRT_FP8QuantizeLinear` and `TRT_FP8DequantizeLinear` too.\n\nTypes:",
+        "Constant, `TRT_FP8QuantizeLinear` and `TRT_FP8DequantizeLinear` too. From `com.microsoft` it reads Q, DQ, "
+        "QGemm\n"
+        "and QLinearAdd, AveragePool, Concat, GlobalAveragePool, LeakyRelu, Mul, Sigmoid, Softmax and Where.\n\nTypes:",
         ONNX_NEWEST_OPSET, MAX_MODEL_RANK);
     for (int type = 0; type <= KILN_I4; type++)
         if (dtype_is_supported(type))
@@ -26,7 +28,7 @@ int main(void)
     printf(". `fp8` is E4M3.\n\n"
            "It refuses by name: strings, sequences, optionals, training, random numbers, image decoding, "
            "DequantizePacked,\n"
-           "and other domains.\n\n| Family | Operators |\n|---|---|\n");
+           "and the rest of other domains.\n\n| Family | Operators |\n|---|---|\n");
     const OperatorFamily *family;
     for (int i = 0; (family = operator_family(i)); i++)
         print_family(family);

@@ -1,5 +1,6 @@
 /* The two jobs that lower a model and check it: build and quantize. */
 #include <math.h>
+#include <string.h>
 
 #include "api/job.h"
 #include "cuda/cuda.h"
@@ -57,12 +58,21 @@ static Status validate(Build *build, Verdict *verdict, Error *err)
     return judge_engine(job->arena, build->judge, build->engine, verdict, err);
 }
 
+static bool is_eight_bit(DType type)
+{
+    return type == KILN_E4M3 || type == KILN_I8;
+}
+
 static Status lower_and_check(Build *build, LoweredModel *lowered, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
-    if ((settings->recipe || settings->rest) && settings->precision != KILN_E4M3)
-        return fail(err, KILN_BAD_USAGE, "--recipe and --rest go with --precision fp8");
+    if ((settings->recipe || settings->rest) && !is_eight_bit(settings->precision))
+        return fail(err, KILN_BAD_USAGE, "--recipe and --rest go with --precision fp8 or int8");
+    if (settings->int8_option && settings->precision != KILN_I8)
+        return fail(err, KILN_BAD_USAGE, "--%s goes with --precision int8", settings->int8_option);
+    if (settings->quantization.is_asymmetric)
+        report(&settings->reporter, KILN_LOG_WARNING, "TensorRT will refuse asymmetric UINT8");
     /* Failing to write should not wait until the work is done. */
     Arena *probe = arena_create(job->arena);
     TRY(new_file_open(probe, job->other, &(NewFile *){NULL}, err));
@@ -74,12 +84,20 @@ static Status lower_and_check(Build *build, LoweredModel *lowered, Error *err)
     const DType usual_rest = build->is_for_engine ? KILN_F16 : KILN_F32;
     PrecisionOptions options = {settings->precision,
                                 settings->rest ? settings->rest : usual_rest,
-                                .store_quantized = build->is_for_engine,
+                                .quantization = settings->quantization,
+                                .has_one_weight_scale = settings->weight_scales == PER_TENSOR,
                                 .calibration = &build->samples,
                                 .engine = &calibrating,
                                 .check = check_candidate,
                                 .check_state = build};
-    TRY(recipe_load(job->arena, settings->recipe, &options.recipe, err));
+    /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
+    if (settings->recipe && strcmp(settings->recipe, "default") != 0 && !settings->int8_option)
+        options.quantization =
+            (Quantization){.stores_codes = settings->quantization.stores_codes, BY_MAX, .keeps_biases = true};
+    options.quantization.type = settings->precision;
+    options.quantization.stores_codes |= build->is_for_engine;
+    if (is_eight_bit(settings->precision))
+        TRY(recipe_load(job->arena, settings->recipe, settings->precision, &options.recipe, err));
     TRY(open_judge(build, err));
     *lowered = (LoweredModel){job->source.model};
     TRY(settings->precision ? precision_lower(job->arena, job->source.model, &options, lowered, err)
@@ -99,8 +117,8 @@ static Status note_output(Job *job, Status written)
 
 Status quantize_job(Job *job, Error *err)
 {
-    if (job->settings.precision != KILN_E4M3)
-        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8");
+    if (!is_eight_bit(job->settings.precision))
+        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8 or int8");
     LoweredModel lowered = {0};
     TRY(advise_on_shapes(&job->source, lower_and_check(&(Build){job}, &lowered, err), err));
     return note_output(job, onnx_write(lowered.model, job->other, err));

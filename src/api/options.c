@@ -100,6 +100,17 @@ static Status set_choice(const Setting *s, Error *err)
     return parse_choice(s->text, s->choices, s->field, err);
 }
 
+static Status set_percentile(const Setting *s, Error *err)
+{
+    s->settings->quantization.calibrator = BY_PERCENTILE;
+    return parse_number(s->text, NULL, 50, 100, s->field, err);
+}
+
+static Status set_share(const Setting *s, Error *err)
+{
+    return parse_number(s->text, NULL, 0, 1, s->field, err);
+}
+
 static Status set_target(const Setting *s, Error *err)
 {
     TRY(parse_choice(s->text, s->choices, &(int){0}, err));
@@ -108,7 +119,7 @@ static Status set_target(const Setting *s, Error *err)
 
 static Status set_type(const Setting *s, Error *err)
 {
-    static const DType types[] = {KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3, KILN_F32};
+    static const DType types[] = {KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3, KILN_F32, KILN_I8};
     int choice;
     TRY(parse_choice(s->text, s->choices, &choice, err));
     *(DType *)s->field = types[choice];
@@ -198,13 +209,13 @@ typedef struct Option {
     size_t offset;
 } Option;
 
-#define ALL "build quantize run compare bench inspect"
-#define READERS "build quantize run compare"
-#define LOWERERS "build quantize"
+#define ALL "build quantize repair run compare bench inspect"
+#define READERS "build quantize repair run compare"
+#define LOWERERS "build quantize repair"
 #define AT(field) offsetof(Settings, field)
 
 static const Option OPTIONS[] = {
-    {{"precision", "fp32|fp16|bf16|fp8|tf32", "Precision", LOWERERS,
+    {{"precision", "fp32|fp16|bf16|fp8|tf32|int8", "Precision", LOWERERS,
       "What to compute in. Without it, build keeps the model's own types."},
      set_type,
      AT(precision)},
@@ -216,6 +227,33 @@ static const Option OPTIONS[] = {
       "What to quantize: default, huggingface/vit/ptq/fp8, or a ModelOpt config in JSON."},
      set_text,
      AT(recipe)},
+    {{"weight-scales", "per-channel|per-tensor", "Precision", LOWERERS, "The default is what the recipe says."},
+     set_choice,
+     AT(weight_scales)},
+    {{"store-quantized", NULL, "Precision", "quantize repair",
+      "Store weights in 8 bits, instead of floats behind Q and DQ."},
+     set_switch,
+     AT(quantization.stores_codes)},
+    {{"calibrator", "mse|max|percentile|entropy", "INT8", LOWERERS,
+      "Where to clip activations. The default is the least squared error."},
+     set_choice,
+     AT(quantization.calibrator)},
+    {{"percentile", "X", "INT8", LOWERERS,
+      "Clip at this percentile. For --calibrator percentile the default is 99.99."},
+     set_percentile,
+     AT(quantization.percentile)},
+    {{"smoothing", "X", "INT8", LOWERERS, "How far to even out channels, from 0 to 1. The default is 0.8."},
+     set_share,
+     AT(quantization.smoothing)},
+    {{"keep-biases", NULL, "INT8", LOWERERS, "Do not correct them for the rounding of weights."},
+     set_switch,
+     AT(quantization.keeps_biases)},
+    {{"asymmetric", NULL, "INT8", "build quantize", "UINT8 activations with zero points, which TensorRT refuses."},
+     set_switch,
+     AT(quantization.is_asymmetric)},
+    {{"tensorrt", NULL, "Checks", "inspect", "List what TensorRT would refuse, and exit with 3 if there is any."},
+     set_switch,
+     AT(checks_tensorrt)},
     {{"data", "PATH", "Data", READERS, "A .npy file, an .npz file keyed by input name, a photo, or a folder of them."},
      set_text,
      AT(data)},
@@ -277,7 +315,11 @@ Status public_call(Status (*work)(void *state, Error *err), void *state, Error *
 
 Settings settings_or_defaults(const kiln_options *options)
 {
-    return options ? *options : (Settings){.route = "", .photo = photo_default_options(), .timing = {1, 2}};
+    return options ? *options
+                   : (Settings){.route = "",
+                                .photo = photo_default_options(),
+                                .quantization = {.percentile = 99.99, .smoothing = 0.8},
+                                .timing = {1, 2}};
 }
 
 static Status create(void *state, Error *err)
@@ -314,6 +356,8 @@ static Status assign(void *state, Error *err)
         Settings changed = *assignment->settings;
         const Status status = option->set(
             &(Setting){&changed, (char *)&changed + option->offset, assignment->value, option->info.value}, err);
+        if (!strcmp(option->info.group, "INT8"))
+            changed.int8_option = option->info.name;
         if (status == KILN_OK)
             *assignment->settings = changed;
         return add_context(err, status, "--%s %s", assignment->name, assignment->value);

@@ -6,6 +6,7 @@
 #include "kiln/options.h"
 #include "measure/limits.h"
 #include "measure/timing.h"
+#include "precision/quantize.h"
 
 typedef struct NamedShape {
     const char *name; /* empty for a model's only input */
@@ -15,6 +16,8 @@ typedef struct NamedShape {
 typedef VEC(NamedShape) NamedShapes;
 
 typedef enum DeviceKind { ANY_DEVICE, CPU_DEVICE, CUDA_DEVICE } DeviceKind;
+
+typedef enum WeightScales { PER_CHANNEL, PER_TENSOR } WeightScales;
 
 typedef struct kiln_options {
     Arena *arena;
@@ -32,6 +35,10 @@ typedef struct kiln_options {
     DType precision, rest; /* KILN_NO_TYPE if not given */
     bool wants_tf32;
     const char *recipe;
+    Quantization quantization;
+    WeightScales weight_scales;
+    const char *int8_option; /* the last given of those that need INT8 */
+    bool checks_tensorrt;
 
     TimingOptions timing;
 } Settings;

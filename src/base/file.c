@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -124,4 +125,14 @@ Status file_write(Arena *arena, const char *path, const void *data, size_t size,
     TRY(new_file_open(arena, path, &file, err));
     fwrite(data, 1, size, file->stream);
     return new_file_commit(file, err);
+}
+
+const char *cache_folder(Arena *arena)
+{
+    const char *chosen = getenv("KILN_CACHE_DIR"), *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen)
+        return *chosen ? chosen : NULL;
+    if (caches && *caches)
+        return arena_format(arena, "%s/kiln", caches);
+    return home ? arena_format(arena, "%s/.cache/kiln", home) : NULL;
 }

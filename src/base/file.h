@@ -35,3 +35,6 @@ const char *pending_file(Arena *arena, const char *path);
 Status pending_file_commit(Arena *arena, const char *path, Error *err);
 
 Status file_write(Arena *arena, const char *path, const void *data, size_t size, Error *err);
+
+/* Where kiln keeps what only saves time. Null if there is to be none. */
+const char *cache_folder(Arena *arena);

@@ -110,6 +110,11 @@ static void print_precision(const json_t *report)
                number(report, "quantized_products"), number(report, "products"), text(report, "rest"));
     else if (*text(report, "precision"))
         printf("Precision: %s\n", text(report, "precision"));
+    json_t *reasons = json_object_get(report, "left_in_float");
+    for (void *at = json_object_iter(reasons); at; at = json_object_iter_next(reasons, at)) {
+        printf("Left in float, since %s: ", json_object_iter_key(at));
+        print_nodes(json_object_iter_value(at), 4);
+    }
     if (json_array_size(json_object_get(report, "widened"))) {
         fputs("Widened to meet the limit: ", stdout);
         print_nodes(json_object_get(report, "widened"), 24);

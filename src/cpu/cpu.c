@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <string.h>
 
+#include "cpu/integers.h"
 #include "cpu/steps.h"
 #include "primitives/blocks.h"
 #include "primitives/evaluate.h"
@@ -97,13 +98,26 @@ static Status run_steps(const Task *task, const Run *run, Error *err)
 
 /* ---- Preparing ---- */
 
+static Task plain_task(Arena *arena, const Kernel *kernel)
+{
+    return (Task){kernel, kernel->operand_count ? run_routine : run_steps,
+                  kernel->steps.count ? steps_prepare(arena, kernel) : NULL};
+}
+
+static bool prepare_in_floats(const Preparation *with, Task *task)
+{
+    return prepare_depthwise(with, task) || prepare_convolution(with, task) || prepare_matmul(with, task) ||
+           prepare_attention(with, task);
+}
+
 static void prepare_task(const Preparation *with, const Kernel *kernel, Task *task)
 {
-    *task = (Task){kernel, kernel->operand_count ? run_routine : run_steps,
-                   kernel->steps.count ? steps_prepare(with->arena, kernel) : NULL};
-    if (task->steps && kernel->operand_count && held_type(kernel->operands[0].type) == KILN_F32)
-        (void)(prepare_depthwise(with, task) || prepare_convolution(with, task) || prepare_matmul(with, task) ||
-               prepare_attention(with, task));
+    const Kernel *in_floats = with_float_sums(with->arena, with->plan, kernel);
+    *task = plain_task(with->arena, in_floats ? in_floats : kernel);
+    if (in_floats && !prepare_in_floats(with, task))
+        *task = plain_task(with->arena, kernel);
+    else if (task->steps && kernel->operand_count && held_type(kernel->operands[0].type) == KILN_F32)
+        prepare_in_floats(with, task);
     task->thread_bytes =
         round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
 }

@@ -104,17 +104,6 @@ void compiler_import(Compiler *compiler, Bytes cache)
         add_binary(compiler, binary)->is_kept = compiler->has_kept = true;
 }
 
-/* Null if there is to be none. */
-static const char *cache_folder(Arena *arena)
-{
-    const char *chosen = getenv("KILN_CACHE_DIR"), *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (chosen)
-        return *chosen ? chosen : NULL;
-    if (caches && *caches)
-        return arena_format(arena, "%s/kiln", caches);
-    return home ? arena_format(arena, "%s/.cache/kiln", home) : NULL;
-}
-
 static const char *cache_path(Arena *arena, const char *folder, const Binary *binary)
 {
     return arena_format(arena, "%s/%016" PRIx64 ".kernel", folder, binary->key);

@@ -45,13 +45,23 @@ static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
     return largest > INT32_MAX - (1 << 20);
 }
 
-/* Nothing may jump where a value crosses a threshold, and the result must be a narrow float. */
+static bool ends_by_quantizing(const Kernel *kernel)
+{
+    const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
+    const int last = kernel->steps.count - 1;
+    return store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 && cast->kind == STEP_SCALAR &&
+           cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 && round->kind == STEP_SCALAR &&
+           round->op == SCALAR_ROUND && round->type == KILN_F32;
+}
+
+/* The result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
 static bool may_approximate(const Kernel *kernel, const Route *route)
 {
     if (!kernel->steps.count || route_is(route, KNOB_APPROXIMATE, "off"))
         return false;
     bool is_smooth = dtype_size(kernel_store(kernel)->type) <= 2;
-    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+    const Step *end = kernel->steps.items + kernel->steps.count - (ends_by_quantizing(kernel) ? 3 : 0);
+    for (const Step *step = kernel->steps.items; step < end; step++) {
         const bool is_from_float = step->in_count && dtype_is_float(kernel->steps.items[step->in[0]].type);
         const bool jumps =
             step->op == SCALAR_FLOOR || step->op == SCALAR_CEIL || step->op == SCALAR_ROUND || step->op == SCALAR_REM;

@@ -7,7 +7,7 @@
 #include "cuda/steps.h"
 
 enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, MOST_SHARED = 227 << 10 }; /* in bytes */
-enum { RUN = 8, MOST_TABLES = 3 };
+enum { RUN = 8, MOST_TABLES = 4 };
 
 const char *mma_kind(DType type)
 {

@@ -62,6 +62,7 @@ struct Node {
     const char *name; /* never empty, and unique in the model */
     const char *op_type;
     const char *domain;     /* "" for the standard operators */
+    const char *respelled;  /* what the file called it, if that was another tool's operator; not kept by model_clone */
     Values inputs, outputs; /* an optional one that is left out is null */
     VEC(Attribute) attributes;
     VEC(Property) metadata;

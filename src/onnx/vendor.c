@@ -4,8 +4,9 @@
 
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
+#include "onnx/qoperators.h"
 
-enum { FP8_OPSET = 19 };
+enum { FP8_OPSET = 19, FOUR_BIT_OPSET = 21 };
 
 typedef struct Adoption {
     Model *model;
@@ -35,7 +36,22 @@ static Status adopt_fp8(void *state, Graph *graph, Node *node, Error *err)
         codes.type = KILN_E4M3;
         node->inputs.items[0] = graph_add_initializer(model, graph, x->name, &codes);
     }
-    adoption->opset = FP8_OPSET;
+    adoption->opset = (int)max_i64(adoption->opset, FP8_OPSET);
+    return KILN_OK;
+}
+
+/* ONNX Runtime's own Q and DQ are the standard ones, from before those took 4 and 16 bits. */
+static Status adopt_microsoft(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)err;
+    Adoption *adoption = state;
+    const char *op_type = node->op_type;
+    const bool scales = !strcmp(op_type, "QuantizeLinear") || !strcmp(op_type, "DequantizeLinear");
+    if (strcmp(node->domain, "com.microsoft") != 0 || (!scales && !expand_qoperator(adoption->model, graph, node)))
+        return KILN_OK;
+    node->domain = "";
+    node->respelled = arena_format(adoption->model->arena, "com.microsoft.%s", op_type);
+    adoption->opset = (int)max_i64(adoption->opset, scales ? FOUR_BIT_OPSET : PER_AXIS_OPSET);
     return KILN_OK;
 }
 
@@ -43,5 +59,6 @@ Status adopt_vendor_operators(Model *model, Error *err)
 {
     Adoption adoption = {model};
     TRY(graph_visit(model->graph, adopt_fp8, &adoption, err));
+    TRY(graph_visit(model->graph, adopt_microsoft, &adoption, err));
     return onnx_upgrade(model, adoption.opset, err);
 }

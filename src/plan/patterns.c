@@ -1,4 +1,6 @@
 /* The questions that rules share, declared in rewriter.h. */
+#include <math.h>
+
 #include "plan/rewriter.h"
 
 bool is_map(const Prim *prim, ScalarOp op)
@@ -65,6 +67,26 @@ Prim *vector_along(Program *p, Prim *x, int axis)
     return prim_view(p, x, &SHAPE(x->shape.dims[axis]), &(Access){0, {access_dense(&x->shape).strides[axis]}});
 }
 
+static bool is_widened_code(const Prim *x)
+{
+    return is_exact_cast(x) && (x->in[0]->type == KILN_I8 || x->in[0]->type == KILN_U8);
+}
+
+static bool is_zero_point(Program *p, const Prim *x, DType codes)
+{
+    enum { MOST_CHANNELS = 1 << 16 };
+    x = x->kind == PRIM_VIEW ? x->in[0] : x;
+    if (!x->is_constant || shape_count(&x->shape) > MOST_CHANNELS)
+        return false;
+    const Tensor values = constant_evaluate(p->arena, x);
+    bool fits = true;
+    for (int64_t i = 0; i < shape_count(&x->shape); i++) {
+        const double value = tensor_get(&values, i);
+        fits &= value == floor(value) && value >= dtype_lowest(codes) && value <= dtype_highest(codes);
+    }
+    return fits;
+}
+
 static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
 {
     enum { DEEPEST = 12 };
@@ -72,13 +94,15 @@ static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
     if (depth == DEEPEST || !is_computed_in_fp32(x->type))
         return as_it_is;
     if (is_exact_cast(x) && dtype_size(x->in[0]->type) == 1)
-        return (Scaled){x->in[0], as_it_is.scale};
+        return (Scaled){x->in[0], as_it_is.scale, is_widened_code(x)};
+    if (is_map(x, SCALAR_SUB) && is_widened_code(x->in[0]) && is_zero_point(p, x->in[1], x->in[0]->in[0]->type))
+        return (Scaled){x, as_it_is.scale, true};
     if (x->kind == PRIM_VIEW || is_loose_cast(x)) {
         const Scaled inner = look_under(p, x->in[0], numbers_only, depth + 1);
         if (x->kind == PRIM_VIEW)
             return (Scaled){prim_view(p, inner.values, &x->shape, &x->attr.view),
-                            prim_view(p, inner.scale, &x->shape, &x->attr.view)};
-        return dtype_size(inner.values->type) == 1 ? inner : as_it_is;
+                            prim_view(p, inner.scale, &x->shape, &x->attr.view), inner.are_codes};
+        return dtype_size(inner.values->type) == 1 || inner.are_codes ? inner : as_it_is;
     }
     const bool divides = is_map(x, SCALAR_DIV);
     for (int i = 1; (divides || is_map(x, SCALAR_MUL)) && i >= divides; i--) {
@@ -86,7 +110,8 @@ static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
         if (!x->in[i]->is_constant || (numbers_only && !is_number(p, x->in[i], &unused)))
             continue;
         const Scaled inner = look_under(p, x->in[1 - i], numbers_only, depth + 1);
-        return (Scaled){inner.values, prim_binary(p, x->attr.op, inner.scale, prim_cast(p, x->in[i], KILN_F32))};
+        return (Scaled){inner.values, prim_binary(p, x->attr.op, inner.scale, prim_cast(p, x->in[i], KILN_F32)),
+                        inner.are_codes};
     }
     return as_it_is;
 }

@@ -11,10 +11,16 @@ typedef struct Pass {
 } Pass;
 
 static const Pass PASSES[] = {
-    {KNOB_SIMPLIFY, simplify},        {KNOB_CONV_AS_MATMUL, conv_as_matmul},
-    {KNOB_ATTENTION, fuse_attention}, {KNOB_NARROW_PRODUCTS, narrow_products},
-    {KNOB_SINK_VIEWS, sink_views},    {KNOB_SIMPLIFY, simplify},
-    {KNOB_FOLD_AFFINE, fold_affine},  {KNOB_MERGE_PRODUCTS, merge_products},
+    {KNOB_SIMPLIFY, simplify},
+    {KNOB_CONV_AS_MATMUL, conv_as_matmul},
+    {KNOB_ATTENTION, fuse_attention},
+    {KNOB_NARROW_PRODUCTS, narrow_products},
+    {KNOB_FOLD_TAPS, fold_taps},
+    {KNOB_SINK_VIEWS, sink_views},
+    {KNOB_QUANTIZE_PIECES, quantize_pieces},
+    {KNOB_SIMPLIFY, simplify},
+    {KNOB_FOLD_AFFINE, fold_affine},
+    {KNOB_MERGE_PRODUCTS, merge_products},
 };
 
 static Status save(Arena *scratch, const PlanOptions *options, const char *name, Text text, Error *err)

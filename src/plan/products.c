@@ -43,6 +43,47 @@ Prim *conv_as_matmul(Rewriter *r, Prim *prim)
     return prim_matmul(p, prim_reshape(p, a, &rows), w, prim->type);
 }
 
+/* ---- Convolutions of very few channels ---- */
+
+static Prim *zero_padded(Program *p, Prim *x, int axis, int64_t before, int64_t after)
+{
+    Shape first = x->shape, last = x->shape;
+    first.dims[axis] = before;
+    last.dims[axis] = after;
+    Prim *pieces[] = {prim_fill(p, x->type, &first, 0), x, prim_fill(p, x->type, &last, 0)};
+    return prim_concat(p, pieces, COUNT_OF(pieces), axis);
+}
+
+/* An image's pixels are too short to load one at a time. So a row of taps is read as one pixel of an image whose pixels
+ * overlap, each starting on 16 bytes. */
+Prim *fold_taps(Rewriter *r, Prim *prim)
+{
+    enum { ALIGNMENT = 16, LONGEST_ROW = 128 };
+    if (prim->kind != PRIM_CONV || prim->shape.rank != 4)
+        return prim;
+    Program *p = r->p;
+    Prim *x = prim->in[0], *w = prim->in[1];
+    Convolution conv = prim->attr.conv;
+    const int64_t size = dtype_size(x->type), taps = w->shape.dims[2], given = x->shape.dims[3];
+    int64_t channels = given;
+    while (conv.strides[1] * channels * size % ALIGNMENT)
+        channels++;
+    if (size > 2 || conv.groups > 1 || conv.dilations[1] > 1 || taps == 1 || !w->is_constant ||
+        given * size > ALIGNMENT || taps * channels * size > LONGEST_ROW)
+        return prim;
+    const int64_t width = round_up(conv.pads_before[1] + x->shape.dims[2] + conv.pads_after[1], conv.strides[1]);
+    x = zero_padded(p, x, 3, 0, channels - given);
+    x = zero_padded(p, x, 2, conv.pads_before[1], width - conv.pads_before[1] - x->shape.dims[2]);
+    Access rows = access_dense(&x->shape);
+    rows.strides[2] *= conv.strides[1];
+    x = prim_view(p, x, &SHAPE(x->shape.dims[0], x->shape.dims[1], prim->shape.dims[2], taps * channels), &rows);
+    w = prim_reshape(p, zero_padded(p, w, 3, 0, channels - given),
+                     &SHAPE(w->shape.dims[0], w->shape.dims[1], 1, taps * channels));
+    conv.strides[1] = 1;
+    conv.pads_before[1] = conv.pads_after[1] = 0;
+    return prim_conv(p, x, w, &conv, prim->type);
+}
+
 /* ---- Products of dequantized operands ---- */
 
 static bool is_linear_layer(const Prim *prim)
@@ -55,22 +96,25 @@ static Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType
     return model->kind == PRIM_CONV ? prim_conv(p, a, b, &model->attr.conv, type) : prim_matmul(p, a, b, type);
 }
 
+/* Asymmetric codes, less their zero points, need nine bits. FP16 holds those exactly, and pads them with true zeros. */
 Prim *narrow_products(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
     if (!is_linear_layer(prim) || !dtype_is_float(prim->type))
         return prim;
     const Scaled a = unscaled(p, prim->in[0], true);
-    const DType type = a.values->type;
     double a_scale;
-    if ((type != KILN_E4M3 && type != KILN_I8) || a.values == prim->in[0] || !is_number(p, a.scale, &a_scale))
+    if ((a.values->type != KILN_E4M3 && !a.are_codes) || a.values == prim->in[0] || !is_number(p, a.scale, &a_scale))
         return prim;
     const Scaled b = unscaled(p, prim->in[1], false);
     Prim *b_scale = vector_along(p, b.scale, prim->kind == PRIM_CONV ? 0 : (int)b.scale->shape.rank - 1);
-    if (b.values->type != type || !b_scale)
+    if (!b_scale || (a.are_codes ? !b.are_codes : b.values->type != KILN_E4M3))
         return prim;
-    Prim *sums =
-        prim_cast(p, product_like(p, prim, a.values, b.values, type == KILN_I8 ? KILN_I32 : KILN_F32), KILN_F32);
+    const bool is_signed = a.values->type == KILN_I8 && b.values->type == KILN_I8;
+    const DType type = is_signed || !a.are_codes ? a.values->type : KILN_F16;
+    Prim *sums = product_like(p, prim, prim_cast(p, a.values, type), prim_cast(p, b.values, type),
+                              is_signed ? KILN_I32 : KILN_F32);
+    sums = prim_cast(p, sums, KILN_F32);
     return prim_cast(p, prim_binary(p, SCALAR_MUL, sums, prim_with_number(p, SCALAR_MUL, b_scale, a_scale)),
                      prim->type);
 }

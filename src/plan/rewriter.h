@@ -51,9 +51,11 @@ Prim *vector_along(Program *p, Prim *x, int axis);
 /* x as `values * scale`, looking through views, loose casts and dequantization. */
 typedef struct Scaled {
     Prim *values;
-    Prim *scale; /* an FP32 constant of x's shape */
+    Prim *scale;    /* an FP32 constant of x's shape */
+    bool are_codes; /* 8-bit integers, or floats that are the difference of two */
 } Scaled;
 
 Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
-Rule simplify, conv_as_matmul, fuse_attention, narrow_products, sink_views, fold_affine, merge_products;
+Rule simplify, conv_as_matmul, fuse_attention, narrow_products, fold_taps, sink_views, quantize_pieces, fold_affine,
+    merge_products;

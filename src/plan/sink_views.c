@@ -84,7 +84,7 @@ static Prim *in_order(Program *p, Prim *prim, const int *order)
 static Prim *sink_from_map(Program *p, Prim *map)
 {
     const Prim *leader = NULL;
-    int latest = -1, order[MAX_RANK];
+    int latest = -1, order[MAX_RANK] = {0};
     for (int i = 0; map->kind == PRIM_MAP && i < map->in_count; i++) {
         const Prim *base = map->in[i];
         while (base->kind == PRIM_VIEW)
@@ -104,7 +104,7 @@ Prim *sink_views(Rewriter *r, Prim *prim)
     if (prim->kind != PRIM_CONCAT)
         return sink_from_map(r->p, prim);
     const Prim *leader = NULL;
-    int order[MAX_RANK];
+    int order[MAX_RANK] = {0};
     for (int i = 0; i < prim->in_count; i++)
         if (memory_order(prim->in[i], order) &&
             (!leader || shape_count(&prim->in[i]->shape) > shape_count(&leader->shape)))

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "onnx/onnx.h"
+#include "onnx/qoperators.h"
 #include "ops/ops.h"
 #include "precision/floats.h"
 #include "precision/quantize.h"
@@ -44,7 +45,7 @@ static Status try_candidate(Lowerer *lowerer, Error *err)
     Model *model = lowerer->result->model = model_clone(arena, lowerer->base);
     const Table wide = pinned_nodes(arena, lowerer, FLOATS), unquantized = pinned_nodes(arena, lowerer, QUANTIZERS);
     TRY(convert_floats(model, is_quantizing(options) ? options->rest : options->precision, &wide, err));
-    insert_quantizers(model, &lowerer->sites, &unquantized, options->store_quantized);
+    insert_quantizers(model, &lowerer->sites, &unquantized, &options->quantization);
     TRY(ops_infer_types(model, err));
     TRY(model_verify(model, err));
     return options->check(options->check_state, arena, model, &lowerer->result->verdict, err);
@@ -122,10 +123,14 @@ static Status widen_until_passed(Lowerer *lowerer, Error *err)
 static Status prepare_quantizers(Lowerer *lowerer, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
-    TRY(onnx_upgrade(lowerer->base, FP8_OPSET, err));
+    enum { NARROW_SCALE_OPSET = 19 }; /* which FP8 needs too */
+    const bool is_classic = options->precision == KILN_I8 && options->rest == KILN_F32;
+    TRY(onnx_upgrade(lowerer->base, is_classic ? PER_AXIS_OPSET : NARROW_SCALE_OPSET, err));
     TRY(ops_infer_types(lowerer->base, err));
-    lowerer->sites = find_sites(lowerer->base);
+    lowerer->sites = find_sites(lowerer->base, options->precision);
     TRY(recipe_apply(options->recipe, &lowerer->sites, &options->engine->device.reporter, err));
+    for (int i = 0; options->has_one_weight_scale && i < lowerer->sites.count; i++)
+        lowerer->sites.items[i].has_axis &= lowerer->sites.items[i].channel_axis < 0;
     Names *layers = &lowerer->nodes[QUANTIZERS];
     for (const Site *site = lowerer->sites.items; site < lowerer->sites.items + lowerer->sites.count; site++)
         if (site->is_enabled && (!layers->count || layers->items[layers->count - 1] != site->layer))
@@ -133,7 +138,24 @@ static Status prepare_quantizers(Lowerer *lowerer, Error *err)
     if (!layers->count)
         report(&options->engine->device.reporter, KILN_LOG_WARNING, "the recipe finds nothing to quantize in %s",
                lowerer->base->path);
+    if (options->precision == KILN_I8)
+        TRY(find_ranges(lowerer->base, &lowerer->sites, &options->quantization, options->calibration, options->engine,
+                        err));
     return calibrate(lowerer->base, &lowerer->sites, options->calibration, options->engine, err);
+}
+
+/* The layers that the default recipe passes over, by the reason. */
+static json_t *describe_drawbacks(const Sites *sites)
+{
+    json_t *reasons = json_object();
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (site->channel_axis < 0 || !site->drawback)
+            continue;
+        if (!json_object_get(reasons, site->drawback))
+            json_object_set_new(reasons, site->drawback, json_array());
+        json_array_append_new(json_object_get(reasons, site->drawback), json_name(site->layer));
+    }
+    return reasons;
 }
 
 static json_t *describe(const Lowerer *lowerer)
@@ -150,9 +172,10 @@ static json_t *describe(const Lowerer *lowerer)
         for (int i = 0; i < lowerer->nodes[stage].count; i++)
             if (lowerer->is_wide[stage][i])
                 PUSH(lowerer->arena, widened, lowerer->nodes[stage].items[i]);
-    return json_pack("{ss ss* si si so}", "precision", dtype_name(lowerer->options->precision), "rest",
+    return json_pack("{ss ss* si si so so}", "precision", dtype_name(lowerer->options->precision), "rest",
                      is_quantizing(lowerer->options) ? dtype_name(lowerer->options->rest) : NULL, "products", products,
-                     "quantized_products", quantized, "widened", json_names(&widened));
+                     "quantized_products", quantized, "widened", json_names(&widened), "left_in_float",
+                     describe_drawbacks(&lowerer->sites));
 }
 
 Status precision_lower(Arena *arena, const Model *original, const PrecisionOptions *options, LoweredModel *lowered,

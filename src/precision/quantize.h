@@ -2,13 +2,27 @@
 #pragma once
 
 #include "measure/samples.h"
+#include "precision/histogram.h"
 #include "precision/sites.h"
 
-enum { FP8_OPSET = 19 };
+typedef struct Quantization {
+    DType type;        /* KILN_E4M3 or KILN_I8 */
+    bool stores_codes; /* weights in 8 bits behind DQ; otherwise in floats behind Q and DQ */
 
-/* Fills in `largest` for the enabled sites of `model`. Only those few numbers leave the device. */
+    /* For INT8: */
+    Calibrator calibrator;
+    double percentile;
+    double smoothing; /* how much of the difference between an input's channels moves into the weights, from 0 to 1 */
+    bool keeps_biases;
+    bool is_asymmetric; /* activations are UINT8, with zero points */
+} Quantization;
+
+/* For INT8: gives the enabled sites that have one scale their `range`. */
+Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Samples *samples,
+                   const EngineOptions *options, Error *err);
+/* Fills in `largest` for the other enabled activations. */
 Status calibrate(Model *model, Sites *sites, const Samples *samples, const EngineOptions *options, Error *err);
+Status refuse_not_finite(const Site *site, Error *err);
 
-/* `model` is a clone of the one that the sites were found in. Layers that `pinned` names are left alone. With
- * `stores_codes` weights are kept in 8 bits behind DQ, and otherwise in floats behind Q and DQ. */
-void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, bool stores_codes);
+/* `model` is a clone of the one that the sites were found in. Layers that `pinned` names are left alone. */
+void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, const Quantization *how);

@@ -14,27 +14,30 @@ typedef struct RecipeRule {
 
 struct Recipe {
     const char *name;
+    DType type;
     bool is_built_in, is_default;
     VEC(RecipeRule) rules;
 };
 
-#define E4M3(axis) "{\"num_bits\": [4, 3], \"axis\": " #axis "}"
+// clang-format off
+#define LAYERS(weight_axis) "\"*weight_quantizer\": {\"axis\": " #weight_axis "}, \"*input_quantizer\": {}"
+#define QKV "\"*[qkv]_bmm_quantizer\": {}"
+#define NO_NORMS "\"nn.LayerNorm\": {\"*\": {\"enable\": false}}"
 
 static const struct {
-    const char *name, *quant_cfg;
+    const char *name;
+    DType type;
+    const char *quant_cfg;
 } BUILT_IN[] = {
-    {"default", "{\"*weight_quantizer\": " E4M3(0) ", \"*input_quantizer\": " E4M3(
-                    null) ", \"*[qkv]_bmm_quantizer\": " E4M3(null) ","
-                                                                    " \"nn.LayerNorm\": {\"*\": {\"enable\": false}}}"},
-    {"huggingface/vit/ptq/fp8",
-     "{\"*weight_quantizer\": " E4M3(null) ", \"*input_quantizer\": " E4M3(
-         null) ","
-               " \"*[qkv]_bmm_quantizer\": " E4M3(null) ", \"*softmax_quantizer\": " E4M3(null) "}"},
+    {"default", KILN_E4M3, "{" LAYERS(0) ", " QKV ", " NO_NORMS "}"},
+    {"default", KILN_I8, "{" LAYERS(0) ", " NO_NORMS "}"},
+    {"huggingface/vit/ptq/fp8", KILN_E4M3, "{" LAYERS(null) ", " QKV ", \"*softmax_quantizer\": {}}"},
 };
+// clang-format on
 
 /* ---- Reading ---- */
 
-static Status read_settings(json_t *settings, RecipeRule *rule, Error *err)
+static Status read_settings(json_t *settings, DType type, RecipeRule *rule, Error *err)
 {
     const char *key;
     json_t *value;
@@ -49,15 +52,16 @@ static Status read_settings(json_t *settings, RecipeRule *rule, Error *err)
             const bool is_e4m3 = json_is_string(value) ? !strcmp(json_string_value(value), "e4m3")
                                                        : !json_unpack(value, "[ii!]", &exponent, &mantissa) &&
                                                              exponent == 4 && mantissa == 3;
-            if (!is_e4m3 && !json_is_false(json_object_get(settings, "enable")))
-                return fail(err, KILN_BAD_USAGE, "num_bits must be [4, 3], which is E4M3");
+            if ((type == KILN_I8 ? json_integer_value(value) != 8 : !is_e4m3) &&
+                !json_is_false(json_object_get(settings, "enable")))
+                return fail(err, KILN_BAD_USAGE, "num_bits must be [4, 3], which is E4M3, for fp8, and 8 for int8");
         } else if (!strcmp(key, "axis")) {
             rule->sets_axis = true;
             rule->has_axis = !json_is_null(value);
             if (rule->has_axis && json_unpack(value, json_is_array(value) ? "[i!]" : "i", &rule->axis))
                 return fail(err, KILN_BAD_USAGE, "axis must be null or one integer");
         } else if (!strcmp(key, "cfg")) {
-            TRY(read_settings(value, rule, err));
+            TRY(read_settings(value, type, rule, err));
         } else if (strcmp(key, "quantizer_name") != 0 && strcmp(key, "parent_class") != 0) {
             return fail(err, KILN_BAD_USAGE,
                         "\"%s\" is not understood; a rule has enable (true or false), num_bits and axis", key);
@@ -70,7 +74,7 @@ static Status add_rule(Arena *arena, Recipe *recipe, const char *module_class, c
                        Error *err)
 {
     RecipeRule rule = {pattern, module_class, .enables = true};
-    TRY(add_context(err, read_settings(settings, &rule, err), "the rule \"%s\"", pattern));
+    TRY(add_context(err, read_settings(settings, recipe->type, &rule, err), "the rule \"%s\"", pattern));
     PUSH(arena, recipe->rules, rule);
     return KILN_OK;
 }
@@ -113,21 +117,21 @@ static Status read_config(Arena *arena, Recipe *recipe, json_t *config, Error *e
     return KILN_OK;
 }
 
-Status recipe_load(Arena *arena, const char *name, const Recipe **loaded, Error *err)
+Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err)
 {
     Recipe *recipe = NEW(arena, Recipe);
-    *recipe = (Recipe){name ? name : BUILT_IN[0].name};
+    *recipe = (Recipe){name ? name : BUILT_IN[0].name, type};
     *loaded = recipe;
     for (int i = 0; i < COUNT_OF(BUILT_IN); i++) {
-        recipe->is_built_in = !strcmp(recipe->name, BUILT_IN[i].name);
-        recipe->is_default = i == 0;
+        recipe->is_built_in = !strcmp(recipe->name, BUILT_IN[i].name) && type == BUILT_IN[i].type;
+        recipe->is_default = recipe->is_built_in && !strcmp(recipe->name, BUILT_IN[0].name);
         if (recipe->is_built_in)
             return read_rules(arena, recipe, NULL, json_owned(arena, json_loads(BUILT_IN[i].quant_cfg, 0, NULL)), err);
     }
     Bytes text;
     if (file_map(arena, recipe->name, &text, err) != KILN_OK)
-        return add_context(err, KILN_BAD_USAGE, "the recipe is neither \"%s\" nor \"%s\" nor a file", BUILT_IN[0].name,
-                           BUILT_IN[1].name);
+        return add_context(err, KILN_BAD_USAGE, "the recipe is neither \"%s\" nor, for fp8, \"%s\", nor a file",
+                           BUILT_IN[0].name, BUILT_IN[2].name);
     json_error_t problem;
     json_t *config = json_owned(arena, json_loadb((const char *)text.data, text.size, 0, &problem));
     if (!config)
@@ -154,6 +158,8 @@ static Status set_axis(Site *site, const RecipeRule *rule, Error *err)
 
 Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err)
 {
+    for (int i = 0; !recipe->is_default && i < sites->count; i++)
+        sites->items[i].drawback = NULL;
     for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
         bool has_matched = false;
         for (Site *site = sites->items; site < sites->items + sites->count; site++) {
@@ -161,7 +167,7 @@ Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter
                 (rule->module_class && strcmp(rule->module_class, site->module_class) != 0))
                 continue;
             has_matched = true;
-            site->is_enabled = rule->enables && (site->is_worthwhile || !recipe->is_default);
+            site->is_enabled = rule->enables && !site->drawback;
             if (rule->sets_axis)
                 TRY(set_axis(site, rule, err));
         }

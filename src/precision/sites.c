@@ -4,10 +4,13 @@
 
 #include "graph/rewrite.h"
 #include "ops/op.h"
+#include "precision/floats.h"
 
 typedef struct Search {
     Model *model;
     UseIndex uses;
+    DType type;
+    bool *reaches_product; /* by Value.id */
     Sites sites;
 } Search;
 
@@ -71,7 +74,7 @@ static Site *add_site(Search *search, const Node *layer, const char *module_clas
     const char *path = module_path(arena, layer);
     PUSH(arena, search->sites,
          (Site){arena_format(arena, "%s%s%s_quantizer", path, *path ? "." : "", role), module_class, layer->name, node,
-                input, -1, true});
+                input, -1});
     return &search->sites.items[search->sites.count - 1];
 }
 
@@ -90,10 +93,49 @@ static const Node *with_bias(const Search *search, const Node *product)
     return has_bias ? uses.items[0].node : product;
 }
 
-/* Tensor cores gain nothing on an image's three channels, nor on a depthwise convolution. */
+static const char HEAD[] = "it is a head, whose errors no later layer averages out";
+static const char SMALL[] = "it has too few channels to gain speed";
+
+/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
+static const char *drawback_of(const Search *search, const Node *node, const Shape *weight)
+{
+    enum { FEW_CHANNELS = 16 };
+    const bool is_conv = node_is(node, "Conv");
+    if (search->type == KILN_E4M3)
+        return is_conv && weight->dims[1] < FEW_CHANNELS ? SMALL : NULL;
+    if (node_int(node, "group", 1) > 1)
+        return "it is a grouped convolution, which gains no speed";
+    if (!search->reaches_product[node->outputs.items[0]->id])
+        return HEAD;
+    return weight->dims[is_conv || node_int(node, "transB", 0)] <= FEW_CHANNELS ? SMALL : NULL;
+}
+
+static bool *find_what_reaches_products(Model *model)
+{
+    bool *reaches = NEW_ARRAY(model->arena, bool, model->value_count);
+    for (const Node *node = model->graph->last; node; node = node->previous) {
+        bool does = is_product(node);
+        for (int i = 0; i < node->outputs.count; i++)
+            does |= node->outputs.items[i] && reaches[node->outputs.items[i]->id];
+        for (int i = 0; does && i < node->inputs.count; i++)
+            if (node->inputs.items[i])
+                reaches[node->inputs.items[i]->id] = true;
+    }
+    return reaches;
+}
+
+/* Whoever asks for INT8 wants some, so a model of small layers or of heads alone gets them after all. */
+static void forgive_if_nothing_is_left(Sites *sites, const char *drawback)
+{
+    for (int i = 0; i < sites->count; i++)
+        if (sites->items[i].channel_axis >= 0 && !sites->items[i].drawback)
+            return;
+    for (int i = 0; i < sites->count; i++)
+        sites->items[i].drawback = sites->items[i].drawback == drawback ? NULL : sites->items[i].drawback;
+}
+
 static void add_layer(Search *search, const Node *node)
 {
-    enum { FEWEST_CHANNELS = 16 };
     const Tensor *weight = node->inputs.items[1]->constant;
     const bool is_conv = node_is(node, "Conv");
     if (!weight || (is_conv ? weight->shape.rank < 3 : weight->shape.rank != 2) || node->inputs.items[0]->constant ||
@@ -101,12 +143,13 @@ static void add_layer(Search *search, const Node *node)
         return;
     const char *module_class =
         is_conv ? arena_format(search->model->arena, "nn.Conv%dd", (int)weight->shape.rank - 2) : "nn.Linear";
-    const bool is_worthwhile = !is_conv || weight->shape.dims[1] >= FEWEST_CHANNELS;
+    const char *drawback = drawback_of(search, node, &weight->shape);
     if (!is_dequantized(node->inputs.items[0]))
-        add_site(search, node, module_class, "input", node, 0)->is_worthwhile = is_worthwhile;
+        add_site(search, node, module_class, "input", node, 0)->drawback = drawback;
     Site *site = add_site(search, node, module_class, "weight", node, 1);
     site->channel_axis = !is_conv && !node_int(node, "transB", 0);
-    site->is_worthwhile = is_worthwhile;
+    site->drawback = drawback;
+    site->biased = with_bias(search, node);
     add_site(search, node, module_class, "output", with_bias(search, node), -1);
 }
 
@@ -155,11 +198,11 @@ static void add_attention(Search *search, const Node *layer, const Node *scores,
     add_site(search, layer, "", "bmm2_output", output, -1);
 }
 
-Sites find_sites(Model *model)
+Sites find_sites(Model *model, DType quantized)
 {
     enum { LONGEST_CHAIN = 6 };
     model_rewrite(model, fold_weight, NULL);
-    Search search = {model, model_find_uses(model->arena, model)};
+    Search search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
     for (const Node *node = model->graph->first; node; node = node->next) {
         const DType type = node_input(node, 0) ? node_input(node, 0)->type : KILN_NO_TYPE;
         if ((type != KILN_F32 && type != KILN_F16 && type != KILN_BF16) || !node_output(node, 0))
@@ -176,6 +219,10 @@ Sites find_sites(Model *model)
         const Node *output = scores ? product_after(&search, node->outputs.items[0], LONGEST_CHAIN) : NULL;
         if (output)
             add_attention(&search, node, scores, output);
+    }
+    if (quantized == KILN_I8) {
+        forgive_if_nothing_is_left(&search.sites, SMALL);
+        forgive_if_nothing_is_left(&search.sites, HEAD);
     }
     return search.sites;
 }

@@ -3,25 +3,36 @@
 
 #include "graph/graph.h"
 
+/* What calibration for INT8 found out about an activation. All the sites that read it share one. */
+typedef struct Range {
+    const struct Site *site; /* the first of them */
+    int64_t channels;        /* 1 unless they are all inputs of layers, which agree on the channels */
+    float *factors;          /* by channel, to multiply by before quantizing; null for none */
+    float *means;            /* by channel, after that */
+    float lowest, highest;   /* what the scale must cover, after that */
+} Range;
+
 typedef struct Site {
     const char *name;         /* such as "vit.encoder.layer.0.output.dense.weight_quantizer" */
     const char *module_class; /* such as "nn.Linear"; empty for attention */
     const char *layer;        /* the node that it belongs to; a layer's sites are widened together */
     const Node *node;
-    int input;          /* of the node, or -1 for its output */
-    int channel_axis;   /* of a weight: its output channels. Otherwise -1. */
-    bool is_worthwhile; /* the layer would gain from it */
+    int input;            /* of the node, or -1 for its output */
+    int channel_axis;     /* of a weight: its output channels. Otherwise -1. */
+    const Node *biased;   /* of a layer: the Add of its bias, or else its own node */
+    const char *drawback; /* why the default recipe leaves it in float; null if it does not */
     bool is_probability;
 
     /* From the recipe, and then from calibration: */
     bool is_enabled, has_axis;
     int axis;
     Tensor largest; /* FP32 magnitudes: one, or one for each index of the axis */
+    Range *range;   /* instead, for INT8; a weight has that of its layer's input */
 } Site;
 
 typedef VEC(Site) Sites;
 
 /* In the main graph. Weights that are only transposed or cast are first folded into initializers. */
-Sites find_sites(Model *model);
+Sites find_sites(Model *model, DType quantized);
 
 Value *site_value(const Site *site, const Node *node);

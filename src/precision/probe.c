@@ -1,0 +1,86 @@
+#include "precision/probe.h"
+
+#include "graph/rewrite.h"
+#include "onnx/onnx.h"
+
+Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
+{
+    enum { AXES_AS_INPUT = 18 };
+    probe->model = model_clone(arena, model);
+    TRY(onnx_upgrade(probe->model, AXES_AS_INPUT, err));
+    probe->nodes = graph_nodes_by_name(arena, probe->model->graph);
+    probe->model->graph->outputs = (Values){0};
+    return KILN_OK;
+}
+
+Value *probe_add(Probe *probe, const char *op_type, Value *a, Value *b)
+{
+    const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
+    return graph_add_operation(probe->model, probe->model->graph, NULL, op_type, name, (Value *[]){a, b}, 2);
+}
+
+Value *probe_cast(Probe *probe, Value *x, DType type)
+{
+    Value *cast = probe_add(probe, "Cast", x, NULL);
+    node_set_int(probe->model, cast->producer, "to", type);
+    return cast;
+}
+
+Value *probe_constant(Probe *probe, const Tensor *tensor)
+{
+    const Tensor own = tensor_convert(probe->model->arena, tensor, tensor->type);
+    const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
+    return graph_add_initializer(probe->model, probe->model->graph, name, &own);
+}
+
+Value *probe_list(Probe *probe, Shape items)
+{
+    return probe_constant(probe, &(Tensor){KILN_I64, SHAPE(items.rank), items.dims});
+}
+
+void probe_output(Probe *probe, Value *x)
+{
+    PUSH(probe->model->arena, probe->model->graph->outputs, x);
+}
+
+/* The step is odd, so that it visits every channel and column of the usual sizes. */
+Value *probe_thinned(Probe *probe, Value *x)
+{
+    Value *halves = probe_add(probe, "Div", probe_add(probe, "Size", x, NULL), probe_list(probe, SHAPE(1 << 21)));
+    Value *step = probe_add(probe, "Add", probe_add(probe, "Add", halves, halves), probe_list(probe, SHAPE(1)));
+    Value *zero = probe_list(probe, SHAPE(0));
+    Value *thinned = probe_add(probe, "Slice", probe_add(probe, "Reshape", x, probe_list(probe, SHAPE(-1))), zero);
+    node_set_input(probe->model, thinned->producer, 2, probe_list(probe, SHAPE(INT64_MAX)));
+    node_set_input(probe->model, thinned->producer, 3, zero);
+    node_set_input(probe->model, thinned->producer, 4, step);
+    return probe_cast(probe, thinned, KILN_F32);
+}
+
+typedef struct Watch {
+    Runner runner;
+    Observer *observe;
+    void *state;
+} Watch;
+
+static Status watch_sample(void *state, Arena *arena, const Sample *sample, Error *err)
+{
+    Watch *watch = state;
+    NamedTensors outputs = {0};
+    TRY(runner_run(arena, &watch->runner, sample, &outputs, err));
+    return watch->observe(watch->state, &outputs, err);
+}
+
+Status probe_run(Probe *probe, const Samples *samples, const EngineOptions *options, const char *task,
+                 Observer *observe, void *state, Error *err)
+{
+    if (!probe->model->graph->outputs.count)
+        return KILN_OK;
+    Arena *scratch = arena_create(probe->model->arena);
+    Watch watch = {.observe = observe, .state = state};
+    Engine *engine;
+    TRY(engine_create(scratch, probe->model, options, &engine, err));
+    TRY(runner_create(scratch, engine, samples, &watch.runner, err));
+    TRY(samples_visit(scratch, samples, &options->device.reporter, task, watch_sample, &watch, err));
+    arena_destroy(scratch);
+    return KILN_OK;
+}

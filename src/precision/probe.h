@@ -1,0 +1,27 @@
+/* Measuring inside a model: nodes are added to a clone, so that only a few numbers leave the device. */
+#pragma once
+
+#include "measure/samples.h"
+
+typedef struct Probe {
+    Model *model;
+    Table nodes; /* by name */
+} Probe;
+
+/* The clone has no outputs yet, and an opset at which reductions take their axes as an input. */
+Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err);
+/* `b` may be null. */
+Value *probe_add(Probe *probe, const char *op_type, Value *a, Value *b);
+Value *probe_cast(Probe *probe, Value *x, DType type);
+Value *probe_constant(Probe *probe, const Tensor *tensor);
+/* INT64, from the extents of `items`. */
+Value *probe_list(Probe *probe, Shape items);
+void probe_output(Probe *probe, Value *x);
+
+/* At most about a million of x's elements, evenly spread, as an FP32 vector. */
+Value *probe_thinned(Probe *probe, Value *x);
+
+/* Calls `observe` with the outputs for each sample. */
+typedef Status Observer(void *state, const NamedTensors *outputs, Error *err);
+Status probe_run(Probe *probe, const Samples *samples, const EngineOptions *options, const char *task,
+                 Observer *observe, void *state, Error *err);

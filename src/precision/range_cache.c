@@ -1,0 +1,96 @@
+#include "precision/range_cache.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "graph/rewrite.h"
+
+static void hash_tensor(uint64_t *hash, const Tensor *tensor)
+{
+    *hash = hash_bytes(tensor->data, tensor_bytes(tensor), hash_bytes(&tensor->shape, sizeof tensor->shape, *hash));
+    tensor_drop_pages(tensor);
+}
+
+/* The printed model has neither its weights nor every digit of its attributes. */
+static Status hash_node(void *hash, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    for (int i = 0; i < node->inputs.count; i++)
+        if (node->inputs.items[i] && node->inputs.items[i]->constant)
+            hash_tensor(hash, node->inputs.items[i]->constant);
+    for (int i = 0; i < node->attributes.count; i++) {
+        const Attribute *attribute = &node->attributes.items[i];
+        if (attribute->tensor)
+            hash_tensor(hash, attribute->tensor);
+        if (attribute->floats || attribute->ints)
+            hash_tensor(hash, &(Tensor){attribute->ints ? KILN_I64 : KILN_F32, SHAPE(attribute->count),
+                                        attribute->ints ? (void *)attribute->ints : (void *)attribute->floats});
+    }
+    return KILN_OK;
+}
+
+Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, const Quantization *how,
+                        const Samples *samples, const char **path, Error *err)
+{
+    enum { METHOD = 1 }; /* counts the changes to how ranges are found */
+    if (!(*path = cache_folder(arena)))
+        return KILN_OK;
+    Text text = text_create(arena);
+    text_format(&text, "%d %d %a %a %d\n", METHOD, how->calibrator, how->percentile, how->smoothing,
+                how->is_asymmetric);
+    for (int i = 0; i < sites->count; i++)
+        text_format(&text, "%d", sites->items[i].is_enabled + 2 * sites->items[i].has_axis);
+    model_print(model, &text);
+    uint64_t hash = hash_bytes(text.chars, text.length, 0);
+    TRY(graph_visit(model->graph, hash_node, &hash, err));
+    for (int i = 0; i < samples_count(samples); i++) {
+        Arena *scratch = arena_create(arena);
+        Sample sample;
+        TRY(samples_read(scratch, samples, i, &sample, err));
+        for (int input = 0; input < samples->model->graph->inputs.count; input++)
+            hash_tensor(&hash, &sample.inputs[input]);
+        arena_destroy(scratch);
+    }
+    *path = arena_format(arena, "%s/%016" PRIx64 ".ranges.npz", *path, hash);
+    return KILN_OK;
+}
+
+/* One FP32 array for each range, in order: its two ends, its means, and its factors if it has any. */
+bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
+{
+    NamedTensors arrays = {0};
+    bool fits = path && npz_read(arena, path, &arrays, &(Error){0}) == KILN_OK && arrays.count == ranges->count;
+    for (int i = 0; fits && i < ranges->count; i++) {
+        const int64_t count = shape_count(&arrays.items[i].tensor.shape) - 2, channels = ranges->items[i]->channels;
+        fits = count == channels || count == 2 * channels;
+    }
+    for (int i = 0; fits && i < ranges->count; i++) {
+        Range *range = ranges->items[i];
+        const Tensor array = tensor_convert(arena, &arrays.items[i].tensor, KILN_F32);
+        float *numbers = array.data;
+        range->lowest = numbers[0];
+        range->highest = numbers[1];
+        range->means = numbers + 2;
+        range->factors = shape_count(&array.shape) > 2 + range->channels ? range->means + range->channels : NULL;
+    }
+    return fits;
+}
+
+void range_cache_write(Arena *arena, const char *path, const Ranges *ranges)
+{
+    NamedTensors arrays = {0};
+    for (int i = 0; i < ranges->count; i++) {
+        const Range *range = ranges->items[i];
+        const Tensor array = tensor_create(arena, KILN_F32, &SHAPE(2 + range->channels * (range->factors ? 2 : 1)));
+        float *numbers = array.data;
+        numbers[0] = range->lowest;
+        numbers[1] = range->highest;
+        memcpy(numbers + 2, range->means, range->channels * sizeof(float));
+        if (range->factors)
+            memcpy(numbers + 2 + range->channels, range->factors, range->channels * sizeof(float));
+        PUSH(arena, arrays, (NamedTensor){arena_format(arena, "%d", i), array});
+    }
+    if (path && folder_create(arena, cache_folder(arena), &(Error){0}) == KILN_OK)
+        npz_write(arena, path, arrays.items, arrays.count, &(Error){0});
+}
