@@ -20,6 +20,11 @@ KILN_API kiln_status kiln_build(const char *model, const char *output, const kil
 KILN_API kiln_status kiln_quantize(const char *model, const char *output, const kiln_options *options, char **report,
                                    kiln_error *err);
 
+/* Rewrites another tool's quantized model into the form that TensorRT accepts. With the option "data" it quantizes
+ * afresh. If rules are still broken it fails with KILN_CHECK_MISSED, but writes the output all the same. */
+KILN_API kiln_status kiln_repair(const char *model, const char *output, const kiln_options *options, char **report,
+                                 kiln_error *err);
+
 /* Writes one .npz file of outputs into `folder` for each file of the option "data". */
 KILN_API kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report,
                               kiln_error *err);

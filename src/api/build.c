@@ -1,4 +1,4 @@
-/* The two jobs that lower a model and check it: build and quantize. */
+/* The jobs that rewrite a model and check it: build, quantize and repair. */
 #include <math.h>
 #include <string.h>
 
@@ -6,6 +6,7 @@
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
 #include "precision/precision.h"
+#include "precision/repair.h"
 
 typedef struct Build {
     Job *job;
@@ -104,6 +105,7 @@ static Status lower_and_check(Build *build, LoweredModel *lowered, Error *err)
                             : check_candidate(build, job->arena, lowered->model, &lowered->verdict, err));
     if (settings->validate && lowered->verdict.passed)
         TRY(validate(build, &lowered->verdict, err));
+    TRY(note_bad_scales(job, &build->samples, err));
     json_object_update(job->report, lowered->report);
     json_object_set_new(job->report, "device", json_name(build->device));
     return conclude(job, &lowered->verdict, err);
@@ -122,6 +124,49 @@ Status quantize_job(Job *job, Error *err)
     LoweredModel lowered = {0};
     TRY(advise_on_shapes(&job->source, lower_and_check(&(Build){job}, &lowered, err), err));
     return note_output(job, onnx_write(lowered.model, job->other, err));
+}
+
+/* The stripped model takes the place of the one given, as what is quantized and as the reference. */
+static Status quantize_afresh(Job *job, Model *mended, LoweredModel *lowered, Error *err)
+{
+    Samples samples;
+    TRY(open_samples(job, &samples, err));
+    TRY(note_bad_scales(job, &samples, err));
+    json_t *bad_scales = json_owned(job->arena, json_incref(json_object_get(job->report, "bad_scales")));
+    TRY(strip_quantization(mended, &job->source.options, err));
+    job->source.model = mended;
+    job->settings.precision = job->settings.precision ? job->settings.precision : KILN_I8;
+    const Status status = lower_and_check(&(Build){job}, lowered, err);
+    json_object_del(job->report, "bad_scales");
+    json_object_set(job->report, "replaced_bad_scales", bad_scales);
+    return status;
+}
+
+static Status check_mended(Job *job, LoweredModel *lowered, Error *err)
+{
+    Build build = {job};
+    TRY(open_judge(&build, err));
+    TRY(check_candidate(&build, job->arena, lowered->model, &lowered->verdict, err));
+    return conclude(job, &lowered->verdict, err);
+}
+
+/* What the exact rewrites achieve is written even if rules are still broken. */
+Status repair_job(Job *job, Error *err)
+{
+    const Settings *settings = &job->settings;
+    if (settings->precision ? !is_eight_bit(settings->precision) || !settings->data
+                            : settings->int8_option && !settings->data)
+        return fail(err, KILN_BAD_USAGE, "to quantize afresh, repair needs --data, and a precision of int8 or fp8");
+    LoweredModel lowered = {model_clone(job->arena, job->source.model)};
+    TRY(repair_exactly(lowered.model, &job->source.options, err));
+    const Status status =
+        settings->data ? quantize_afresh(job, lowered.model, &lowered, err) : check_mended(job, &lowered, err);
+    TRY(advise_on_shapes(&job->source, status, err));
+    TRY(onnx_write(lowered.model, job->other, err));
+    note_output(job, KILN_OK);
+    return conclude_on_tensorrt(job, lowered.model,
+                                settings->data ? "those nodes could not be stripped" : "give --data to quantize afresh",
+                                err);
 }
 
 static json_t *make_record(const Job *job, const Engine *engine, const LoweredModel *lowered)

@@ -93,6 +93,8 @@ Status inspect_job(Job *job, Error *err)
                                      describe_ports(&model->graph->outputs), "operators", census.operators,
                                      "parameters", census.parameters, "weight_bytes", census.bytes));
     json_object_update(job->report, job->source.record);
+    if (job->settings.checks_tensorrt)
+        return conclude_on_tensorrt(job, model, "kiln repair mends most of that", err);
     const Status status = describe_plans(job, err);
     if (status != KILN_BAD_MODEL || !job->source.has_open_shapes)
         return status;

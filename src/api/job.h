@@ -15,7 +15,7 @@ typedef struct Job {
 
 typedef Status JobWork(Job *job, Error *err);
 
-JobWork build_job, quantize_job, inspect_job;
+JobWork build_job, quantize_job, repair_job, inspect_job;
 
 /* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
@@ -26,6 +26,11 @@ Status open_samples(Job *job, Samples *samples, Error *err);
 
 /* Puts the verdict in the report, and fails with KILN_CHECK_MISSED if it has not passed. */
 Status conclude(Job *job, const Verdict *verdict, Error *err);
+
+/* Puts the scales of the job's model that do not suit the samples in the report. */
+Status note_bad_scales(Job *job, const Samples *samples, Error *err);
+/* Puts what TensorRT would refuse in the report, and fails with KILN_CHECK_MISSED if there is any. */
+Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Error *err);
 
 /* The narrowest float or quantized type that a model or its route computes in. */
 DType narrowest_type(const Model *model, const Route *route);

@@ -8,6 +8,8 @@
 #include "graph/rewrite.h"
 #include "kiln/jobs.h"
 #include "precision/floats.h"
+#include "precision/scales.h"
+#include "precision/tensorrt.h"
 
 /* ---- Shared steps ---- */
 
@@ -57,6 +59,29 @@ Status conclude(Job *job, const Verdict *verdict, Error *err)
     json_object_set(job->report, "check", verdict->report);
     return verdict->passed ? KILN_OK
                            : fail(err, KILN_CHECK_MISSED, "the accuracy check was missed: %s", verdict->summary);
+}
+
+Status note_bad_scales(Job *job, const Samples *samples, Error *err)
+{
+    if (narrowest_type(job->source.model, &(Route){0}) != KILN_I8)
+        return KILN_OK;
+    json_t *found;
+    EngineOptions options = job->source.options;
+    options.device.debug_dir = NULL;
+    options.warns_outside_range = false;
+    TRY(find_bad_scales(job->arena, job->source.model, samples, &options, &found, err));
+    json_object_set(job->report, "bad_scales", found);
+    return KILN_OK;
+}
+
+Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Error *err)
+{
+    json_t *refusals = tensorrt_refusals(job->arena, model);
+    json_object_set(job->report, "tensorrt", refusals);
+    if (!json_array_size(refusals))
+        return KILN_OK;
+    return fail(err, KILN_CHECK_MISSED, "TensorRT's rules are broken %zu time(s); %s", json_array_size(refusals),
+                remedy);
 }
 
 static Status open_engine(Job *job, Engine **engine, Error *err)
@@ -138,6 +163,8 @@ static Status compare_job(Job *job, Error *err)
     }
     Verdict verdict;
     TRY(advise_on_shapes(&job->source, judge_engine(job->arena, judge, engine, &verdict, err), err));
+    if (!job->source.record || !verdict.passed) /* an engine that is right should need no compiler */
+        TRY(note_bad_scales(job, &samples, err));
     return conclude(job, &verdict, err);
 }
 
@@ -211,6 +238,12 @@ kiln_status kiln_quantize(const char *model, const char *output, const kiln_opti
                           kiln_error *err)
 {
     return perform(quantize_job, model, output, options, report, err);
+}
+
+kiln_status kiln_repair(const char *model, const char *output, const kiln_options *options, char **report,
+                        kiln_error *err)
+{
+    return perform(repair_job, model, output, options, report, err);
 }
 
 kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report, kiln_error *err)

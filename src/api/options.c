@@ -242,7 +242,7 @@ static const Option OPTIONS[] = {
       "Clip at this percentile. For --calibrator percentile the default is 99.99."},
      set_percentile,
      AT(quantization.percentile)},
-    {{"smoothing", "X", "INT8", LOWERERS, "How far to even out channels, from 0 to 1. The default is 0.8."},
+    {{"smoothing", "X", "INT8", LOWERERS, "How far to even out channels, from 0 to 1. The default is 0.65."},
      set_share,
      AT(quantization.smoothing)},
     {{"keep-biases", NULL, "INT8", LOWERERS, "Do not correct them for the rounding of weights."},
@@ -318,7 +318,7 @@ Settings settings_or_defaults(const kiln_options *options)
     return options ? *options
                    : (Settings){.route = "",
                                 .photo = photo_default_options(),
-                                .quantization = {.percentile = 99.99, .smoothing = 0.8},
+                                .quantization = {.percentile = 99.99, .smoothing = 0.65},
                                 .timing = {1, 2}};
 }
 

@@ -22,6 +22,11 @@ static kiln_status quantize(const Request *request, char **report, kiln_error *e
     return kiln_quantize(request->files[0], request->output, request->options, report, err);
 }
 
+static kiln_status repair(const Request *request, char **report, kiln_error *err)
+{
+    return kiln_repair(request->files[0], request->output, request->options, report, err);
+}
+
 static kiln_status compare(const Request *request, char **report, kiln_error *err)
 {
     return kiln_compare(request->files[0], request->files[1], request->options, report, err);
@@ -48,6 +53,9 @@ static const Command commands[] = {
      NULL, bench, print_bench},
     {"quantize", "MODEL -o ONNX --precision TYPE", "Calibrate, quantize, check the accuracy, and write Q/DQ ONNX.",
      "vit.onnx --precision fp8 --data calibration/ -o vit.fp8.onnx", 1, "The ONNX file to write.", quantize,
+     print_lowering},
+    {"repair", "MODEL -o ONNX", "Rewrite another tool's quantized model into the form that TensorRT accepts.",
+     "yolox.int8.onnx --data calibration/ -o yolox.repaired.onnx", 1, "The ONNX file to write.", repair,
      print_lowering},
     {"compare", "MODEL REFERENCE", "Measure a model's errors from another model, or from saved outputs.",
      "vit.kiln vit.onnx --data inputs/", 2, NULL, compare, print_comparison},

@@ -79,11 +79,55 @@ void print_json(json_t *report)
 
 /* ---- Accuracy ---- */
 
+static void print_bad_scales(const json_t *scales, const char *label)
+{
+    enum { MOST_SHOWN = 8 };
+    const json_t *scale;
+    if (json_array_size(scales))
+        printf("%s%zu scale(s) that do not suit this data, from the input on:\n", label, json_array_size(scales));
+    EACH(scale, scales) {
+        if (scale_at == MOST_SHOWN)
+            break;
+        fputs("  ", stdout);
+        print_name(text(scale, "tensor"), 24);
+        const bool clips = !strcmp(text(scale, "fault"), "clips");
+        printf(" %.3g to %.3g %s %.1f%% of %s\n", number(scale, "lowest"), number(scale, "highest"),
+               clips ? "clips" : "is used for only", 100 * number(scale, clips ? "clipped" : "used"),
+               clips ? "the values" : "its range");
+    }
+}
+
+/* Each rule once, with the nodes that break it. */
+static void print_refusals(const json_t *refusals)
+{
+    const json_t *refusal, *other;
+    json_t *shown = json_object();
+    EACH(refusal, refusals) {
+        if (json_object_get(shown, text(refusal, "rule")))
+            continue;
+        json_t *nodes = json_array();
+        json_object_set_new(shown, text(refusal, "rule"), nodes);
+        EACH(other, refusals)
+            if (!strcmp(text(other, "rule"), text(refusal, "rule")))
+                json_array_append(nodes, json_object_get(other, "node"));
+        printf("TensorRT's rule %s is broken: %s\n", text(refusal, "rule"), text(refusal, "problem"));
+        if (*text(refusal, "message"))
+            printf("  It would say: %s\n", text(refusal, "message"));
+        printf("  Fix: %s\n  Nodes: ", text(refusal, "fix"));
+        print_nodes(nodes, SIZE_MAX);
+    }
+    if (refusals && !json_array_size(refusals))
+        puts("None of TensorRT's rules for quantized models is broken.");
+    json_decref(shown);
+}
+
 void print_comparison(json_t *report)
 {
     static const char *const metrics[] = {"rel", "l0", "l1", "l2", "linf", "cos", "top1"};
     enum { METRICS = sizeof metrics / sizeof *metrics };
     const json_t *check = json_object_get(report, "check"), *output;
+    print_bad_scales(json_object_get(report, "replaced_bad_scales"), "The model given had ");
+    print_bad_scales(json_object_get(report, "bad_scales"), "The model has ");
     printf("%-24s", "Output");
     for (int i = 0; i < METRICS; i++)
         printf(" %9s", metrics[i]);
@@ -125,6 +169,7 @@ void print_lowering(json_t *report)
 {
     print_precision(report);
     print_comparison(report);
+    print_refusals(json_object_get(report, "tensorrt"));
     if (*text(report, "output"))
         printf("Wrote %s%s%s\n", text(report, "output"), *text(report, "target") ? " for " : "",
                text(report, "target"));
@@ -223,6 +268,7 @@ void print_inspection(json_t *report)
         print_precision(report);
         print_comparison(report);
     }
+    print_refusals(json_object_get(report, "tensorrt"));
     if (json_object_get(report, "kernels"))
         print_plan(report);
 }

@@ -84,6 +84,11 @@ static Attribute *find_attribute(const Node *node, const char *name)
     return NULL;
 }
 
+const Tensor *node_constant(const Node *node, int index)
+{
+    return node_input(node, index) ? node_input(node, index)->constant : NULL;
+}
+
 const Attribute *node_attribute(const Node *node, const char *name, AttributeKind kind)
 {
     const Attribute *attribute = find_attribute(node, name);

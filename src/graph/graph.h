@@ -103,6 +103,8 @@ Table graph_nodes_by_name(Arena *arena, const Graph *graph);
 /* Null if it is left out or past the end. */
 Value *node_input(const Node *node, int index);
 Value *node_output(const Node *node, int index);
+/* The value of an input that is an initializer; otherwise null. */
+const Tensor *node_constant(const Node *node, int index);
 const Attribute *node_attribute(const Node *node, const char *name, AttributeKind kind);
 int64_t node_int(const Node *node, const char *name, int64_t fallback);
 float node_float(const Node *node, const char *name, float fallback);

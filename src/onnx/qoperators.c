@@ -26,11 +26,6 @@ static const Form FORMS[] = {
     {"QLinearWhere", "Where", 1, 2, 7},
 };
 
-static const Tensor *constant_input(const Node *node, int index)
-{
-    return node_input(node, index) ? node_input(node, index)->constant : NULL;
-}
-
 static int operand_count(const Form *form, const Node *node)
 {
     return form->operands ? form->operands : (node->inputs.count - form->first) / 3;
@@ -45,7 +40,7 @@ static bool is_expandable(const Form *form, const Node *node)
         fits &= node_input(node, form->first + 3 * i) && node_input(node, form->first + 3 * i + 1);
     if (!form->bias || !node_input(node, form->bias))
         return fits;
-    const Tensor *bias = constant_input(node, form->bias), *a = constant_input(node, 1), *b = constant_input(node, 4);
+    const Tensor *bias = node_constant(node, form->bias), *a = node_constant(node, 1), *b = node_constant(node, 4);
     return fits && bias && a && b && shape_count(&a->shape) == 1 &&
            (shape_count(&b->shape) == 1 ||
             (bias->shape.rank && shape_count(&b->shape) == bias->shape.dims[bias->shape.rank - 1]));
@@ -54,8 +49,8 @@ static bool is_expandable(const Form *form, const Node *node)
 /* An integer bias is in units of both operands' scales. */
 static Value *float_bias(Model *model, Graph *graph, const Node *node, int index)
 {
-    const Tensor *codes = constant_input(node, index), *scales = constant_input(node, 4);
-    const double unit = tensor_get(constant_input(node, 1), 0) * node_float(node, "alpha", 1);
+    const Tensor *codes = node_constant(node, index), *scales = node_constant(node, 4);
+    const double unit = tensor_get(node_constant(node, 1), 0) * node_float(node, "alpha", 1);
     Tensor bias = tensor_create(model->arena, KILN_F32, &codes->shape);
     for (int64_t i = 0; i < shape_count(&codes->shape); i++)
         tensor_set(&bias, i, tensor_get(codes, i) * unit * tensor_get(scales, i % shape_count(&scales->shape)));

@@ -21,6 +21,7 @@ static Prim *gate(const Cell *cell, Prim *all, int first, int count)
 static Prim *apply(const Cell *cell, int which, Prim *x)
 {
     const Activation *activation = &cell->activations[which];
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): read_activations has set every one that the cell uses
     return activation->apply(cell->op->p, x, activation->alpha, activation->beta);
 }
 
@@ -84,7 +85,7 @@ static float next_parameter(const Op *op, const char *name, int *used, float fal
 static void read_activations(Cell *cell, int direction)
 {
     const Op *op = cell->op;
-    const int each = op->variant == RNN ? 1 : op->variant - 1;
+    const int each = op->variant == RNN ? 1 : op->variant == GRU ? 2 : 3;
     const Attribute *names = node_attribute(op->node, "activations", ATTRIBUTE_STRINGS);
     for (int i = 0, alphas = 0, betas = 0; i < (direction + 1) * each; i++) {
         const char *usual = i % each == 0 && op->variant != RNN ? "Sigmoid" : "Tanh";

@@ -7,7 +7,7 @@
 #include "onnx/qoperators.h"
 #include "ops/ops.h"
 #include "precision/floats.h"
-#include "precision/quantize.h"
+#include "precision/scales.h"
 
 /* The two ways of lowering, each with the nodes that it applies to, and those of them that have been taken back. */
 typedef enum Stage { FLOATS, QUANTIZERS, STAGE_COUNT } Stage;
@@ -128,6 +128,7 @@ static Status prepare_quantizers(Lowerer *lowerer, Error *err)
     TRY(onnx_upgrade(lowerer->base, is_classic ? PER_AXIS_OPSET : NARROW_SCALE_OPSET, err));
     TRY(ops_infer_types(lowerer->base, err));
     lowerer->sites = find_sites(lowerer->base, options->precision);
+    TRY(warn_of_noise(lowerer->arena, options->calibration, &options->engine->device.reporter, err));
     TRY(recipe_apply(options->recipe, &lowerer->sites, &options->engine->device.reporter, err));
     for (int i = 0; options->has_one_weight_scale && i < lowerer->sites.count; i++)
         lowerer->sites.items[i].has_axis &= lowerer->sites.items[i].channel_axis < 0;

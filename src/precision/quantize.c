@@ -20,10 +20,6 @@ static Value *add_constant(Model *model, const Value *x, const char *role, Tenso
 
 /* ---- Scales ---- */
 
-typedef struct Scaling {
-    Tensor scales, zero_points;
-} Scaling;
-
 /* Rounded up to the operand's type, so that nothing more is clipped. A tensor of zeros can have any scale. */
 static void set_scale(Tensor *scales, int64_t at, float span, float steps)
 {
@@ -33,23 +29,31 @@ static void set_scale(Tensor *scales, int64_t at, float span, float steps)
         ((uint16_t *)scales->data)[at]++;
 }
 
+Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric)
+{
+    Scaling scaling = {tensor_create(arena, type, &(Shape){0}),
+                       tensor_create(arena, is_asymmetric ? KILN_U8 : KILN_I8, &(Shape){0})};
+    if (!is_asymmetric) {
+        set_scale(&scaling.scales, 0, fmaxf(range->highest, -range->lowest), INT8_MAX);
+        return scaling;
+    }
+    set_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);
+    tensor_set(&scaling.zero_points, 0, rint(-range->lowest / tensor_get(&scaling.scales, 0)));
+    return scaling;
+}
+
 static Scaling scaling_for(const Insertion *insertion, const Site *site, const Value *x)
 {
     Arena *arena = insertion->model->arena;
+    const Quantization *how = insertion->how;
     const bool is_weight = site->channel_axis >= 0;
-    const Range *range = is_weight ? NULL : site->range;
-    const DType type = range && insertion->how->is_asymmetric ? KILN_U8 : insertion->how->type;
+    if (site->range && !is_weight)
+        return range_scaling(arena, site->range, x->type, how->is_asymmetric);
     const Tensor largest = is_weight ? largest_weights(arena, site, x->constant) : site->largest;
     const Shape shape = site->has_axis ? largest.shape : (Shape){0};
-    Scaling scaling = {tensor_create(arena, x->type, &shape), tensor_create(arena, type, &shape)};
-    if (type == KILN_U8) {
-        set_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);
-        tensor_set(&scaling.zero_points, 0, rint(-range->lowest / tensor_get(&scaling.scales, 0)));
-        return scaling;
-    }
+    Scaling scaling = {tensor_create(arena, x->type, &shape), tensor_create(arena, how->type, &shape)};
     for (int64_t i = 0; i < shape_count(&shape); i++)
-        set_scale(&scaling.scales, i, range ? fmaxf(range->highest, -range->lowest) : (float)tensor_get(&largest, i),
-                  (float)dtype_highest(type));
+        set_scale(&scaling.scales, i, (float)tensor_get(&largest, i), (float)dtype_highest(how->type));
     return scaling;
 }
 
@@ -135,7 +139,7 @@ static void correct_bias(const Insertion *insertion, const Site *site, Node *lay
         node_float(layer, "beta", 1) != 1)
         return;
     const Scaling scaling = scaling_for(insertion, site, weight);
-    const Tensor shift = rounding_shift(model->arena, site, weight->constant, &scaling.scales, site->range->means);
+    const Tensor shift = rounding_shift(model->arena, site, weight->constant, &scaling.scales);
     const Shape *shape = given ? &given->constant->shape : &shift.shape;
     if (!shape->rank || shape_count(shape) != shift.shape.dims[0] ||
         shape->dims[shape->rank - 1] != shift.shape.dims[0])

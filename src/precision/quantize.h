@@ -24,5 +24,12 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
 Status calibrate(Model *model, Sites *sites, const Samples *samples, const EngineOptions *options, Error *err);
 Status refuse_not_finite(const Site *site, Error *err);
 
+typedef struct Scaling {
+    Tensor scales, zero_points;
+} Scaling;
+
+/* `type` is the activation's. */
+Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric);
+
 /* `model` is a clone of the one that the sites were found in. Layers that `pinned` names are left alone. */
 void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, const Quantization *how);

@@ -56,14 +56,14 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
     return KILN_OK;
 }
 
-/* One FP32 array for each range, in order: its two ends, its means, and its factors if it has any. */
+/* One FP32 array for each range, in order: its two ends, its means, its drifts, and its factors if it has any. */
 bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
 {
     NamedTensors arrays = {0};
     bool fits = path && npz_read(arena, path, &arrays, &(Error){0}) == KILN_OK && arrays.count == ranges->count;
     for (int i = 0; fits && i < ranges->count; i++) {
         const int64_t count = shape_count(&arrays.items[i].tensor.shape) - 2, channels = ranges->items[i]->channels;
-        fits = count == channels || count == 2 * channels;
+        fits = count == 2 * channels || count == 3 * channels;
     }
     for (int i = 0; fits && i < ranges->count; i++) {
         Range *range = ranges->items[i];
@@ -72,7 +72,8 @@ bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
         range->lowest = numbers[0];
         range->highest = numbers[1];
         range->means = numbers + 2;
-        range->factors = shape_count(&array.shape) > 2 + range->channels ? range->means + range->channels : NULL;
+        range->drifts = range->means + range->channels;
+        range->factors = shape_count(&array.shape) > 2 + 2 * range->channels ? range->drifts + range->channels : NULL;
     }
     return fits;
 }
@@ -82,13 +83,14 @@ void range_cache_write(Arena *arena, const char *path, const Ranges *ranges)
     NamedTensors arrays = {0};
     for (int i = 0; i < ranges->count; i++) {
         const Range *range = ranges->items[i];
-        const Tensor array = tensor_create(arena, KILN_F32, &SHAPE(2 + range->channels * (range->factors ? 2 : 1)));
+        const Tensor array = tensor_create(arena, KILN_F32, &SHAPE(2 + range->channels * (range->factors ? 3 : 2)));
         float *numbers = array.data;
         numbers[0] = range->lowest;
         numbers[1] = range->highest;
         memcpy(numbers + 2, range->means, range->channels * sizeof(float));
+        memcpy(numbers + 2 + range->channels, range->drifts, range->channels * sizeof(float));
         if (range->factors)
-            memcpy(numbers + 2 + range->channels, range->factors, range->channels * sizeof(float));
+            memcpy(numbers + 2 + 2 * range->channels, range->factors, range->channels * sizeof(float));
         PUSH(arena, arrays, (NamedTensor){arena_format(arena, "%d", i), array});
     }
     if (path && folder_create(arena, cache_folder(arena), &(Error){0}) == KILN_OK)

@@ -1,5 +1,6 @@
 /* Calibration for INT8. A first pass finds each channel's extremes and mean, which decide the smoothing. A second makes
- * a histogram of the smoothed tensor, which decides where it is clipped. */
+ * a histogram of the smoothed tensor, which decides where it is clipped. A third measures how far that moves the means.
+ */
 #include <math.h>
 
 #include "precision/probe.h"
@@ -129,12 +130,20 @@ static void smooth(Arena *arena, Study *study, const Quantization *how)
     range->factors =
         study->weights.count && how->smoothing > 0 ? smoothing_factors(arena, study, (float)how->smoothing) : NULL;
     range->means = NEW_ARRAY(arena, float, range->channels);
+    range->drifts = NEW_ARRAY(arena, float, range->channels);
     for (int64_t i = 0; i < range->channels; i++) {
         const float factor = range->factors ? range->factors[i] : 1;
         range->means[i] = (float)(study->sums[i] / fmax(study->count, 1)) * factor;
         range->lowest = fminf(range->lowest, study->least[i] * factor);
         range->highest = fmaxf(range->highest, study->most[i] * factor);
     }
+}
+
+static Value *smoothed(Probe *probe, const Range *range)
+{
+    Value *x = by_channel(probe, range);
+    const Tensor factors = {KILN_F32, SHAPE(range->channels, 1), range->factors};
+    return range->factors ? probe_add(probe, "Mul", x, probe_constant(probe, &factors)) : x;
 }
 
 /* ---- Clipping ---- */
@@ -160,11 +169,7 @@ static Status clip_ranges(Arena *arena, const Model *model, Studies *studies, co
         const Range *range = study->range;
         study->histogram = NEW(arena, Histogram);
         study->histogram->top = fmaxf(range->highest, -range->lowest);
-        Value *x = by_channel(&probe, range);
-        if (range->factors)
-            x = probe_add(&probe, "Mul", x,
-                          probe_constant(&probe, &(Tensor){KILN_F32, SHAPE(range->channels, 1), range->factors}));
-        probe_output(&probe, probe_thinned(&probe, x));
+        probe_output(&probe, probe_thinned(&probe, smoothed(&probe, range)));
     }
     TRY(probe_run(&probe, samples, options, "Choosing scales", observe_values, studies, err));
     for (const Study *study = studies->items; study < studies->items + studies->count; study++) {
@@ -176,6 +181,39 @@ static Status clip_ranges(Arena *arena, const Model *model, Studies *studies, co
         range->highest = fminf(range->highest, limit);
     }
     return KILN_OK;
+}
+
+/* ---- Drift ---- */
+
+static Status observe_drifts(void *state, const NamedTensors *outputs, Error *err)
+{
+    (void)err;
+    const Studies *studies = state;
+    for (int i = 0; i < studies->count; i++) {
+        const Study *study = &studies->items[i];
+        for (int64_t j = 0; j < study->range->channels; j++)
+            study->range->drifts[j] += (float)(tensor_get(&outputs->items[i].tensor, j) / fmax(study->count, 1));
+    }
+    return KILN_OK;
+}
+
+static Status measure_drifts(Arena *arena, const Model *model, Studies *studies, const Quantization *how,
+                             const Samples *samples, const EngineOptions *options, Error *err)
+{
+    Probe probe;
+    TRY(probe_create(arena, model, &probe, err));
+    for (const Study *study = studies->items; study < studies->items + studies->count; study++) {
+        const Scaling scaling = range_scaling(arena, study->range, KILN_F32, how->is_asymmetric);
+        Value *x = smoothed(&probe, study->range), *rounded = x, *scale = probe_constant(&probe, &scaling.scales),
+              *zero_point = probe_constant(&probe, &scaling.zero_points);
+        for (int i = 0; i < 2; i++) {
+            rounded = probe_add(&probe, i ? "DequantizeLinear" : "QuantizeLinear", rounded, scale);
+            node_set_input(probe.model, rounded->producer, 2, zero_point);
+        }
+        probe_output(&probe, probe_add(&probe, "ReduceSum", probe_add(&probe, "Sub", rounded, x),
+                                       probe_list(&probe, SHAPE(0, 2))));
+    }
+    return probe_run(&probe, samples, options, "Correcting biases", observe_drifts, studies, err);
 }
 
 Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Samples *samples,
@@ -196,6 +234,7 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
             smooth(model->arena, &studies.items[i], how);
         if (how->calibrator != BY_MAX)
             TRY(clip_ranges(scratch, model, &studies, how, samples, options, err));
+        TRY(measure_drifts(scratch, model, &studies, how, samples, options, err));
         range_cache_write(scratch, cache, &ranges);
     }
     arena_destroy(scratch);

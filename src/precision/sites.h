@@ -9,6 +9,7 @@ typedef struct Range {
     int64_t channels;        /* 1 unless they are all inputs of layers, which agree on the channels */
     float *factors;          /* by channel, to multiply by before quantizing; null for none */
     float *means;            /* by channel, after that */
+    float *drifts;           /* by channel: how far quantizing moves the mean */
     float lowest, highest;   /* what the scale must cover, after that */
 } Range;
 

@@ -112,16 +112,19 @@ Tensor divided_weights(Arena *arena, const Site *site, const Tensor *weight, con
     return result;
 }
 
-Tensor rounding_shift(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales, const float *means)
+Tensor rounding_shift(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales)
 {
     const Tensor shift = tensor_create(arena, KILN_F32, &SHAPE(start_walk(site).filters));
     Arena *scratch = arena_create(arena);
     const int8_t *codes = weight_codes(scratch, site, weight, scales, KILN_I8).data;
     const float *exact = tensor_convert(scratch, weight, KILN_F32).data,
                 *steps = tensor_convert(scratch, scales, KILN_F32).data;
-    EACH_WEIGHT(walk, site)
+    const float *means = site->range->means, *drifts = site->range->drifts;
+    EACH_WEIGHT(walk, site) {
+        const float rounded = (float)codes[walk.at] * steps[site->has_axis ? walk.filter : 0];
         ((float *)shift.data)[walk.filter] +=
-            ((float)codes[walk.at] * steps[site->has_axis ? walk.filter : 0] - exact[walk.at]) * means[walk.channel];
+            (rounded - exact[walk.at]) * means[walk.channel] + rounded * drifts[walk.channel];
+    }
     arena_destroy(scratch);
     return shift;
 }

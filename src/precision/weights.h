@@ -14,5 +14,5 @@ int64_t input_channels(const Site *site);
 void note_channel_weights(Arena *arena, const Site *site, float *largest);
 /* In the weight's type, with each input channel divided by its factor. */
 Tensor divided_weights(Arena *arena, const Site *site, const Tensor *weight, const float *factors);
-/* FP32: how far rounding the weights to INT8 moves each output channel's mean, given those of the input channels. */
-Tensor rounding_shift(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales, const float *means);
+/* FP32: how far quantizing the weights and the input to INT8 moves each output channel's mean. */
+Tensor rounding_shift(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales);
