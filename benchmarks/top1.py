@@ -1,8 +1,8 @@
-"""The top-1 accuracy of an image classifier, in FP32 and as an FP8 engine.
+"""The top-1 accuracy of an image classifier, in FP32 and as an 8-bit engine.
 
-python -m benchmarks.top1 MODEL CALIBRATION PHOTOS LABELS.csv [options for kiln build]
+python -m benchmarks.top1 MODEL CALIBRATION PHOTOS LABELS.csv [--precision fp8|int8] [--mean R,G,B] [--std R,G,B]
 
-A row of LABELS.csv is a photo's file name and its class. Pixels are brought to the range from -1 to 1, as ViT wants.
+A row of LABELS.csv is a photo's file name and its class. Other options go to kiln build.
 """
 
 import argparse
@@ -14,11 +14,9 @@ import numpy as np
 
 from benchmarks.command import kiln
 
-PHOTO_OPTIONS = ["--mean", "0.5", "--std", "0.5"]
 
-
-def answers(model: Path, photos: Path, folder: Path) -> dict[str, int]:
-    files = kiln("run", model, "--data", photos, *PHOTO_OPTIONS, "-o", folder)["files"]
+def answers(model: Path, photos: Path, options: list[str], folder: Path) -> dict[str, int]:
+    files = kiln("run", model, "--data", photos, *options, "-o", folder)["files"]
     return {Path(file).stem: int(next(iter(np.load(file).values())).argmax()) for file in files}
 
 
@@ -30,26 +28,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "calibration", "photos", "labels"):
         parser.add_argument(name, type=Path)
-    arguments, build_options = parser.parse_known_args()
+    parser.add_argument("--precision", default="fp8")
+    parser.add_argument("--mean", default="0.5")
+    parser.add_argument("--std", default="0.5")
+    arguments, others = parser.parse_known_args()
+    photo_options = ["--mean", arguments.mean, "--std", arguments.std, "--size", "224x224"]
     rows = csv.reader(arguments.labels.read_text().splitlines())
     labels = {Path(row[0]).stem: int(row[1]) for row in rows if row[1].isdigit()}
     with tempfile.TemporaryDirectory() as scratch:
-        engine = Path(scratch, "fp8.kiln")
-        built = kiln(
-            "build",
-            arguments.model,
-            "--precision",
-            "fp8",
-            "--data",
-            arguments.calibration,
-            *PHOTO_OPTIONS,
-            *build_options,
-            "-o",
-            engine,
-        )
+        engine = Path(scratch, "quantized.kiln")
+        lowering = ["--precision", arguments.precision, "--data", arguments.calibration, *photo_options, *others]
+        built = kiln("build", arguments.model, *lowering, "-o", engine)
         exact, quantized = (
-            answers(model, arguments.photos, Path(scratch, model.name + ".out")) for model in (arguments.model, engine)
+            answers(model, arguments.photos, photo_options, Path(scratch, model.name + ".out"))
+            for model in (arguments.model, engine)
         )
-    print(f"{built['quantized_products']} of {built['products']} products in FP8; {built['check']['summary']}")
-    print(f"Top-1 on {len(labels)} photos: FP32 {agreement(exact, labels)}, FP8 {agreement(quantized, labels)}")
+    print(f"{built['quantized_products']} of {built['products']} products quantized; {built['check']['summary']}")
+    print(f"Top-1 on {len(labels)} photos: FP32 {agreement(exact, labels)}, quantized {agreement(quantized, labels)}")
     print(f"Unchanged answers: {agreement(quantized, exact)}")

@@ -45,13 +45,14 @@ static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
     return largest > INT32_MAX - (1 << 20);
 }
 
+/* A map is bound by memory, so it may as well round its ties exactly. */
 static bool ends_by_quantizing(const Kernel *kernel)
 {
     const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
     const int last = kernel->steps.count - 1;
-    return store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 && cast->kind == STEP_SCALAR &&
-           cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 && round->kind == STEP_SCALAR &&
-           round->op == SCALAR_ROUND && round->type == KILN_F32;
+    return kernel->kind != KERNEL_MAP && store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 &&
+           cast->kind == STEP_SCALAR && cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 &&
+           round->kind == STEP_SCALAR && round->op == SCALAR_ROUND && round->type == KILN_F32;
 }
 
 /* The result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
@@ -99,12 +100,13 @@ bool draft_kernel(Arena *arena, const Gpu *gpu, const Plan *plan, const Kernel *
 
 const char *draft_text(const Draft *draft)
 {
-    return arena_format(draft->arena,
-                        "using Index = %s;\nconstexpr bool APPROXIMATE = %d;\n#include \"scalar.cuh\"\n\n%s\nstruct "
-                        "Arguments {\n%s};\n\n%s\n#include \"%s\"\n",
-                        draft->has_wide_indices ? "long long" : "int",
-                        may_approximate(draft->kernel, draft->gpu->route), draft->constants.chars, draft->members.chars,
-                        draft->functions.chars, draft->template);
+    return arena_format(
+        draft->arena,
+        "using Index = %s;\nconstexpr bool APPROXIMATE = %d, STORES_INT8 = %d;\n#include \"scalar.cuh\"\n\n%s\nstruct "
+        "Arguments {\n%s};\n\n%s\n#include \"%s\"\n",
+        draft->has_wide_indices ? "long long" : "int", may_approximate(draft->kernel, draft->gpu->route),
+        draft->kernel->steps.count && ends_by_quantizing(draft->kernel), draft->constants.chars, draft->members.chars,
+        draft->functions.chars, draft->template);
 }
 
 /* ---- Constants and arguments ---- */

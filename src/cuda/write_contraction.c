@@ -148,6 +148,7 @@ bool write_contraction(Draft *draft, int variant)
     define(draft, "TM", tile.rows);
     define(draft, "TAKES_TURNS", tile.takes_turns);
     define(draft, "PREFETCHES", has_room_to_prefetch(&problem, &tile));
+    define(draft, "OVERLAPS_RUNS", has_room_to_prefetch(&problem, &tile) && tile.rows * tile.columns <= 128 * 128);
     define(draft, "PROMOTES", problem.promotes);
     define_mma(draft, type, tile.columns);
     add_operands(draft, problem.depth, block_rows(&tile), tile.columns);

@@ -10,6 +10,7 @@
  *   IS_CONVOLUTION  rows are output pixels, and the depth runs through each tap's channels
  *   IS_PERMUTED   the weights were packed as take_run describes
  *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
+ *   OVERLAPS_RUNS  whole tiles get an epilogue of their own, which needs more registers
  *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
 #include "hopper.cuh"
 
@@ -219,18 +220,25 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
                     shared->tables[group][parity][table][thread + 128 * i] = own_columns[i][table];
         if (TABLES)
             PTX("bar.sync %0, 128;", "r"(group + 1));
-        EACH(run, RUNS) {
-            float columns[TABLE_ROOM][8];
-            EACH(table, TABLES)
-                read_table(columns[table], AT(tables[group][parity][table][32 * run + lane % 4 * 8]));
-            EACH(r, ROWS) {
-                Held<Sum> results[8];
-                take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
-                if (row_of(r) < args.rows && first_column + 32 * run < args.columns)
-                    finish(args, batch_row + row_of(r), first_column + 32 * run, results, columns,
-                           PREFETCHES ? fetched[run][r] : fetch_run(r, run));
+        /* Without a branch for each run, the arithmetic of several can overlap. */
+        auto finish_tile = [&](bool is_whole) {
+            EACH(run, RUNS) {
+                float columns[TABLE_ROOM][8];
+                EACH(table, TABLES)
+                    read_table(columns[table], AT(tables[group][parity][table][32 * run + lane % 4 * 8]));
+                EACH(r, ROWS) {
+                    Held<Sum> results[8];
+                    take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
+                    if (is_whole || (row_of(r) < args.rows && first_column + 32 * run < args.columns))
+                        finish(args, batch_row + row_of(r), first_column + 32 * run, results, columns,
+                               PREFETCHES ? fetched[run][r] : fetch_run(r, run));
+                }
             }
-        }
+        };
+        if (OVERLAPS_RUNS && tile.row + BLOCK_M <= args.rows && tile.column + TN <= args.columns)
+            finish_tile(true);
+        else
+            finish_tile(false);
     }
 }
 

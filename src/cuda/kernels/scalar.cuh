@@ -1,5 +1,6 @@
 /* The scalar operations of primitives/scalar.h, under the same names. T is the type of the last operand.
- * The generator defines APPROXIMATE where the result is too narrow to show the difference. */
+ * The generator defines APPROXIMATE where the result is too narrow to show the difference, and STORES_INT8 where
+ * it is quantized. */
 #pragma once
 
 #include "base.cuh"
@@ -102,8 +103,11 @@ UNARY(round)
     return APPROXIMATE ? a : ::rint(a);
 }
 
+/* The quick tanh loses the small values of the tail, but so does INT8. */
 UNARY(sigmoid)
 {
+    if constexpr (IS_QUICK<T> && STORES_INT8)
+        return 0.5F * quick_tanh(0.5F * a) + 0.5F;
     return IS_QUICK<T> ? quick_reciprocal(1 + quick_exp2(a * -LOG2_E)) : 1 / (1 + ::exp(-a));
 }
 

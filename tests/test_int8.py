@@ -1,0 +1,299 @@
+"""Making INT8 models, running other tools' quantized models, and repairing those."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+import kit
+from kit import floats, gaussian, ints, kiln, kiln_json, make_model, referee, run, save_batches, save_model
+
+BATCHES = [{"x": gaussian(2, 32, 12, 12, seed=seed)} for seed in range(4)]
+
+
+def rel(actual, expected):
+    return kit.rel(actual["y"], expected["y"])
+
+
+def weights(**shapes):
+    return {
+        name: gaussian(*shape, scale=np.prod(shape[1:]) ** -0.5, seed=seed)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+
+
+def detector():
+    """A residual block, a concatenation, a depthwise convolution and a head."""
+    return make_model(
+        """(float[N,32,12,12] x) => (float[N,8,12,12] y) {
+            [first] c = Conv<pads=[1,1,1,1]>(x, w1, b)  a = Relu(c)
+            [inner] d = Conv<pads=[1,1,1,1]>(a, w2, b)  s = Sigmoid(d)  t = Mul(d, s)  r = Add(a, t)
+            [side] e = Conv(x, w3)  j = Concat<axis=1>(r, e)  [joined] f = Conv(j, w4, b)
+            [depthwise] g = Conv<group=32, pads=[1,1,1,1]>(f, w5)  [head] y = Conv(g, w6) }""",
+        weights(
+            w1=(32, 32, 3, 3),
+            w2=(32, 32, 3, 3),
+            w3=(32, 32, 1, 1),
+            w4=(32, 64, 1, 1),
+            w5=(32, 1, 3, 3),
+            w6=(8, 32, 1, 1),
+        )
+        | {"b": gaussian(32, scale=0.2)},
+    )
+
+
+@pytest.fixture
+def lower(tmp_path):
+    """Runs quantize, build or repair, and gives the report and the output's path."""
+
+    def call(command, model, *options, batches=BATCHES, status=0):
+        call.count += 1
+        data = ["--data", save_batches(batches, tmp_path / f"data{call.count}")] if batches else []
+        precision = [] if command == "repair" else ["--precision", "int8"]
+        source, output = save_model(model, tmp_path / "model.onnx"), tmp_path / f"out{call.count}"
+        return kiln_json(command, source, *precision, *data, *options, "-o", output, status=status), output
+
+    call.count = 0
+    return call
+
+
+def broken_rules(path):
+    return {refusal["rule"] for refusal in kiln_json("inspect", path, "--tensorrt", status=None)["tensorrt"]}
+
+
+def activation_scale(path):
+    graph = onnx.load(path).graph
+    name = next(node.input[1] for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] == "x")
+    return float(next(numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.name == name))
+
+
+# ---- Quantizing ----
+
+
+@pytest.mark.parametrize(
+    "options",
+    [(), ("--weight-scales", "per-tensor"), ("--store-quantized",), ("--calibrator", "entropy"), ("--asymmetric",)],
+)
+def test_quantized_files_are_valid_and_close(lower, options):
+    report, path = lower("quantize", detector(), *options)
+    assert (report["quantized_products"], report["widened"]) == (4, [])
+    assert sorted(report["left_in_float"].values()) == [["depthwise"], ["head"]]
+    onnx.checker.check_model(path, full_check=True)
+    theirs = referee(onnx.load(path), BATCHES[0])
+    assert 1e-3 < rel(theirs, referee(detector(), BATCHES[0])) < 0.04
+    assert rel(run(path, BATCHES[0]), theirs) < 3e-3
+    assert broken_rules(path) == ({"symmetric", "no-uint8"} if "--asymmetric" in options else set())
+
+
+def test_an_engine_stores_only_int8_between_quantized_layers(lower):
+    _, engine = lower("build", detector())
+    kernels = [
+        (kernel["kind"], kernel["precision"]) for kernel in kiln_json("inspect", engine, "--device", "cpu")["kernels"]
+    ]
+    assert kernels[0] == ("map", "int8")
+    assert sorted(kernels[1:5]) == [("conv", "int8")] * 2 + [("matmul", "int8")] * 2
+    assert rel(run(engine, BATCHES[1]), referee(detector(), BATCHES[1])) < 0.04
+
+
+def linear(weight, **others):
+    body = "p = MatMul(x, w)  y = Add(p, b)" if others else "y = MatMul(x, w)"
+    return make_model(
+        f"(float[N,{len(weight)}] x) => (float[N,{weight.shape[1]}] y) {{ {body} }}", {"w": weight} | others
+    )
+
+
+def test_a_model_of_one_small_layer_is_still_quantized(lower):
+    assert lower("quantize", linear(gaussian(8, 4)), batches=[{"x": gaussian(9, 8)}])[0]["quantized_products"] == 1
+
+
+def test_stored_weights_take_a_quarter_of_the_room(lower):
+    model = linear(gaussian(256, 256))
+    _, path = lower("quantize", model, "--store-quantized", batches=[{"x": gaussian(9, 256)}])
+    assert path.stat().st_size < 0.3 * model.ByteSize()
+
+
+def test_calibrators_clip_a_heavy_tail_each_in_its_way(lower):
+    x = np.random.default_rng(0).laplace(size=(8192, 32)).astype(np.float32)
+
+    def limit(*options):
+        return 127 * activation_scale(
+            lower("quantize", linear(gaussian(32, 8)), "--smoothing", 0, *options, batches=[{"x": x}])[1]
+        )
+
+    def squared_error(top):
+        return np.mean((np.clip(np.rint(x * 127 / top), -127, 127) * top / 127 - x) ** 2)
+
+    assert limit("--calibrator", "max") == pytest.approx(np.abs(x).max())
+    assert limit("--percentile", 99.9) == pytest.approx(np.percentile(np.abs(x), 99.9), rel=0.01)
+    assert 4 < limit("--calibrator", "entropy") < np.abs(x).max()
+    assert squared_error(limit()) < 1.02 * min(map(squared_error, np.linspace(5, np.abs(x).max(), 40)))
+
+
+def test_smoothing_saves_channels_that_are_far_apart(lower):
+    sizes = np.geomspace(0.03, 30, 64, dtype=np.float32)
+    model, batch = linear(gaussian(64, 32) / sizes[:, None]), {"x": gaussian(512, 64) * sizes}
+    plain, smoothed = (
+        rel(
+            run(lower("quantize", model, "--max-error", "none", *options, batches=[batch])[1], batch),
+            referee(model, batch),
+        )
+        for options in (("--smoothing", 0), ())
+    )
+    assert smoothed < 0.06 < 0.3 < plain
+
+
+def test_bias_correction_keeps_the_means(lower):
+    model, batch = linear(gaussian(64, 32), b=gaussian(32)), {"x": gaussian(4096, 64, scale=0.1) + 3}
+    kept, corrected = (
+        np.abs(
+            (run(lower("quantize", model, *options, batches=[batch])[1], batch)["y"] - referee(model, batch)["y"]).mean(
+                0
+            )
+        ).max()
+        for options in (("--keep-biases",), ())
+    )
+    assert corrected < kept / 100
+
+
+def test_calibration_is_cached_by_model_data_and_settings(tmp_path):
+    def quantize(*options, scale=1, seed=0):
+        source = save_model(linear(gaussian(32, 8, seed=seed)), tmp_path / "model.onnx")
+        np.save(tmp_path / "x.npy", gaussian(64, 32, scale=scale))
+        arguments = [source, "--precision", "int8", "--data", tmp_path / "x.npy", "-o", tmp_path / "out.onnx", *options]
+        said = kiln("quantize", *arguments, env={"KILN_CACHE_DIR": str(tmp_path / "cache")}).stderr
+        return "calibration comes from" in said, (tmp_path / "out.onnx").read_bytes()
+
+    was_cached, first = quantize()
+    assert not was_cached and quantize() == (True, first)
+    next((tmp_path / "cache").glob("*.npz")).write_bytes(b"damaged")
+    assert quantize() == (False, first)
+    assert not any(cached for cached, _ in (quantize(scale=2), quantize(seed=1), quantize("--smoothing", 0.3)))
+
+
+def test_int8_options_need_int8(tmp_path):
+    source = save_model(detector(), tmp_path / "model.onnx")
+    assert (
+        "--smoothing"
+        in kiln("build", source, "--precision", "fp8", "--smoothing", 1, "-o", tmp_path / "out", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize("depth", [1024, 1027, 6001])
+def test_integer_sums_are_exact_where_floats_would_round(depth):
+    w = np.full((depth, 3), (-128, 127, 1), np.int8)
+    x = np.full((2, depth), 127, np.int8)
+    x[1] = -128
+    model = make_model(f"(int8[2,{depth}] x) => (int32[2,3] y) {{ y = MatMulInteger(x, w) }}", {"w": w})
+    np.testing.assert_array_equal(run(model, {"x": x})["y"], x.astype(int) @ w.astype(int))
+
+
+# ---- Other tools' files ----
+
+
+def classifier():
+    """With every operator that ONNX Runtime has a quantized form of."""
+    return make_model(
+        """(float[N,32,12,12] x) => (float[N,10] y) {
+            c = Conv<pads=[1,1,1,1]>(x, w1, b)  a = Relu(c)  p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
+            d = Conv(p, w2)  u = Clip(d, zero, six)  s = Sigmoid(u)  m = Mul(u, s)  r = Add(m, p)
+            l = LeakyRelu<alpha=0.2>(r)  j = Concat<axis=1>(l, p)  v = AveragePool<kernel_shape=[2,2]>(j)
+            g = GlobalAveragePool(v)  f = Reshape(g, flat)  h = Gemm<transB=1>(f, w3, e)  o = MatMul(h, w4)
+            y = Softmax(o) }""",
+        weights(w1=(32, 32, 3, 3), w3=(32, 64))
+        | {
+            "w2": gaussian(32, 32, 1, 1),
+            "w4": gaussian(32, 10, scale=0.1),
+            "b": gaussian(32, scale=0.2),
+            "flat": ints(0, -1),
+        }
+        | {"e": gaussian(32, scale=0.3), "zero": floats(0)[0], "six": floats(6)[0]},
+    )
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, batches):
+        self.batches = iter(batches)
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def foreign(folder, batches=BATCHES, dynamic=False, **settings):
+    if dynamic:
+        quantization.quantize_dynamic(classifier(), folder / "foreign.onnx", weight_type=QuantType.QUInt8)
+    else:
+        quantization.quantize_static(classifier(), folder / "foreign.onnx", Reader(batches), **settings)
+    return onnx.load(folder / "foreign.onnx")
+
+
+UNSIGNED = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+FORMS = {
+    "int8": ({"per_channel": True}, {"symmetric", "float-bias"}),
+    "uint8": (UNSIGNED | {"per_channel": True}, {"symmetric", "float-bias", "no-uint8"}),
+    "qoperator": (UNSIGNED | {"quant_format": QuantFormat.QOperator}, {"symmetric", "no-qoperator", "no-uint8"}),
+    "dynamic": ({"dynamic": True}, {"no-dynamic"}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_foreign_files_run_are_flagged_and_are_repaired(form, tmp_path, lower):
+    settings, rules = FORMS[form]
+    model = foreign(tmp_path, **settings)
+    assert rel(run(model, BATCHES[0]), referee(model, BATCHES[0])) < 0.02
+    assert "Fix: " in kiln("inspect", tmp_path / "foreign.onnx", "--tensorrt", status=3).stdout
+    assert broken_rules(tmp_path / "foreign.onnx") == rules
+    report, path = lower("repair", model)
+    onnx.checker.check_model(path, full_check=True)
+    assert report["quantized_products"] == 3 and not broken_rules(path)
+    assert rel(referee(onnx.load(path), BATCHES[0]), referee(classifier(), BATCHES[0])) < 0.03
+
+
+def test_asymmetric_operands_are_multiplied_as_narrow_numbers(tmp_path):
+    foreign(tmp_path, **FORMS["uint8"][0])
+    kernels = kiln_json("inspect", tmp_path / "foreign.onnx")["kernels"]
+    assert [kernel["precision"] for kernel in kernels if kernel["kind"] in ("conv", "matmul")] == ["fp16"] * 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"quant_format": QuantFormat.QOperator}])
+def test_exact_repairs_need_no_data(settings, tmp_path, lower):
+    model = foreign(
+        tmp_path, extra_options={"ActivationSymmetric": True}, op_types_to_quantize=["Conv", "Gemm"], **settings
+    )
+    report, path = lower("repair", model, batches=None)
+    assert broken_rules(tmp_path / "foreign.onnx") and report["tensorrt"] == []
+    assert rel(referee(onnx.load(path), BATCHES[0]), referee(model, BATCHES[0])) < 2e-3
+
+
+def test_uint8_around_128_becomes_int8_and_other_zero_points_are_reported(lower):
+    def round_trip(zero):
+        return make_model(
+            "(float[9] x) => (float[9] y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }",
+            {"s": floats(0.01)[0], "z": np.uint8(zero)},
+        )
+
+    batch = {"x": np.linspace(-2, 2, 9, dtype=np.float32)}
+    repaired = onnx.load(lower("repair", round_trip(128), batches=None)[1])
+    assert TensorProto.UINT8 not in {tensor.data_type for tensor in repaired.graph.initializer}
+    assert rel(referee(repaired, batch), referee(round_trip(128), batch)) == 0
+    report, _ = lower("repair", round_trip(7), batches=None, status=3)
+    assert {refusal["rule"] for refusal in report["tensorrt"]} == {"symmetric", "no-uint8"}
+
+
+@pytest.mark.parametrize(("scale", "fault"), [(1, None), (0.05, "clips"), (30, "wastes")])
+def test_bad_calibration_is_named_from_the_input_on(scale, fault, tmp_path):
+    foreign(tmp_path, [{"x": batch["x"] * scale} for batch in BATCHES])
+    files = tmp_path / "foreign.onnx", save_model(classifier(), tmp_path / "float.onnx")
+    found = kiln_json("compare", *files, "--data", save_batches(BATCHES, tmp_path / "data"), status=None)["bad_scales"]
+    assert [(item["tensor"], item["fault"]) for item in found[:1]] == ([("x", fault)] if fault else [])
+
+
+@pytest.mark.parametrize("is_noise", [False, True])
+def test_noise_as_calibration_data_gets_a_warning(is_noise, tmp_path):
+    model = make_model("(float[1,3,32,32] x) => (float[1,8,30,30] y) { y = Conv(x, w) }", weights(w=(8, 3, 3, 3)))
+    noise = gaussian(1, 3, 32, 32)
+    np.save(tmp_path / "x.npy", noise if is_noise else noise.cumsum(2).cumsum(3))
+    source = save_model(model, tmp_path / "model.onnx")
+    said = kiln("quantize", source, "--precision", "int8", "--data", tmp_path / "x.npy", "-o", tmp_path / "out").stderr
+    assert ("looks like noise" in said) == is_noise
