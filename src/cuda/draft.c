@@ -45,20 +45,20 @@ static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
     return largest > INT32_MAX - (1 << 20);
 }
 
-/* A map is bound by memory, so it may as well round its ties exactly. */
 static bool ends_by_quantizing(const Kernel *kernel)
 {
     const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
     const int last = kernel->steps.count - 1;
-    return kernel->kind != KERNEL_MAP && store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 &&
-           cast->kind == STEP_SCALAR && cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 &&
-           round->kind == STEP_SCALAR && round->op == SCALAR_ROUND && round->type == KILN_F32;
+    return store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 && cast->kind == STEP_SCALAR &&
+           cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 && round->kind == STEP_SCALAR &&
+           round->op == SCALAR_ROUND && round->type == KILN_F32;
 }
 
 /* The result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
 static bool may_approximate(const Kernel *kernel, const Route *route)
 {
-    if (!kernel->steps.count || route_is(route, KNOB_APPROXIMATE, "off"))
+    /* A map is bound by memory, so it may as well be exact. */
+    if (!kernel->steps.count || kernel->kind == KERNEL_MAP || route_is(route, KNOB_APPROXIMATE, "off"))
         return false;
     bool is_smooth = dtype_size(kernel_store(kernel)->type) <= 2;
     const Step *end = kernel->steps.items + kernel->steps.count - (ends_by_quantizing(kernel) ? 3 : 0);

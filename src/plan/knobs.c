@@ -36,9 +36,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                        {"stored", "every"},
                        "Round 16-bit values only where they are stored or cast, or after every operation."},
     [KNOB_TF32] = {"tf32", {"off", "on"}, "Let tensor cores multiply FP32 operands with 10 bits of mantissa."},
-    [KNOB_APPROXIMATE] = {"approximate",
-                          {"on", "off"},
-                          "Use the GPU's quick tanh, exp2 and reciprocal for results of 16 bits or fewer."},
+    [KNOB_APPROXIMATE] =
+        {"approximate",
+         {"on", "off"},
+         "Use the GPU's quick tanh, exp2 and reciprocal in products and reductions of 16 bits or fewer."},
     [KNOB_FP8_SUMS] = {"fp8-sums",
                        {"fast", "promoted"},
                        "Leave FP8 sums in the tensor cores' 14 bits, or add them into FP32 every 128 terms."},
