@@ -159,6 +159,12 @@ static Status add_route(const Setting *s, Error *err)
     return route_parse(&(Route){0}, s->text, err);
 }
 
+static Status set_effort(const Setting *s, Error *err)
+{
+    TRY(parse_choice(s->text, s->choices, &(int){0}, err));
+    return add_route(&(Setting){s->settings, .text = arena_format(s->settings->arena, "-effort=%s", s->text)}, err);
+}
+
 static Status add_limit(const Setting *s, Error *err)
 {
     return limits_parse(s->settings->arena, s->field, s->text, err);
@@ -295,6 +301,11 @@ static const Option OPTIONS[] = {
      AT(target)},
     {{"route", "\"-KNOB=VALUE ...\"", "Device", ALL, "Pin the compiler's choices; \"kiln knobs\" lists them."},
      add_route},
+    {{"effort", "0|1|2|3|4|5", "Device", "build", "How many tactics of each GPU kernel to time. The default is 3."},
+     set_effort},
+    {{"timing-cache", "FILE", "Device", "build", "Where the fastest tactics are kept, instead of in the cache folder."},
+     set_text,
+     AT(timing_cache)},
     {{"debug-dir", "FOLDER", "Device", ALL, "Save each pass, the text of each kernel, and the plan."},
      set_text,
      AT(debug_dir)},

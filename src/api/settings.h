@@ -25,7 +25,7 @@ typedef struct kiln_options {
 
     DeviceKind device;
     int ordinal, threads;
-    const char *target, *route, *debug_dir;
+    const char *target, *route, *debug_dir, *timing_cache;
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 
     const char *data, *validate, *reference;

@@ -115,7 +115,8 @@ static Status choose_device(Source *source, Error *err)
         settings->device == ANY_DEVICE ? !settings->target && cuda_is_present() : settings->device == CUDA_DEVICE;
     DeviceOptions *device = &source->options.device;
     source->options.backend = uses_gpu ? &cuda_backend : &cpu_backend;
-    *device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter};
+    *device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter,
+                              .timing_cache = settings->timing_cache};
     const char *recorded = json_string_value(json_object_get(source->record, "route"));
     if (route_parse(&device->route, recorded ? recorded : "", err) != KILN_OK)
         return add_context(err, KILN_UNSUPPORTED, "%s was built by a later kiln", source->model->path);

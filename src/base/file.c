@@ -136,3 +136,8 @@ const char *cache_folder(Arena *arena)
         return arena_format(arena, "%s/kiln", caches);
     return home ? arena_format(arena, "%s/.cache/kiln", home) : NULL;
 }
+
+bool file_exists(const char *path)
+{
+    return !access(path, F_OK);
+}

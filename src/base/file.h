@@ -16,6 +16,7 @@ Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
 /* Takes part of a mapping out of this process's resident memory. It can still be read. */
 void file_drop_pages(Bytes mapped);
 
+bool file_exists(const char *path);
 /* Like `mkdir -p`. */
 Status folder_create(Arena *arena, const char *path, Error *err);
 

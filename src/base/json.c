@@ -1,7 +1,11 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <math.h>
 #include <string.h>
+#include <sys/file.h>
+
+#include "base/file.h"
 
 static void release(void *value)
 {
@@ -52,4 +56,37 @@ json_t *json_shape(const Shape *shape)
     for (int axis = 0; axis < shape->rank; axis++)
         json_array_append_new(list, json_integer(shape->dims[axis]));
     return list;
+}
+
+Status json_lines_read(Arena *arena, const char *path, json_t **lines, Error *err)
+{
+    Bytes file;
+    *lines = json_owned(arena, json_array());
+    TRY(file_map(arena, path, &file, err));
+    for (size_t at = 0, length; at < file.size; at += length + 1) {
+        const uint8_t *end = memchr(file.data + at, '\n', file.size - at);
+        length = end ? (size_t)(end - file.data) - at : file.size - at;
+        json_t *line = json_loadb((const char *)file.data + at, length, 0, NULL);
+        json_array_append_new(*lines, line ? line : json_null());
+    }
+    return KILN_OK;
+}
+
+Status json_lines_append(Arena *arena, const char *path, const json_t *header, const json_t *line, Error *err)
+{
+    const char *first = arena_format(arena, "%s\n", json_text(arena, header, 0));
+    const char *text = line ? arena_format(arena, "%s\n", json_text(arena, line, JSON_REAL_PRECISION(9))) : "";
+    FILE *stream = fopen(path, "a+e");
+    if (!stream)
+        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+    flock(fileno(stream), LOCK_EX);
+    const int last = fseek(stream, -1, SEEK_END) ? EOF : fgetc(stream);
+    const bool has_failed = fseek(stream, 0, SEEK_END) || fprintf(stream, "%s%s",
+                                                                  last == EOF    ? first
+                                                                  : last == '\n' ? ""
+                                                                                 : "\n",
+                                                                  text) < 0;
+    if (fclose(stream) || has_failed)
+        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+    return KILN_OK;
 }

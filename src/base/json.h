@@ -15,3 +15,10 @@ json_t *json_name(const char *name);
 json_t *json_names(const Names *names);
 json_t *json_measure(double number);
 json_t *json_shape(const Shape *shape);
+
+/* ---- Files of one JSON value a line, which survive a kill and several writers ---- */
+
+/* An array, with null for each line that is not JSON. */
+Status json_lines_read(Arena *arena, const char *path, json_t **lines, Error *err);
+/* Writes `header` first if the file is new or empty. `line` may be null. */
+Status json_lines_append(Arena *arena, const char *path, const json_t *header, const json_t *line, Error *err);

@@ -118,6 +118,8 @@ static void prepare_task(const Preparation *with, const Kernel *kernel, Task *ta
         *task = plain_task(with->arena, kernel);
     else if (task->steps && kernel->operand_count && held_type(kernel->operands[0].type) == KILN_F32)
         prepare_in_floats(with, task);
+    if (task->run == run_routine)
+        prepare_integers(task);
     task->thread_bytes =
         round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
 }

@@ -63,6 +63,19 @@ Binary *compiler_request(Compiler *compiler, const char *text)
     return binary;
 }
 
+void compiler_keep_note(Compiler *compiler, uint64_t key, const char *note)
+{
+    const Bytes text = {(const uint8_t *)arena_string(compiler->arena, note), strlen(note) + 1};
+    if (!compiler_find_note(compiler, key))
+        add_binary(compiler, (Binary){key, .code = text, .is_kept = true});
+}
+
+const char *compiler_find_note(const Compiler *compiler, uint64_t key)
+{
+    const Binary *note = table_get(&compiler->by_key, &key, sizeof key);
+    return note && note->code.size && !note->code.data[note->code.size - 1] ? (const char *)note->code.data : NULL;
+}
+
 /* ---- Caches. Both hold records: a header, the code, and padding to a multiple of 8 bytes. ---- */
 
 typedef struct Record {
@@ -89,12 +102,21 @@ static bool take_record(Bytes *rest, Binary *binary)
     return record->checksum == hash_bytes(binary->code.data, binary->code.size, binary->key);
 }
 
+static int compare_keys(const void *a, const void *b)
+{
+    const uint64_t left = (*(Binary *const *)a)->key, right = (*(Binary *const *)b)->key;
+    return (left > right) - (left < right);
+}
+
+/* Sorted, so that the bytes do not depend on what else was compiled. */
 Bytes compiler_export(Arena *arena, const Compiler *compiler)
 {
     Text out = text_create(arena);
+    Binary **sorted = arena_copy(arena, compiler->binaries.items, compiler->binaries.count * sizeof(Binary *));
+    qsort(sorted, compiler->binaries.count, sizeof(Binary *), compare_keys);
     for (int i = 0; i < compiler->binaries.count; i++)
-        if (compiler->binaries.items[i]->is_kept)
-            append_record(&out, compiler->binaries.items[i]);
+        if (sorted[i]->is_kept)
+            append_record(&out, sorted[i]);
     return (Bytes){(uint8_t *)out.chars, out.length};
 }
 

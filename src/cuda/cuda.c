@@ -1,5 +1,6 @@
 #include "cuda/cuda.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda/device.h"
@@ -31,6 +32,8 @@ static Status open_gpu(Device *device, const char **target, Error *err)
     if (major < 8)
         return fail(err, KILN_UNSUPPORTED, "the %s is older than Ampere; use --device cpu", name);
     *target = arena_format(device->arena, "sm_%d%d%s", major, minor, major == 9 ? "a" : "");
+    device->timings =
+        timing_cache_create(device->arena, device->options.timing_cache, arena_string(device->arena, name));
     device->description = arena_format(device->arena, "cuda:%d (%s)", device->options.ordinal, name);
     return driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err);
 }
@@ -45,7 +48,8 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
                  .gpu = {.multiprocessors = H100_MULTIPROCESSORS, .route = &device->options.route}, .sharing = {arena}};
     if (!target)
         TRY(open_gpu(device, &target, err));
-    device->gpu.is_hopper = !strcmp(target, "sm_90a");
+    device->gpu.has_dependent_launch = strtol(target + strlen("sm_"), NULL, 10) >= 90;
+    device->gpu.is_hopper = !strcmp(target, "sm_90a") && !route_is(&options->route, KNOB_TENSOR_CORES, "ampere");
     device->compiler = compiler_create(arena, target, options->debug_dir, &device->options.reporter);
     return KILN_OK;
 }
@@ -158,17 +162,13 @@ static Status take_marks(Queue *queue, double *milliseconds, Error *err)
     return KILN_OK;
 }
 
-static WantsCopy *copies_wanted(const Device *device)
-{
-    return device->gpu.is_hopper ? hopper_wants_copy : NULL;
-}
-
 const Backend cuda_backend = {
     .name = "cuda",
     .open = open_device,
     .describe = describe,
     .target = target,
-    .copies_wanted = copies_wanted,
+    .wants_copy = gpu_wants_copy,
+    .tune = cuda_tune,
     .survey = cuda_survey,
     .compile = compile,
     .export_cache = export_cache,

@@ -1,9 +1,10 @@
-/* What the two halves of the CUDA back end share: cuda.c has devices and queues, and executable.c has plans. */
+/* What the CUDA back end shares: cuda.c has devices and queues, executable.c plans, and tactics.c their variants. */
 #pragma once
 
 #include "cuda/compiler.h"
 #include "cuda/draft.h"
 #include "cuda/driver.h"
+#include "cuda/timing_cache.h"
 #include "plan/backend.h"
 
 struct Device {
@@ -13,6 +14,7 @@ struct Device {
     Driver driver; /* without a context, if the device only compiles */
     Gpu gpu;
     Compiler compiler;
+    TimingCache timings;
     Sharing sharing;
 };
 
@@ -24,6 +26,14 @@ struct Queue {
     int marks;
 };
 
+/* The variant that won its timing, or else the first. */
+void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);
+enum { BEST_VARIANT = -1 };
+/* With a variant for each kernel. */
+Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
+                        Error *err);
+
+Status cuda_tune(Device *device, const Plan *plan, Error *err);
 Status cuda_survey(Device *device, const Plan *plan, Error *err);
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err);
 Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err);

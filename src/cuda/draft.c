@@ -7,7 +7,7 @@
 
 /* ---- Choosing a writer ---- */
 
-bool uses_tensor_cores(const Kernel *kernel, const Route *route)
+bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route)
 {
     const DType type = kernel->operands[0].type;
     const bool is_narrow_float = type == KILN_F16 || type == KILN_BF16 || type == KILN_E4M3;
@@ -17,20 +17,48 @@ bool uses_tensor_cores(const Kernel *kernel, const Route *route)
         return is_narrow_float && from_last(&kernel->operands[0].shape, 0) % 8 == 0 &&
                from_last(&kernel->space, 0) % 8 == 0;
     const bool is_convolution = kernel->kind == KERNEL_CONV;
-    if (is_convolution ? !has_copyable_windows(kernel) : kernel->kind != KERNEL_MATMUL)
+    if (is_convolution ? kernel->attr.conv.groups > 1 && !is_packable(plan, kernel) : kernel->kind != KERNEL_MATMUL)
         return false;
     const Shape *right = &kernel->operands[1].shape;
     const int64_t depth = is_convolution ? shape_span(right, 1, right->rank) : from_last(right, 1);
     return shape_count(&kernel->space) / from_last(&kernel->space, 0) < INT32_MAX / 2 &&
+           shape_count(&kernel->operands[0].shape) > 0 &&
            (is_narrow_float || (type == KILN_I8 && depth < 1 << 17) ||
             (type == KILN_F32 && route_is(route, KNOB_TF32, "on")));
 }
 
-bool hopper_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
+bool gpu_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
 {
-    return uses_tensor_cores(kernel, route) &&
+    if (is_depthwise(plan, kernel))
+        return depthwise_wants_copy(plan, kernel, operand, route, layout);
+    return uses_tensor_cores(plan, kernel, route) &&
            (kernel->kind == KERNEL_ATTENTION ? attention_wants_copy : contraction_wants_copy)(plan, kernel, operand,
                                                                                               route, layout);
+}
+
+/* On Hopper both templates compete, and each one's variants keep their order. */
+static bool write_contraction(Draft *draft, int variant)
+{
+    enum { FEW_BYTES = 64 };
+    const Kernel *kernel = draft->kernel;
+    const Route *route = draft->gpu->route;
+    if (is_depthwise(draft->plan, kernel))
+        return write_depthwise(draft, variant);
+    if (!uses_tensor_cores(draft->plan, kernel, route))
+        return write_plain_contraction(draft, variant);
+    if (!draft->gpu->is_hopper || (kernel->kind == KERNEL_CONV && !has_copyable_windows(kernel)))
+        return write_ampere_contraction(draft, variant);
+    if (route_is(route, KNOB_TENSOR_CORES, "hopper") || !route_is(route, KNOB_TILE, "auto"))
+        return write_hopper_contraction(draft, variant);
+    const Operand *left = &kernel->operands[0];
+    const bool is_shallow = from_last(&left->shape, 0) * dtype_size(left->type) < FEW_BYTES;
+    const char *turns = is_shallow && kernel->kind == KERNEL_CONV ? "AAHAHAHAHHHHAAAH" : "HHAHAHHAHHAHAAAA";
+    if (variant >= (int)strlen(turns))
+        return false;
+    int earlier = 0;
+    for (int i = 0; i < variant; i++)
+        earlier += turns[i] == turns[variant];
+    return (turns[variant] == 'H' ? write_hopper_contraction : write_ampere_contraction)(draft, earlier);
 }
 
 /* With room to run a tile past the end. */
@@ -45,7 +73,7 @@ static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
     return largest > INT32_MAX - (1 << 20);
 }
 
-static bool ends_by_quantizing(const Kernel *kernel)
+bool ends_by_quantizing(const Kernel *kernel)
 {
     const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
     const int last = kernel->steps.count - 1;
@@ -89,8 +117,7 @@ bool draft_kernel(Arena *arena, const Gpu *gpu, const Plan *plan, const Kernel *
         return write_reduce(draft, variant);
     case KERNEL_MATMUL:
     case KERNEL_CONV:
-        return (gpu->is_hopper && uses_tensor_cores(kernel, gpu->route) ? write_contraction
-                                                                        : write_plain_contraction)(draft, variant);
+        return write_contraction(draft, variant);
     case KERNEL_ATTENTION:
         return write_attention(draft, variant);
     default:

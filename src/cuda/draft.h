@@ -6,7 +6,7 @@
 #include "plan/sharing.h"
 
 typedef struct Gpu {
-    bool is_hopper;
+    bool is_hopper, has_dependent_launch;
     int multiprocessors;
     const Route *route;
 } Gpu;
@@ -34,6 +34,8 @@ typedef struct Reference {
 
 enum { PACKED_WEIGHTS = -1 };
 
+typedef enum Packing { NOT_PACKED, PACKED_BY_ROW, PACKED_BY_TAP } Packing;
+
 typedef struct Draft {
     Arena *arena;
     const Gpu *gpu;
@@ -43,13 +45,14 @@ typedef struct Draft {
 
     Text constants, members, functions;
     const char *template;
-    Text arguments; /* their bytes */
+    const char *tactic; /* the name of this variant, if the variants are worth timing */
+    Text arguments;     /* their bytes */
     VEC(Reference) references;
     int argument_count;
 
     int64_t blocks;
     int threads, shared_bytes;
-    bool packs_weights; /* operand 1, with pack_weights */
+    Packing packing; /* of operand 1 */
 } Draft;
 
 /* Variant 0 is expected to be the fastest; the others will do if it has not been compiled. False past the last. */
@@ -59,10 +62,14 @@ const char *draft_text(const Draft *draft);
 /* ---- The writers, one for each kind of kernel ---- */
 
 typedef bool Writer(Draft *draft, int variant);
-Writer write_map, write_reduce, write_plain_contraction, write_contraction, write_attention, write_whole;
+Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_ampere_contraction,
+    write_depthwise, write_attention, write_whole;
 
-bool uses_tensor_cores(const Kernel *kernel, const Route *route);
-WantsCopy hopper_wants_copy, attention_wants_copy;
+bool is_depthwise(const Plan *plan, const Kernel *kernel);
+bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route);
+/* Whether the last three steps round FP32, saturate it to INT8, and store that. */
+bool ends_by_quantizing(const Kernel *kernel);
+WantsCopy gpu_wants_copy, attention_wants_copy, depthwise_wants_copy;
 /* The instruction for a type, as the macros of hopper.cuh. */
 void define_mma(Draft *draft, DType type, int width);
 const char *mma_kind(DType type);

@@ -6,6 +6,9 @@
 #include "cuda/operands.h"
 #include "primitives/evaluate.h"
 
+enum { MOST_RUNS_AHEAD = 8 };
+static const double QUEUING_MILLISECONDS = 0.02; /* of one kernel and its mark, at most */
+
 typedef struct Task {
     Draft draft;
     Binary *binary;
@@ -34,20 +37,25 @@ Status cuda_survey(Device *device, const Plan *plan, Error *err)
         /* Teams are shaped to the length of a row, so lengths that no survey has seen need the general form. */
         const Kernel *kernel = &plan->kernels.items[i];
         Draft draft;
-        for (int variant = 0; variant <= (kernel->kind == KERNEL_REDUCE); variant++)
-            if (draft_kernel(scratch, &device->gpu, plan, kernel, variant, &draft))
-                compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
+        draft_best(scratch, device, plan, kernel, &draft);
+        compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
+        if (kernel->kind == KERNEL_REDUCE && draft_kernel(scratch, &device->gpu, plan, kernel, 1, &draft))
+            compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
     }
     arena_destroy(scratch);
     return KILN_OK;
 }
 
 /* The best variant that was compiled ahead, or else the best of all. */
-static void choose_variant(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
+static void choose_variant(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, int wanted, Task *task)
 {
-    draft_kernel(arena, &device->gpu, plan, kernel, 0, &task->draft);
+    if (wanted == BEST_VARIANT)
+        draft_best(arena, device, plan, kernel, &task->draft);
+    else
+        draft_kernel(arena, &device->gpu, plan, kernel, wanted, &task->draft);
     const char *text = draft_text(&task->draft);
-    const bool may_settle = !compiler_find(&device->compiler, text) && device->compiler.has_kept;
+    const bool may_settle =
+        wanted == BEST_VARIANT && !compiler_find(&device->compiler, text) && device->compiler.has_kept;
     Draft other;
     for (int variant = 1; may_settle && draft_kernel(arena, &device->gpu, plan, kernel, variant, &other); variant++) {
         const Binary *ready = compiler_find(&device->compiler, draft_text(&other));
@@ -85,17 +93,16 @@ static Status load_function(Device *device, const Task *task, Error *err)
 
 /* ---- Constants ---- */
 
-/* With a kernel it is that kernel's packed weights, and otherwise the buffer as it is. */
-static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Kernel *packer,
+/* With a draft it is that kernel's packed weights, and otherwise the buffer as it is. */
+static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Draft *packer,
                               char **address, Error *err)
 {
     const Driver *driver = &device->driver;
     const Prim *constant = plan->buffers.items[buffer].constant;
-    Shared *shared =
-        share(holder, &device->sharing, packer ? operand_key(plan, &packer->operands[1]) : constant->fingerprint);
+    Shared *shared = share(holder, &device->sharing, packer ? packed_key(packer) : constant->fingerprint);
     if (!shared->contents) {
         Arena *scratch = arena_create(holder);
-        const Tensor value = packer ? pack_weights(scratch, plan, packer) : constant_evaluate(scratch, constant);
+        const Tensor value = packer ? pack_weights(scratch, packer) : constant_evaluate(scratch, constant);
         void *room;
         TRY(driver_allocate(shared->arena, driver, tensor_bytes(&value), &room, err));
         TRY(driver_check(driver, driver->upload(room, value.data, tensor_bytes(&value), NULL), "upload weights", err));
@@ -115,14 +122,16 @@ static Status upload_constants(Arena *arena, Device *device, Executable *executa
     for (int i = 0; i < task->draft.references.count; i++) {
         const int buffer = task->draft.references.items[i].buffer;
         if (buffer == PACKED_WEIGHTS)
-            TRY(upload_constant(arena, device, plan, kernel->operands[1].buffer, kernel, &task->packed_weights, err));
+            TRY(upload_constant(arena, device, plan, kernel->operands[1].buffer, &task->draft, &task->packed_weights,
+                                err));
         else if (plan->buffers.items[buffer].constant && !executable->addresses[buffer])
             TRY(upload_constant(arena, device, plan, buffer, NULL, &executable->addresses[buffer], err));
     }
     return KILN_OK;
 }
 
-Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
+Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
+                        Error *err)
 {
     Executable *executable = *prepared = NEW(arena, Executable);
     *executable = (Executable){arena,
@@ -132,7 +141,8 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
                                NEW_ARRAY(arena, char *, plan->buffers.count),
                                .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
     for (int i = 0; i < plan->kernels.count; i++)
-        choose_variant(arena, device, plan, &plan->kernels.items[i], &executable->tasks[i]);
+        choose_variant(arena, device, plan, &plan->kernels.items[i], variants ? variants[i] : BEST_VARIANT,
+                       &executable->tasks[i]);
     TRY(compiler_run(&device->compiler, err));
     if (!device->driver.context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
@@ -142,6 +152,11 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
         TRY(upload_constants(arena, device, executable, task, err));
     }
     return KILN_OK;
+}
+
+Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
+{
+    return prepare_variants(arena, device, plan, NULL, prepared, err);
 }
 
 /* ---- Binding ---- */
@@ -230,7 +245,7 @@ static Status launch_task(const Queue *queue, const Task *task, bool overlaps, E
 static Status launch_each(const Queue *queue, const Executable *executable, Error *err)
 {
     const Gpu *gpu = &executable->device->gpu;
-    const bool overlaps = gpu->is_hopper && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
+    const bool overlaps = gpu->has_dependent_launch && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
     for (int i = 0; i < executable->plan->kernels.count; i++)
         TRY(launch_task(queue, &executable->tasks[i], overlaps && i > 0, err));
     return KILN_OK;
@@ -269,8 +284,11 @@ Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, 
 
 Status cuda_profile(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err)
 {
-    /* A whole run first keeps the GPU busy, and at its usual clock, while the timed one is queued. */
-    TRY(cuda_run(queue, executable, bindings, LAUNCH_GRAPH, err));
+    /* Whole runs first keep the GPU busy, and at its usual clock, while the timed one is queued. */
+    const double busy = executable->marks[executable->plan->kernels.count];
+    for (int i = 0; !i || (i < MOST_RUNS_AHEAD && i * busy < executable->plan->kernels.count * QUEUING_MILLISECONDS);
+         i++)
+        TRY(cuda_run(queue, executable, bindings, LAUNCH_GRAPH, err));
     TRY(cuda_backend.mark(queue, err));
     for (int i = 0; i < executable->plan->kernels.count; i++) {
         TRY(launch_task(queue, &executable->tasks[i], false, err));

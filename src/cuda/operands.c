@@ -1,12 +1,13 @@
 #include "cuda/operands.h"
 
+#include "plan/sharing.h"
 #include "primitives/evaluate.h"
 
-enum { ALIGNMENT = 16, PACKED_GROUP = 32 };
+enum { ALIGNMENT = 16 };
 
 /* ---- Layouts. The copy engine reads rows of the depth, aligned to 16 bytes. ---- */
 
-static bool is_packable(const Plan *plan, const Kernel *kernel)
+bool is_packable(const Plan *plan, const Kernel *kernel)
 {
     return (kernel->kind == KERNEL_CONV || kernel->operands[1].shape.rank == 2) &&
            operand_is_constant(plan, &kernel->operands[1]);
@@ -89,36 +90,87 @@ bool contraction_wants_copy(const Plan *plan, const Kernel *kernel, int operand,
 
 /* ---- Packed weights ---- */
 
-static Operand packed_layout(const Kernel *kernel)
+int64_t merged_groups(const Kernel *convolution)
 {
-    const Operand rows = as_rows(kernel, 1);
+    const Operand *weights = &convolution->operands[1];
+    const int64_t groups = convolution->kind == KERNEL_CONV ? convolution->attr.conv.groups : 1;
+    const int64_t filters = weights->shape.dims[0] / groups,
+                  bytes = from_last(&weights->shape, 0) * dtype_size(weights->type);
+    int64_t joined = 1;
+    while (joined < groups && (groups % joined || joined * filters % PACKED_GROUP || joined * bytes % ALIGNMENT))
+        joined++;
+    return groups / joined;
+}
+
+static int64_t groups_joined(const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups / merged_groups(kernel) : 1;
+}
+
+Operand right_operand(const Draft *draft)
+{
+    const Operand rows = as_rows(draft->kernel, 1);
+    if (!draft->packing)
+        return rows;
     Shape shape = rows.shape;
     shape.dims[0] = round_up(shape.dims[0], PACKED_GROUP);
-    shape.dims[shape.rank - 1] = padded_depth(&rows, from_last(&shape, 0));
+    shape.dims[shape.rank - 1] = padded_depth(&rows, from_last(&shape, 0) * groups_joined(draft->kernel));
     return (Operand){PACKED_WEIGHTS, rows.type, shape, access_dense(&shape)};
 }
 
 /* In each group of 32 rows, row 8j + 2q + e holds column 8q + 2j + e, so that a thread's sums are neighbours. */
-Tensor pack_weights(Arena *arena, const Plan *plan, const Kernel *kernel)
+static Tensor pack_by_row(Arena *arena, const Draft *draft, const void *whole)
 {
-    const Operand weights = as_rows(kernel, 1), layout = packed_layout(kernel);
-    const int64_t pitch = shape_span(&layout.shape, 1, layout.shape.rank);
-    const int size = dtype_size(weights.type);
-    const Tensor whole = constant_evaluate(arena, plan->buffers.items[weights.buffer].constant);
-    const Tensor rows = tensor_create(arena, weights.type, &layout.shape),
-                 packed = tensor_create(arena, weights.type, &layout.shape);
-    copy_strided(rows.data, &layout.access, whole.data, &weights.access, &weights.shape, size);
-    tensor_drop_pages(&whole);
-    const Shape groups = SHAPE(layout.shape.dims[0] / PACKED_GROUP, 4, 4, 2 * pitch);
+    const Kernel *kernel = draft->kernel;
+    const Operand layout = right_operand(draft);
+    const int64_t pitch = shape_span(&layout.shape, 1, layout.shape.rank), joined = groups_joined(kernel);
+    const int64_t groups = kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 1;
+    const int size = dtype_size(layout.type);
+    const Tensor rows = tensor_create(arena, layout.type, &layout.shape),
+                 packed = tensor_create(arena, layout.type, &layout.shape);
+    Operand group = as_rows(kernel, 1);
+    const int64_t filters = group.shape.dims[0] /= groups;
+    for (int64_t i = 0; i < groups; i++, group.access.offset += filters * group.access.strides[0]) {
+        Access place = layout.access;
+        place.offset = i * filters * pitch + i % joined * from_last(&group.shape, 0);
+        copy_strided(rows.data, &place, whole, &group.access, &group.shape, size);
+    }
+    const Shape blocks = SHAPE(layout.shape.dims[0] / PACKED_GROUP, 4, 4, 2 * pitch);
     copy_strided(packed.data, &(Access){0, {32 * pitch, 8 * pitch, 2 * pitch, 1}}, rows.data,
-                 &(Access){0, {32 * pitch, 2 * pitch, 8 * pitch, 1}}, &groups, size);
+                 &(Access){0, {32 * pitch, 2 * pitch, 8 * pitch, 1}}, &blocks, size);
     return packed;
+}
+
+static Tensor pack_by_tap(Arena *arena, const Operand *weights, const void *whole)
+{
+    const Tensor packed = tensor_create(arena, weights->type, &weights->shape);
+    Access place = access_dense(&weights->shape);
+    for (int axis = 0; axis < weights->shape.rank; axis++)
+        place.strides[axis] = axis ? place.strides[axis] * weights->shape.dims[0] : 1;
+    copy_strided(packed.data, &place, whole, &weights->access, &weights->shape, dtype_size(weights->type));
+    return packed;
+}
+
+Tensor pack_weights(Arena *arena, const Draft *draft)
+{
+    const Operand *weights = &draft->kernel->operands[1];
+    const Tensor whole = constant_evaluate(arena, draft->plan->buffers.items[weights->buffer].constant);
+    const Tensor packed = draft->packing == PACKED_BY_TAP ? pack_by_tap(arena, weights, whole.data)
+                                                          : pack_by_row(arena, draft, whole.data);
+    tensor_drop_pages(&whole);
+    return packed;
+}
+
+uint64_t packed_key(const Draft *draft)
+{
+    const Kernel *kernel = draft->kernel;
+    return hash_number(kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 0,
+                       operand_key(draft->plan, &kernel->operands[1]) + draft->packing);
 }
 
 /* ---- Windows ---- */
 
-/* Along the width (0) or the height (1). A convolution in one dimension has a height of 1. */
-static Window window_along(const Kernel *kernel, int direction)
+Window window_along(const Kernel *kernel, int direction)
 {
     const Convolution *conv = &kernel->attr.conv;
     const int64_t axis = kernel->space.rank - 3 - direction;
@@ -136,8 +188,7 @@ static Window window_along(const Kernel *kernel, int direction)
 bool has_copyable_windows(const Kernel *convolution)
 {
     enum { LONGEST_STRIDE = 8 };
-    bool fits = convolution->attr.conv.groups == 1 && convolution->space.rank <= 4 &&
-                shape_count(&convolution->operands[0].shape) > 0;
+    bool fits = convolution->attr.conv.groups == 1 && convolution->space.rank <= 4;
     for (int direction = 0; fits && direction < 2; direction++) {
         const Window window = window_along(convolution, direction);
         fits = window.stride <= LONGEST_STRIDE && (window.taps - 1) * window.dilation <= UINT8_MAX &&
@@ -165,7 +216,7 @@ static void add_windows(Draft *draft)
 static void add_operand(Draft *draft, const char *name, int which, int depth, int box_rows)
 {
     const Kernel *kernel = draft->kernel;
-    const Operand rows = which && draft->packs_weights ? packed_layout(kernel) : as_rows(kernel, which);
+    const Operand rows = which ? right_operand(draft) : kernel->operands[0];
     TileSource tiles;
     describe_tiles(kernel, which, &rows, &tiles);
     tiles.box_bytes = depth;
@@ -175,13 +226,10 @@ static void add_operand(Draft *draft, const char *name, int which, int depth, in
     add_tiles(draft, name, rows.buffer, rows.access.offset, tiles);
 }
 
-void add_operands(Draft *draft, int depth, int rows, int columns)
+void add_tile_sources(Draft *draft, int depth, int rows, int columns)
 {
     const Kernel *kernel = draft->kernel;
     const Shape *right = &kernel->operands[1].shape;
-    draft->packs_weights = is_packable(draft->plan, kernel);
-    define(draft, "IS_PERMUTED", draft->packs_weights);
-    text_format(&draft->constants, "#define IS_CONVOLUTION %d\n", kernel->kind == KERNEL_CONV);
     add_operand(draft, "left", 0, depth, rows);
     add_operand(draft, "right", 1, depth, columns);
     if (kernel->kind == KERNEL_CONV)

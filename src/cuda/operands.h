@@ -1,12 +1,23 @@
-/* The operands of products and convolutions on Hopper's tensor cores: how they must lie, and how weights are packed. */
+/* The operands of products and convolutions on tensor cores: how they must lie, and how weights are packed. */
 #pragma once
 
 #include "cuda/draft.h"
 
-/* Whether the copy engine can walk a convolution's windows. */
+enum { PACKED_GROUP = 32 };
+
+/* Along the width (0) or the height (1). A convolution in one dimension has a height of 1. */
+Window window_along(const Kernel *kernel, int direction);
+/* Whether Hopper's copy engine can walk a convolution's windows. */
 bool has_copyable_windows(const Kernel *convolution);
+/* Neighbouring groups are joined, with zeros between their weights, until they fill aligned tiles. How many are left.
+ */
+int64_t merged_groups(const Kernel *convolution);
 WantsCopy contraction_wants_copy;
-/* Rows of the depth, padded and ordered for contraction.cu. */
-Tensor pack_weights(Arena *arena, const Plan *plan, const Kernel *kernel);
-/* What the loader of contraction.cu needs, for stages `depth` bytes deep. */
-void add_operands(Draft *draft, int depth, int rows, int columns);
+
+bool is_packable(const Plan *plan, const Kernel *kernel);
+Tensor pack_weights(Arena *arena, const Draft *draft);
+uint64_t packed_key(const Draft *draft);
+/* With its depth last, and packed if the draft says so. */
+Operand right_operand(const Draft *draft);
+/* What the loader of hopper_contraction.cu needs, for stages `depth` bytes deep. */
+void add_tile_sources(Draft *draft, int depth, int rows, int columns);

@@ -137,6 +137,16 @@ static const char *expression(StepWriter *writer, int step)
                : text.chars;
 }
 
+/* Spelled this way, a ReLU joins the conversion. NaN becomes zero either way. */
+static const char *unrounded_text(StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step), *floor = step_at(writer, at->in[1]);
+    const bool rectifies = at->kind == STEP_SCALAR && at->op == SCALAR_MAX && floor->kind == STEP_NUMBER &&
+                           floor->number.real == 0 && !writer->draft->kernel->reduced_rank;
+    return rectifies ? arena_format(writer->draft->arena, "fmaxf(%s, 0)", value_text(writer, at->in[0]))
+                     : value_text(writer, step);
+}
+
 void emit_step(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
@@ -147,16 +157,21 @@ void emit_step(StepWriter *writer, int step)
         EMIT(draft, "    const auto v%d = %s;\n", step, load_text(writer, step));
         return;
     }
-    const char *value = at->kind == STEP_STORE ? value_text(writer, at->in[0]) : expression(writer, step);
-    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(at->type), step, width_of(at),
-         width_of(at), step, value);
+    /* One instruction rounds, saturates and packs. */
+    const bool quantizes = at->kind == STEP_STORE && ends_by_quantizing(draft->kernel);
+    const char *value = quantizes                ? unrounded_text(writer, at[-2].in[0])
+                        : at->kind == STEP_STORE ? value_text(writer, at->in[0])
+                                                 : expression(writer, step);
+    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(quantizes ? KILN_F32 : at->type),
+         step, width_of(at), width_of(at), step, value);
     if (at->kind == STEP_STORE)
         EMIT(draft, "    %sstore_%s<%s>(%s, v%d);\n",
              !draft->kernel->reduced_rank ? ""
              : at->per_row                ? "if (team.has_row && team.lane == 0) "
                                           : "if (team.has_row && is_inside) ",
-             is_vector(writer, step) ? "run" : "apart", rounding_type(draft, step_at(writer, at->in[0])),
-             place_text(writer, step), step);
+             is_vector(writer, step) ? "run" : "apart",
+             quantizes ? "RoundedI8" : rounding_type(draft, step_at(writer, at->in[0])), place_text(writer, step),
+             step);
 }
 
 /* ---- Epilogues ---- */

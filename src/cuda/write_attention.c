@@ -1,4 +1,4 @@
-/* Writes fused attention, for Hopper's tensor cores or plain. */
+/* Writes fused attention, for tensor cores or plain. */
 #include "cuda/steps.h"
 
 enum { QUERIES, KEYS, VALUES, BIAS, KEEP };
@@ -55,19 +55,21 @@ static void emit_masks(Draft *draft)
 }
 
 /* As few steps as the registers allow, as even as they can be. The later variants are all the sizes. */
-static int keys_in_step(int64_t keys, int64_t largest_head, int variant)
+static int keys_in_step(const Gpu *gpu, int64_t keys, int64_t largest_head, int variant)
 {
-    const int most = largest_head <= 64 ? 104 : largest_head <= 192 ? 64 : 32;
+    const int on_hopper = largest_head <= 64 ? 104 : largest_head <= 192 ? 64 : 32;
+    const int most = gpu->is_hopper ? on_hopper : largest_head <= 64 ? 80 : 32;
     const int64_t even = round_up(ceil_div(keys, ceil_div(keys, most)), 16);
     return (int)min_i64(most, variant ? round_up(most, 16) - 16L * (variant - 1) : even);
 }
 
-static bool shape_for_hopper(Draft *draft, int variant, int64_t depth, int64_t width)
+static bool shape_for_tensor_cores(Draft *draft, int variant, int64_t depth, int64_t width)
 {
     enum { TILE = 128, PANEL = 128, HALF_OF_SHARED = 113 << 10 };
     const Kernel *kernel = draft->kernel;
     const DType type = kernel->operands[QUERIES].type, half = type == KILN_BF16 ? KILN_BF16 : KILN_F16;
-    const int64_t keys = keys_in_step(from_last(&kernel->operands[KEYS].shape, 1), max_i64(depth, width), variant),
+    const int64_t keys = keys_in_step(draft->gpu, from_last(&kernel->operands[KEYS].shape, 1), max_i64(depth, width),
+                                      variant),
                   size = dtype_size(type);
     const int64_t depth_panels = ceil_div(depth * size, PANEL), width_panels = ceil_div(2 * width, PANEL);
     const int64_t values = round_up(keys, 16);
@@ -86,6 +88,7 @@ static bool shape_for_hopper(Draft *draft, int variant, int64_t depth, int64_t w
     define(draft, "BLOCKS_TOGETHER", together);
     define(draft, "HAS_MASK", kernel->operand_count > BIAS || !(kernel->attr.attention.scale > 0));
     define_type(draft, "Half", half);
+    text_format(&draft->constants, "#define IS_HOPPER %d\n", draft->gpu->is_hopper);
     define_mma(draft, type, (int)keys);
     text_format(&draft->constants, "#define HALF_KIND \"%s\"\n", mma_kind(half));
     add_index(draft, "items", items);
@@ -112,12 +115,14 @@ bool write_attention(Draft *draft, int variant)
     const Kernel *kernel = draft->kernel;
     const Shape *keys = &kernel->operands[KEYS].shape;
     const int64_t depth = from_last(keys, 0), width = from_last(&kernel->space, 0);
-    const bool has_tensor_cores = draft->gpu->is_hopper && uses_tensor_cores(kernel, draft->gpu->route);
+    /* Other GPUs may have only 99 KB of shared memory. */
+    const bool has_tensor_cores = (draft->gpu->is_hopper || max_i64(depth, width) <= 128) &&
+                                  uses_tensor_cores(draft->plan, kernel, draft->gpu->route);
     /* What fits one plain tile would leave nearly all of a tensor-core tile empty. */
     const bool is_tiny = from_last(&kernel->space, 1) <= PLAIN_QUERIES && from_last(keys, 1) <= PLAIN_KEYS;
     const bool is_plain = !has_tensor_cores || (is_tiny && variant == 0);
     if (!(is_plain ? shape_plainly(draft, variant, depth, width)
-                   : shape_for_hopper(draft, variant - is_tiny, depth, width)))
+                   : shape_for_tensor_cores(draft, variant - is_tiny, depth, width)))
         return false;
     define_type(draft, "In", kernel->operands[QUERIES].type);
     define(draft, "DEPTH", depth);

@@ -97,12 +97,12 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
 {
     TRY(lower_segment(arena, engine->schedule, start, segment, err));
     const EngineOptions *options = &engine->options;
-    WantsCopy *wants_copy = options->backend->copies_wanted ? options->backend->copies_wanted(engine->device) : NULL;
     *plan = NULL;
     if (!segment->program->outputs.count)
         return KILN_OK;
     return plan_create(arena, segment->program,
-                       &(PlanOptions){options->device.route, wants_copy, options->device.debug_dir}, plan, err);
+                       &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
+                       plan, err);
 }
 
 /* ---- Outlines ---- */
@@ -167,15 +167,22 @@ Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, O
 
 /* ---- Compiling ahead ---- */
 
-static Status survey_shapes(Engine *engine, const Shape *shapes, int64_t guess, Error *err)
+typedef Status PlanVisitor(Device *device, const Plan *plan, Error *err);
+
+static Status visit_plans(Engine *engine, const Shape *shapes, int64_t guess, PlanVisitor *visit, Error *err)
 {
     Arena *scratch = arena_create(engine->model->arena);
     Outline outline;
     Status status = outline_with_guess(scratch, engine, shapes, guess, &outline, err);
-    for (int i = 0; status == KILN_OK && engine->options.backend->survey && i < outline.plans.count; i++)
-        status = engine->options.backend->survey(engine->device, outline.plans.items[i], err);
+    for (int i = 0; status == KILN_OK && visit && i < outline.plans.count; i++)
+        status = visit(engine->device, outline.plans.items[i], err);
     arena_destroy(scratch);
     return status;
+}
+
+static Status survey_shapes(Engine *engine, const Shape *shapes, int64_t guess, Error *err)
+{
+    return visit_plans(engine, shapes, guess, engine->options.backend->survey, err);
 }
 
 /* Extents of 1, odd ones, and each doubling can all lead to other kernels. Not every model accepts every such shape. */
@@ -203,6 +210,8 @@ static Status compile(void *state, Error *err)
     Engine *engine = state;
     const ShapeRange *range = &engine->options.shapes;
     const size_t size = engine->model->graph->inputs.count * sizeof(Shape);
+    if (range->opt && engine->options.backend->tune && !route_is(&engine->options.device.route, KNOB_EFFORT, "0"))
+        TRY(visit_plans(engine, range->opt, 2, engine->options.backend->tune, err));
     if (range->opt && memcmp(range->min, range->max, size) != 0) {
         TRY(survey_shapes(engine, range->min, 1, err));
         TRY(survey_shapes(engine, range->max, 3, err));

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/statistics.h"
 
 typedef VEC(double) Times; /* in milliseconds */
 
@@ -22,11 +23,6 @@ typedef struct Bench {
 
 /* ---- Statistics ---- */
 
-static int compare_times(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static double total_of(const Times *times)
 {
     double total = 0;
@@ -35,22 +31,16 @@ static double total_of(const Times *times)
     return total;
 }
 
-/* Sorts the times, and interpolates between the nearest two. */
-static double percentile(const Times *times, double percent)
-{
-    qsort(times->items, times->count, sizeof(double), compare_times);
-    const double place = percent / 100 * (times->count - 1), low = times->items[(int)place];
-    return low + (place - floor(place)) * (times->items[(int)ceil(place)] - low);
-}
-
 static void report_times(json_t *report, const Times *times, const Tensor *first_input)
 {
     const double mean = total_of(times) / times->count,
                  batch = first_input && first_input->shape.rank ? (double)first_input->shape.dims[0] : 1;
-    json_object_set_new(report, "latency_ms",
-                        json_pack("{sf sf sf sf sf sf sf}", "mean", mean, "median", percentile(times, 50), "min",
-                                  percentile(times, 0), "max", percentile(times, 100), "p90", percentile(times, 90),
-                                  "p95", percentile(times, 95), "p99", percentile(times, 99)));
+    json_object_set_new(
+        report, "latency_ms",
+        json_pack("{sf sf sf sf sf sf sf}", "mean", mean, "median", percentile(times->items, times->count, 50), "min",
+                  percentile(times->items, times->count, 0), "max", percentile(times->items, times->count, 100), "p90",
+                  percentile(times->items, times->count, 90), "p95", percentile(times->items, times->count, 95), "p99",
+                  percentile(times->items, times->count, 99)));
     json_object_set_new(report, "throughput",
                         json_pack("{so so}", "batches_per_second", json_measure(1e3 / mean), "samples_per_second",
                                   json_measure(1e3 * batch / mean)));
@@ -159,7 +149,7 @@ static Status profile_kernels(const Bench *bench, double seconds, json_t *report
         for (size_t i = 0; i < json_array_size(plan->kernels); i++) {
             json_t *row = json_array_get(plan->kernels, i);
             const Times *times = &plan->times[i];
-            const double total = total_of(times), median = percentile(times, 50);
+            const double total = total_of(times), median = percentile(times->items, times->count, 50);
             json_object_update_new(
                 row, json_pack("{si sf sf sf so so}", "calls", times->count, "total_ms", total, "mean_ms",
                                total / times->count, "median_ms", median, "share", json_measure(total / profile.total),

@@ -1,4 +1,4 @@
-/* Pooling, one spatial axis at a time, with the channels last. */
+/* Pooling, with the channels last. */
 #include "ops/window.h"
 
 typedef enum Pool { MAX_POOL, AVERAGE_POOL, LP_POOL } Pool;
@@ -12,7 +12,7 @@ static Prim *identity_of(Program *p, ScalarOp by, DType type)
 /* A few taps are combined as a map, which fuses with its neighbours more freely than a reduction. */
 static Prim *pool_axis(Program *p, ScalarOp by, Prim *x, int axis, const Window *window, int i)
 {
-    enum { FEW_TAPS = 7 };
+    enum { FEW_TAPS = 15 };
     Prim *taps = window_slide(p, x, axis, window, i, identity_of(p, by, x->type));
     if (window->taps.dims[i] > FEW_TAPS)
         return squeeze(p, prim_reduce(p, by, taps, 1U << (axis + 1)), axis + 1);
@@ -22,8 +22,31 @@ static Prim *pool_axis(Program *p, ScalarOp by, Prim *x, int axis, const Window 
     return x;
 }
 
+/* The image is padded once, and read once. */
+static Prim *pool_at_once(Program *p, ScalarOp by, Prim *x, const Window *window)
+{
+    const int rank = (int)window->in.rank;
+    for (int i = 0; i < rank; i++)
+        x = window_pad(p, x, i + 1, window, i, identity_of(p, by, x->type));
+    Prim *result = NULL;
+    for (int64_t number = 0; number < shape_count(&window->taps); number++) {
+        Prim *tap = x;
+        for (int i = 0; i < rank; i++) {
+            const int64_t at = number / shape_span(&window->taps, i + 1, rank) % window->taps.dims[i];
+            tap = prim_slice(p, tap, i + 1, at * window->steps.dilations[i], window->out.dims[i],
+                             window->steps.strides[i]);
+        }
+        result = result ? prim_binary(p, by, result, tap) : tap;
+    }
+    return result;
+}
+
+/* Large windows go an axis at a time, which takes fewer taps. */
 static Prim *pool(Program *p, ScalarOp by, Prim *x, const Window *window)
 {
+    enum { SMALL_WINDOW = 9 };
+    if (shape_count(&window->taps) <= SMALL_WINDOW)
+        return pool_at_once(p, by, x, window);
     for (int i = 0; i < window->in.rank; i++)
         x = pool_axis(p, by, x, i + 1, window, i);
     return x;

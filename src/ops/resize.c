@@ -39,13 +39,15 @@ static double source_of(Transform transform, const Axis *axis, double index)
     }
 }
 
+/* The result may have two axes for the one. They are joined last, so that one view serves all the axes. */
 static Prim *nearest(Op *op, Prim *x, int at, const Axis *axis)
 {
     static const char *const names[] = {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil", NULL};
     const int rounding = op_choice(op, "nearest_mode", names);
     const Transform transform = transform_of(op);
     /* With a whole factor the indices usually form a grid, which needs no gather. */
-    const Shape shape = axis->out % axis->in ? SHAPE(axis->out) : SHAPE(axis->in, axis->out / axis->in);
+    const Shape shape = axis->out % axis->in || x->shape.rank >= MAX_MODEL_RANK ? SHAPE(axis->out)
+                                                                                : SHAPE(axis->in, axis->out / axis->in);
     Tensor indices = tensor_create(op->arena, KILN_I64, &shape);
     for (int64_t i = 0; i < axis->out; i++) {
         /* In FP32, as other runtimes have it, a source that should be whole is whole. */
@@ -53,7 +55,7 @@ static Prim *nearest(Op *op, Prim *x, int at, const Axis *axis)
         const double rounded[] = {ceil(source - 0.5), floor(source + 0.5), floor(source), ceil(source)};
         tensor_set(&indices, i, fmin(fmax(rounded[rounding], 0), (double)axis->in - 1));
     }
-    return reshape_to(op->p, take(op->p, x, prim_constant(op->p, &indices), at), shape_with(x->shape, at, axis->out));
+    return take(op->p, x, prim_constant(op->p, &indices), at);
 }
 
 static double filter_weight(Mode mode, double distance, double a)
@@ -164,16 +166,18 @@ static void lower_resize(Op *op)
     Prim *x = is_image ? channels_last(p, op->in[0]) : op->in[0];
     if (mode != NEAREST)
         x = dtype_is_float(x->type) ? widen(p, x) : prim_cast(p, x, KILN_F32);
-    for (int i = rank - 1; i >= 0; i--) {
-        const Axis *axis = &axes[i];
-        const int at = !is_image || i == 0 ? i : (i + rank - 3) % (rank - 1) + 1;
+    Shape shape = x->shape;
+    for (int at = rank - 1; at >= 0; at--) {
+        const Axis *axis = &axes[!is_image || at == 0 ? at : at % (rank - 1) + 1];
+        shape = shape_with(shape, at, axis->out);
         if (!axis->out)
             x = prim_slice(p, x, at, 0, 0, 1);
         else if (axis->scale != 1 || axis->start != 0 || axis->end != 1)
             x = mode == NEAREST ? nearest(op, x, at, axis) : interpolate(op, x, at, axis, mode);
         if (axis->start != 0 || axis->end != 1)
-            x = extrapolate(op, x, at, axis);
+            x = extrapolate(op, reshape_to(p, x, shape), at, axis);
     }
+    x = reshape_to(p, x, shape);
     if (mode != NEAREST && !dtype_is_float(op->in[0]->type))
         x = prim_unary(p, SCALAR_ROUND, x);
     x = prim_cast(p, x, op->in[0]->type);

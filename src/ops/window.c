@@ -116,12 +116,17 @@ Window window_read(const Op *op, Shape in, Shape taps)
     return window;
 }
 
+Prim *window_pad(Program *p, Prim *x, int axis, const Window *window, int i, Prim *fill)
+{
+    const int64_t before = window->steps.pads_before[i];
+    const int64_t covered = checked_add((window->out.dims[i] - 1) * window->steps.strides[i], window_span(window, i));
+    return pad_axis(p, x, axis, before, max_i64(0, covered - before - window->in.dims[i]), fill);
+}
+
 Prim *window_slide(Program *p, Prim *x, int axis, const Window *window, int i, Prim *fill)
 {
-    const int64_t out = window->out.dims[i], taps = window->taps.dims[i], before = window->steps.pads_before[i];
-    const int64_t covered = checked_add((out - 1) * window->steps.strides[i], window_span(window, i));
-    x = pad_axis(p, x, axis, before, max_i64(0, covered - before - window->in.dims[i]), fill);
-
+    const int64_t out = window->out.dims[i], taps = window->taps.dims[i];
+    x = window_pad(p, x, axis, window, i, fill);
     const Shape shape = checked_shape(shape_insert(shape_with(x->shape, axis, out), axis + 1, taps));
     const Shape source = shape_insert(x->shape, axis + 1, 1);
     Access access = access_dense(&source);

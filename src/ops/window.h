@@ -31,6 +31,8 @@ Window window_read(const Op *op, Shape in, Shape taps);
 /* From the first tap to the last. */
 int64_t window_span(const Window *window, int i);
 
+/* Pads `axis` of x, which is the window's spatial axis i, as far as the taps reach. */
+Prim *window_pad(Program *p, Prim *x, int axis, const Window *window, int i, Prim *fill);
 /* Replaces `axis` of x, which is the window's spatial axis i, by [out, taps]. Taps outside x read as `fill`. */
 Prim *window_slide(Program *p, Prim *x, int axis, const Window *window, int i, Prim *fill);
 

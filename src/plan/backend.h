@@ -20,6 +20,7 @@ typedef struct DeviceOptions {
     Route route;
     const char *debug_dir; /* if set, an existing folder that gets the text of each kernel */
     Reporter reporter;
+    const char *timing_cache; /* a file; null for the usual one */
 } DeviceOptions;
 
 /* Device addresses from `allocate`. The workspace has the plan's workspace_bytes or more. */
@@ -47,12 +48,12 @@ typedef struct Backend {
     const char *(*describe)(const Device *device);
     /* What its kernels are compiled for: "cpu", "sm_90a" and so on. */
     const char *(*target)(const Device *device);
-    /* May be null, or give null. */
-    WantsCopy *(*copies_wanted)(const Device *device);
+    WantsCopy *wants_copy; /* may be null */
 
-    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
-     * `compile` makes the kernels of all of those, which then serve the shapes between them too. The cache holds those
-     * kernels; one from another release or GPU is ignored. */
+    /* These five are null if the back end compiles nothing. `tune` times the variants of a plan's kernels. `survey`
+     * takes note of a plan that may be run later, and `compile` makes the kernels of all of those, which then serve the
+     * shapes between them too. The cache holds those kernels; one from another release or GPU is ignored. */
+    Status (*tune)(Device *device, const Plan *plan, Error *err);
     Status (*survey)(Device *device, const Plan *plan, Error *err);
     Status (*compile)(Device *device, Error *err);
     Bytes (*export_cache)(Arena *arena, const Device *device);

@@ -148,8 +148,7 @@ static bool take_on_rows(Group *group, const Prim *reduce, const Access *access)
 /* Cheaper to compute again than to store: a widening, or a dequantization. */
 static bool is_nearly_free(const Prim *prim)
 {
-    return is_exact_cast(prim) || (is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant && is_exact_cast(prim->in[0]) &&
-                                   dtype_size(prim->in[0]->in[0]->type) == 1);
+    return is_exact_cast(prim) || (is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant && is_exact_cast(prim->in[0]));
 }
 
 static bool computes_in_place(Fusion *fusion, const Prim *prim)
@@ -171,7 +170,8 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
     if (route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
     if (fate->anchor)
-        return fate->demands.count == 1 && group->anchor == fate->anchor;
+        return fate->demands.count == 1 &&
+               (group->anchor == fate->anchor || (prim->kind == PRIM_MAP && is_nearly_free(prim)));
     if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !fate->row_source)
         return true;
     if (fate->demands.count > 1)

@@ -23,10 +23,13 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                         "Read a row of taps as one pixel, where a narrow image has few channels."},
     [KNOB_QUANTIZE_PIECES] = {"quantize-pieces",
                               {"on", "off"},
-                              "Quantize the pieces of a concatenation where they are made."},
+                              "Quantize before a concatenation, a pooling or an enlargement, instead of after."},
     [KNOB_FOLD_AFFINE] = {"fold-affine",
                           {"on", "off"},
                           "Gather the constant arithmetic after a product into one scale and one bias."},
+    [KNOB_FOLD_FACTORS] = {"fold-factors",
+                           {"on", "off"},
+                           "Take the scales before a quantizer back through ReLUs and residuals."},
     [KNOB_MERGE_PRODUCTS] = {"merge-products",
                              {"on", "off"},
                              "Make one product of those that share an input, such as Q, K and V."},
@@ -44,14 +47,19 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                        {"fast", "promoted"},
                        "Leave FP8 sums in the tensor cores' 14 bits, or add them into FP32 every 128 terms."},
     [KNOB_TENSOR_CORES] = {"tensor-cores",
-                           {"on", "off"},
-                           "Use the tensor-core kernels where they apply, or only the plain ones."},
+                           {"on", "off", "ampere", "hopper"},
+                           "Use the tensor-core kernels where they apply, only the plain ones, only Ampere's, or "
+                           "Hopper's wherever they fit."},
     [KNOB_TILE] = {"tile",
-                   {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128"},
-                   "The tile of the tensor-core product."},
+                   {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128", "128x32",
+                    "32x64"},
+                   "The tile of the tensor-core product, where its kernel has that one."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
                                {"on", "off"},
                                "Let each GPU kernel set itself up while the one before it finishes."},
+    [KNOB_EFFORT] = {"effort",
+                     {"3", "0", "1", "2", "4", "5"},
+                     "How many tactics of each GPU kernel a build times: from none at 0 to all at 5."},
 };
 
 const KnobInfo *knob_info(Knob knob)
@@ -131,9 +139,10 @@ Route route_reference(void)
 {
     Route route = {0};
     Error unused;
-    route_parse(&route,
-                "-attention=decomposed -narrow-products=off -fold-affine=off -merge-products=off -fuse=off "
-                "-rounding=every -approximate=off -fp8-sums=promoted",
-                &unused);
+    route_parse(
+        &route,
+        "-attention=decomposed -narrow-products=off -fold-affine=off -fold-factors=off -merge-products=off -fuse=off "
+        "-rounding=every -approximate=off -fp8-sums=promoted",
+        &unused);
     return route;
 }

@@ -12,6 +12,7 @@ typedef enum Knob {
     KNOB_SINK_VIEWS,
     KNOB_QUANTIZE_PIECES,
     KNOB_FOLD_AFFINE,
+    KNOB_FOLD_FACTORS,
     KNOB_MERGE_PRODUCTS,
     KNOB_FUSE,
     KNOB_REUSE_MEMORY,
@@ -22,12 +23,13 @@ typedef enum Knob {
     KNOB_TENSOR_CORES,
     KNOB_TILE,
     KNOB_DEPENDENT_LAUNCH,
+    KNOB_EFFORT,
     KNOB_COUNT
 } Knob;
 
 typedef struct KnobInfo {
     const char *name;
-    const char *values[12]; /* the default first; null after the last */
+    const char *values[14]; /* the default first; null after the last */
     const char *help;
 } KnobInfo;
 

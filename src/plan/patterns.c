@@ -67,6 +67,26 @@ Prim *vector_along(Program *p, Prim *x, int axis)
     return prim_view(p, x, &SHAPE(x->shape.dims[axis]), &(Access){0, {access_dense(&x->shape).strides[axis]}});
 }
 
+Prim *column_constant(Program *p, Prim *x)
+{
+    Prim *vector = x->is_constant && x->shape.rank ? vector_along(p, x, (int)x->shape.rank - 1) : NULL;
+    return vector ? prim_cast(p, vector, KILN_F32) : NULL;
+}
+
+bool is_positive(Program *p, Prim *constant)
+{
+    const Tensor *values = prim_value(p, constant);
+    bool is = true;
+    for (int64_t i = 0; i < shape_count(&values->shape); i++)
+        is &= tensor_get(values, i) > 0 && isfinite(tensor_get(values, i));
+    return is;
+}
+
+bool is_quantizer(const Prim *prim)
+{
+    return is_map(prim, SCALAR_CAST_SATURATE) && dtype_size(prim->type) == 1;
+}
+
 static bool is_widened_code(const Prim *x)
 {
     return is_exact_cast(x) && (x->in[0]->type == KILN_I8 || x->in[0]->type == KILN_U8);

@@ -1,5 +1,8 @@
-/* Quantizes the pieces of a concatenation instead of the whole, so that their producers write 8 bits into it. */
+/* Quantizes earlier: the pieces of a concatenation, and the image before it is pooled or enlarged. Then the producers
+ * write 8 bits, and what follows moves half as much. */
 #include "plan/rewriter.h"
+
+enum { LONGEST_CHAIN = 8, MOST_NODES = 96 };
 
 /* Of a map whose other operands are constants. */
 static Prim *only_variable(const Prim *map)
@@ -13,7 +16,9 @@ static Prim *only_variable(const Prim *map)
     return found;
 }
 
-static Prim *applied(Program *p, Prim *chain, const Prim *concat, Prim *piece, int64_t start)
+/* ---- Concatenations ---- */
+
+static Prim *applied_to_piece(Program *p, Prim *chain, const Prim *concat, Prim *piece, int64_t start)
 {
     if (chain == concat)
         return piece;
@@ -21,23 +26,132 @@ static Prim *applied(Program *p, Prim *chain, const Prim *concat, Prim *piece, i
     Prim *in[3];
     for (int i = 0; i < chain->in_count; i++)
         in[i] = chain->in[i]->is_constant ? prim_slice(p, chain->in[i], axis, start, piece->shape.dims[axis], 1)
-                                          : applied(p, chain->in[i], concat, piece, start);
+                                          : applied_to_piece(p, chain->in[i], concat, piece, start);
     return prim_rebuild(p, chain, in);
+}
+
+static Prim *quantize_each_piece(Rewriter *r, Prim *chain, const Prim *concat)
+{
+    Prim **pieces = NEW_ARRAY(r->p->arena, Prim *, concat->in_count);
+    int64_t start = 0;
+    for (int i = 0; i < concat->in_count; start += concat->in[i++]->shape.dims[concat->attr.axis])
+        pieces[i] = quantize_pieces(r, applied_to_piece(r->p, chain, concat, concat->in[i], start));
+    return prim_concat(r->p, pieces, concat->in_count, concat->attr.axis);
+}
+
+/* ---- Pooling and enlarging ---- */
+
+/* Whether the chain never falls as its input rises, and treats all the pixels alike. */
+static bool is_monotonic(Program *p, const Prim *chain, const Prim *source)
+{
+    for (; chain != source; chain = chain->in[0]) {
+        const bool scales = is_map(chain, SCALAR_MUL) || is_map(chain, SCALAR_DIV);
+        Prim *constant = chain->in_count == 2 ? column_constant(p, chain->in[1]) : NULL;
+        if (scales ? !constant || !is_positive(p, constant)
+                   : !is_quantizer(chain) && !is_loose_cast(chain) && !is_map(chain, SCALAR_ROUND))
+            return false;
+    }
+    return dtype_is_float(source->type);
+}
+
+/* Whether each element of `x` is one of its operands', from the same channel. */
+static bool only_chooses(const Prim *x)
+{
+    const int last = (int)x->shape.rank - 1;
+    if (x->is_constant || last < 0)
+        return false;
+    if (x->kind != PRIM_VIEW)
+        return x->kind == PRIM_CONCAT ? x->attr.axis < last
+                                      : is_map(x, SCALAR_MAX) && !x->in[0]->is_constant && !x->in[1]->is_constant;
+    const int64_t channels = x->shape.dims[last];
+    bool keeps = x->in[0]->shape.rank && from_last(&x->in[0]->shape, 0) == channels &&
+                 x->attr.view.strides[last] == 1 && x->attr.view.offset % channels == 0;
+    for (int axis = 0; axis < last; axis++)
+        keeps &= x->attr.view.strides[axis] % channels == 0;
+    return keeps;
+}
+
+/* The primitives between an image and its pooled or enlarged form. */
+typedef struct Tree {
+    int count;
+    Prim *prims[MOST_NODES], *quantized[MOST_NODES];
+    int reads[MOST_NODES];
+    const Prim *image;
+} Tree;
+
+static int place_in(const Tree *tree, const Prim *x)
+{
+    int at = 0;
+    while (at < tree->count && tree->prims[at] != x)
+        at++;
+    return at;
+}
+
+static bool gather_tree(Tree *tree, Prim *x)
+{
+    const int at = place_in(tree, x);
+    if (at == MOST_NODES || x->is_constant)
+        return x->is_constant;
+    if (tree->reads[at]++)
+        return true;
+    tree->prims[tree->count++] = x;
+    if (!only_chooses(x))
+        return !tree->image && (tree->image = x);
+    for (int i = 0; i < x->in_count; i++)
+        if (!gather_tree(tree, x->in[i]))
+            return false;
+    return true;
+}
+
+/* The image must not be stored twice over, unless it is small beside the result. */
+static bool pays(const Rewriter *r, const Tree *tree)
+{
+    bool pools = false, is_private = true;
+    for (int i = 0; i < tree->count; i++) {
+        pools |= is_map(tree->prims[i], SCALAR_MAX) && tree->prims[i] != tree->image;
+        is_private &= use_count(r, tree->prims[i]) <= tree->reads[i];
+    }
+    return pools ? is_private : shape_count(&tree->image->shape) < shape_count(&tree->prims[0]->shape);
+}
+
+static Prim *applied_to_image(Program *p, Prim *chain, const Prim *source, Prim *image)
+{
+    if (chain == source)
+        return image;
+    Prim *in[2] = {applied_to_image(p, chain->in[0], source, image)};
+    if (chain->in_count == 2)
+        in[1] = prim_broadcast(p, vector_along(p, chain->in[1], (int)chain->shape.rank - 1), &image->shape);
+    return prim_rebuild(p, chain, in);
+}
+
+static Prim *quantized_tree(Program *p, Prim *chain, Tree *tree, Prim *x)
+{
+    if (x->is_constant || x == tree->image)
+        return applied_to_image(p, chain, tree->prims[0], x);
+    Prim **result = &tree->quantized[place_in(tree, x)];
+    Prim **in = NEW_ARRAY(p->arena, Prim *, x->in_count);
+    for (int i = 0; !*result && i < x->in_count; i++)
+        in[i] = quantized_tree(p, chain, tree, x->in[i]);
+    if (!*result)
+        *result = x->kind == PRIM_VIEW     ? prim_view(p, in[0], &x->shape, &x->attr.view)
+                  : x->kind == PRIM_CONCAT ? prim_concat(p, in, x->in_count, x->attr.axis)
+                                           : prim_binary(p, SCALAR_MAX, in[0], in[1]);
+    return *result;
 }
 
 Prim *quantize_pieces(Rewriter *r, Prim *prim)
 {
-    enum { LONGEST_CHAIN = 8 };
-    if (!is_map(prim, SCALAR_CAST_SATURATE) || dtype_size(prim->type) != 1)
+    if (!is_quantizer(prim) || prim->is_constant)
         return prim;
-    const Prim *source = prim->in[0];
-    for (int i = 0; i < LONGEST_CHAIN && source && source->kind == PRIM_MAP && use_count(r, source) == 1; i++)
+    Prim *source = prim->in[0];
+    for (int i = 0; i < LONGEST_CHAIN && source->kind == PRIM_MAP && use_count(r, source) == 1 && only_variable(source);
+         i++)
         source = only_variable(source);
-    if (!source || source->kind != PRIM_CONCAT || use_count(r, source) > 1)
-        return prim;
-    Prim **pieces = NEW_ARRAY(r->p->arena, Prim *, source->in_count);
-    int64_t start = 0;
-    for (int i = 0; i < source->in_count; start += source->in[i++]->shape.dims[source->attr.axis])
-        pieces[i] = quantize_pieces(r, applied(r->p, prim, source, source->in[i], start));
-    return prim_concat(r->p, pieces, source->in_count, source->attr.axis);
+    if (source->kind == PRIM_CONCAT && use_count(r, source) == 1)
+        return quantize_each_piece(r, prim, source);
+    Tree tree = {0};
+    if (prim->type == KILN_I8 && only_chooses(source) && is_monotonic(r->p, prim, source) &&
+        gather_tree(&tree, source) && tree.image && pays(r, &tree))
+        return quantized_tree(r->p, prim, &tree, source);
+    return prim;
 }

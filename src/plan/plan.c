@@ -15,11 +15,12 @@ static const Pass PASSES[] = {
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
     {KNOB_NARROW_PRODUCTS, narrow_products},
-    {KNOB_FOLD_TAPS, fold_taps},
     {KNOB_SINK_VIEWS, sink_views},
     {KNOB_QUANTIZE_PIECES, quantize_pieces},
+    {KNOB_FOLD_TAPS, fold_taps},
     {KNOB_SIMPLIFY, simplify},
     {KNOB_FOLD_AFFINE, fold_affine},
+    {KNOB_FOLD_FACTORS, fold_factors},
     {KNOB_MERGE_PRODUCTS, merge_products},
 };
 

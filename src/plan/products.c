@@ -12,7 +12,10 @@ static bool has_separate_windows(const Prim *conv)
         is_plain &=
             !steps->pads_before[i] && !steps->pads_after[i] && (taps - 1) * steps->dilations[i] < steps->strides[i];
     }
-    return is_plain;
+    /* A strided pixel is best read where it lies, which a product's rows cannot do. */
+    const Shape *x = &conv->in[0]->shape, *w = &conv->in[1]->shape;
+    return is_plain && (shape_span(w, 1, w->rank - 1) > 1 ||
+                        shape_span(x, 1, x->rank - 1) == shape_span(&conv->shape, 1, x->rank - 1));
 }
 
 Prim *conv_as_matmul(Rewriter *r, Prim *prim)
@@ -41,47 +44,6 @@ Prim *conv_as_matmul(Rewriter *r, Prim *prim)
     rows.dims[last] = shape_span(&w->shape, 1, w->shape.rank);
     w = prim_move_axis(p, prim_reshape(p, w, &SHAPE(w->shape.dims[0], rows.dims[last])), 0, 1);
     return prim_matmul(p, prim_reshape(p, a, &rows), w, prim->type);
-}
-
-/* ---- Convolutions of very few channels ---- */
-
-static Prim *zero_padded(Program *p, Prim *x, int axis, int64_t before, int64_t after)
-{
-    Shape first = x->shape, last = x->shape;
-    first.dims[axis] = before;
-    last.dims[axis] = after;
-    Prim *pieces[] = {prim_fill(p, x->type, &first, 0), x, prim_fill(p, x->type, &last, 0)};
-    return prim_concat(p, pieces, COUNT_OF(pieces), axis);
-}
-
-/* An image's pixels are too short to load one at a time. So a row of taps is read as one pixel of an image whose pixels
- * overlap, each starting on 16 bytes. */
-Prim *fold_taps(Rewriter *r, Prim *prim)
-{
-    enum { ALIGNMENT = 16, LONGEST_ROW = 128 };
-    if (prim->kind != PRIM_CONV || prim->shape.rank != 4)
-        return prim;
-    Program *p = r->p;
-    Prim *x = prim->in[0], *w = prim->in[1];
-    Convolution conv = prim->attr.conv;
-    const int64_t size = dtype_size(x->type), taps = w->shape.dims[2], given = x->shape.dims[3];
-    int64_t channels = given;
-    while (conv.strides[1] * channels * size % ALIGNMENT)
-        channels++;
-    if (size > 2 || conv.groups > 1 || conv.dilations[1] > 1 || taps == 1 || !w->is_constant ||
-        given * size > ALIGNMENT || taps * channels * size > LONGEST_ROW)
-        return prim;
-    const int64_t width = round_up(conv.pads_before[1] + x->shape.dims[2] + conv.pads_after[1], conv.strides[1]);
-    x = zero_padded(p, x, 3, 0, channels - given);
-    x = zero_padded(p, x, 2, conv.pads_before[1], width - conv.pads_before[1] - x->shape.dims[2]);
-    Access rows = access_dense(&x->shape);
-    rows.strides[2] *= conv.strides[1];
-    x = prim_view(p, x, &SHAPE(x->shape.dims[0], x->shape.dims[1], prim->shape.dims[2], taps * channels), &rows);
-    w = prim_reshape(p, zero_padded(p, w, 3, 0, channels - given),
-                     &SHAPE(w->shape.dims[0], w->shape.dims[1], 1, taps * channels));
-    conv.strides[1] = 1;
-    conv.pads_before[1] = conv.pads_after[1] = 0;
-    return prim_conv(p, x, w, &conv, prim->type);
 }
 
 /* ---- Products of dequantized operands ---- */
@@ -131,12 +93,6 @@ static Prim *affine_value(Program *p, const Affine *affine)
 {
     Prim *scaled = affine->scale ? prim_binary(p, SCALAR_MUL, affine->sums, affine->scale) : affine->sums;
     return affine->bias ? prim_binary(p, SCALAR_ADD, scaled, affine->bias) : scaled;
-}
-
-static Prim *column_constant(Program *p, Prim *x)
-{
-    Prim *vector = x->is_constant && x->shape.rank ? vector_along(p, x, (int)x->shape.rank - 1) : NULL;
-    return vector ? prim_cast(p, vector, KILN_F32) : NULL;
 }
 
 static void affine_apply(Program *p, Affine *affine, ScalarOp op, Prim *constant)

@@ -48,6 +48,13 @@ bool is_number(Program *p, Prim *prim, double *number);
 /* The values of a tensor that varies along one axis at most, as a vector. Null if it may vary along another. */
 Prim *vector_along(Program *p, Prim *x, int axis);
 
+/* The same along the last axis, for a constant, and in FP32. */
+Prim *column_constant(Program *p, Prim *x);
+/* For a small float constant: whether all of it is finite and above zero. */
+bool is_positive(Program *p, Prim *constant);
+/* The saturating cast to 8 bits in which a quantization ends. */
+bool is_quantizer(const Prim *prim);
+
 /* x as `values * scale`, looking through views, loose casts and dequantization. */
 typedef struct Scaled {
     Prim *values;
@@ -58,4 +65,4 @@ typedef struct Scaled {
 Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
 Rule simplify, conv_as_matmul, fuse_attention, narrow_products, fold_taps, sink_views, quantize_pieces, fold_affine,
-    merge_products;
+    fold_factors, merge_products;

@@ -1,14 +1,18 @@
-/* Fused attention on Hopper's tensor cores, at any length. A block takes 128 queries of one head at a time, a warpgroup
+/* Fused attention on tensor cores, at any length. A block takes 128 queries of one head at a time, a warpgroup
  * 64 of them, and walks over the keys with a running softmax. The next keys, or the next head, load meanwhile. Two
  * blocks share a multiprocessor where they fit, so that one's exponentials run beside the other's products.
  *
- * Generated: the epilogue (see cuda/epilogue.h), query_row, key_row and value_row (addresses), masked_score, and
+ * Generated: the epilogue (see cuda/steps.h), query_row, key_row and value_row (addresses), masked_score, and
  *   In, Half      the operands' type, and that of the probabilities. FP8 values are widened to it in shared memory.
  *   DEPTH, WIDTH  the head sizes of Q and K, and of V
  *   MMA_N         keys in a step
  *   COPY          bytes in one copy: 16, or 8 where the rows are not aligned
  *   HAS_MASK      scores go through masked_score; otherwise they are only scaled, by a positive number */
+#if IS_HOPPER
 #include "hopper.cuh"
+#else
+#include "ampere.cuh"
+#endif
 
 constexpr int THREADS = 256, QUERIES = 128, KEYS = MMA_N;
 constexpr int VALUES = (KEYS + 15) / 16 * 16; /* the second product takes 16 keys at a time; the spare ones are zero */
@@ -106,9 +110,7 @@ DEVICE void widen_values(u32 parity)
         EACH(part, COPY / 8) {
             Piece<16> wide;
             EACH(i, 4)
-                asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-                    : "=r"(wide.words[i])
-                    : "h"(u16(narrow.words[2 * part + i / 2] >> i % 2 * 16)));
+                wide.words[i] = e4m3_to_f16(narrow.words[2 * part + i / 2] >> i % 2 * 16);
             *(Piece<16> *)(shared->values[parity][0] + swizzled<VALUES>(row, 2 * byte + 16 * part)) = wide;
         }
     });
@@ -120,6 +122,8 @@ DEVICE void widen_values(u32 parity)
 struct Running {
     float sums[WIDTH_PANELS][32], highest[2], total[2];
 };
+
+#if IS_HOPPER
 
 DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
 {
@@ -151,6 +155,42 @@ DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], 
     EACH(panel, WIDTH_PANELS)
         pin(running.sums[panel]);
 }
+
+#else
+
+DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
+{
+    const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
+    EACH(i, KEYS / 2)
+        scores[i] = 0;
+    EACH(k, DEPTH_STEPS) {
+        u32 a[4], b[4];
+        load_fragments(a, queries + swizzled<QUERIES>(row, 32 * k + lane / 16 * 16));
+        EACH(pair, KEYS / 16) {
+            load_fragments(b, keys + swizzled<KEYS>(16 * pair + lane / 16 * 8 + lane % 8, 32 * k + lane / 8 % 2 * 16));
+            EACH(j, 2)
+                warp_mma(In{}, &scores[8 * pair + 4 * j], a, b[2 * j], b[2 * j + 1]);
+        }
+    }
+}
+
+DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], u32 values, bool adds)
+{
+    const u32 lane = threadIdx.x % 32;
+    EACH(i, 32 * WIDTH_PANELS)
+        running.sums[i / 32][i % 32] = adds ? running.sums[i / 32][i % 32] : 0;
+    EACH(k, VALUES / 16) {
+        EACH(pair, (WIDTH + 15) / 16) {
+            u32 b[4];
+            load_fragments<true>(b, values + swizzled<VALUES>(16 * k + lane % 16, 32 * pair + lane / 16 * 16));
+            EACH(j, 2)
+                warp_mma(Half{}, &running.sums[pair / 4][pair % 4 * 8 + 4 * j], &weights[4 * k], b[2 * j],
+                         b[2 * j + 1]);
+        }
+    }
+}
+
+#endif
 
 DEVICE void mask(const Arguments &args, float (&scores)[KEYS / 2], Index head, Index query, Index first_key)
 {
@@ -239,7 +279,9 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
             PTX("cp.async.wait_all;");
             if constexpr (WIDENS)
                 widen_values(parity);
+#if IS_HOPPER
             publish();
+#endif
             __syncthreads();
             const bool is_last = first_key + KEYS >= args.keys;
             if (!is_last || number + gridDim.x < args.items)

@@ -52,6 +52,12 @@ DEVICE Index peel(Index &rest, const Extent &extent)
     return whole - rest * extent.size;
 }
 
+/* And not negative. */
+DEVICE bool is_below(Index index, Index end)
+{
+    return sizeof(Index) == 4 ? u32(index) < u32(end) : u64(index) < u64(end);
+}
+
 /* ---- Types. Each has the Bits that are stored, and the Held form that is computed in. ---- */
 
 template <class Stored, class Value, int WIDTH> struct Integer {
@@ -157,16 +163,25 @@ template <int MANTISSA> DEVICE u32 encode_byte(float value, float largest, u32 o
     return sign | (value != value ? 0x7f : code > highest ? overflow : code);
 }
 
+/* The two low bytes of `codes`. */
+DEVICE u32 e4m3_to_f16(u32 codes)
+{
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(u16(codes)));
+#else
+    const u32 high = __byte_perm(codes, 0, 0x1404), magnitudes = high >> 1 & 0x3f803f80;
+    const u32 nans = (magnitudes + 0x00800080) & 0x40004000;
+    asm("mul.f16x2 %0, %1, %2;"
+        : "=r"(codes)
+        : "r"((high & 0x80008000) | magnitudes | nans), "r"(0x5c005c00)); /* 256 */
+#endif
+    return codes;
+}
+
 template <bool SATURATES> struct FourExponentBits : Float<u8, float> {
     static DEVICE float widen(u8 bits)
     {
-#if __CUDA_ARCH__ >= 890
-        u32 pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bits)));
-        return F16::widen(pair);
-#else
-        return (bits & 0x7f) == 0x7f ? F16::widen(0x7e00) : F16::widen((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
-#endif
+        return F16::widen(e4m3_to_f16(bits));
     }
     static DEVICE u32 narrow(float low, float high = 0)
     {
@@ -191,6 +206,20 @@ template <bool SATURATES> struct FiveExponentBits : Float<u8, float> {
         return encode_byte<2>(low, 57344, 0x7c - SATURATES) | encode_byte<2>(high, 57344, 0x7c - SATURATES) << 8;
     }
 };
+
+/* Floats that are stored as INT8, to the nearest and saturated. ptxas makes one instruction of each pair. */
+struct RoundedI8 : Float<u8, float> {
+    static DEVICE u32 narrow(float low, float high = 0, u32 above = 0)
+    {
+        asm("{ .reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat.s8.s32.b32 %0, b, a, %0; }"
+            : "+r"(above)
+            : "f"(low), "f"(high));
+        return above;
+    }
+};
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
 
 using E4M3 = FourExponentBits<false>;
 using E5M2 = FiveExponentBits<false>;
@@ -287,7 +316,10 @@ template <class T, int N> DEVICE void store_run(char *base, Index at, const Held
 {
     Run<T, N> run = {};
     EACH(i, N) {
-        if constexpr (!T::IS_FLOAT || SIZE < T >> 2 || N == 1)
+        if constexpr (IS_SAME<T, RoundedI8> && N >= 4)
+            run.words[i / 4] =
+                T::narrow(values[i & ~3], values[(i & ~3) + 1], T::narrow(values[(i | 3) - 1], values[i | 3]));
+        else if constexpr (!T::IS_FLOAT || 2 < SIZE<T> || N == 1)
             run.set(i, typename T::Bits(T::narrow(values[i])));
         else if (i % 2 == 0)
             run.set(i, T::narrow(values[i], values[i + 1]));

@@ -2,6 +2,7 @@
  * Generated: MMA_N (the width of a product), MMA_KIND and MMA_TAIL (its types and flags, as PTX spells them), and
  * MMA_SUM (the constraint of an accumulator). */
 #pragma once
+#include "fragments.cuh"
 
 /* ---- Barriers ---- */
 
@@ -42,12 +43,6 @@ DEVICE bool is_elected()
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
-}
-
-/* The shuffle tells ptxas that it is the same throughout the warp. */
-DEVICE u32 warp_number()
-{
-    return __shfl_sync(~0U, threadIdx.x / 32, 0);
 }
 
 /* ---- Matrix products ---- */
@@ -113,8 +108,7 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define MMA(n) MMA_OF_WIDTH(n)
 // clang-format on
 
-/* 64 rows by MMA_N columns by 32 bytes of depth. A thread's d[4j + 2r + e] is column 8j + 2 (lane % 4) + e of row
- * 16 warp + 8r + lane / 4. With `adds` zero it overwrites them. */
+/* 64 rows by MMA_N columns by 32 bytes of depth, 16 rows to a warp. With `adds` zero it overwrites the sums. */
 DEVICE void mma(Held<Sum> (&d)[MMA_N / 2], u64 a, u64 b, u32 adds)
 {
     MMA(MMA_N);
@@ -125,24 +119,4 @@ template <int N> DEVICE void pin(Held<Sum> (&d)[N])
 {
     EACH(i, N)
         asm volatile("" : MMA_SUM(d[i])::"memory");
-}
-
-/* Takes a thread's share of one row and 32 columns. With `SHUFFLES`, four lanes trade theirs so that each has eight
- * neighbouring columns; without, the weights were put in the order that gives the same. */
-template <bool SHUFFLES, int N> DEVICE void take_run(Held<Sum> (&run)[8], const Held<Sum> (&d)[N], int group, int row)
-{
-    EACH(i, 8)
-        run[i] = d[16 * group + i / 2 * 4 + 2 * row + i % 2];
-    _Pragma("unroll") for (int bit = 1; SHUFFLES && bit <= 2; bit *= 2)
-    {
-        const bool is_upper = threadIdx.x & bit;
-        EACH(i, 8) {
-            if (i & 2 * bit)
-                continue;
-            Held<Sum> &low = run[i], &high = run[i + 2 * bit];
-            const Held<Sum> traded = __shfl_xor_sync(~0U, is_upper ? low : high, bit);
-            low = is_upper ? traded : low;
-            high = is_upper ? high : traded;
-        }
-    }
 }

@@ -41,18 +41,15 @@ constexpr float LOG2_E = 1.4426950408889634F;
 
 /* ---- Casts. To a narrow float, the caller does the rounding. ---- */
 
-/* Adding this leaves a small float's nearest integer in the low bits, at full speed; the conversions run at an eighth.
- */
-constexpr float WHOLE = 3 << 22;
-
 template <class To, class From> DEVICE Held<To> cast(Held<From> a)
 {
-    if constexpr (To::IS_FLOAT)
+    if constexpr (To::IS_FLOAT && !From::IS_FLOAT &&
+                  SIZE<From> == 1) /* the instruction for bytes is four times slower */
+        return __int_as_float(0x4b400000 + a) - 0x1.8p23F;
+    else if constexpr (To::IS_FLOAT)
         return Held<To>(a);
     else if constexpr (To::BITS == 1)
         return a != 0;
-    else if constexpr (From::IS_FLOAT && APPROXIMATE) /* the last step of quantizing to INT8, which rounds too */
-        return Held<To>((signed char)__float_as_int(fminf(fmaxf(a, -128), 127) + WHOLE));
     else if constexpr (From::IS_FLOAT)
         return a != a                         ? 0
                : a <= Held<From>(To::LOWEST)  ? To::LOWEST
@@ -71,6 +68,7 @@ template <class To, class From> DEVICE Held<To> bit_cast(Held<From> a)
 
 FROM_LIBRARY(floor, floor)
 FROM_LIBRARY(ceil, ceil)
+FROM_LIBRARY(round, rint)
 FROM_LIBRARY(sqrt, sqrt)
 FROM_LIBRARY(expm1, expm1)
 FROM_LIBRARY(log, log)
@@ -95,12 +93,6 @@ UNARY(exp)
 UNARY(tanh)
 {
     return IS_QUICK<T> ? quick_tanh(a) : ::tanh(a);
-}
-
-/* Where kernels approximate, only the cast to INT8 reads this, and that rounds in the same way. */
-UNARY(round)
-{
-    return APPROXIMATE ? a : ::rint(a);
 }
 
 /* The quick tanh loses the small values of the tail, but so does INT8. */

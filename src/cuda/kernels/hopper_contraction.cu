@@ -169,16 +169,6 @@ DEVICE void multiply(Sums &sums, Ring &ring, int steps, u32 group)
 
 /* ---- A warpgroup's tiles ---- */
 
-/* Volatile, or ptxas would load every run's columns at once, and spill. */
-DEVICE void read_table(float (&to)[8], u32 from)
-{
-    EACH(i, 2)
-        asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])
-                     : "r"(from + 16 * i)
-                     : "memory");
-}
-
 DEVICE void compute_tiles(const Arguments &args, u32 warp)
 {
     constexpr int SHARES = (TN + 127) / 128;

@@ -1,0 +1,6 @@
+#pragma once
+
+#include <stdint.h>
+
+/* Sorts the values, and interpolates between the nearest two. There must be at least one. */
+double percentile(double *values, int64_t count, double percent);

@@ -1,0 +1,67 @@
+/* The matrix instructions of every GPU since Ampere, where a warp multiplies what it holds in registers. */
+#include "fragments.cuh"
+
+/* Four tiles of 8 rows by 16 bytes. Lane 8t + r gives the address of row r of tile t. */
+template <bool TRANSPOSES = false> DEVICE void load_fragments(u32 (&to)[4], u32 from)
+{
+    if constexpr (TRANSPOSES)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(from)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(from)
+                     : "memory");
+}
+
+/* ---- 16 rows by 8 columns by 32 bytes of depth, added to d[0] to d[3] ---- */
+
+#define WARP_MMA(kind, constraint, a, b0, b1)                                           \
+    asm("mma.sync.aligned.m16n8" kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+        "{%0, %1, %2, %3};"                                                             \
+        : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])        \
+        : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"(b0), "r"(b1))
+
+DEVICE void warp_mma(F16, float *d, const u32 *a, u32 b0, u32 b1)
+{
+    WARP_MMA("k16.row.col.f32.f16.f16.f32", "+f", a, b0, b1);
+}
+
+DEVICE void warp_mma(BF16, float *d, const u32 *a, u32 b0, u32 b1)
+{
+    WARP_MMA("k16.row.col.f32.bf16.bf16.f32", "+f", a, b0, b1);
+}
+
+DEVICE void warp_mma(I8, int *d, const u32 *a, u32 b0, u32 b1)
+{
+    WARP_MMA("k32.row.col.s32.s8.s8.s32", "+r", a, b0, b1);
+}
+
+/* The instruction alone would truncate. */
+DEVICE u32 to_tf32(u32 bits)
+{
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+}
+
+DEVICE void warp_mma(F32, float *d, const u32 *a, u32 b0, u32 b1)
+{
+    const u32 rounded[] = {to_tf32(a[0]), to_tf32(a[1]), to_tf32(a[2]), to_tf32(a[3])};
+    WARP_MMA("k8.row.col.f32.tf32.tf32.f32", "+f", rounded, to_tf32(b0), to_tf32(b1));
+}
+
+/* Without FP8 instructions the same values go through FP16 ones. Hopper's own mma.sync does no better. */
+DEVICE void warp_mma(E4M3, float *d, const u32 *a, u32 b0, u32 b1)
+{
+#if __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ != 900
+    WARP_MMA("k32.row.col.f32.e4m3.e4m3.f32", "+f", a, b0, b1);
+#else
+    EACH(half, 2) {
+        const u32 low = a[2 * half], high = a[2 * half + 1], b = half ? b1 : b0;
+        const u32 wide[] = {e4m3_to_f16(low), e4m3_to_f16(high), e4m3_to_f16(low >> 16), e4m3_to_f16(high >> 16)};
+        warp_mma(F16{}, d, wide, e4m3_to_f16(b), e4m3_to_f16(b >> 16));
+    }
+#endif
+}

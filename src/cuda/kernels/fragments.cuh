@@ -1,0 +1,39 @@
+/* How both generations of tensor cores spread sums over a warp: a thread's d[4j + 2r + e] is column
+ * 8j + 2 (lane % 4) + e of row 8r + lane / 4. */
+#pragma once
+
+/* The shuffle tells ptxas that it is the same throughout the warp. */
+DEVICE u32 warp_number()
+{
+    return __shfl_sync(~0U, threadIdx.x / 32, 0);
+}
+
+/* Volatile, or ptxas would load every run's columns at once, and spill. */
+DEVICE void read_table(float (&to)[8], u32 from)
+{
+    EACH(i, 2)
+        asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])
+                     : "r"(from + 16 * i)
+                     : "memory");
+}
+
+/* Takes a thread's share of one row and 32 columns. With `SHUFFLES`, four lanes trade theirs so that each has eight
+ * neighbouring columns; without, the weights were put in the order that gives the same. */
+template <bool SHUFFLES, int N> DEVICE void take_run(Held<Sum> (&run)[8], const Held<Sum> (&d)[N], int group, int row)
+{
+    EACH(i, 8)
+        run[i] = d[16 * group + i / 2 * 4 + 2 * row + i % 2];
+    _Pragma("unroll") for (int bit = 1; SHUFFLES && bit <= 2; bit *= 2)
+    {
+        const bool is_upper = threadIdx.x & bit;
+        EACH(i, 8) {
+            if (i & 2 * bit)
+                continue;
+            Held<Sum> &low = run[i], &high = run[i + 2 * bit];
+            const Held<Sum> traded = __shfl_xor_sync(~0U, is_upper ? low : high, bit);
+            low = is_upper ? traded : low;
+            high = is_upper ? high : traded;
+        }
+    }
+}

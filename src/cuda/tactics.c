@@ -1,0 +1,190 @@
+/* Choosing among a kernel's variants by timing them. Each round runs the whole plan with other variants, so that every
+ * kernel meets the caches, the data and the clock that it will have in use. */
+#include <math.h>
+#include <string.h>
+
+#include "base/statistics.h"
+#include "cuda/cuda.h"
+#include "cuda/device.h"
+#include "data/random.h"
+
+enum { MOST_CANDIDATES = 16, REPEATS = 7 };
+
+/* Kernels that are alike enter one contest. */
+typedef struct Contest {
+    uint64_t key;
+    const Kernel *kernel; /* the first of them */
+    int count, members;
+    const char *tactics[MOST_CANDIDATES];
+    double milliseconds[MOST_CANDIDATES][REPEATS];
+} Contest;
+
+typedef struct Tuning {
+    Arena *arena;
+    Device *device;
+    const Plan *plan;
+    Contest **of_kernel; /* null where there is nothing to choose */
+    VEC(Contest *) contests;
+    int rounds;
+} Tuning;
+
+static int candidate_count(const Route *route)
+{
+    static const int counts[] = {1, 2, 4, 6, 10, MOST_CANDIDATES};
+    return counts[*route_value(route, KNOB_EFFORT) - '0'];
+}
+
+/* Weights, scales and addresses are left out, so other models find it again. */
+static uint64_t tactic_key(const Device *device, const Draft *first)
+{
+    const Kernel *kernel = first->kernel;
+    const char *text = draft_text(first);
+    uint64_t key = hash_bytes(text, strlen(text), device->compiler.seed + candidate_count(device->gpu.route));
+    key = hash_bytes(&kernel->space, sizeof kernel->space, key);
+    for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
+        key = hash_bytes(operand->access.strides, sizeof operand->access.strides,
+                         hash_bytes(&operand->shape, sizeof operand->shape, key));
+    return kernel->kind == KERNEL_CONV ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
+}
+
+void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel, Draft *draft)
+{
+    draft_kernel(arena, &device->gpu, plan, kernel, 0, draft);
+    const char *chosen = draft->tactic ? compiler_find_note(&device->compiler, tactic_key(device, draft)) : NULL;
+    Draft other = *draft;
+    for (int variant = 1; chosen && strcmp(chosen, other.tactic) != 0; variant++)
+        if (!draft_kernel(arena, &device->gpu, plan, kernel, variant, &other))
+            return;
+    *draft = other;
+}
+
+/* ---- Entering ---- */
+
+static Contest *enter(Tuning *tuning, Table *by_key, const Kernel *kernel)
+{
+    const double least_flops = 4e6; /* below which a launch costs more than any variant */
+    Device *device = tuning->device;
+    Draft draft;
+    draft_kernel(tuning->arena, &device->gpu, tuning->plan, kernel, 0, &draft);
+    if (!draft.tactic || kernel_flops(kernel) < least_flops)
+        return NULL;
+    const uint64_t key = tactic_key(device, &draft);
+    const char *known = timing_cache_find(&device->timings, key);
+    if (known)
+        compiler_keep_note(&device->compiler, key, known);
+    Contest *contest = table_get(by_key, &key, sizeof key);
+    if (contest || known)
+        return contest;
+    contest = arena_copy(tuning->arena, &(Contest){key, kernel}, sizeof *contest);
+    do {
+        contest->tactics[contest->count++] = draft.tactic;
+        compiler_request(&device->compiler, draft_text(&draft));
+    } while (contest->count < candidate_count(device->gpu.route) &&
+             draft_kernel(tuning->arena, &device->gpu, tuning->plan, kernel, contest->count, &draft));
+    if (contest->count == 1)
+        return NULL;
+    table_set(tuning->arena, by_key, &key, sizeof key, contest);
+    PUSH(tuning->arena, tuning->contests, contest);
+    tuning->rounds = (int)max_i64(tuning->rounds, contest->count);
+    return contest;
+}
+
+/* ---- Timing ---- */
+
+static Status invent_bindings(const Tuning *tuning, Queue *queue, Bindings *bindings, Error *err)
+{
+    const Plan *plan = tuning->plan;
+    void **inputs = NEW_ARRAY(tuning->arena, void *, plan->input_count + plan->output_count);
+    *bindings = (Bindings){inputs, inputs + plan->input_count};
+    for (const Buffer *buffer = plan->buffers.items; buffer < plan->buffers.items + plan->buffers.count; buffer++) {
+        const size_t bytes = buffer->count * dtype_size(buffer->type);
+        void **address = inputs + (buffer->kind == BUFFER_OUTPUT ? plan->input_count : 0) + buffer->port;
+        if (buffer->kind == BUFFER_INPUT || buffer->kind == BUFFER_OUTPUT)
+            TRY(cuda_backend.allocate(tuning->arena, tuning->device, bytes + 1, address, err));
+        if (buffer->kind == BUFFER_INPUT && bytes)
+            TRY(cuda_backend.upload(queue, *address,
+                                    random_tensor(tuning->arena, buffer->type, &SHAPE(buffer->count), 1, 256).data,
+                                    bytes, err));
+    }
+    return cuda_backend.allocate(tuning->arena, tuning->device, plan->workspace_bytes + 1, &bindings->workspace, err);
+}
+
+static Status hold_contests(const Tuning *tuning, Error *err)
+{
+    const int count = tuning->plan->kernels.count;
+    Executable *executables[MOST_CANDIDATES];
+    int *variants = NEW_ARRAY(tuning->arena, int, count);
+    double *milliseconds = NEW_ARRAY(tuning->arena, double, count);
+    for (int round = 0; round < tuning->rounds; round++) {
+        for (int i = 0; i < count; i++)
+            variants[i] = tuning->of_kernel[i] && round < tuning->of_kernel[i]->count ? round : BEST_VARIANT;
+        TRY(prepare_variants(tuning->arena, tuning->device, tuning->plan, variants, &executables[round], err));
+    }
+    Queue *queue;
+    Bindings bindings;
+    TRY(cuda_backend.create_queue(tuning->arena, tuning->device, &queue, err));
+    TRY(invent_bindings(tuning, queue, &bindings, err));
+    /* The first two turns bind each executable and capture its graph, and are not counted. */
+    for (int repeat = -2; repeat < REPEATS; repeat++) {
+        TRY(report_progress(&tuning->device->options.reporter, "Timing kernels", repeat + 2, REPEATS + 2, err));
+        for (int round = 0; round < tuning->rounds; round++) {
+            TRY(cuda_profile(queue, executables[round], &bindings, milliseconds, err));
+            for (int i = 0; repeat >= 0 && i < count; i++)
+                if (tuning->of_kernel[i])
+                    tuning->of_kernel[i]->milliseconds[round][repeat] += milliseconds[i];
+        }
+    }
+    return KILN_OK;
+}
+
+/* The first variant is the estimate's choice, and stays unless it is beaten by more than noise. */
+static Status declare_winner(const Tuning *tuning, Contest *contest, Error *err)
+{
+    const double margin = 0.985;
+    Device *device = tuning->device;
+    Text results = text_create(tuning->arena);
+    int best = 0;
+    double least = INFINITY;
+    for (int i = 0; i < contest->count; i++) {
+        const double microseconds = percentile(contest->milliseconds[i], REPEATS, 50) * 1e3 / contest->members;
+        text_format(&results, "; %s %.1f", contest->tactics[i], microseconds);
+        if (microseconds < least * (best ? 1 : margin)) {
+            best = i;
+            least = microseconds;
+        }
+    }
+    report(&device->options.reporter, KILN_LOG_DEBUG, "timed %d %s %s by %s, in microseconds%s", contest->members,
+           kernel_precision(contest->kernel), shape_text(&contest->kernel->space).chars,
+           shape_text(&contest->kernel->operands[1].shape).chars, results.chars);
+    TRY(timing_cache_add(&device->timings, contest->key, contest->tactics[best], least, err));
+    compiler_keep_note(&device->compiler, contest->key, timing_cache_find(&device->timings, contest->key));
+    return KILN_OK;
+}
+
+static Status tune(Tuning *tuning, Error *err)
+{
+    Table by_key = {0};
+    TRY(timing_cache_read(&tuning->device->timings, err));
+    for (int i = 0; i < tuning->plan->kernels.count; i++)
+        if ((tuning->of_kernel[i] = enter(tuning, &by_key, &tuning->plan->kernels.items[i])))
+            tuning->of_kernel[i]->members++;
+    if (!tuning->contests.count)
+        return KILN_OK;
+    report(&tuning->device->options.reporter, KILN_LOG_INFO, "Timing the tactics of %d kernel(s)",
+           tuning->contests.count);
+    TRY(hold_contests(tuning, err));
+    for (int i = 0; i < tuning->contests.count; i++)
+        TRY(declare_winner(tuning, tuning->contests.items[i], err));
+    return KILN_OK;
+}
+
+Status cuda_tune(Device *device, const Plan *plan, Error *err)
+{
+    if (!device->driver.context)
+        return KILN_OK;
+    Arena *scratch = arena_create(device->arena);
+    const Status status =
+        tune(&(Tuning){scratch, device, plan, NEW_ARRAY(scratch, Contest *, plan->kernels.count)}, err);
+    arena_destroy(scratch);
+    return status;
+}
