@@ -187,6 +187,7 @@ Status build_job(Job *job, Error *err)
     Build build = {job, .is_for_engine = true};
     LoweredModel lowered = {0};
     TRY(advise_on_shapes(&job->source, lower_and_check(&build, &lowered, err), err));
+    warn_of_slow_layers(job->arena, build.engine);
     if (job->settings.target) {
         EngineOptions options = job->source.options;
         options.backend = &cuda_backend;

@@ -61,6 +61,7 @@ static Status describe_plans(Job *job, Error *err)
     Outline outline;
     TRY(engine_create(job->arena, job->source.model, &options, &engine, err));
     TRY(engine_outline(job->arena, engine, options.shapes.opt, &outline, err));
+    warn_of_slow_layers(job->arena, engine);
     json_t *kernels = json_array(), *attention = json_array();
     double flops = 0;
     json_int_t workspace = 0;

@@ -30,6 +30,7 @@ typedef struct kiln_options {
 
     const char *data, *validate, *reference;
     PhotoOptions photo;
+    bool takes_frames;
     Limits limits;
 
     DType precision, rest; /* KILN_NO_TYPE if not given */

@@ -23,6 +23,8 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
 /* With the engine's compiled kernels, if it has them. */
 Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err);
 
+/* Says where a quantized layer has to multiply in a wider type. */
+void warn_of_slow_layers(Arena *arena, Engine *engine);
 /* Tells the user which device was chosen, and returns its description. */
 const char *announce_device(const Engine *engine);
 

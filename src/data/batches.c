@@ -7,6 +7,8 @@
 #include <strings.h>
 #include <sys/stat.h>
 
+#include "base/file.h"
+
 static bool has_extension(const char *path, const char *extension)
 {
     const char *dot = strrchr(path, '.');
@@ -54,34 +56,88 @@ static Status list_folder(Arena *arena, const char *path, Names *paths, Error *e
     return KILN_OK;
 }
 
-Status batches_open(Arena *arena, const char *path, BatchSource *source, Error *err)
+static Status add_folder(Arena *arena, const char *name, const char *path, BatchSource *source, Error *err)
 {
-    *source = (BatchSource){.photo = photo_default_options(), .photos_per_batch = 1};
+    Folder folder = {name, .photo = photo_default_options()};
     struct stat info;
     if (stat(path, &info))
         return fail(err, KILN_IO_FAILED, "cannot read %s: %s", path, strerror(errno));
     if (S_ISDIR(info.st_mode))
-        TRY(list_folder(arena, path, &source->paths, err));
+        TRY(list_folder(arena, path, &folder.paths, err));
     else if (is_array(path) || is_photo(path))
-        PUSH(arena, source->paths, arena_string(arena, path));
+        PUSH(arena, folder.paths, arena_string(arena, path));
     else
         return fail(err, KILN_BAD_DATA, "%s is not data: give a .npy, .npz, JPEG or PNG file, or a folder", path);
-    source->has_photos = is_photo(source->paths.items[0]);
+    folder.has_photos = is_photo(folder.paths.items[0]);
+    PUSH(arena, source->folders, folder);
+    return KILN_OK;
+}
+
+/* Null if the input has no place of its own. */
+static const char *place_of(Arena *arena, const char *path, const char *input)
+{
+    const char *inside = arena_format(arena, "%s/%s", path, input), *label = arena_format(arena, ",%s:", input);
+    if (file_exists(path))
+        return file_exists(inside) ? inside : NULL;
+    const char *found = strstr(arena_format(arena, ",%s", path), label), *start = found ? found + strlen(label) : NULL;
+    return start ? arena_format(arena, "%.*s", (int)strcspn(start, ","), start) : NULL;
+}
+
+static const char *stem_of(Arena *arena, const char *path)
+{
+    char *stem = arena_string(arena, basename(path));
+    *strrchr(stem, '.') = '\0';
+    return stem;
+}
+
+/* Puts a folder's files in the order of the first's. Single files need not share a name. */
+static Status match_names(Arena *arena, const Folder *first, Folder *folder, Error *err)
+{
+    if (first->paths.count == 1 && folder->paths.count == 1)
+        return KILN_OK;
+    Table by_stem = {0};
+    for (int i = 0; i < folder->paths.count; i++)
+        table_set_name(arena, &by_stem, stem_of(arena, folder->paths.items[i]), (void *)folder->paths.items[i]);
+    Names matched = {0};
+    for (int i = 0; i < first->paths.count; i++) {
+        PUSH(arena, matched, table_get_name(&by_stem, stem_of(arena, first->paths.items[i])));
+        if (!matched.items[i])
+            return fail(err, KILN_BAD_DATA, "%s has no file of the same name for the input \"%s\"",
+                        first->paths.items[i], folder->name);
+    }
+    if (folder->paths.count > first->paths.count)
+        TRY(match_names(arena, folder, &(Folder){first->name, first->paths}, err));
+    folder->paths = matched;
+    return KILN_OK;
+}
+
+Status batches_open(Arena *arena, const char *path, const Names *inputs, BatchSource *source, Error *err)
+{
+    *source = (BatchSource){.photos_per_batch = 1};
+    for (int i = 0; i < inputs->count; i++) {
+        const char *place = inputs->count > 1 || !file_exists(path) ? place_of(arena, path, inputs->items[i]) : NULL;
+        if (place)
+            TRY(add_folder(arena, inputs->items[i], place, source, err));
+    }
+    if (!source->folders.count)
+        TRY(add_folder(arena, "", path, source, err));
+    for (int i = 1; i < source->folders.count; i++)
+        TRY(match_names(arena, source->folders.items, &source->folders.items[i], err));
+    source->file_count = source->folders.items[0].paths.count;
     return KILN_OK;
 }
 
 int batches_count(const BatchSource *source)
 {
-    return (int)ceil_div(source->paths.count, source->photos_per_batch);
+    return (int)ceil_div(source->file_count, source->photos_per_batch);
 }
 
-static Status read_photos(Arena *arena, const BatchSource *source, int first, Tensor *batch, Error *err)
+static Status read_photos(Arena *arena, const Folder *folder, int first, int count, Tensor *batch, Error *err)
 {
-    const int count = (int)min_i64(source->photos_per_batch, source->paths.count - first);
     for (int i = 0; i < count; i++) {
         Arena *scratch = arena_create(arena);
         Tensor photo;
-        TRY(photo_read(scratch, source->paths.items[first + i], &source->photo, &photo, err));
+        TRY(photo_read(scratch, folder->paths.items[first + i], &folder->photo, &photo, err));
         Shape shape = photo.shape;
         shape.dims[0] = count;
         if (!i)
@@ -94,15 +150,24 @@ static Status read_photos(Arena *arena, const BatchSource *source, int first, Te
 
 Status batches_read(Arena *arena, const BatchSource *source, int index, Batch *batch, Error *err)
 {
-    const int first = index * source->photos_per_batch;
-    const char *path = source->paths.items[first];
-    char *stem = arena_string(arena, basename(path));
-    *strrchr(stem, '.') = '\0';
-    *batch = (Batch){path, stem};
-    if (has_extension(path, "npz"))
-        return npz_read(arena, path, &batch->tensors, err);
-    Tensor tensor = {0};
-    TRY(source->has_photos ? read_photos(arena, source, first, &tensor, err) : npy_read(arena, path, &tensor, err));
-    PUSH(arena, batch->tensors, (NamedTensor){"", tensor});
+    const int first = index * source->photos_per_batch,
+              count = (int)min_i64(source->photos_per_batch, source->file_count - first);
+    const char *name = source->folders.items[0].paths.items[first];
+    *batch = (Batch){name, stem_of(arena, name)};
+    for (const Folder *folder = source->folders.items; folder < source->folders.items + source->folders.count;
+         folder++) {
+        const char *path = folder->paths.items[first];
+        NamedTensors arrays = {0};
+        Tensor tensor = {0};
+        if (has_extension(path, "npz"))
+            TRY(npz_read(arena, path, &arrays, err));
+        else
+            TRY(folder->has_photos ? read_photos(arena, folder, first, count, &tensor, err)
+                                   : npy_read(arena, path, &tensor, err));
+        if (tensor.type)
+            PUSH(arena, batch->tensors, (NamedTensor){folder->name, tensor});
+        for (int i = 0; i < arrays.count; i++)
+            PUSH(arena, batch->tensors, arrays.items[i]);
+    }
     return KILN_OK;
 }

@@ -7,21 +7,28 @@
 typedef struct Batch {
     const char *path;     /* of its file, or of its first photo */
     const char *stem;     /* that file's name, less the folder and the extension */
-    NamedTensors tensors; /* a .npy file or photos give one, whose name is "" */
+    NamedTensors tensors; /* a .npy file or photos give one, with their folder's name */
 } Batch;
 
-/* A list of files. It holds no position, so it can be read again, in any order, and from several threads. */
-typedef struct BatchSource {
+/* The files of one input, or of all if it has no name. */
+typedef struct Folder {
+    const char *name;
     Names paths;
-    bool has_photos; /* and then nothing else */
-    /* The caller may change these two once it knows that there are photos. They start as the defaults, and 1. */
-    PhotoOptions photo;
-    int photos_per_batch; /* above 1 needs a size in `photo`; the last batch may be short */
+    bool has_photos;    /* and then nothing else */
+    PhotoOptions photo; /* the caller may change it; it starts as the defaults */
+} Folder;
+
+/* Lists of files, which match by name. It holds no position, so it can be read again, in any order. */
+typedef struct BatchSource {
+    VEC(Folder) folders;
+    int file_count;       /* in each; the caller may lower it */
+    int photos_per_batch; /* starts as 1. More needs a size in each `photo`; the last batch may be short. */
 } BatchSource;
 
 /* `path` is a .npy, .npz, JPEG or PNG file, or a folder of them, which is read in the order of the names. Hidden files
- * and files of other kinds are skipped, as are photos that lie beside arrays. Fails if nothing is left. */
-Status batches_open(Arena *arena, const char *path, BatchSource *source, Error *err);
+ * and files of other kinds are skipped, as are photos that lie beside arrays. Fails if nothing is left.
+ * Each of the `inputs` may instead have a folder of its name inside, or one given as "name:folder,other:folder". */
+Status batches_open(Arena *arena, const char *path, const Names *inputs, BatchSource *source, Error *err);
 int batches_count(const BatchSource *source);
 /* Give each batch an arena of its own, and destroy it when the batch is done. */
 Status batches_read(Arena *arena, const BatchSource *source, int index, Batch *batch, Error *err);

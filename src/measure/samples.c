@@ -5,36 +5,57 @@
 #include "data/random.h"
 #include "graph/rewrite.h"
 
-static Status fit_photos(const Model *model, const PhotoOptions *options, BatchSource *files, Error *err)
+/* An input of bytes takes the pixels as they are. */
+static Status fit_photos(const Model *model, const PhotoOptions *options, const Shape *shapes, Folder *folder,
+                         int64_t *batch, Error *err)
 {
     const Values *inputs = &model->graph->inputs;
-    const DeclaredShape *declared = inputs->count == 1 ? &inputs->items[0]->declared : NULL;
+    const int index = inputs->count == 1 ? 0 : values_find(inputs, folder->name);
+    const DeclaredShape *declared = index < 0 ? NULL : &inputs->items[index]->declared;
     if (!declared || (declared->has_rank && declared->shape.rank != 4))
-        return fail(err, KILN_BAD_DATA, "photos suit a model with one input of rank 4; give %s .npz files",
+        return fail(err, KILN_BAD_DATA,
+                    "photos suit an input of rank 4; give %s a folder for each input, named after it, or .npz files",
                     model->path);
     const int64_t *dims = declared->shape.dims;
-    PhotoOptions *photo = &files->photo;
+    PhotoOptions *photo = &folder->photo;
     *photo = *options;
+    if (inputs->items[index]->type == KILN_U8)
+        *photo = (PhotoOptions){photo->height, photo->width,     .fit = photo->fit,        .bgr = photo->bgr,
+                                .scale = 1,    .std = {1, 1, 1}, .padding = photo->padding};
     photo->channels_last = dims[1] != 1 && dims[1] != 3 && (dims[3] == 1 || dims[3] == 3);
     photo->channels = dims[photo->channels_last ? 3 : 1] == 1 ? 1 : 3;
     const int64_t *size = dims + 2 - photo->channels_last;
-    if (size[0] > 0 && size[1] > 0 && size[0] <= INT16_MAX && size[1] <= INT16_MAX) {
+    if (min_i64(size[0], size[1]) <= 0 && !photo->height && shapes && shapes[index].rank == 4)
+        size = shapes[index].dims + 2 - photo->channels_last;
+    if (min_i64(size[0], size[1]) > 0 && max_i64(size[0], size[1]) <= INT16_MAX) {
         photo->height = (int)size[0];
         photo->width = (int)size[1];
     }
-    if (photo->height && dims[0] > 1 && dims[0] <= files->paths.count) {
-        files->photos_per_batch = (int)dims[0];
-        files->paths.count -= files->paths.count % files->photos_per_batch;
-    }
+    *batch = min_i64(*batch, photo->height ? dims[0] : 1);
     return KILN_OK;
 }
 
-Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, Samples *samples,
-                    Error *err)
+Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
+                    Samples *samples, Error *err)
 {
     *samples = (Samples){model};
-    TRY(batches_open(arena, path, &samples->files, err));
-    return samples->files.has_photos ? fit_photos(model, photo, &samples->files, err) : KILN_OK;
+    BatchSource *files = &samples->files;
+    Names inputs = {0};
+    for (int i = 0; i < model->graph->inputs.count; i++)
+        PUSH(arena, inputs, model->graph->inputs.items[i]->name);
+    TRY(batches_open(arena, path, &inputs, files, err));
+    int64_t batch = INT64_MAX;
+    for (Folder *folder = files->folders.items; folder < files->folders.items + files->folders.count; folder++) {
+        if (folder->has_photos)
+            TRY(fit_photos(model, photo, shapes, folder, &batch, err));
+        else
+            batch = 1;
+    }
+    if (batch > 1 && batch <= files->file_count) {
+        files->photos_per_batch = (int)batch;
+        files->file_count -= files->file_count % files->photos_per_batch;
+    }
+    return KILN_OK;
 }
 
 /* The fewest rows of any table that a value indexes, looking a few nodes ahead. */

@@ -18,9 +18,10 @@ typedef struct Sample {
     int index;
 } Sample;
 
-/* Whatever `photo` leaves open (a size of zero) is taken from the model's input, as are channels and their place. */
-Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, Samples *samples,
-                    Error *err);
+/* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else
+ * that of `shapes`, which may be null. */
+Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
+                    Samples *samples, Error *err);
 /* One batch, with a shape for each input. Integers that index a table stay inside it. */
 Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes);
 

@@ -4,7 +4,10 @@
 #include "base/file.h"
 #include "graph/graph.h"
 
-enum { ONNX_NEWEST_OPSET = 29 };
+enum {
+    FP8_OPSET = 19, /* which also brought 16-bit scales */
+    ONNX_NEWEST_OPSET = 29
+};
 
 /* The model, and the mappings that its tensors point into, live in `arena`. It has passed model_verify. Nodes of other
  * domains are kept, for the caller to refuse. Only graph inputs and initializers are sure to have a type. */

@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "onnx/nbits.h"
 #include "onnx/onnx.h"
 #include "onnx/qoperators.h"
 
-enum { FP8_OPSET = 19, FOUR_BIT_OPSET = 21 };
+enum { FOUR_BIT_OPSET = 21 };
 
 typedef struct Adoption {
     Model *model;
@@ -47,11 +48,14 @@ static Status adopt_microsoft(void *state, Graph *graph, Node *node, Error *err)
     Adoption *adoption = state;
     const char *op_type = node->op_type;
     const bool scales = !strcmp(op_type, "QuantizeLinear") || !strcmp(op_type, "DequantizeLinear");
-    if (strcmp(node->domain, "com.microsoft") != 0 || (!scales && !expand_qoperator(adoption->model, graph, node)))
+    if (strcmp(node->domain, "com.microsoft") != 0)
+        return KILN_OK;
+    const bool has_four_bits = scales || expand_nbits(adoption->model, graph, node);
+    if (!has_four_bits && !expand_qoperator(adoption->model, graph, node))
         return KILN_OK;
     node->domain = "";
     node->respelled = arena_format(adoption->model->arena, "com.microsoft.%s", op_type);
-    adoption->opset = (int)max_i64(adoption->opset, scales ? FOUR_BIT_OPSET : PER_AXIS_OPSET);
+    adoption->opset = (int)max_i64(adoption->opset, has_four_bits ? FOUR_BIT_OPSET : PER_AXIS_OPSET);
     return KILN_OK;
 }
 

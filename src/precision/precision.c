@@ -123,9 +123,8 @@ static Status widen_until_passed(Lowerer *lowerer, Error *err)
 static Status prepare_quantizers(Lowerer *lowerer, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
-    enum { NARROW_SCALE_OPSET = 19 }; /* which FP8 needs too */
     const bool is_classic = options->precision == KILN_I8 && options->rest == KILN_F32;
-    TRY(onnx_upgrade(lowerer->base, is_classic ? PER_AXIS_OPSET : NARROW_SCALE_OPSET, err));
+    TRY(onnx_upgrade(lowerer->base, is_classic ? PER_AXIS_OPSET : FP8_OPSET, err));
     TRY(ops_infer_types(lowerer->base, err));
     lowerer->sites = find_sites(lowerer->base, options->precision);
     TRY(warn_of_noise(lowerer->arena, options->calibration, &options->engine->device.reporter, err));

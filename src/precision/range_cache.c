@@ -56,11 +56,14 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
     return KILN_OK;
 }
 
-/* One FP32 array for each range, in order: its two ends, its means, its drifts, and its factors if it has any. */
+/* One FP32 array for each range, in order: its two ends, its means, its drifts, and its factors if it has any.
+ * A last array, which older files lack, has the noise of each. */
 bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
 {
     NamedTensors arrays = {0};
-    bool fits = path && npz_read(arena, path, &arrays, &(Error){0}) == KILN_OK && arrays.count == ranges->count;
+    bool fits = path && npz_read(arena, path, &arrays, &(Error){0}) == KILN_OK && arrays.count >= ranges->count;
+    const Tensor *noise = named_tensor_find(&arrays, "noise");
+    fits &= !noise || shape_count(&noise->shape) == ranges->count;
     for (int i = 0; fits && i < ranges->count; i++) {
         const int64_t count = shape_count(&arrays.items[i].tensor.shape) - 2, channels = ranges->items[i]->channels;
         fits = count == 2 * channels || count == 3 * channels;
@@ -69,6 +72,7 @@ bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
         Range *range = ranges->items[i];
         const Tensor array = tensor_convert(arena, &arrays.items[i].tensor, KILN_F32);
         float *numbers = array.data;
+        range->noise = noise ? (float)tensor_get(noise, i) : 0;
         range->lowest = numbers[0];
         range->highest = numbers[1];
         range->means = numbers + 2;
@@ -81,10 +85,12 @@ bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
 void range_cache_write(Arena *arena, const char *path, const Ranges *ranges)
 {
     NamedTensors arrays = {0};
+    Tensor noise = tensor_create(arena, KILN_F32, &SHAPE(ranges->count));
     for (int i = 0; i < ranges->count; i++) {
         const Range *range = ranges->items[i];
         const Tensor array = tensor_create(arena, KILN_F32, &SHAPE(2 + range->channels * (range->factors ? 3 : 2)));
         float *numbers = array.data;
+        tensor_set(&noise, i, range->noise);
         numbers[0] = range->lowest;
         numbers[1] = range->highest;
         memcpy(numbers + 2, range->means, range->channels * sizeof(float));
@@ -93,6 +99,7 @@ void range_cache_write(Arena *arena, const char *path, const Ranges *ranges)
             memcpy(numbers + 2 + 2 * range->channels, range->factors, range->channels * sizeof(float));
         PUSH(arena, arrays, (NamedTensor){arena_format(arena, "%d", i), array});
     }
+    PUSH(arena, arrays, (NamedTensor){"noise", noise});
     if (path && folder_create(arena, cache_folder(arena), &(Error){0}) == KILN_OK)
         npz_write(arena, path, arrays.items, arrays.count, &(Error){0});
 }

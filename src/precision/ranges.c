@@ -12,6 +12,7 @@ typedef struct Study {
     VEC(const Site *) weights; /* of the layers that read it */
     float *least, *most;       /* by channel */
     double *sums, count;
+    double squares, squared_error;
     Histogram *histogram;
 } Study;
 
@@ -190,9 +191,15 @@ static Status observe_drifts(void *state, const NamedTensors *outputs, Error *er
     (void)err;
     const Studies *studies = state;
     for (int i = 0; i < studies->count; i++) {
-        const Study *study = &studies->items[i];
-        for (int64_t j = 0; j < study->range->channels; j++)
-            study->range->drifts[j] += (float)(tensor_get(&outputs->items[i].tensor, j) / fmax(study->count, 1));
+        Study *study = &studies->items[i];
+        const NamedTensor *seen = outputs->items + 3L * i;
+        for (int64_t j = 0; j < study->range->channels; j++) {
+            const double factor = study->range->factors ? study->range->factors[j] : 1;
+            study->range->drifts[j] += (float)(tensor_get(&seen[0].tensor, j) / fmax(study->count, 1));
+            study->squared_error += tensor_get(&seen[1].tensor, j) / (factor * factor);
+            study->squares += tensor_get(&seen[2].tensor, j) / (factor * factor);
+        }
+        study->range->noise = study->squares > 0 ? (float)sqrt(study->squared_error / study->squares) : 0;
     }
     return KILN_OK;
 }
@@ -210,8 +217,10 @@ static Status measure_drifts(Arena *arena, const Model *model, Studies *studies,
             rounded = probe_add(&probe, i ? "DequantizeLinear" : "QuantizeLinear", rounded, scale);
             node_set_input(probe.model, rounded->producer, 2, zero_point);
         }
-        probe_output(&probe, probe_add(&probe, "ReduceSum", probe_add(&probe, "Sub", rounded, x),
-                                       probe_list(&probe, SHAPE(0, 2))));
+        Value *error = probe_add(&probe, "Sub", rounded, x), *axes = probe_list(&probe, SHAPE(0, 2));
+        probe_output(&probe, probe_add(&probe, "ReduceSum", error, axes));
+        probe_output(&probe, probe_add(&probe, "ReduceSumSquare", error, axes));
+        probe_output(&probe, probe_add(&probe, "ReduceSumSquare", x, axes));
     }
     return probe_run(&probe, samples, options, "Correcting biases", observe_drifts, studies, err);
 }
@@ -237,6 +246,9 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
         TRY(measure_drifts(scratch, model, &studies, how, samples, options, err));
         range_cache_write(scratch, cache, &ranges);
     }
+    for (int i = 0; i < ranges.count; i++)
+        report(&options->device.reporter, KILN_LOG_DEBUG, "%s has a relative error of %.3f",
+               ranges.items[i]->site->name, ranges.items[i]->noise);
     arena_destroy(scratch);
     return KILN_OK;
 }

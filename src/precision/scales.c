@@ -79,7 +79,7 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
         probe_output(&probe, probe_thinned(&probe, node_input(table_get_name(&probe.nodes, node->name), 0)));
     }
     Samples few = *samples;
-    few.files.paths.count = (int)min_i64(few.files.paths.count, (int64_t)MOST_SAMPLES * few.files.photos_per_batch);
+    few.files.file_count = (int)min_i64(few.files.file_count, (int64_t)MOST_SAMPLES * few.files.photos_per_batch);
     TRY(probe_run(&probe, &few, options, "Checking scales", observe, &gauges, err));
     for (int i = 0; i < gauges.count; i++)
         judge_gauge(&gauges.items[i], *found);

@@ -1,0 +1,8 @@
+#pragma once
+
+#include "data/photo.h"
+#include "engine/engine.h"
+
+/* Makes each image input of a model take UINT8 frames, RGB with the channels last, and puts the photos' arithmetic in
+ * the graph. The range is brought to the new layout. */
+Status take_frames(Model *model, const PhotoOptions *photo, ShapeRange *range, Error *err);
