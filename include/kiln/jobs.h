@@ -16,6 +16,16 @@ extern "C" {
 KILN_API kiln_status kiln_build(const char *model, const char *output, const kiln_options *options, char **report,
                                 kiln_error *err);
 
+/* Sweeps build routes behind the accuracy check, and writes the engine of the fastest. Each trial runs in the kiln
+ * command, which must lie beside the library or in ../bin, or be named by KILN_WORKER. With the option "continue",
+ * `model` and `output` may be null. */
+KILN_API kiln_status kiln_tune(const char *model, const char *output, const kiln_options *options, char **report,
+                               kiln_error *err);
+
+/* Converts to FP16 or BF16, keeping in FP32 what needs it, checks the accuracy, and writes ONNX. */
+KILN_API kiln_status kiln_autocast(const char *model, const char *output, const kiln_options *options, char **report,
+                                   kiln_error *err);
+
 /* Calibrates, quantizes, checks the accuracy, and writes ONNX. */
 KILN_API kiln_status kiln_quantize(const char *model, const char *output, const kiln_options *options, char **report,
                                    kiln_error *err);

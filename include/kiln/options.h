@@ -14,8 +14,8 @@ typedef struct kiln_options kiln_options;
 KILN_API kiln_status kiln_options_create(kiln_options **options, kiln_error *err);
 KILN_API void kiln_options_destroy(kiln_options *options);
 
-/* For example ("precision", "fp8"). A switch takes "true" or "false". "max-error" and "route" add to what was set
- * before; the others replace it. A wrong name or value fails with KILN_BAD_USAGE, and changes nothing. */
+/* For example ("precision", "fp8"). A switch takes "true" or "false". "route" and the repeatable options add to what
+ * was set before; the others replace it. A wrong name or value fails with KILN_BAD_USAGE, and changes nothing. */
 KILN_API kiln_status kiln_options_set(kiln_options *options, const char *name, const char *value, kiln_error *err);
 
 /* The callbacks must stay valid for as long as any engine that was loaded with them. */

@@ -1,172 +1,164 @@
-/* The jobs that rewrite a model and check it: build, quantize and repair. */
+#include "api/build.h"
+
 #include <math.h>
 #include <string.h>
 
-#include "api/job.h"
 #include "cuda/cuda.h"
 #include "onnx/onnx.h"
-#include "precision/precision.h"
-#include "precision/repair.h"
 
-typedef struct Build {
-    Job *job;
-    bool is_for_engine;
-    Source reference;
-    Samples samples;
-    Limits limits;
-    Judge *judge;
-    Engine *engine; /* of the last candidate */
-    const char *device;
-} Build;
+/* ---- Candidates ---- */
+
+static Status create_for_target(Arena *arena, const Build *build, const Model *model, EngineOptions options,
+                                Engine **engine, Error *err)
+{
+    options.backend = &cuda_backend;
+    options.device.target = build->job->settings.target;
+    return engine_create(arena, model, &options, engine, err);
+}
+
+static Status time_candidate(Arena *arena, const Build *build, const Candidate *candidate, Error *err)
+{
+    const EngineOptions *options = engine_options(build->engine);
+    Arena *scratch = arena_create(arena);
+    Engine *engine = build->engine;
+    if (build->job->settings.target)
+        TRY(create_for_target(scratch, build, candidate->model, *options, &engine, err));
+    const Samples random = samples_invent(scratch, engine_model(engine), options->shapes.opt);
+    TRY(time_nodes(scratch, engine, random.invented, candidate->timing, err));
+    arena_destroy(scratch);
+    return KILN_OK;
+}
 
 /* An engine is measured as it ships. ONNX is measured with every node's result rounded, as another runtime may run it.
  */
-static Status check_candidate(void *state, Arena *arena, const Model *candidate, Verdict *verdict, Error *err)
+static Status check_candidate(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err)
 {
     Build *build = state;
     EngineOptions options = build->job->source.options;
     if (!build->is_for_engine)
         options.device.route = route_reference();
-    TRY(engine_create(arena, candidate, &options, &build->engine, err));
+    TRY(route_parse(&options.device.route, candidate->has_tf32 ? "-tf32=on" : "", err));
+    TRY(engine_create(arena, candidate->model, &options, &build->engine, err));
     if (!build->device)
         build->device = arena_string(build->job->arena, announce_device(build->engine));
-    if (build->is_for_engine && !build->job->settings.target)
+    if (build->is_for_engine && !build->job->settings.target && (candidate->is_final || candidate->timing))
         TRY(engine_compile(build->engine, err));
+    if (candidate->timing)
+        TRY(time_candidate(arena, build, candidate, err));
     return judge_engine(arena, build->judge, build->engine, verdict, err);
 }
 
-static Status open_judge(Build *build, Error *err)
+Status build_check(Build *build, Error *err)
 {
-    Job *job = build->job;
-    const Settings *settings = &job->settings;
-    TRY(open_samples(job, &build->samples, err));
-    build->reference = job->source;
-    if (settings->reference)
-        TRY(source_open(job->arena, settings->reference, settings, &build->reference, err));
-    build->limits = settings->limits;
-    build->limits.default_rel =
-        fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
-             default_rel_limit(settings->precision ? settings->precision : KILN_F32));
-    return create_judge(job, &build->reference, &build->samples, &build->limits, &build->judge, err);
+    return check_candidate(build, build->job->arena, &(Candidate){build->lowered.model, .is_final = true},
+                           &build->lowered.verdict, err);
 }
 
-static Status validate(Build *build, Verdict *verdict, Error *err)
-{
-    Job *job = build->job;
-    Samples *samples = NEW(job->arena, Samples);
-    TRY(source_samples(&job->source, job->settings.validate, samples, err));
-    TRY(create_judge(job, &build->reference, samples, &build->limits, &build->judge, err));
-    return judge_engine(job->arena, build->judge, build->engine, verdict, err);
-}
+/* ---- Lowering ---- */
 
 static bool is_eight_bit(DType type)
 {
     return type == KILN_E4M3 || type == KILN_I8;
 }
 
-static Status lower_and_check(Build *build, LoweredModel *lowered, Error *err)
+static Status check_usage(const Build *build, Error *err)
+{
+    const Settings *settings = &build->job->settings;
+    const DType precision = settings->lowering.precision;
+    const bool quantizes = is_eight_bit(precision) || settings->mixes;
+    const char *for_codes = given_in_group(settings, "8 bits"), *for_int8 = given_in_group(settings, "INT8"),
+               *for_floats = given_in_group(settings, "Autocast");
+    if (for_codes && !quantizes)
+        return fail(err, KILN_BAD_USAGE, "--%s goes with --precision fp8 or int8", for_codes);
+    if (for_int8 && precision != KILN_I8 && !settings->mixes)
+        return fail(err, KILN_BAD_USAGE, "--%s goes with --precision int8", for_int8);
+    if (for_floats && !quantizes && precision != KILN_F16 && precision != KILN_BF16)
+        return fail(err, KILN_BAD_USAGE, "--%s goes with a --precision of 16 bits or fewer", for_floats);
+    if (settings->mixes && (!build->is_for_engine || settings->lowering.rest || settings->lowering.converts_ports))
+        return fail(err, KILN_BAD_USAGE,
+                    "--precision auto goes with build and tune, and without --rest or --convert-io");
+    if (!settings->data && ((settings->mixes && !settings->lowering.recipe) || settings->lowering.recovers))
+        return fail(err, KILN_BAD_USAGE, "%s needs --data", settings->mixes ? "--precision auto" : "--recover");
+    return KILN_OK;
+}
+
+Status build_open(Build *build, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
-    if ((settings->recipe || settings->rest) && !is_eight_bit(settings->precision))
-        return fail(err, KILN_BAD_USAGE, "--recipe and --rest go with --precision fp8 or int8");
-    if (settings->int8_option && settings->precision != KILN_I8)
-        return fail(err, KILN_BAD_USAGE, "--%s goes with --precision int8", settings->int8_option);
-    if (settings->quantization.is_asymmetric)
-        report(&settings->reporter, KILN_LOG_WARNING, "TensorRT will refuse asymmetric UINT8");
     /* Failing to write should not wait until the work is done. */
     Arena *probe = arena_create(job->arena);
-    TRY(new_file_open(probe, job->other, &(NewFile *){NULL}, err));
+    const char *const paths[] = {job->other, settings->page, settings->saved_recipe};
+    for (int i = 0; i < COUNT_OF(paths); i++)
+        TRY(paths[i] ? new_file_open(probe, paths[i], &(NewFile *){NULL}, err) : KILN_OK);
     arena_destroy(probe);
+
+    TRY(open_samples(job, &build->samples, err));
+    build->reference = job->source;
+    if (settings->reference)
+        TRY(open_reference(job, settings->reference, &build->reference, err));
+    const DType precision =
+        settings->mixes ? (settings->lowering.recipe ? KILN_I8 : KILN_F16) : settings->lowering.precision;
+    build->limits = settings->limits;
+    build->limits.default_rel =
+        fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
+             default_rel_limit(precision ? precision : KILN_F32));
+    build->lowered = (LoweredModel){job->source.model};
+    return create_judge(job, &build->reference, &build->samples, &build->limits, &build->judge, err);
+}
+
+Status build_lower(Build *build, Error *err)
+{
+    Job *job = build->job;
+    const Settings *settings = &job->settings;
+    TRY(check_usage(build, err));
+    if (settings->lowering.quantization.is_asymmetric)
+        report(&settings->reporter, KILN_LOG_WARNING, "TensorRT will refuse asymmetric UINT8");
+    TRY(build_open(build, err));
+    if (!settings->lowering.precision && !settings->mixes)
+        return advise_on_shapes(&job->source, build_check(build, err), err);
 
     EngineOptions calibrating = job->source.options;
     calibrating.device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter};
     calibrating.warns_outside_range = false;
-    const DType usual_rest = build->is_for_engine ? KILN_F16 : KILN_F32;
-    PrecisionOptions options = {settings->precision,
-                                settings->rest ? settings->rest : usual_rest,
-                                .quantization = settings->quantization,
-                                .has_one_weight_scale = settings->weight_scales == PER_TENSOR,
-                                .calibration = &build->samples,
-                                .engine = &calibrating,
-                                .check = check_candidate,
-                                .check_state = build};
-    /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
-    if (settings->recipe && strcmp(settings->recipe, "default") != 0 && !settings->int8_option)
-        options.quantization =
-            (Quantization){.stores_codes = settings->quantization.stores_codes, BY_MAX, .keeps_biases = true};
-    options.quantization.type = settings->precision;
+    PrecisionOptions options = settings->lowering;
+    options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
     options.quantization.stores_codes |= build->is_for_engine;
-    if (is_eight_bit(settings->precision))
-        TRY(recipe_load(job->arena, settings->recipe, settings->precision, &options.recipe, err));
-    TRY(open_judge(build, err));
-    *lowered = (LoweredModel){job->source.model};
-    TRY(settings->precision ? precision_lower(job->arena, job->source.model, &options, lowered, err)
-                            : check_candidate(build, job->arena, lowered->model, &lowered->verdict, err));
-    if (settings->validate && lowered->verdict.passed)
-        TRY(validate(build, &lowered->verdict, err));
+    options.has_int8_options = given_in_group(settings, "INT8");
+    options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
+    options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */
+    options.time_limit = settings->time_limit;
+    options.calibration = &build->samples;
+    options.engine = &calibrating;
+    options.check = check_candidate;
+    options.check_state = build;
+    TRY(advise_on_shapes(&job->source, precision_lower(job->arena, job->source.model, &options, &build->lowered, err),
+                         err));
+    if (build->is_for_engine)
+        job->source.options.device.route = engine_options(build->engine)->device.route;
+    return KILN_OK;
+}
+
+/* ---- Concluding ---- */
+
+Status build_conclude(Build *build, Error *err)
+{
+    Job *job = build->job;
+    Verdict *verdict = &build->lowered.verdict;
+    if (job->settings.validate && verdict->passed) {
+        Samples *samples = NEW(job->arena, Samples);
+        TRY(source_samples(&job->source, job->settings.validate, samples, err));
+        TRY(create_judge(job, &build->reference, samples, &build->limits, &build->judge, err));
+        TRY(judge_engine(job->arena, build->judge, build->engine, verdict, err));
+    }
     TRY(note_bad_scales(job, &build->samples, err));
-    json_object_update(job->report, lowered->report);
+    json_object_update(job->report, build->lowered.report);
+    json_object_set(job->report, "mixes", build->lowered.mixes);
     json_object_set_new(job->report, "device", json_name(build->device));
-    return conclude(job, &lowered->verdict, err);
-}
-
-static Status note_output(Job *job, Status written)
-{
-    json_object_set_new(job->report, "output", json_name(job->other));
-    return written;
-}
-
-Status quantize_job(Job *job, Error *err)
-{
-    if (!is_eight_bit(job->settings.precision))
-        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8 or int8");
-    LoweredModel lowered = {0};
-    TRY(advise_on_shapes(&job->source, lower_and_check(&(Build){job}, &lowered, err), err));
-    return note_output(job, onnx_write(lowered.model, job->other, err));
-}
-
-/* The stripped model takes the place of the one given, as what is quantized and as the reference. */
-static Status quantize_afresh(Job *job, Model *mended, LoweredModel *lowered, Error *err)
-{
-    Samples samples;
-    TRY(open_samples(job, &samples, err));
-    TRY(note_bad_scales(job, &samples, err));
-    json_t *bad_scales = json_owned(job->arena, json_incref(json_object_get(job->report, "bad_scales")));
-    TRY(strip_quantization(mended, &job->source.options, err));
-    job->source.model = mended;
-    job->settings.precision = job->settings.precision ? job->settings.precision : KILN_I8;
-    const Status status = lower_and_check(&(Build){job}, lowered, err);
-    json_object_del(job->report, "bad_scales");
-    json_object_set(job->report, "replaced_bad_scales", bad_scales);
+    const Status status = conclude(job, verdict, err);
+    if (job->settings.page)
+        TRY(write_page(job, build->lowered.model, build->engine, &build->reference, &build->samples, err));
     return status;
-}
-
-static Status check_mended(Job *job, LoweredModel *lowered, Error *err)
-{
-    Build build = {job};
-    TRY(open_judge(&build, err));
-    TRY(check_candidate(&build, job->arena, lowered->model, &lowered->verdict, err));
-    return conclude(job, &lowered->verdict, err);
-}
-
-/* What the exact rewrites achieve is written even if rules are still broken. */
-Status repair_job(Job *job, Error *err)
-{
-    const Settings *settings = &job->settings;
-    if (settings->precision ? !is_eight_bit(settings->precision) || !settings->data
-                            : settings->int8_option && !settings->data)
-        return fail(err, KILN_BAD_USAGE, "to quantize afresh, repair needs --data, and a precision of int8 or fp8");
-    LoweredModel lowered = {model_clone(job->arena, job->source.model)};
-    TRY(repair_exactly(lowered.model, &job->source.options, err));
-    const Status status =
-        settings->data ? quantize_afresh(job, lowered.model, &lowered, err) : check_mended(job, &lowered, err);
-    TRY(advise_on_shapes(&job->source, status, err));
-    TRY(onnx_write(lowered.model, job->other, err));
-    note_output(job, KILN_OK);
-    return conclude_on_tensorrt(job, lowered.model,
-                                settings->data ? "those nodes could not be stripped" : "give --data to quantize afresh",
-                                err);
 }
 
 static json_t *make_record(const Job *job, const Engine *engine, const LoweredModel *lowered)
@@ -182,21 +174,70 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
     return json_owned(job->arena, record);
 }
 
+Status build_write_engine(Build *build, const char *path, Error *err)
+{
+    Job *job = build->job;
+    Engine *engine = build->engine;
+    if (job->settings.target) {
+        TRY(create_for_target(job->arena, build, build->lowered.model, *engine_options(engine), &engine, err));
+        TRY(engine_compile(engine, err));
+    }
+    const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered),
+                             engine_export_cache(job->arena, engine)};
+    json_object_set(job->report, "target", json_object_get(file.record, "target"));
+    return engine_file_write(job->arena, &file, path, err);
+}
+
+Status build_write(Build *build, Error *err)
+{
+    Job *job = build->job;
+    if (build->lowered.recipe) {
+        const char *path = job->settings.saved_recipe ? job->settings.saved_recipe
+                                                      : arena_format(job->arena, "%s.recipe.json", job->other);
+        const char *text =
+            arena_format(job->arena, "%s\n", json_text(job->arena, build->lowered.recipe, JSON_INDENT(2)));
+        TRY(file_write(job->arena, path, text, strlen(text), err));
+        json_object_set_new(job->report, "recipe", json_name(path));
+    }
+    json_object_set_new(job->report, "output", json_name(job->other));
+    if (!build->is_for_engine)
+        return onnx_write(build->lowered.model, job->other, err);
+    warn_of_slow_layers(job->arena, build->engine);
+    return build_write_engine(build, job->other, err);
+}
+
+/* ---- The jobs ---- */
+
+static Status lower_and_write(Build *build, Error *err)
+{
+    Job *job = build->job;
+    TRY(build_lower(build, err));
+    TRY(build_conclude(build, err));
+    if (job->settings.build_seconds > 0) {
+        const Samples random = samples_invent(job->arena, build->lowered.model, job->source.options.shapes.opt);
+        const TimingOptions timing = {job->settings.build_seconds / 2, job->settings.build_seconds, .is_brief = true};
+        TRY(time_engine(job->arena, build->engine, random.invented, &timing, job->report, err));
+    }
+    return build_write(build, err);
+}
+
 Status build_job(Job *job, Error *err)
 {
-    Build build = {job, .is_for_engine = true};
-    LoweredModel lowered = {0};
-    TRY(advise_on_shapes(&job->source, lower_and_check(&build, &lowered, err), err));
-    warn_of_slow_layers(job->arena, build.engine);
-    if (job->settings.target) {
-        EngineOptions options = job->source.options;
-        options.backend = &cuda_backend;
-        options.device.target = job->settings.target;
-        TRY(engine_create(job->arena, lowered.model, &options, &build.engine, err));
-        TRY(engine_compile(build.engine, err));
-    }
-    const EngineFile file = {lowered.model, make_record(job, build.engine, &lowered),
-                             engine_export_cache(job->arena, build.engine)};
-    json_object_set(job->report, "target", json_object_get(file.record, "target"));
-    return note_output(job, engine_file_write(job->arena, &file, job->other, err));
+    return lower_and_write(&(Build){job, .is_for_engine = true}, err);
+}
+
+Status quantize_job(Job *job, Error *err)
+{
+    if (!is_eight_bit(job->settings.lowering.precision))
+        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8 or int8");
+    return lower_and_write(&(Build){job}, err);
+}
+
+Status autocast_job(Job *job, Error *err)
+{
+    DType *precision = &job->settings.lowering.precision;
+    *precision = *precision || job->settings.mixes ? *precision : KILN_F16;
+    if (*precision != KILN_F16 && *precision != KILN_BF16)
+        return fail(err, KILN_BAD_USAGE, "autocast takes --precision fp16 or bf16");
+    return lower_and_write(&(Build){job}, err);
 }

@@ -1,4 +1,5 @@
 /* What is in a model, and what will run. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "api/job.h"
@@ -74,6 +75,7 @@ static Status describe_plans(Job *job, Error *err)
         for (int k = 0; k < plan->kernels.count; k++)
             flops += kernel_flops(&plan->kernels.items[k]);
     }
+    json_object_set_new(job->report, "plan_id", json_sprintf("%016" PRIx64, outline_id(job->arena, engine, &outline)));
     json_object_update_new(job->report,
                            json_pack("{ss so sb sf sI so so}", "target", options.backend->target(engine_device(engine)),
                                      "planned_shapes", describe_shapes(job->source.model, options.shapes.opt),

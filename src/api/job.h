@@ -15,7 +15,15 @@ typedef struct Job {
 
 typedef Status JobWork(Job *job, Error *err);
 
-JobWork build_job, quantize_job, repair_job, inspect_job;
+JobWork build_job, autocast_job, quantize_job, repair_job, tune_job, compare_job, inspect_job;
+
+/* A model, or a folder of outputs. */
+Status open_reference(Job *job, const char *path, Source *reference, Error *err);
+/* Of the job's model. It says which device that is on. */
+Status open_engine(Job *job, Engine **engine, Error *err);
+/* Writes the job's report, with what more there is to show of `model`, to the file of the option "report". */
+Status write_page(Job *job, const Model *model, Engine *engine, const Source *reference, const Samples *samples,
+                  Error *err);
 
 /* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,

@@ -1,5 +1,4 @@
 /* The entry points of kiln/jobs.h, and the smaller jobs. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -7,7 +6,6 @@
 #include "api/job.h"
 #include "graph/rewrite.h"
 #include "kiln/jobs.h"
-#include "precision/floats.h"
 #include "precision/scales.h"
 #include "precision/tensorrt.h"
 
@@ -30,20 +28,6 @@ DType narrowest_type(const Model *model, const Route *route)
     DType narrowest = route_is(route, KNOB_TF32, "on") ? KILN_F16 : KILN_F32; /* which have the same mantissa */
     graph_visit(model->graph, note_narrowest, &narrowest, &(Error){0});
     return narrowest;
-}
-
-Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
-                    Error *err)
-{
-    EngineOptions options = reference->options;
-    Model *model = reference->model;
-    options.device.debug_dir = NULL;
-    if (!reference->record) {
-        options.device.route = route_reference();
-        if (narrowest_type(model, &options.device.route) != KILN_F32)
-            TRY(convert_floats(model = model_clone(job->arena, model), KILN_F32, NULL, err));
-    }
-    return judge_create(job->arena, model, &options, NULL, samples, limits, judge, err);
 }
 
 Status open_samples(Job *job, Samples *samples, Error *err)
@@ -84,7 +68,7 @@ Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Er
                 remedy);
 }
 
-static Status open_engine(Job *job, Engine **engine, Error *err)
+Status open_engine(Job *job, Engine **engine, Error *err)
 {
     TRY(source_engine(job->arena, &job->source, engine, err));
     json_object_set_new(job->report, "device", json_name(announce_device(*engine)));
@@ -139,35 +123,6 @@ static Status run_job(Job *job, Error *err)
     return KILN_OK;
 }
 
-/* ---- compare ---- */
-
-static Status compare_job(Job *job, Error *err)
-{
-    Samples samples;
-    Engine *engine;
-    Judge *judge;
-    Source reference;
-    struct stat info;
-    Limits limits = job->settings.limits;
-    TRY(open_samples(job, &samples, err));
-    TRY(open_engine(job, &engine, err));
-    limits.default_rel = default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route));
-    if (!stat(job->other, &info) && S_ISDIR(info.st_mode)) {
-        TRY(judge_create(job->arena, job->source.model, &job->source.options, job->other, &samples, &limits, &judge,
-                         err));
-    } else {
-        TRY(source_open(job->arena, job->other, &job->settings, &reference, err));
-        limits.default_rel = fmax(limits.default_rel,
-                                  default_rel_limit(narrowest_type(reference.model, &reference.options.device.route)));
-        TRY(create_judge(job, &reference, &samples, &limits, &judge, err));
-    }
-    Verdict verdict;
-    TRY(advise_on_shapes(&job->source, judge_engine(job->arena, judge, engine, &verdict, err), err));
-    if (!job->source.record || !verdict.passed) /* an engine that is right should need no compiler */
-        TRY(note_bad_scales(job, &samples, err));
-    return conclude(job, &verdict, err);
-}
-
 /* ---- bench ---- */
 
 static Status bench_job(Job *job, Error *err)
@@ -212,7 +167,9 @@ static Status start_job(void *state, Error *err)
     Job *job = &((Call *)state)->job;
     job->arena = arena_create(NULL);
     job->report = json_owned(job->arena, json_object());
-    if (job->model)
+    if (!job->settings.limits.score != !was_given(&job->settings, "max-drop"))
+        return fail(err, KILN_BAD_USAGE, "--score and --max-drop go together");
+    if (job->model && ((Call *)state)->work != tune_job) /* which may first have to find its settings */
         TRY(source_open(job->arena, job->model, &job->settings, &job->source, err));
     return ((Call *)state)->work(job, err);
 }
@@ -232,6 +189,18 @@ kiln_status kiln_build(const char *model, const char *output, const kiln_options
                        kiln_error *err)
 {
     return perform(build_job, model, output, options, report, err);
+}
+
+kiln_status kiln_autocast(const char *model, const char *output, const kiln_options *options, char **report,
+                          kiln_error *err)
+{
+    return perform(autocast_job, model, output, options, report, err);
+}
+
+kiln_status kiln_tune(const char *model, const char *output, const kiln_options *options, char **report,
+                      kiln_error *err)
+{
+    return perform(tune_job, model, output, options, report, err);
 }
 
 kiln_status kiln_quantize(const char *model, const char *output, const kiln_options *options, char **report,

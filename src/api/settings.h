@@ -6,7 +6,9 @@
 #include "kiln/options.h"
 #include "measure/limits.h"
 #include "measure/timing.h"
+#include "precision/precision.h"
 #include "precision/quantize.h"
+#include "tune/routes.h"
 
 typedef struct NamedShape {
     const char *name; /* empty for a model's only input */
@@ -18,6 +20,18 @@ typedef VEC(NamedShape) NamedShapes;
 typedef enum DeviceKind { ANY_DEVICE, CPU_DEVICE, CUDA_DEVICE } DeviceKind;
 
 typedef enum WeightScales { PER_CHANNEL, PER_TENSOR } WeightScales;
+
+typedef struct TuningSettings {
+    const char *routes, *routes_file, *cache;
+    SearchKind search;
+    bool continues, is_dry, keeps_engines;
+    double trial_seconds, trial_limit;
+} TuningSettings;
+
+typedef struct Assignment {
+    const kiln_option_info *option;
+    const char *value;
+} Assignment;
 
 typedef struct kiln_options {
     Arena *arena;
@@ -33,19 +47,26 @@ typedef struct kiln_options {
     bool takes_frames;
     Limits limits;
 
-    DType precision, rest; /* KILN_NO_TYPE if not given */
-    bool wants_tf32;
-    const char *recipe;
-    Quantization quantization;
+    PrecisionOptions lowering; /* those that an option sets directly; its types are KILN_NO_TYPE if not given */
+    bool wants_tf32, mixes;
     WeightScales weight_scales;
-    const char *int8_option; /* the last given of those that need INT8 */
-    bool checks_tensorrt;
-
+    double time_limit, build_seconds;
+    const char *saved_recipe, *page;
+    bool checks_tensorrt, compares_layers;
     TimingOptions timing;
+    TuningSettings tuning;
+    VEC(Assignment) given; /* in order */
 } Settings;
 
 /* `options`, or the defaults if that is null. */
 Settings settings_or_defaults(const kiln_options *options);
+
+/* As kiln_options_set, but it may raise. */
+Status settings_assign(Settings *settings, const char *name, const char *value, Error *err);
+bool was_given(const Settings *settings, const char *name);
+/* The name of the last option that was given of those under one heading, or null. */
+const char *given_in_group(const Settings *settings, const char *group);
+bool option_names_a_file(const kiln_option_info *option);
 
 /* Reads "name:1x3x224x224,other:...". */
 Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *err);

@@ -38,7 +38,11 @@ static Status read_given(const Source *source, const NamedShapes *given, Shape *
         if (declared->has_rank && declared->shape.rank != named->shape.rank)
             return fail(err, KILN_BAD_USAGE, "the shape %s does not suit \"%s\", which is %s",
                         shape_text(&named->shape).chars, inputs->items[i]->name, declared_shape_text(declared).chars);
-        shapes[i] = named->shape;
+        const int64_t *dims = named->shape.dims;
+        const bool is_in_planes = source->record && source->settings->takes_frames &&
+                                  inputs->items[i]->type == KILN_U8 && named->shape.rank == 4 &&
+                                  dims[3] != declared->shape.dims[3];
+        shapes[i] = is_in_planes ? SHAPE(dims[0], dims[2], dims[3], dims[1]) : named->shape;
     }
     return KILN_OK;
 }

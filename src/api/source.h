@@ -11,8 +11,9 @@ typedef struct Source {
     Model *model;   /* typed, and fitted to the shapes */
     json_t *record; /* null unless it is an engine */
     Bytes kernels;
-    EngineOptions options; /* the device, the route and the range, with the engine's own as defaults */
-    bool has_open_shapes;  /* some extents were not given, and are taken as 1 */
+    EngineOptions options;     /* the device, the route and the range, with the engine's own as defaults */
+    bool has_open_shapes;      /* some extents were not given, and are taken as 1 */
+    const char *saved_outputs; /* of a reference: if set, the model only describes those */
 } Source;
 
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);

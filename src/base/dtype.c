@@ -58,6 +58,14 @@ const char *dtype_name(int onnx_type)
     return is_known(onnx_type) ? TYPES[onnx_type].name : "unknown";
 }
 
+DType type_named(const char *name)
+{
+    for (int type = 0; name && type <= KILN_I4; type++)
+        if (dtype_is_supported(type) && !strcmp(name, dtype_name(type)))
+            return type;
+    return KILN_NO_TYPE;
+}
+
 int dtype_size(DType type)
 {
     return TYPES[type].size;

@@ -11,6 +11,8 @@ typedef kiln_dtype DType;
 bool dtype_is_supported(int onnx_type);
 /* "fp32", "fp16", "bf16", "fp8" (E4M3), "int8", "bool" and so on. Names unsupported ONNX types too. */
 const char *dtype_name(int onnx_type);
+/* The inverse. KILN_NO_TYPE for null, and for any other name. */
+DType type_named(const char *name);
 int dtype_size(DType type);
 bool dtype_is_float(DType type);
 /* Floats and signed integers. */

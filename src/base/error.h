@@ -9,11 +9,11 @@ typedef kiln_error Error;
 #define PRINTF_LIKE(text_at, arguments_at) __attribute__((format(printf, text_at, arguments_at)))
 
 /* Returns from the calling function if `call` fails. */
-#define TRY(call)                    \
-    do {                             \
-        const Status tried = (call); \
-        if (tried != KILN_OK)        \
-            return tried;            \
+#define TRY(call)                             \
+    do {                                      \
+        const Status status_of_call = (call); \
+        if (status_of_call != KILN_OK)        \
+            return status_of_call;            \
     } while (0)
 
 void error_set(Error *err, const char *format, ...) PRINTF_LIKE(2, 3);

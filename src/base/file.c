@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -140,4 +141,32 @@ const char *cache_folder(Arena *arena)
 bool file_exists(const char *path)
 {
     return !access(path, F_OK);
+}
+
+Status text_file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
+{
+    TRY(file_map(arena, path, contents, err));
+    if (contents->size >= 3 && !memcmp(contents->data, "\xef\xbb\xbf", 3))
+        *contents = (Bytes){contents->data + 3, contents->size - 3};
+    return KILN_OK;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+{
+    (void)info, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static void remove_folder(void *path)
+{
+    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+Status temporary_folder(Arena *arena, const char **path, Error *err)
+{
+    char *name = arena_format(arena, "%s/kiln-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir);
+    if (!(*path = mkdtemp(name)))
+        return fail(err, KILN_IO_FAILED, "cannot create %s: %s", name, strerror(errno));
+    arena_own(arena, remove_folder, name);
+    return KILN_OK;
 }

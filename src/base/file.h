@@ -13,12 +13,17 @@ typedef struct Bytes {
 /* The mapping is read-only, and lasts as long as the arena. */
 Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
 
+/* The same, less the byte-order mark that Windows puts before UTF-8. */
+Status text_file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
 /* Takes part of a mapping out of this process's resident memory. It can still be read. */
 void file_drop_pages(Bytes mapped);
 
 bool file_exists(const char *path);
 /* Like `mkdir -p`. */
 Status folder_create(Arena *arena, const char *path, Error *err);
+
+/* A new folder among the temporary files, which goes with the arena, and so does all that is in it. */
+Status temporary_folder(Arena *arena, const char **path, Error *err);
 
 /* A temporary file beside `path`, which takes its name on commit. Otherwise it goes with the arena. */
 typedef struct NewFile {

@@ -58,6 +58,16 @@ json_t *json_shape(const Shape *shape)
     return list;
 }
 
+Status json_read(Arena *arena, const char *path, json_t **value, Error *err)
+{
+    Bytes text;
+    json_error_t problem;
+    TRY(text_file_map(arena, path, &text, err));
+    if (!(*value = json_owned(arena, json_loadb((const char *)text.data, text.size, 0, &problem))))
+        return fail(err, KILN_BAD_DATA, "%s is not JSON: line %d: %s", path, problem.line, problem.text);
+    return KILN_OK;
+}
+
 Status json_lines_read(Arena *arena, const char *path, json_t **lines, Error *err)
 {
     Bytes file;

@@ -10,6 +10,9 @@
 json_t *json_owned(Arena *arena, json_t *value);
 const char *json_text(Arena *arena, const json_t *value, size_t flags);
 
+/* A whole file. The value belongs to the arena. */
+Status json_read(Arena *arena, const char *path, json_t **value, Error *err);
+
 /* These give new references. A name need not be UTF-8; a number that is not finite becomes null. */
 json_t *json_name(const char *name);
 json_t *json_names(const Names *names);

@@ -150,7 +150,7 @@ static kiln_status add_file(Request *request, const char *path, kiln_error *err)
 static kiln_status check_complete(const Request *request, kiln_error *err)
 {
     const Command *command = request->command;
-    if (request->wants_help || request->wants_version || !command)
+    if (request->wants_help || request->wants_version || !command || command->may_lack_files)
         return KILN_OK;
     if (request->file_count < command->file_count)
         return wrong_usage(err, "a file is missing: kiln %s %s", command->name, command->usage);

@@ -22,6 +22,16 @@ static kiln_status quantize(const Request *request, char **report, kiln_error *e
     return kiln_quantize(request->files[0], request->output, request->options, report, err);
 }
 
+static kiln_status autocast(const Request *request, char **report, kiln_error *err)
+{
+    return kiln_autocast(request->files[0], request->output, request->options, report, err);
+}
+
+static kiln_status tune(const Request *request, char **report, kiln_error *err)
+{
+    return kiln_tune(request->files[0], request->output, request->options, report, err);
+}
+
 static kiln_status repair(const Request *request, char **report, kiln_error *err)
 {
     return kiln_repair(request->files[0], request->output, request->options, report, err);
@@ -51,6 +61,9 @@ static const Command commands[] = {
      print_run},
     {"bench", "MODEL", "Measure latency and throughput.", "vit.kiln --shapes pixel_values:128x3x224x224 --profile", 1,
      NULL, bench, print_bench},
+    {"autocast", "MODEL -o ONNX", "Convert to FP16 or BF16, check the accuracy, and write mixed-precision ONNX.",
+     "stereo.onnx --precision fp16 --data pairs/ -o stereo.fp16.onnx", 1, "The ONNX file to write.", autocast,
+     print_lowering},
     {"quantize", "MODEL -o ONNX --precision TYPE", "Calibrate, quantize, check the accuracy, and write Q/DQ ONNX.",
      "vit.onnx --precision fp8 --data calibration/ -o vit.fp8.onnx", 1, "The ONNX file to write.", quantize,
      print_lowering},
@@ -59,6 +72,10 @@ static const Command commands[] = {
      print_lowering},
     {"compare", "MODEL REFERENCE", "Measure a model's errors from another model, or from saved outputs.",
      "vit.kiln vit.onnx --data inputs/", 2, NULL, compare, print_comparison},
+    {"tune", "MODEL -o ENGINE", "Sweep build routes behind the accuracy check, and write the fastest engine.",
+     "vit.onnx --precision fp16 --data inputs/ --routes \"-attention=[fused|decomposed]\" --cache sweep.jsonl -o "
+     "vit.kiln",
+     1, "The engine to write.", tune, print_tuning, .may_lack_files = true},
     {"inspect", "MODEL", "Show what is in a model, and what will run.", "vit.kiln", 1, NULL, inspect, print_inspection},
     {"knobs", "", "List the knobs of --route, as JSON.", "", 0, NULL, knobs, print_json},
 };

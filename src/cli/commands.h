@@ -20,6 +20,7 @@ typedef struct Command {
     const char *output_help; /* if set, the command needs -o */
     kiln_status (*call)(const Request *request, char **report, kiln_error *err);
     void (*print)(json_t *report);
+    bool may_lack_files; /* the library then says what is missing */
 } Command;
 
 struct Request {

@@ -121,6 +121,36 @@ static void print_refusals(const json_t *refusals)
     json_decref(shown);
 }
 
+static void print_layers(const json_t *report)
+{
+    const json_t *fault = json_object_get(report, "first_fault"), *suspects = json_object_get(report, "suspects"),
+                 *suspect;
+    if (!json_object_get(report, "layers"))
+        return;
+    printf("Compared %zu tensors. ", json_array_size(json_object_get(report, "layers")));
+    if (!json_is_object(fault)) {
+        puts("None differs.");
+        return;
+    }
+    fputs("The error starts at ", stdout);
+    print_name(text(fault, *text(fault, "node") ? "node" : "tensor"), 0);
+    fputs(" (", stdout);
+    print_name(text(fault, "operator"), 0);
+    printf("), by %s: rel goes from %.3g to %.3g.\n", text(fault, "cause"), number(fault, "rel_before"),
+           number(fault, "rel"));
+    printf("%6s %14s  %-9s Nodes\n", "Cost", "rel if widened", "Cause");
+    EACH(suspect, suspects) {
+        printf("%5.0f%% %14.3g  %-9s ", 100 * number(suspect, "cost"), number(suspect, "rel_if_widened"),
+               text(suspect, "cause"));
+        if (*text(suspect, "rule")) {
+            fputs("Should be FP32, since ", stdout);
+            print_name(text(suspect, "rule"), 0);
+            fputs(": ", stdout);
+        }
+        print_nodes(json_object_get(suspect, "nodes"), 3);
+    }
+}
+
 void print_comparison(json_t *report)
 {
     static const char *const metrics[] = {"rel", "l0", "l1", "l2", "linf", "cos", "top1"};
@@ -128,6 +158,7 @@ void print_comparison(json_t *report)
     const json_t *check = json_object_get(report, "check"), *output;
     print_bad_scales(json_object_get(report, "replaced_bad_scales"), "The model given had ");
     print_bad_scales(json_object_get(report, "bad_scales"), "The model has ");
+    print_layers(report);
     printf("%-24s", "Output");
     for (int i = 0; i < METRICS; i++)
         printf(" %9s", metrics[i]);
@@ -147,18 +178,45 @@ void print_comparison(json_t *report)
     fputs("\n", stdout);
 }
 
-static void print_precision(const json_t *report)
+static void print_reasons(const char *label, json_t *reasons)
 {
-    if (*text(report, "rest"))
-        printf("Precision: %s for %.0f of %.0f products, and %s for the rest\n", text(report, "precision"),
-               number(report, "quantized_products"), number(report, "products"), text(report, "rest"));
-    else if (*text(report, "precision"))
-        printf("Precision: %s\n", text(report, "precision"));
-    json_t *reasons = json_object_get(report, "left_in_float");
     for (void *at = json_object_iter(reasons); at; at = json_object_iter_next(reasons, at)) {
-        printf("Left in float, since %s: ", json_object_iter_key(at));
+        printf("%s, since ", label);
+        print_name(json_object_iter_key(at), 0);
+        fputs(": ", stdout);
         print_nodes(json_object_iter_value(at), 4);
     }
+}
+
+static void print_mixes(const json_t *mixes)
+{
+    const json_t *mix;
+    if (mixes)
+        printf("%-24s %12s %12s %9s\n", "Mix", "8-bit layers",
+               is_true(json_array_get(mixes, 0), "is_estimate") ? "Estimated ms" : "ms", "rel");
+    EACH(mix, mixes)
+        printf("%-24s %12.0f %12.3f %9.3g  %s\n", text(mix, "mix"), number(mix, "quantized_layers"),
+               number(mix, "milliseconds"), number(mix, "rel"),
+               is_true(mix, "chosen")   ? "chosen"
+               : is_true(mix, "passed") ? "passed"
+                                        : "missed");
+}
+
+static void print_precision(const json_t *report)
+{
+    json_t *types = json_object_get(report, "product_types");
+    print_mixes(json_object_get(report, "mixes"));
+    if (*text(report, "rest") && strcmp(text(report, "precision"), "auto") != 0) {
+        printf("Precision: %s for %.0f of %.0f products, and %s for the rest\n", text(report, "precision"),
+               number(report, "quantized_products"), number(report, "products"), text(report, "rest"));
+    } else if (*text(report, "precision")) {
+        printf("Precision: %s", text(report, "precision"));
+        for (void *at = json_object_iter(types); at; at = json_object_iter_next(types, at))
+            printf(", %lld product(s) in %s", json_integer_value(json_object_iter_value(at)), json_object_iter_key(at));
+        fputs("\n", stdout);
+    }
+    print_reasons("Left in float", json_object_get(report, "left_in_float"));
+    print_reasons("Kept in FP32", json_object_get(report, "kept_in_fp32"));
     if (json_array_size(json_object_get(report, "widened"))) {
         fputs("Widened to meet the limit: ", stdout);
         print_nodes(json_object_get(report, "widened"), 24);
@@ -170,9 +228,43 @@ void print_lowering(json_t *report)
     print_precision(report);
     print_comparison(report);
     print_refusals(json_object_get(report, "tensorrt"));
+    if (json_object_get(report, "latency_ms"))
+        printf("Median latency: %.3f ms\n", number(json_object_get(report, "latency_ms"), "median"));
+    if (*text(report, "recipe"))
+        printf("Wrote the recipe %s\n", text(report, "recipe"));
     if (*text(report, "output"))
         printf("Wrote %s%s%s\n", text(report, "output"), *text(report, "target") ? " for " : "",
                text(report, "target"));
+}
+
+void print_tuning(json_t *report)
+{
+    const json_t *trials = json_object_get(report, "trials"), *item, *usual = NULL;
+    EACH(item, json_object_get(report, "routes"))
+        printf("[%zu]:%s\n", item_at, json_string_value(item));
+    EACH(item, trials)
+        usual = strcmp(text(item, "build_route"), text(report, "default_build_route")) ? usual : item;
+    if (trials)
+        printf("%5s %10s %10s %9s  Route\n", "Trial", "ms", "Final ms", "Speed-up");
+    EACH(item, trials) {
+        const char *key =
+            isfinite(number(item, "final_time")) && isfinite(number(usual, "final_time")) ? "final_time" : "gpu_time";
+        const double columns[] = {number(item, "gpu_time"), number(item, "final_time"),
+                                  isfinite(number(item, key)) ? number(usual, key) / number(item, key) : INFINITY};
+        printf("%5zu", item_at);
+        for (int i = 0; i < 3; i++)
+            isfinite(columns[i]) ? printf(" %*.4g", i < 2 ? 10 : 9, columns[i]) : printf(" %*s", i < 2 ? 10 : 9, "-");
+        printf("  %s%s%s", text(item, "build_route"), item == usual ? " (default)" : "",
+               is_true(item, "crash")         ? ": crashed: "
+               : *text(item, "error_message") ? ": "
+                                              : "");
+        print_name(text(item, "error_message"), 0);
+        fputs("\n", stdout);
+    }
+    if (json_is_string(json_object_get(report, "route")))
+        printf("Pin the winner with: kiln build --route \"%s\"\n", text(report, "route"));
+    if (json_object_get(report, "check"))
+        print_lowering(report);
 }
 
 void print_run(json_t *report)
@@ -191,15 +283,27 @@ void print_bench(json_t *report)
     const json_t *rows[] = {report, json_object_get(report, "without_graph"),
                             json_object_get(report, "with_transfers")},
                  *kernel;
-    if (json_object_get(report, "profile"))
-        printf("%10s %9s %9s %6s %8s  %-9s %-5s Nodes\n", "Total ms", "Mean ms", "Median ms", "Share", "TFLOP/s",
-               "Kind", "Type");
+    const json_t *roofline = json_object_get(report, "roofline");
+    if (roofline)
+        printf("%10s %9s %9s %6s %8s %8s %8s %8s  %-9s %-5s Nodes\n", "Total ms", "Mean ms", "Median ms", "Share",
+               "GFLOP", "MB", "TFLOP/s", "Of limit", "Kind", "Type");
     EACH(kernel, json_object_get(report, "profile")) {
-        printf("%10.3f %9.4f %9.4f %5.1f%% %8.2f  %-9s %-5s ", number(kernel, "total_ms"), number(kernel, "mean_ms"),
-               number(kernel, "median_ms"), 100 * number(kernel, "share"), number(kernel, "tflops"),
-               text(kernel, "kind"), text(kernel, "precision"));
+        printf("%10.3f %9.4f %9.4f %5.1f%% %8.3g %8.3g %8.2f ", number(kernel, "total_ms"), number(kernel, "mean_ms"),
+               number(kernel, "median_ms"), 100 * number(kernel, "share"), number(kernel, "flops") * 1e-9,
+               number(kernel, "bytes") * 1e-6, number(kernel, "tflops"));
+        if (*text(kernel, "bound_by"))
+            printf("%3.0f%% %s", 100 * number(kernel, "share_of_limit"),
+                   strcmp(text(kernel, "bound_by"), "memory") ? "ops" : "mem");
+        printf("%*s  %-9s %-5s ", *text(kernel, "bound_by") ? 0 : 8, "", text(kernel, "kind"),
+               text(kernel, "precision"));
         print_nodes(json_object_get(kernel, "nodes"), 2);
     }
+    if (roofline)
+        printf("The kernels take %.3f ms one by one, and the gaps between them %.3f.", number(roofline, "kernels_ms"),
+               number(roofline, "gaps_ms"));
+    if (json_object_get(roofline, "floor_ms"))
+        printf(" Their floors add up to %.3f.", number(roofline, "floor_ms"));
+    fputs(roofline ? "\n" : "", stdout);
     print_shapes("Shapes:", json_object_get(report, "shapes"));
     printf("%-16s", "Latency in ms");
     for (int i = 0; i < COLUMNS; i++)

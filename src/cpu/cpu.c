@@ -14,6 +14,7 @@ struct Device {
     const char *description;
     Sharing sharing;
     struct Library *library;
+    const Route *route;
 };
 
 struct Queue {
@@ -41,7 +42,8 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     **opened = (Device){threads,
                         arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
                         {arena},
-                        library_open(arena)};
+                        library_open(arena),
+                        arena_copy(arena, &options->route, sizeof(Route))};
     return KILN_OK;
 }
 
@@ -54,6 +56,15 @@ static const char *target(const Device *device)
 {
     (void)device;
     return "cpu";
+}
+
+static uint64_t identify(Arena *arena, const Device *device, const Plan *plan)
+{
+    (void)arena;
+    bool has_groups = false;
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        has_groups |= kernel->kind == KERNEL_CONV && kernel->attr.conv.groups > 1;
+    return has_groups && route_is(device->route, KNOB_DEPTHWISE, "own");
 }
 
 static Status allocate(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
@@ -106,8 +117,8 @@ static Task plain_task(Arena *arena, const Kernel *kernel)
 
 static bool prepare_in_floats(const Preparation *with, Task *task)
 {
-    return prepare_depthwise(with, task) || prepare_convolution(with, task) || prepare_matmul(with, task) ||
-           prepare_attention(with, task);
+    return (route_is(with->route, KNOB_DEPTHWISE, "own") && prepare_depthwise(with, task)) ||
+           prepare_convolution(with, task) || prepare_matmul(with, task) || prepare_attention(with, task);
 }
 
 static void prepare_task(const Preparation *with, const Kernel *kernel, Task *task)
@@ -183,7 +194,8 @@ static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable
                                NEW_ARRAY(arena, char *, plan->buffers.count)};
     for (int i = 0; i < plan->kernels.count; i++) {
         Task *task = &executable->tasks[i];
-        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library}, &plan->kernels.items[i], task);
+        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library, device->route},
+                     &plan->kernels.items[i], task);
         executable->scratch_bytes =
             round_up(max_i64((int64_t)executable->scratch_bytes, (int64_t)task->scratch_bytes), BUFFER_ALIGNMENT);
         executable->thread_bytes =
@@ -277,6 +289,7 @@ const Backend cpu_backend = {
     .open = open_device,
     .describe = describe,
     .target = target,
+    .identify = identify,
     .prepare = prepare,
     .allocate = allocate,
     .allocate_staging = allocate,

@@ -20,6 +20,7 @@ typedef struct Preparation {
     const Plan *plan;
     Sharing *sharing;
     struct Library *library;
+    const Route *route;
 } Preparation;
 
 struct Task {

@@ -64,6 +64,26 @@ static const char *target(const Device *device)
     return device->compiler.target;
 }
 
+/* NVIDIA's dense rates for each multiprocessor and clock. With no GPU, the clocks of a typical card stand in. */
+static Rates rates(const Device *device)
+{
+    const Driver *driver = &device->driver;
+    const long generation = strtol(device->compiler.target + strlen("sm_"), NULL, 10);
+    int kilohertz = 1830000, memory_kilohertz = generation == 90 ? 2619000 : 780000, bus_bits = 5120;
+    if (driver->context) {
+        driver->device_attribute(&kilohertz, CUDA_CLOCK, driver->ordinal);
+        driver->device_attribute(&memory_kilohertz, CUDA_MEMORY_CLOCK, driver->ordinal);
+        driver->device_attribute(&bus_bits, CUDA_BUS_WIDTH, driver->ordinal);
+    }
+    const double clocks = 1e3 * kilohertz * device->gpu.multiprocessors;
+    const double half = clocks * (generation / 10 == 10 ? 8192
+                                  : generation == 90    ? 4096
+                                  : generation == 80    ? 2048
+                                                        : 1024);
+    return (Rates){clocks * (generation == 80 ? 128 : 256), half / 2, half,
+                   generation >= 89 ? 2 * half : half,      2 * half, 2e3 * memory_kilohertz * bus_bits / 8};
+}
+
 static Status compile(Device *device, Error *err)
 {
     device->compiler.has_kept = true;
@@ -167,6 +187,8 @@ const Backend cuda_backend = {
     .open = open_device,
     .describe = describe,
     .target = target,
+    .identify = cuda_identify,
+    .rates = rates,
     .wants_copy = gpu_wants_copy,
     .tune = cuda_tune,
     .survey = cuda_survey,

@@ -33,6 +33,7 @@ enum { BEST_VARIANT = -1 };
 Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
                         Error *err);
 
+uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 Status cuda_tune(Device *device, const Plan *plan, Error *err);
 Status cuda_survey(Device *device, const Plan *plan, Error *err);
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err);

@@ -29,7 +29,7 @@ bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *rout
 
 bool gpu_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
 {
-    if (is_depthwise(plan, kernel))
+    if (is_depthwise(plan, kernel, route))
         return depthwise_wants_copy(plan, kernel, operand, route, layout);
     return uses_tensor_cores(plan, kernel, route) &&
            (kernel->kind == KERNEL_ATTENTION ? attention_wants_copy : contraction_wants_copy)(plan, kernel, operand,
@@ -42,7 +42,7 @@ static bool write_contraction(Draft *draft, int variant)
     enum { FEW_BYTES = 64 };
     const Kernel *kernel = draft->kernel;
     const Route *route = draft->gpu->route;
-    if (is_depthwise(draft->plan, kernel))
+    if (is_depthwise(draft->plan, kernel, route))
         return write_depthwise(draft, variant);
     if (!uses_tensor_cores(draft->plan, kernel, route))
         return write_plain_contraction(draft, variant);

@@ -65,7 +65,7 @@ typedef bool Writer(Draft *draft, int variant);
 Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_ampere_contraction,
     write_depthwise, write_attention, write_whole;
 
-bool is_depthwise(const Plan *plan, const Kernel *kernel);
+bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route);
 bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route);
 /* Whether the last three steps round FP32, saturate it to INT8, and store that. */
 bool ends_by_quantizing(const Kernel *kernel);

@@ -25,7 +25,10 @@ typedef struct LaunchConfig {
 
 enum {
     CUDA_OUT_OF_MEMORY = 2,
+    CUDA_CLOCK = 13,
     CUDA_MULTIPROCESSORS = 16,
+    CUDA_MEMORY_CLOCK = 36,
+    CUDA_BUS_WIDTH = 37,
     CUDA_MAJOR = 75,
     CUDA_MINOR = 76,
     CUDA_MAX_DYNAMIC_SHARED = 8,

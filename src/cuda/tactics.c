@@ -34,6 +34,12 @@ static int candidate_count(const Route *route)
     return counts[*route_value(route, KNOB_EFFORT) - '0'];
 }
 
+static bool is_worth_timing(const Draft *draft)
+{
+    const double least_flops = 4e6; /* below which a launch costs more than any variant */
+    return draft->tactic && kernel_flops(draft->kernel) >= least_flops;
+}
+
 /* Weights, scales and addresses are left out, so other models find it again. */
 static uint64_t tactic_key(const Device *device, const Draft *first)
 {
@@ -58,15 +64,35 @@ void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kern
     *draft = other;
 }
 
+uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan)
+{
+    const Route *route = device->gpu.route;
+    uint64_t id =
+        plan->kernels.count > 1 && device->gpu.has_dependent_launch && route_is(route, KNOB_DEPENDENT_LAUNCH, "on");
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        Arena *scratch = arena_create(arena);
+        Draft draft;
+        for (int variant = 0;
+             variant < candidate_count(route) && draft_kernel(scratch, &device->gpu, plan, kernel, variant, &draft);
+             variant++) {
+            const char *text = draft_text(&draft);
+            id = hash_bytes(text, strlen(text), id);
+            if (!is_worth_timing(&draft))
+                break;
+        }
+        arena_destroy(scratch);
+    }
+    return id;
+}
+
 /* ---- Entering ---- */
 
 static Contest *enter(Tuning *tuning, Table *by_key, const Kernel *kernel)
 {
-    const double least_flops = 4e6; /* below which a launch costs more than any variant */
     Device *device = tuning->device;
     Draft draft;
     draft_kernel(tuning->arena, &device->gpu, tuning->plan, kernel, 0, &draft);
-    if (!draft.tactic || kernel_flops(kernel) < least_flops)
+    if (!is_worth_timing(&draft))
         return NULL;
     const uint64_t key = tactic_key(device, &draft);
     const char *known = timing_cache_find(&device->timings, key);

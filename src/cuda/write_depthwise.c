@@ -5,14 +5,15 @@
 
 enum { THREADS = 128, MOST_TAPS = 15, LONGEST_SPAN = 24 };
 
-bool is_depthwise(const Plan *plan, const Kernel *kernel)
+bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route)
 {
     if (kernel->kind != KERNEL_CONV || kernel->space.rank > 4 || !operand_is_constant(plan, &kernel->operands[1]))
         return false;
     const Operand *x = &kernel->operands[0];
     const int64_t groups = kernel->attr.conv.groups;
     const Window window = window_along(kernel, 0);
-    return groups > 1 && groups == from_last(&kernel->space, 0) && groups == from_last(&x->shape, 0) &&
+    return route_is(route, KNOB_DEPTHWISE, "own") && groups > 1 && groups == from_last(&kernel->space, 0) &&
+           groups == from_last(&x->shape, 0) &&
            (x->type == KILN_I8 || (dtype_is_float(x->type) && x->type != KILN_F64)) && window.taps <= MOST_TAPS &&
            (window.taps - 1) * window.dilation < LONGEST_SPAN;
 }

@@ -165,6 +165,14 @@ Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, O
     return outline_with_guess(arena, engine, input_shapes, 1, outline, err);
 }
 
+uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline)
+{
+    uint64_t id = 0;
+    for (const Plan **plan = outline->plans.items; plan < outline->plans.items + outline->plans.count; plan++)
+        id = hash_number(engine->options.backend->identify(arena, engine->device, *plan), plan_hash(*plan, id));
+    return id;
+}
+
 /* ---- Compiling ahead ---- */
 
 typedef Status PlanVisitor(Device *device, const Plan *plan, Error *err);

@@ -60,6 +60,9 @@ typedef struct Outline {
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
 
+/* Equal for two outlines only if the same work would run in the same way. */
+uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline);
+
 /* ---- Running. Tensors are in the order of engine_model's inputs and outputs. ---- */
 
 Status context_create(Arena *arena, Engine *engine, Context **created, Error *err);

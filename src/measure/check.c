@@ -1,6 +1,10 @@
 #include "measure/check.h"
 
+#include <math.h>
 #include <string.h>
+
+#include "base/file.h"
+#include "measure/score.h"
 
 enum { MOST_REMEMBERED_BYTES = 512 << 20 };
 
@@ -21,6 +25,7 @@ struct Judge {
     const Model *model;
     Expectation *remembered; /* by batch */
     size_t remembered_bytes;
+    double score;   /* the reference's; NaN until it is known */
     Table outlines; /* from the inputs' shapes to those of every value */
 };
 
@@ -48,6 +53,7 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
                      .samples = samples,
                      .limits = limits,
                      .model = model,
+                     .score = NAN,
                      .remembered = NEW_ARRAY(arena, Expectation, samples_count(samples))};
     TRY(limits_match(limits, model, err));
     TRY(create_with_taps(arena, model, model, *options, &judge->engine, err));
@@ -122,7 +128,17 @@ typedef struct Trial {
     Judge *judge;
     Comparison *comparison;
     Runner as_shipped, with_taps;
+    const char *folders[2]; /* for the score: of the candidate's outputs, and of the reference's. Each may be null. */
 } Trial;
+
+static Status save_for_score(Arena *arena, const Trial *trial, const Sample *sample, const NamedTensors *const *outputs,
+                             Error *err)
+{
+    for (int i = 0; i < 2 && trial->folders[i]; i++)
+        TRY(npz_write(arena, arena_format(arena, "%s/%s.npz", trial->folders[i], sample->stem), outputs[i]->items,
+                      (int)min_i64(outputs[i]->count, trial->judge->model->graph->outputs.count), err));
+    return KILN_OK;
+}
 
 static Status try_sample(void *state, Arena *arena, const Sample *sample, Error *err)
 {
@@ -131,6 +147,7 @@ static Status try_sample(void *state, Arena *arena, const Sample *sample, Error 
     NamedTensors actual = {0};
     TRY(expect(arena, trial->judge, sample, &expected, err));
     TRY(runner_run(arena, &trial->as_shipped, sample, &actual, err));
+    TRY(save_for_score(arena, trial, sample, (const NamedTensors *[]){&actual, &expected.tensors}, err));
     if (trial->with_taps.context)
         TRY(runner_run(arena, &trial->with_taps, sample, &actual, err));
     return comparison_add(trial->comparison, &actual, &expected.tensors, expected.shapes, err);
@@ -140,6 +157,8 @@ static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, Error 
 {
     Judge *judge = trial->judge;
     TRY(look_ahead(scratch, judge, err));
+    for (int i = 0; judge->limits->score && i < 1 + !!isnan(judge->score); i++)
+        TRY(temporary_folder(scratch, &trial->folders[i], err));
     TRY(runner_create(scratch, candidate, judge->samples, &trial->as_shipped, err));
     if (engine_options(judge->engine)->tap_count && !judge->saved) {
         Engine *tapped;
@@ -150,13 +169,28 @@ static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, Error 
                          trial, err);
 }
 
+static Status reach_verdict(Arena *arena, const Trial *trial, Verdict *verdict, Error *err)
+{
+    Judge *judge = trial->judge;
+    const Reporter *reporter = &engine_options(judge->engine)->device.reporter;
+    *verdict = comparison_verdict(arena, trial->comparison, judge->limits, judge->samples->invented);
+    if (!judge->limits->score)
+        return KILN_OK;
+    double score;
+    if (trial->folders[1])
+        TRY(run_score(arena, judge->limits->score, trial->folders[1], reporter, &judge->score, err));
+    TRY(run_score(arena, judge->limits->score, trial->folders[0], reporter, &score, err));
+    weigh_scores(arena, judge->score, score, judge->limits, verdict);
+    return KILN_OK;
+}
+
 Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err)
 {
     Arena *scratch = arena_create(arena);
-    Trial trial = {judge, comparison_create(scratch, judge->model)};
-    const Status status = hold_trial(scratch, &trial, candidate, err);
+    Trial trial = {judge, comparison_create(scratch, judge->model, judge->limits)};
+    Status status = hold_trial(scratch, &trial, candidate, err);
     if (status == KILN_OK)
-        *verdict = comparison_verdict(arena, trial.comparison, judge->limits, judge->samples->invented);
+        status = reach_verdict(arena, &trial, verdict, err);
     arena_destroy(scratch);
     return status;
 }

@@ -50,7 +50,7 @@ Choices find_choices(Arena *arena, const Model *model)
     return choices;
 }
 
-Comparison *comparison_create(Arena *arena, const Model *model)
+Comparison *comparison_create(Arena *arena, const Model *model, const Limits *limits)
 {
     Comparison *comparison = NEW(arena, Comparison);
     comparison->arena = arena;
@@ -61,6 +61,8 @@ Comparison *comparison_create(Arena *arena, const Model *model)
     for (int i = 0; i < choices.entering.count; i++)
         if (!values_contain(outputs, choices.entering.items[i]))
             PUSH(arena, comparison->tensors, (Judged){choices.entering.items[i], .enters_choice = true});
+    for (int i = 0; i < comparison->tensors.count; i++)
+        comparison->tensors.items[i].sums = (ErrorSums){limits->atol, limits->rtol};
     return comparison;
 }
 
@@ -240,10 +242,14 @@ static json_t *judge_tensor(Court *court, const Judged *judged, const Limits *li
         if (metric == METRIC_REL && !is_excused)
             court->verdict.worst_rel = fmax(court->verdict.worst_rel, error);
         const Limit *chosen = limits_find(limits, name, metric);
-        const bool has_default = metric == METRIC_REL && !has_own_limit && limits->default_rel > 0;
+        const bool has_default = metric == METRIC_REL && !has_own_limit && limits->default_rel > 0 && !limits->score;
         if (!counts || (chosen ? is_excused && !chosen->output : is_excused || !has_default))
             continue;
         const double most = chosen ? chosen->most : limits->default_rel;
+        if (metric != METRIC_L0 && metric != METRIC_TOP1 && most > 0)
+            court->verdict.smooth_excess =
+                fmax(court->verdict.smooth_excess,
+                     metric == METRIC_L2 || metric == METRIC_COS ? sqrt(error / most) : error / most);
         const char *part =
             is_by_part && worst->name != name ? arena_format(court->arena, " in its part \"%s\"", worst->name) : "";
         weigh(court, error, most,
@@ -262,6 +268,8 @@ static json_t *judge_tensor(Court *court, const Judged *judged, const Limits *li
         json_object_set_new(report, "worst_part", json_name(worst->name));
     if (judged->is_chosen || judged->enters_choice)
         json_object_set_new(report, "choice", json_string(judged->is_chosen ? "follows" : "enters"));
+    if (judged->sums.non_finite)
+        json_object_set_new(report, "is_not_finite", json_true());
     if (judged->choices)
         json_object_set_new(report, "agreement", json_real((double)judged->agreeing / (double)judged->choices));
     return report;

@@ -12,6 +12,7 @@ typedef struct Verdict {
     /* The largest error as a multiple of its limit, over the limits that count, the one on collapsed channels
      * included: above 1 is a miss. Infinite for non-finite values and wrong shapes; zero if no limit counts. */
     double excess;
+    double smooth_excess; /* the same, over the limits on distances alone */
     /* The largest `rel` of any part of any judged tensor, limited or not: a smooth measure for ranking candidates. */
     double worst_rel;
     const char *summary; /* one line: the worst miss, or the nearest thing to one */
@@ -29,7 +30,7 @@ Choices find_choices(Arena *arena, const Model *model);
 typedef struct Comparison Comparison;
 
 /* The model's outputs are compared, and whatever enters its choices if both sides have that. */
-Comparison *comparison_create(Arena *arena, const Model *model);
+Comparison *comparison_create(Arena *arena, const Model *model, const Limits *limits);
 /* `shapes` is the model's outline for this batch, by which outputs are split into parts. */
 Status comparison_add(Comparison *comparison, const NamedTensors *actual, const NamedTensors *expected,
                       const Shape *const *shapes, Error *err);

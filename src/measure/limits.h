@@ -14,6 +14,9 @@ typedef struct Limits {
     bool none;          /* nothing fails */
     VEC(Limit) chosen;  /* by the user */
     double default_rel; /* for outputs that have no chosen limit; zero if those are only reported */
+    const char *score;  /* the user's command, or null */
+    double most_drop;
+    double atol, rtol; /* of l0 */
 } Limits;
 
 /* Adds "[OUTPUT:]METRIC=X" or "none". Fails with KILN_BAD_USAGE. */

@@ -4,7 +4,6 @@
 
 enum { BLOCK = 512 };
 
-static const double TOLERANCE = 1e-5;       /* of l0, both absolute and relative */
 static const double SMALLEST_NORMS = 1e-12; /* of cos */
 static const double QUIET_CHANNEL = 0.1;
 
@@ -43,7 +42,7 @@ static void add_element(ErrorSums *sums, double actual, double reference)
         sums->non_finite++;
     } else {
         const double error = fabs(actual - reference);
-        sums->beyond_tolerance += error > TOLERANCE + TOLERANCE * fabs(reference);
+        sums->beyond_tolerance += error > sums->atol + sums->rtol * fabs(reference);
         sums->absolute_error += error;
         sums->squared_error += error * error;
         sums->largest_error = error > sums->largest_error ? error : sums->largest_error;

@@ -18,8 +18,9 @@ typedef enum Metric {
 
 const char *metric_name(Metric metric);
 
-/* Elements whose reference is not finite add to no sum. A zeroed one has seen nothing. */
+/* Elements whose reference is not finite add to no sum. */
 typedef struct ErrorSums {
+    double atol, rtol; /* of l0 */
     int64_t count, beyond_tolerance;
     int64_t non_finite; /* where the reference is finite */
     int64_t rows, moved_rows;

@@ -93,6 +93,13 @@ Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes)
     return (Samples){model, .invented = inputs};
 }
 
+Samples samples_first(const Samples *samples, int batches)
+{
+    Samples few = *samples;
+    few.files.file_count = (int)min_i64(few.files.file_count, (int64_t)batches * few.files.photos_per_batch);
+    return few;
+}
+
 int samples_count(const Samples *samples)
 {
     return samples->invented ? 1 : batches_count(&samples->files);

@@ -25,6 +25,7 @@ Status samples_open(Arena *arena, const Model *model, const char *path, const Ph
 /* One batch, with a shape for each input. Integers that index a table stay inside it. */
 Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes);
 
+Samples samples_first(const Samples *samples, int batches);
 int samples_count(const Samples *samples);
 /* Give each sample an arena of its own, and destroy it when the sample is done. */
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err);

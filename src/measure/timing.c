@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/statistics.h"
+#include "measure/roofline.h"
 
 typedef VEC(double) Times; /* in milliseconds */
 
@@ -116,9 +117,24 @@ typedef struct Profiled {
 
 typedef struct Profile {
     Arena *arena;
+    Engine *engine;
     VEC(Profiled) plans;
     double total;
 } Profile;
+
+static json_t *describe_kernels(const Profile *profile, const Plan *plan)
+{
+    const EngineOptions *options = engine_options(profile->engine);
+    json_t *kernels = json_object_get(json_owned(profile->arena, plan_describe(plan, false)), "kernels");
+    for (int i = 0; options->backend->rates && i < plan->kernels.count; i++) {
+        const Rates rates = options->backend->rates(engine_device(profile->engine));
+        const Floor least = kernel_floor(&plan->kernels.items[i], &options->device.route, &rates);
+        json_object_update_new(json_array_get(kernels, i),
+                               json_pack("{sf ss}", "floor_ms", least.milliseconds, "bound_by",
+                                         least.is_memory ? "memory" : "arithmetic"));
+    }
+    return kernels;
+}
 
 static void note_times(void *state, const Plan *plan, const double *milliseconds)
 {
@@ -129,20 +145,21 @@ static void note_times(void *state, const Plan *plan, const double *milliseconds
         at++;
     if (at == profile->plans.count)
         PUSH(profile->arena, profile->plans,
-             (Profiled){plan, json_object_get(json_owned(profile->arena, plan_describe(plan, false)), "kernels"),
-                        NEW_ARRAY(profile->arena, Times, plan->kernels.count)});
+             (Profiled){plan, describe_kernels(profile, plan), NEW_ARRAY(profile->arena, Times, plan->kernels.count)});
     for (int i = 0; i < plan->kernels.count; i++) {
         PUSH(profile->arena, profile->plans.items[at].times[i], milliseconds[i]);
         profile->total += milliseconds[i];
     }
 }
 
-static Status profile_kernels(const Bench *bench, double seconds, json_t *report, Error *err)
+static Status profile_kernels(const Bench *bench, Engine *engine, double seconds, json_t *report, Error *err)
 {
     enum { MOST_RUNS = 200 };
-    Profile profile = {bench->arena};
+    Profile profile = {bench->arena, engine};
     const double start = clock_seconds();
-    for (int run = 0; !run || (run < MOST_RUNS && clock_seconds() - start < seconds); run++)
+    int runs = 0;
+    double busy = 0, floor_sum = 0;
+    for (; !runs || (runs < MOST_RUNS && clock_seconds() - start < seconds); runs++)
         TRY(context_profile(bench->context, note_times, &profile, err));
     json_t *rows = json_array();
     for (const Profiled *plan = profile.plans.items; plan < profile.plans.items + profile.plans.count; plan++) {
@@ -154,10 +171,19 @@ static Status profile_kernels(const Bench *bench, double seconds, json_t *report
                 row, json_pack("{si sf sf sf so so}", "calls", times->count, "total_ms", total, "mean_ms",
                                total / times->count, "median_ms", median, "share", json_measure(total / profile.total),
                                "tflops", json_measure(json_real_value(json_object_get(row, "flops")) / median * 1e-9)));
+            const double least = json_real_value(json_object_get(row, "floor_ms")), calls = (double)times->count / runs;
+            if (least > 0)
+                json_object_set_new(row, "share_of_limit", json_measure(least / median));
+            busy += median * calls;
+            floor_sum += least * calls;
             json_array_append(rows, row);
         }
     }
-    json_object_set_new(report, "profile", rows);
+    /* Kernels that overlap through dependent launch make the gaps negative. */
+    const double latency = json_real_value(json_object_get(json_object_get(report, "latency_ms"), "median"));
+    json_object_update_new(report,
+                           json_pack("{so s{sf sf so*}}", "profile", rows, "roofline", "kernels_ms", busy, "gaps_ms",
+                                     latency - busy, "floor_ms", floor_sum > 0 ? json_real(floor_sum) : NULL));
     return KILN_OK;
 }
 
@@ -173,12 +199,95 @@ Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const Tim
     TRY(measure(&bench, WITH_GRAPH, options->duration, "Timing", &times, err));
     report_times(report, &times, graph->inputs.count ? inputs : NULL);
     if (options->profiles)
-        TRY(profile_kernels(&bench, options->duration / 2, report, err));
-    for (Manner manner = WITHOUT_GRAPH; manner <= WITH_TRANSFERS; manner++) {
+        TRY(profile_kernels(&bench, engine, options->duration / 2, report, err));
+    for (Manner manner = WITHOUT_GRAPH; !options->is_brief && manner <= WITH_TRANSFERS; manner++) {
         TRY(measure(&bench, manner, options->duration / 4, "Timing", &times, err));
         json_t *variant = json_object();
         json_object_set_new(report, manner == WITHOUT_GRAPH ? "without_graph" : "with_transfers", variant);
         report_times(variant, &times, graph->inputs.count ? inputs : NULL);
     }
     return KILN_OK;
+}
+
+Status time_in_turn(Arena *arena, Engine *const *engines, int count, const Tensor *inputs, double seconds,
+                    double *milliseconds, Error *err)
+{
+    enum { TURNS = 10 };
+    Bench *benches = NEW_ARRAY(arena, Bench, count);
+    double *medians = NEW_ARRAY(arena, double, (size_t)count *TURNS);
+    for (int i = 0; i < count; i++) {
+        benches[i] = (Bench){arena, engine_options(engines[i])->backend, &engine_options(engines[i])->device.reporter};
+        TRY(stage(&benches[i], engines[i], inputs, err));
+    }
+    for (int turn = -1; turn < TURNS; turn++) { /* the first warms up */
+        for (int i = 0; i < count; i++) {
+            Times times;
+            TRY(measure(&benches[i], WITH_GRAPH, seconds / TURNS, "Timing the finalists", &times, err));
+            medians[i * TURNS + (turn + TURNS) % TURNS] = percentile(times.items, times.count, 50);
+        }
+    }
+    for (int64_t i = 0; i < count; i++)
+        milliseconds[i] = percentile(medians + i * TURNS, TURNS, 50);
+    return KILN_OK;
+}
+
+/* ---- Nodes ---- */
+
+double node_time(const NodeTimes *times, const char *node)
+{
+    const double *time = table_get_name(&times->by_node, node);
+    return time ? *time : 0;
+}
+
+/* Every node of a product's kernel is charged in full, and the callers ask only about products. */
+static void share_out(void *state, const Plan *plan, const double *milliseconds)
+{
+    NodeTimes *times = state;
+    double owed = 0;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = &plan->kernels.items[i];
+        owed += milliseconds[i];
+        for (int j = 0; kernel_flops(kernel) > 0 && j < kernel->nodes.count; j++) {
+            const double sum = node_time(times, kernel->nodes.items[j]) + owed;
+            table_set_name(times->arena, &times->by_node, kernel->nodes.items[j],
+                           arena_copy(times->arena, &sum, sizeof sum));
+        }
+        owed = kernel_flops(kernel) > 0 ? 0 : owed;
+    }
+}
+
+static Status estimate_nodes(Arena *arena, Engine *engine, NodeTimes *times, Error *err)
+{
+    const double launch_milliseconds = 0.002, share_of_peak = 0.65;
+    const EngineOptions *options = engine_options(engine);
+    const Rates rates = options->backend->rates(engine_device(engine));
+    Outline outline;
+    TRY(engine_outline(arena, engine, options->shapes.opt, &outline, err));
+    for (const Plan **plan = outline.plans.items; plan < outline.plans.items + outline.plans.count; plan++) {
+        double *milliseconds = NEW_ARRAY(arena, double, (*plan)->kernels.count);
+        for (int i = 0; i < (*plan)->kernels.count; i++)
+            times->total += milliseconds[i] =
+                launch_milliseconds +
+                kernel_floor(&(*plan)->kernels.items[i], &options->device.route, &rates).milliseconds / share_of_peak;
+        share_out(times, *plan, milliseconds);
+    }
+    times->is_estimate = true;
+    return KILN_OK;
+}
+
+Status time_nodes(Arena *arena, Engine *engine, const Tensor *inputs, NodeTimes *times, Error *err)
+{
+    const double warm_up = 0.1, duration = 0.3;
+    const EngineOptions *options = engine_options(engine);
+    if (options->device.target)
+        return estimate_nodes(arena, engine, times, err);
+    Bench bench = {arena, options->backend, &options->device.reporter};
+    Times runs;
+    TRY(stage(&bench, engine, inputs, err));
+    TRY(measure(&bench, WITH_GRAPH, warm_up, "Warming up", &runs, err));
+    TRY(measure(&bench, WITH_GRAPH, duration, "Timing", &runs, err));
+    times->total = percentile(runs.items, runs.count, 50);
+    /* The first profile shows the second how far ahead to queue. */
+    TRY(context_profile(bench.context, share_out, &(NodeTimes){arena}, err));
+    return context_profile(bench.context, share_out, times, err);
 }

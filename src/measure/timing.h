@@ -6,8 +6,24 @@
 typedef struct TimingOptions {
     double warm_up, duration; /* in seconds */
     bool profiles;
+    bool is_brief; /* with the graph and no transfers alone */
 } TimingOptions;
 
 /* Adds "latency_ms", "throughput", "without_graph", "with_transfers" and perhaps "profile" to the report. */
 Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const TimingOptions *options, json_t *report,
                    Error *err);
+
+/* The median of each engine over `seconds`, in short turns, so that a drifting clock treats them all alike. */
+Status time_in_turn(Arena *arena, Engine *const *engines, int count, const Tensor *inputs, double seconds,
+                    double *milliseconds, Error *err);
+
+/* A model's time, shared out among its products. A kernel with no product counts towards the next that has one. */
+typedef struct NodeTimes {
+    Arena *arena; /* the caller sets this */
+    double total;
+    bool is_estimate; /* for a GPU that is not here, from each kernel's floor */
+    Table by_node;
+} NodeTimes;
+
+Status time_nodes(Arena *arena, Engine *engine, const Tensor *inputs, NodeTimes *times, Error *err);
+double node_time(const NodeTimes *times, const char *node);

@@ -38,6 +38,11 @@ static inline void *bound_address(const Bindings *bindings, const Buffer *buffer
     return (buffer->kind == BUFFER_INPUT ? bindings->inputs : bindings->outputs)[buffer->port];
 }
 
+/* The most that a device can do in a second: operations in products of each type, and bytes of its memory. */
+typedef struct Rates {
+    double fp32, tf32, fp16, fp8, int8, bytes;
+} Rates;
+
 typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
 typedef struct Backend {
@@ -48,7 +53,10 @@ typedef struct Backend {
     const char *(*describe)(const Device *device);
     /* What its kernels are compiled for: "cpu", "sm_90a" and so on. */
     const char *(*target)(const Device *device);
-    WantsCopy *wants_copy; /* may be null */
+    /* A hash of the back end's own choices for a plan. */
+    uint64_t (*identify)(Arena *arena, const Device *device, const Plan *plan);
+    Rates (*rates)(const Device *device); /* may be null */
+    WantsCopy *wants_copy;                /* may be null */
 
     /* These five are null if the back end compiles nothing. `tune` times the variants of a plan's kernels. `survey`
      * takes note of a plan that may be run later, and `compile` makes the kernels of all of those, which then serve the

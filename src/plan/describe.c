@@ -1,5 +1,6 @@
 /* Facts about kernels, for people and for back ends. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "base/json.h"
 #include "plan/plan.h"
@@ -89,12 +90,15 @@ double kernel_flops(const Kernel *kernel)
     }
 }
 
+/* Windows may overlap, so never more than lies between the first element and the last. */
 static double bytes_touched(const Shape *space, const Access *access, DType type)
 {
-    double bytes = dtype_size(type);
-    for (int axis = 0; axis < space->rank; axis++)
-        bytes *= access->strides[axis] ? (double)space->dims[axis] : 1;
-    return bytes;
+    double count = 1, span = 1;
+    for (int axis = 0; axis < space->rank; axis++) {
+        count *= access->strides[axis] ? (double)space->dims[axis] : 1;
+        span += fabs((double)access->strides[axis]) * (double)(space->dims[axis] - 1);
+    }
+    return fmin(count, span) * dtype_size(type);
 }
 
 double kernel_bytes(const Kernel *kernel)
@@ -105,10 +109,38 @@ double kernel_bytes(const Kernel *kernel)
     const Access everywhere = access_dense(&kernel->space);
     for (int i = 0; i < kernel->steps.count; i++) {
         const Step *step = &kernel->steps.items[i];
-        if (step_touches_memory(step))
+        bool is_shifted = false; /* as the taps of a pooling are, which read the same elements again */
+        for (const Step *other = kernel->steps.items; step->kind == STEP_LOAD && other < step; other++)
+            is_shifted |= other->kind == STEP_LOAD && other->buffer == step->buffer;
+        if (step_touches_memory(step) && !is_shifted)
             bytes += bytes_touched(&kernel->space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
     }
     return bytes;
+}
+
+static uint64_t place_hash(const Plan *plan, int number, const Access *access, uint64_t seed)
+{
+    const Buffer *buffer = &plan->buffers.items[number];
+    const uint64_t facts[] = {buffer->kind, buffer->port, buffer->offset,
+                              buffer->constant ? buffer->constant->fingerprint : 0};
+    return hash_bytes(access, sizeof *access, hash_bytes(facts, sizeof facts, seed));
+}
+
+uint64_t plan_hash(const Plan *plan, uint64_t seed)
+{
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        seed = hash_bytes(&kernel->space, sizeof kernel->space,
+                          hash_bytes(&kernel->attr, sizeof kernel->attr, seed + kernel->kind));
+        for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
+            seed = place_hash(plan, operand->buffer, &operand->access, seed + operand->type);
+        for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+            const int64_t facts[] = {step->kind,  step->type,  step->op,     step->in[0],
+                                     step->in[1], step->in[2], step->rounds, step->number.integer};
+            seed = hash_bytes(facts, sizeof facts,
+                              step_touches_memory(step) ? place_hash(plan, step->buffer, &step->access, seed) : seed);
+        }
+    }
+    return seed;
 }
 
 static void print_place(Text *text, int buffer, const Access *access, int64_t rank)

@@ -7,23 +7,28 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_SIMPLIFY] = {"simplify", {"on", "off"}, "Drop arithmetic and casts that change nothing."},
     [KNOB_CONV_AS_MATMUL] = {"conv-as-matmul",
                              {"on", "off"},
-                             "Run convolutions whose windows do not overlap as matrix products."},
+                             "Run convolutions whose windows do not overlap as matrix products.",
+                             1 << 1},
     [KNOB_ATTENTION] = {"attention",
                         {"fused", "decomposed"},
                         "Run attention as one kernel, which keeps its probabilities in 16 bits or more, or as two "
-                        "products and a softmax."},
+                        "products and a softmax.",
+                        1 << 1},
     [KNOB_NARROW_PRODUCTS] = {"narrow-products",
                               {"on", "off"},
                               "Multiply quantized operands in 8 bits, and scale the sums."},
     [KNOB_SINK_VIEWS] = {"sink-views",
                          {"on", "off"},
-                         "Move transpositions and reshapes past maps, so that they cancel or cost nothing."},
+                         "Move transpositions and reshapes past maps, so that they cancel or cost nothing.",
+                         1 << 1},
     [KNOB_FOLD_TAPS] = {"fold-taps",
                         {"on", "off"},
-                        "Read a row of taps as one pixel, where a narrow image has few channels."},
+                        "Read a row of taps as one pixel, where a narrow image has few channels.",
+                        1 << 1},
     [KNOB_QUANTIZE_PIECES] = {"quantize-pieces",
                               {"on", "off"},
-                              "Quantize before a concatenation, a pooling or an enlargement, instead of after."},
+                              "Quantize before a concatenation, a pooling or an enlargement, instead of after.",
+                              1 << 1},
     [KNOB_FOLD_AFFINE] = {"fold-affine",
                           {"on", "off"},
                           "Gather the constant arithmetic after a product into one scale and one bias."},
@@ -32,7 +37,8 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                            "Take the scales before a quantizer back through ReLUs and residuals."},
     [KNOB_MERGE_PRODUCTS] = {"merge-products",
                              {"on", "off"},
-                             "Make one product of those that share an input, such as Q, K and V."},
+                             "Make one product of those that share an input, such as Q, K and V.",
+                             1 << 1},
     [KNOB_FUSE] = {"fuse", {"on", "off"}, "Compute maps and reductions inside their neighbours' kernels."},
     [KNOB_REUSE_MEMORY] = {"reuse-memory", {"on", "off"}, "Let tensors that are never alive together share memory."},
     [KNOB_ROUNDING] = {"rounding",
@@ -49,17 +55,25 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_TENSOR_CORES] = {"tensor-cores",
                            {"on", "off", "ampere", "hopper"},
                            "Use the tensor-core kernels where they apply, only the plain ones, only Ampere's, or "
-                           "Hopper's wherever they fit."},
+                           "Hopper's wherever they fit.",
+                           1 << 2 | 1 << 3},
     [KNOB_TILE] = {"tile",
                    {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128", "128x32",
                     "32x64"},
                    "The tile of the tensor-core product, where its kernel has that one."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
                                {"on", "off"},
-                               "Let each GPU kernel set itself up while the one before it finishes."},
+                               "Let each GPU kernel set itself up while the one before it finishes.",
+                               1 << 1},
+    [KNOB_DEPTHWISE] =
+        {"depthwise",
+         {"own", "library"},
+         "Run depthwise convolutions in kiln's own kernel, or as any other: in oneDNN, or on tensor cores.",
+         1 << 1},
     [KNOB_EFFORT] = {"effort",
                      {"3", "0", "1", "2", "4", "5"},
-                     "How many tactics of each GPU kernel a build times: from none at 0 to all at 5."},
+                     "How many tactics of each GPU kernel a build times: from none at 0 to all at 5.",
+                     1 << 5},
 };
 
 const KnobInfo *knob_info(Knob knob)
@@ -78,7 +92,7 @@ static void list_word(char *list, size_t size, const char *word)
     snprintf(list + used, size - used, "%s%s", used ? ", " : "", word);
 }
 
-static Status choose(Route *route, Knob knob, const char *value, size_t length, Error *err)
+Status route_choose(Route *route, Knob knob, const char *value, size_t length, Error *err)
 {
     char allowed[256] = "";
     for (int i = 0; knobs[knob].values[i]; i++) {
@@ -92,18 +106,27 @@ static Status choose(Route *route, Knob knob, const char *value, size_t length, 
                 (int)length, value, allowed);
 }
 
+Status knob_find(const char *name, size_t length, Knob *knob, Error *err)
+{
+    const size_t dashes = length && *name == '-';
+    char known[1024] = "";
+    for (*knob = 0; *knob < KNOB_COUNT; ++*knob) {
+        if (spells(name + dashes, length - dashes, knobs[*knob].name))
+            return KILN_OK;
+        list_word(known, sizeof known, knobs[*knob].name);
+    }
+    return fail(err, KILN_BAD_USAGE, "there is no knob \"%.*s\"; the knobs are: %s", (int)(length - dashes),
+                name + dashes, known);
+}
+
 static Status parse_setting(Route *route, const char *setting, size_t length, Error *err)
 {
-    const char *name = setting + (*setting == '-'), *equals = memchr(setting, '=', length);
+    const char *equals = memchr(setting, '=', length);
+    Knob knob;
     if (!equals)
         return fail(err, KILN_BAD_USAGE, "\"%.*s\" in the route is not of the form -knob=value", (int)length, setting);
-    char known[1024] = "";
-    for (Knob knob = 0; knob < KNOB_COUNT; knob++) {
-        if (spells(name, equals - name, knobs[knob].name))
-            return choose(route, knob, equals + 1, setting + length - equals - 1, err);
-        list_word(known, sizeof known, knobs[knob].name);
-    }
-    return fail(err, KILN_BAD_USAGE, "there is no knob \"%.*s\"; the knobs are: %s", (int)(equals - name), name, known);
+    TRY(knob_find(setting, equals - setting, &knob, err));
+    return route_choose(route, knob, equals + 1, setting + length - equals - 1, err);
 }
 
 Status route_parse(Route *route, const char *text, Error *err)

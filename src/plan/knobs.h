@@ -23,14 +23,18 @@ typedef enum Knob {
     KNOB_TENSOR_CORES,
     KNOB_TILE,
     KNOB_DEPENDENT_LAUNCH,
+    KNOB_DEPTHWISE,
     KNOB_EFFORT,
     KNOB_COUNT
 } Knob;
 
+enum { MOST_VALUES = 14 };
+
 typedef struct KnobInfo {
     const char *name;
-    const char *values[14]; /* the default first; null after the last */
+    const char *values[MOST_VALUES]; /* the default first; null after the last */
     const char *help;
+    unsigned worth_trying; /* bit i is set if a sweep with no expression should try value i */
 } KnobInfo;
 
 /* A zeroed route is the default one. */
@@ -40,6 +44,9 @@ typedef struct Route {
 
 const KnobInfo *knob_info(Knob knob);
 
+/* These two read `length` characters. The name may start with a dash. */
+Status knob_find(const char *name, size_t length, Knob *knob, Error *err);
+Status route_choose(Route *route, Knob knob, const char *value, size_t length, Error *err);
 /* Applies "-knob=value ..." on top of `route`. Fails with KILN_BAD_USAGE, listing what would have been right. */
 Status route_parse(Route *route, const char *text, Error *err);
 /* Every knob, in the form that route_parse reads. */

@@ -139,6 +139,8 @@ bool kernel_reduces_across(const Kernel *kernel);
 /* An extent, counting from 0 for the last. */
 int64_t from_last(const Shape *shape, int back);
 
+uint64_t plan_hash(const Plan *plan, uint64_t seed);
+
 /* The caller owns these. {"kind", "precision", "nodes", "shape", "flops", "bytes"}: */
 json_t *kernel_describe(const Kernel *kernel);
 /* {"kernels", "workspace_bytes", "attention": [{"node", "fused", "precision", "reason"}]}: */

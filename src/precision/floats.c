@@ -5,23 +5,17 @@
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
 #include "ops/ops.h"
+#include "precision/casts.h"
 
-/* What a value of the original model is. */
-typedef struct Nature {
-    DType type;
-    bool is_activation; /* it comes from a float input or a product, rather than from shapes, indices and constants */
-    bool is_statistic;  /* a normalisation's sum of squares, or a function of that alone */
-} Nature;
+const char KEEPS_ITS_TYPE[] = "it computes from shapes, indices and constants alone";
 
 typedef struct Conversion {
     Model *model;
-    DType type;
-    const Table *pinned;
-    UseIndex uses;
-    Nature *natures; /* by Value.id */
+    const Floats *how;
+    DType *types; /* by Value.id: what each was */
 } Conversion;
 
-static bool is_convertible(DType type)
+bool is_convertible(DType type)
 {
     return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
 }
@@ -29,43 +23,6 @@ static bool is_convertible(DType type)
 bool is_product(const Node *node)
 {
     return node_is_any(node, " Attention Conv ConvTranspose Einsum Gemm MatMul ");
-}
-
-/* ---- What stays wide ---- */
-
-static bool is_square(const Node *node)
-{
-    return node_is(node, "Pow") || (node_is(node, "Mul") && node->inputs.items[0] == node->inputs.items[1]);
-}
-
-static bool sums_squares(const Node *node)
-{
-    return node_is_any(node, " ReduceL2 ReduceSumSquare ") ||
-           (node_is_any(node, " ReduceMean ReduceSum ") && is_square(node->inputs.items[0]->producer));
-}
-
-/* Also notes the nature of the node's outputs. A normalisation is wide from its squares to its division. */
-static bool stays_wide(const Conversion *conversion, const Node *node)
-{
-    int activations = 0, statistics = 0;
-    for (int i = 0; i < node->inputs.count; i++) {
-        const Nature *input = node->inputs.items[i] ? &conversion->natures[node->inputs.items[i]->id] : NULL;
-        activations += input && input->is_activation;
-        statistics += input && input->is_statistic;
-    }
-    bool is_wide = statistics || sums_squares(node);
-    for (int i = 0; i < node->outputs.count; i++) {
-        if (!node->outputs.items[i])
-            continue;
-        Nature *output = &conversion->natures[node->outputs.items[i]->id];
-        output->is_activation = is_convertible(output->type) && (activations || is_product(node) ||
-                                                                 node_is_any(node, " DequantizeLinear If Loop Scan "));
-        output->is_statistic = sums_squares(node) || (statistics && statistics == activations && !is_product(node));
-        const Uses uses = value_uses(&conversion->uses, node->outputs.items[i]);
-        for (int j = 0; is_square(node) && j < uses.count; j++)
-            is_wide |= sums_squares(uses.items[j].node);
-    }
-    return is_wide || (!activations && !is_product(node)) || node_is_any(node, " CumProd CumSum DFT Det STFT ");
 }
 
 static bool keeps_its_types(const Node *node)
@@ -111,7 +68,8 @@ static Value *as_type(const Conversion *conversion, Graph *graph, Table *copies,
     Value *copy = table_get(copies, key, sizeof key);
     if (copy)
         return copy;
-    if (value->constant) {
+    const int64_t most = conversion->how->largest_weight;
+    if (value->constant && (!most || (int64_t)tensor_bytes(value->constant) <= most)) {
         copy = converted_constant(model, graph, value, type);
     } else {
         copy = graph_add_operation(model, graph, before, "Cast", typed_name(model, value, type), &value, 1);
@@ -125,7 +83,7 @@ static Value *as_type(const Conversion *conversion, Graph *graph, Table *copies,
 static void restore_output(const Conversion *conversion, Graph *graph, Table *copies, Value *output)
 {
     Model *model = conversion->model;
-    const DType computed = output->type, declared = conversion->natures[output->id].type;
+    const DType computed = output->type, declared = conversion->types[output->id];
     Node *cast = graph_add_node(model, graph, output->producer->next, "Cast", typed_name(model, output, declared));
     Value *inner = value_detach(model, output, typed_name(model, output, computed), computed);
     node_add_input(model, cast, inner);
@@ -136,24 +94,43 @@ static void restore_output(const Conversion *conversion, Graph *graph, Table *co
 
 static void convert_graph(const Conversion *conversion, Graph *graph);
 
+/* The lowest FP32 would become an infinity, and a row that is all masked then NaN. */
+static Value *clipped_mask(Model *model, Graph *graph, Node *attention, Value *mask, DType type)
+{
+    Tensor lowest = tensor_create(model->arena, mask->type, &(Shape){0});
+    tensor_set(&lowest, 0, dtype_lowest(type));
+    Value *inputs[] = {mask, graph_add_initializer(model, graph, "lowest", &lowest)};
+    Value *clipped = graph_add_operation(model, graph, attention, "Max", typed_name(model, mask, type), inputs, 2);
+    clipped->type = mask->type;
+    return clipped;
+}
+
 static void convert_node(const Conversion *conversion, Graph *graph, Table *copies, Node *node)
 {
-    const bool is_pinned = conversion->pinned && table_get_name(conversion->pinned, node->name);
-    const bool is_wide = (stays_wide(conversion, node) && conversion->type != KILN_F32) || is_pinned;
+    enum { MASK = 3 };
+    const Floats *how = conversion->how;
+    const char *reason = how->wide ? table_get_name(how->wide, node->name) : NULL;
+    const DType type = reason == KEEPS_ITS_TYPE || keeps_its_types(node) ? KILN_NO_TYPE : reason ? KILN_F32 : how->type;
     for (int i = 0; i < node->inputs.count && !node_is_any(node, " Cast Shape Size "); i++) {
         Value *input = node->inputs.items[i];
         if (!input || !is_convertible(input->type))
             continue;
-        const bool keeps = is_wide || keeps_its_types(node) || is_side_input(node, i);
-        node->inputs.items[i] = as_type(conversion, graph, copies, node, input,
-                                        keeps ? conversion->natures[input->id].type : conversion->type);
+        const DType wanted = node_is(node, "GridSample") && i == 1 ? input->type
+                             : !type || is_side_input(node, i)     ? conversion->types[input->id]
+                                                                   : type;
+        if (node_is(node, "Attention") && i == MASK && !input->constant && input->type == KILN_F32 &&
+            wanted != KILN_F32)
+            input = clipped_mask(conversion->model, graph, node, input, wanted);
+        node->inputs.items[i] = as_type(conversion, graph, copies, node, input, wanted);
     }
+    if (reason && type && node_is(node, "Cast") && is_convertible((DType)node_int(node, "to", 0)))
+        node_set_int(conversion->model, node, "to", KILN_F32);
     for (int i = 0; i < node->attributes.count; i++)
         if (node->attributes.items[i].graph)
             convert_graph(conversion, node->attributes.items[i].graph);
     for (int i = 0; !keeps_its_types(node) && i < node->outputs.count; i++) {
         Value *output = node->outputs.items[i];
-        if (output && (output->type = ops_output_type(node, i)) != conversion->natures[output->id].type &&
+        if (output && (output->type = ops_output_type(node, i)) != conversion->types[output->id] &&
             values_contain(&graph->outputs, output))
             restore_output(conversion, graph, copies, output);
     }
@@ -162,31 +139,29 @@ static void convert_node(const Conversion *conversion, Graph *graph, Table *copi
 static void convert_graph(const Conversion *conversion, Graph *graph)
 {
     Table copies = {0};
-    for (int i = 0; i < graph->inputs.count; i++)
-        conversion->natures[graph->inputs.items[i]->id].is_activation = is_convertible(graph->inputs.items[i]->type);
     for (Node *node = graph->first, *next; node; node = next) {
         next = node->next;
         convert_node(conversion, graph, &copies, node);
     }
     for (Value **output = graph->outputs.items; output < graph->outputs.items + graph->outputs.count; output++)
-        *output = as_type(conversion, graph, &copies, NULL, *output, conversion->natures[(*output)->id].type);
+        *output = as_type(conversion, graph, &copies, NULL, *output, conversion->types[(*output)->id]);
 }
 
-static void note_types(Nature *natures, const Values *values)
+static void note_types(DType *types, const Values *values)
 {
     for (int i = 0; i < values->count; i++)
         if (values->items[i])
-            natures[values->items[i]->id].type = values->items[i]->type;
+            types[values->items[i]->id] = values->items[i]->type;
 }
 
-static Status note_node_types(void *natures, Graph *graph, Node *node, Error *err)
+static Status note_node_types(void *types, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
-    note_types(natures, &node->inputs);
-    note_types(natures, &node->outputs);
+    note_types(types, &node->inputs);
+    note_types(types, &node->outputs);
     for (int i = 0; i < node->attributes.count; i++)
         if (node->attributes.items[i].graph)
-            note_types(natures, &node->attributes.items[i].graph->outputs);
+            note_types(types, &node->attributes.items[i].graph->outputs);
     return KILN_OK;
 }
 
@@ -202,18 +177,53 @@ static Status find_bf16_opset(void *opset, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
-Status convert_floats(Model *model, DType type, const Table *pinned, Error *err)
+/* Each node still gets the type that it wants, so this only moves the Casts. */
+static void convert_ports(Model *model, DType type)
+{
+    Graph *graph = model->graph;
+    const UseIndex uses = model_find_uses(model->arena, model);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        Value *input = graph->inputs.items[i];
+        if (!is_convertible(input->type) || input->type == type)
+            continue;
+        Value *cast =
+            graph_add_operation(model, graph, graph->first, "Cast", typed_name(model, input, input->type), &input, 1);
+        node_set_int(model, cast->producer, "to", cast->type = input->type);
+        value_replace_uses(&uses, input, cast);
+        input->type = type;
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        Value *output = graph->outputs.items[i];
+        if (!is_convertible(output->type) || output->type == type || !output->producer)
+            continue;
+        Node *cast = graph_add_node(model, graph, output->producer->next, "Cast", typed_name(model, output, type));
+        const UseIndex readers = model_find_uses(model->arena, model);
+        Value *inner = value_detach(model, output, typed_name(model, output, output->type), output->type);
+        value_replace_uses(&readers, output, inner);
+        node_add_input(model, cast, inner);
+        node_add_output(model, cast, output);
+        node_set_int(model, cast, "to", output->type = type);
+    }
+}
+
+Status convert_floats(Model *model, const Floats *how, Error *err)
+{
+    TRY(onnx_upgrade(model, floats_opset(model, how->type), err));
+    TRY(ops_infer_types(model, err));
+    const Conversion conversion = {model, how, NEW_ARRAY(model->arena, DType, model->value_count)};
+    note_types(conversion.types, &model->graph->outputs);
+    TRY(graph_visit(model->graph, note_node_types, conversion.types, err));
+    convert_graph(&conversion, model->graph);
+    if (how->converts_ports)
+        convert_ports(model, how->type);
+    remove_wasted_casts(model);
+    return model_verify(model, err);
+}
+
+int floats_opset(const Model *model, DType type)
 {
     int opset = type == KILN_BF16 ? 16 : 13;
     if (type == KILN_BF16)
-        TRY(graph_visit(model->graph, find_bf16_opset, &opset, err));
-    TRY(onnx_upgrade(model, opset, err));
-    TRY(ops_infer_types(model, err));
-    const Conversion conversion = {model, type, pinned, model_find_uses(model->arena, model),
-                                   NEW_ARRAY(model->arena, Nature, model->value_count)};
-    note_types(conversion.natures, &model->graph->outputs);
-    TRY(graph_visit(model->graph, note_node_types, conversion.natures, err));
-    convert_graph(&conversion, model->graph);
-    model_remove_dead(model);
-    return model_verify(model, err);
+        graph_visit(model->graph, find_bf16_opset, &opset, &(Error){0});
+    return opset;
 }

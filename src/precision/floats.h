@@ -3,8 +3,21 @@
 
 #include "graph/graph.h"
 
-/* In place, on a typed model. Inputs and outputs keep their types. `pinned`, which may be null, has the names of nodes
- * that stay as they are. For a 16-bit type, so does whatever the rules in floats.c keep wide. */
-Status convert_floats(Model *model, DType type, const Table *pinned, Error *err);
+/* A reason for `wide` that is no reason for FP32: the node keeps the type that it has. */
+extern const char KEEPS_ITS_TYPE[];
+
+typedef struct Floats {
+    DType type;             /* KILN_NO_TYPE leaves every node that is not wide as it is */
+    const Table *wide;      /* from the names of nodes that compute in FP32 to the reason; may be null */
+    bool converts_ports;    /* otherwise inputs and outputs keep their types */
+    int64_t largest_weight; /* in bytes; larger ones keep their type, and get a Cast. Zero for no limit. */
+} Floats;
+
+/* In place, on a typed model. */
+Status convert_floats(Model *model, const Floats *how, Error *err);
+/* The lowest opset at which the model's operators take the type. */
+int floats_opset(const Model *model, DType type);
 
 bool is_product(const Node *node);
+/* FP32, FP16 or BF16. */
+bool is_convertible(DType type);

@@ -1,198 +1,229 @@
 #include "precision/precision.h"
 
-#include <stdlib.h>
-
 #include "base/json.h"
+#include "graph/rewrite.h"
 #include "onnx/onnx.h"
 #include "onnx/qoperators.h"
 #include "ops/ops.h"
 #include "precision/floats.h"
+#include "precision/mix.h"
 #include "precision/scales.h"
 
-/* The two ways of lowering, each with the nodes that it applies to, and those of them that have been taken back. */
-typedef enum Stage { FLOATS, QUANTIZERS, STAGE_COUNT } Stage;
+/* The types that the job may use. */
+typedef struct Wanted {
+    DType floats[2], codes[2];
+    const json_t *recipe; /* of a mix */
+} Wanted;
 
-typedef struct Lowerer {
-    Arena *arena;
-    const PrecisionOptions *options;
-    Model *base;
-    Sites sites;
-    Names nodes[STAGE_COUNT];
-    bool *is_wide[STAGE_COUNT];
-    Arena *candidate_arena;
-    LoweredModel *result;
-} Lowerer;
-
-static bool is_quantizing(const PrecisionOptions *options)
+static const Reporter *reporter_of(const Lowerer *lowerer)
 {
-    return dtype_size(options->precision) == 1;
+    return &lowerer->options->engine->device.reporter;
 }
 
-static Table pinned_nodes(Arena *arena, const Lowerer *lowerer, Stage stage)
+/* ---- Preparing ---- */
+
+/* Most inputs lose 1% or 2% to INT8. One that loses several times that has outliers which smoothing cannot even out. */
+static void spare_uneven_inputs(Arena *arena, Sites *sites)
 {
-    Table pinned = {0};
-    for (int i = 0; i < lowerer->nodes[stage].count; i++)
-        if (lowerer->is_wide[stage][i])
-            table_set_name(arena, &pinned, lowerer->nodes[stage].items[i], arena);
-    return pinned;
+    const float most_noise = 0.06F;
+    Table uneven = {0};
+    bool is_any_left = false;
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (site->is_enabled && site->range && site->range->noise > most_noise)
+            table_set_name(arena, &uneven, site->layer, arena);
+        is_any_left |= site->is_enabled && !table_get_name(&uneven, site->layer);
+    }
+    for (Site *site = sites->items; is_any_left && site < sites->items + sites->count; site++) {
+        if (table_get_name(&uneven, site->layer)) {
+            site->is_enabled = false;
+            site->drawback = "its input is too uneven for one scale";
+        }
+    }
 }
 
-static Status try_candidate(Lowerer *lowerer, Error *err)
+static Status prepare_quantizers(Lowerer *lowerer, DType type, const char *recipe_name, const Pins *pins, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
-    arena_destroy(lowerer->candidate_arena);
-    Arena *arena = lowerer->candidate_arena = arena_create(lowerer->arena);
-    Model *model = lowerer->result->model = model_clone(arena, lowerer->base);
-    const Table wide = pinned_nodes(arena, lowerer, FLOATS), unquantized = pinned_nodes(arena, lowerer, QUANTIZERS);
-    TRY(convert_floats(model, is_quantizing(options) ? options->rest : options->precision, &wide, err));
-    insert_quantizers(model, &lowerer->sites, &unquantized, &options->quantization);
-    TRY(ops_infer_types(model, err));
-    TRY(model_verify(model, err));
-    return options->check(options->check_state, arena, model, &lowerer->result->verdict, err);
-}
-
-/* ---- Widening ---- */
-
-/* Neighbouring nodes, which are measured and taken back together. */
-typedef struct Stretch {
-    int first, end;
-    double error;
-} Stretch;
-
-static void set_wide(const Lowerer *lowerer, Stage stage, Stretch stretch, bool is_wide)
-{
-    for (int i = stretch.first; i < stretch.end; i++)
-        lowerer->is_wide[stage][i] = is_wide;
-}
-
-static int compare_stretches(const void *a, const void *b)
-{
-    const Stretch *left = a, *right = b;
-    return left->error == right->error ? left->first - right->first
-                                       : (left->error < right->error) - (left->error > right->error);
-}
-
-/* Measures each stretch lowered alone, then takes back the worst until the limit is met with a margin. The last is
- * never taken back: a model with nothing lowered is not what was asked for. */
-static Status widen_stage(Lowerer *lowerer, Stage stage, Error *err)
-{
-    enum { MOST_STRETCHES = 16 };
-    const double margin = 0.9;
-    const Verdict *verdict = &lowerer->result->verdict;
-    const Stretch all = {0, lowerer->nodes[stage].count};
-    const int count = (int)min_i64(all.end, MOST_STRETCHES);
-    Stretch stretches[MOST_STRETCHES];
-    for (int i = 0; i < count; i++) {
-        stretches[i] = (Stretch){i * all.end / count, (i + 1) * all.end / count};
-        set_wide(lowerer, stage, all, true);
-        set_wide(lowerer, stage, stretches[i], false);
-        TRY(try_candidate(lowerer, err));
-        stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : verdict->worst_rel;
+    const Recipe *recipe;
+    TRY(recipe_load(lowerer->arena, recipe_name, type, &recipe, err));
+    Quantizers quantizers = {options->quantization, find_sites(lowerer->base, type)};
+    /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
+    if (!recipe_is_default(recipe) && !options->has_int8_options)
+        quantizers.how = (Quantization){.calibrator = BY_MAX, .keeps_biases = true};
+    quantizers.how.type = type;
+    Sites *sites = &quantizers.sites;
+    TRY(recipe_apply(recipe, sites, reporter_of(lowerer), err));
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+        site->has_axis &= !options->has_one_weight_scale || site->channel_axis < 0;
+        if (site->is_enabled && table_get_name(&pins->excluded, site->layer)) {
+            site->is_enabled = false;
+            site->drawback = PINNED;
+        }
     }
-    qsort(stretches, count, sizeof *stretches, compare_stretches);
-    set_wide(lowerer, stage, all, false);
-    TRY(try_candidate(lowerer, err));
-    for (int i = 0; i < count - 1 && (!verdict->passed || verdict->excess > margin); i++) {
-        set_wide(lowerer, stage, stretches[i], true);
-        TRY(try_candidate(lowerer, err));
-    }
+    if (type == KILN_I8)
+        TRY(find_ranges(lowerer->base, sites, &quantizers.how, options->calibration, options->engine, err));
+    if (recipe_is_default(recipe))
+        spare_uneven_inputs(lowerer->arena, sites);
+    TRY(calibrate(lowerer->base, sites, options->calibration, options->engine, err));
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
+        if (site->is_enabled)
+            table_set_name(lowerer->arena, &quantizers.layers, site->layer, lowerer);
+    if (!quantizers.layers.count && options->precision)
+        report(reporter_of(lowerer), KILN_LOG_WARNING, "the recipe finds nothing to quantize in %s",
+               lowerer->base->path);
+    PUSH(lowerer->arena, lowerer->quantizers, quantizers);
     return KILN_OK;
 }
 
-static Status widen_until_passed(Lowerer *lowerer, Error *err)
+static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *pins, Error *err)
 {
-    const Verdict *verdict = &lowerer->result->verdict;
-    report(&lowerer->options->engine->device.reporter, KILN_LOG_INFO, "%s; looking for the layers that cost the most",
-           verdict->summary);
-    set_wide(lowerer, QUANTIZERS, (Stretch){0, lowerer->nodes[QUANTIZERS].count}, true);
-    if (lowerer->nodes[QUANTIZERS].count)
-        TRY(try_candidate(lowerer, err));
-    if (!verdict->passed && lowerer->nodes[FLOATS].count)
-        TRY(widen_stage(lowerer, FLOATS, err));
-    if (verdict->passed && lowerer->nodes[QUANTIZERS].count)
-        TRY(widen_stage(lowerer, QUANTIZERS, err));
-    if (verdict->passed)
+    const PrecisionOptions *options = lowerer->options;
+    const Controls *controls = &options->controls;
+    Magnitude *magnitudes = NULL;
+    const bool is_invented = options->calibration->invented;
+    if (dtype_size(wanted->floats[0]) == 2 && (!is_invented || controls->data_max > 0 || controls->most_depth))
+        TRY(find_magnitudes(lowerer->arena, lowerer->base, options->calibration, options->engine, controls->most_depth,
+                            &magnitudes, err));
+    for (int i = 0; i < 2 && wanted->floats[i] && wanted->floats[i] != KILN_F32; i++)
+        lowerer->rules[wanted->floats[i] == KILN_BF16] = find_wide_nodes(
+            lowerer->arena, lowerer->base, wanted->floats[i], &(Evidence){controls, pins, magnitudes, is_invented});
+    return KILN_OK;
+}
+
+static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
+{
+    const PrecisionOptions *options = lowerer->options;
+    Model *base = lowerer->base;
+    Pins pins;
+    TRY(find_pins(lowerer->arena, base, &options->controls, &pins, err));
+    const bool is_classic = options->precision == KILN_I8 && options->rest == KILN_F32;
+    const int for_codes = options->precision && !wanted->codes[0] ? 0 : is_classic ? PER_AXIS_OPSET : FP8_OPSET;
+    const int for_floats = floats_opset(base, options->precision ? wanted->floats[0] : KILN_F16);
+    TRY(onnx_upgrade(base, (int)max_i64(max_i64(for_codes, for_floats), options->opset), err));
+    TRY(ops_infer_types(base, err));
+    if (wanted->codes[0])
+        TRY(warn_of_noise(lowerer->arena, options->calibration, reporter_of(lowerer), err));
+    for (int i = 0; i < 2 && wanted->codes[i]; i++)
+        TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipe ? NULL : options->recipe, &pins, err));
+    for (const Node *node = base->graph->first; node; node = node->next) {
+        if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
+            !table_get_name(&pins.included, node->name))
+            PUSH(lowerer->arena, lowerer->nodes, node->name);
+        bool is_layer = false;
+        for (int i = 0; i < lowerer->quantizers.count; i++)
+            is_layer |= table_get_name(&lowerer->quantizers.items[i].layers, node->name) != NULL;
+        if (is_layer)
+            PUSH(lowerer->arena, lowerer->layers, node->name);
+    }
+    return prepare_rules(lowerer, wanted, &pins, err);
+}
+
+static Status find_wanted(Arena *arena, const PrecisionOptions *options, Wanted *wanted, Error *err)
+{
+    const bool quantizes = options->precision && dtype_size(options->precision) == 1;
+    *wanted = (Wanted){{quantizes ? options->rest : options->precision}, {quantizes ? options->precision : 0}};
+    if (options->precision)
         return KILN_OK;
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
-        set_wide(lowerer, stage, (Stretch){0, lowerer->nodes[stage].count}, false);
-    return try_candidate(lowerer, err);
+    *wanted = (Wanted){{KILN_F16, KILN_BF16}, {KILN_I8, KILN_E4M3}};
+    if (!options->recipe)
+        return KILN_OK;
+    TRY(mix_recipe_load(arena, options->recipe, &wanted->recipe, err));
+    if (!json_object_size(json_object_get(wanted->recipe, "layers")))
+        wanted->codes[0] = KILN_NO_TYPE;
+    return KILN_OK;
+}
+
+/* ---- Describing ---- */
+
+static void add_under(json_t *reasons, const char *reason, const char *name)
+{
+    if (!json_object_get(reasons, reason))
+        json_object_set_new(reasons, reason, json_array());
+    json_array_append_new(json_object_get(reasons, reason), json_name(name));
+}
+
+static json_t *describe_drawbacks(const Lowerer *lowerer)
+{
+    json_t *reasons = json_object();
+    const Sites *sites =
+        lowerer->options->precision && lowerer->quantizers.count ? &lowerer->quantizers.items->sites : NULL;
+    for (int i = 0; sites && i < sites->count; i++)
+        if (sites->items[i].channel_axis >= 0 && sites->items[i].drawback)
+            add_under(reasons, sites->items[i].drawback, sites->items[i].layer);
+    return reasons;
+}
+
+typedef struct Census {
+    const Table *rules; /* null if nothing has 16 bits */
+    json_t *reasons, *types;
+    int products, quantized;
+} Census;
+
+static Status count_node(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    Census *census = state;
+    const char *reason = census->rules ? table_get_name(census->rules, node->name) : NULL;
+    if (reason && reason != KEEPS_ITS_TYPE)
+        add_under(census->reasons, reason, node->name);
+    if (!is_product(node))
+        return KILN_OK;
+    const Value *x = node_input(node, 0);
+    const bool is_quantized = node->inputs.count > 1 && node_is(x->producer, "DequantizeLinear") &&
+                              node_is(node_input(node, 1)->producer, "DequantizeLinear");
+    const char *type = dtype_name((is_quantized ? node_input(x->producer, 0) : x)->type);
+    census->products++;
+    census->quantized += is_quantized;
+    json_object_set_new(census->types, type,
+                        json_integer(json_integer_value(json_object_get(census->types, type)) + 1));
+    return KILN_OK;
+}
+
+/* `first` is the mix before any widening. */
+static json_t *describe(const Lowerer *lowerer, const Mix *first, const Mix *mix)
+{
+    const DType precision = lowerer->options->precision;
+    Census census = {mix->floats == KILN_F32 ? NULL : &lowerer->rules[mix->floats == KILN_BF16], json_object(),
+                     json_object()};
+    graph_visit(lowerer->result->model->graph, count_node, &census, &(Error){0});
+    Names widened = {0};
+    for (int i = 0; i < lowerer->nodes.count; i++)
+        if (mix->is_widened[i])
+            PUSH(lowerer->arena, widened, lowerer->nodes.items[i]);
+    for (int i = 0; i < lowerer->layers.count; i++)
+        if (first->layers[i] && !mix->layers[i])
+            PUSH(lowerer->arena, widened, lowerer->layers.items[i]);
+    return json_pack("{ss ss* si si so so so so}", "precision", precision ? dtype_name(precision) : "auto", "rest",
+                     precision == mix->floats ? NULL : dtype_name(mix->floats), "products", census.products,
+                     "quantized_products", census.quantized, "product_types", census.types, "widened",
+                     json_names(&widened), "left_in_float", describe_drawbacks(lowerer), "kept_in_fp32",
+                     census.reasons);
 }
 
 /* ---- The whole job ---- */
 
-static Status prepare_quantizers(Lowerer *lowerer, Error *err)
-{
-    const PrecisionOptions *options = lowerer->options;
-    const bool is_classic = options->precision == KILN_I8 && options->rest == KILN_F32;
-    TRY(onnx_upgrade(lowerer->base, is_classic ? PER_AXIS_OPSET : FP8_OPSET, err));
-    TRY(ops_infer_types(lowerer->base, err));
-    lowerer->sites = find_sites(lowerer->base, options->precision);
-    TRY(warn_of_noise(lowerer->arena, options->calibration, &options->engine->device.reporter, err));
-    TRY(recipe_apply(options->recipe, &lowerer->sites, &options->engine->device.reporter, err));
-    for (int i = 0; options->has_one_weight_scale && i < lowerer->sites.count; i++)
-        lowerer->sites.items[i].has_axis &= lowerer->sites.items[i].channel_axis < 0;
-    Names *layers = &lowerer->nodes[QUANTIZERS];
-    for (const Site *site = lowerer->sites.items; site < lowerer->sites.items + lowerer->sites.count; site++)
-        if (site->is_enabled && (!layers->count || layers->items[layers->count - 1] != site->layer))
-            PUSH(lowerer->arena, *layers, site->layer);
-    if (!layers->count)
-        report(&options->engine->device.reporter, KILN_LOG_WARNING, "the recipe finds nothing to quantize in %s",
-               lowerer->base->path);
-    if (options->precision == KILN_I8)
-        TRY(find_ranges(lowerer->base, &lowerer->sites, &options->quantization, options->calibration, options->engine,
-                        err));
-    return calibrate(lowerer->base, &lowerer->sites, options->calibration, options->engine, err);
-}
-
-/* The layers that the default recipe passes over, by the reason. */
-static json_t *describe_drawbacks(const Sites *sites)
-{
-    json_t *reasons = json_object();
-    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
-        if (site->channel_axis < 0 || !site->drawback)
-            continue;
-        if (!json_object_get(reasons, site->drawback))
-            json_object_set_new(reasons, site->drawback, json_array());
-        json_array_append_new(json_object_get(reasons, site->drawback), json_name(site->layer));
-    }
-    return reasons;
-}
-
-static json_t *describe(const Lowerer *lowerer)
-{
-    int products = 0, quantized = 0;
-    for (const Node *node = lowerer->result->model->graph->first; node; node = node->next) {
-        products += is_product(node);
-        quantized += is_product(node) && node->inputs.count > 1 &&
-                     node_is(node->inputs.items[0]->producer, "DequantizeLinear") &&
-                     node_is(node->inputs.items[1]->producer, "DequantizeLinear");
-    }
-    Names widened = {0};
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
-        for (int i = 0; i < lowerer->nodes[stage].count; i++)
-            if (lowerer->is_wide[stage][i])
-                PUSH(lowerer->arena, widened, lowerer->nodes[stage].items[i]);
-    return json_pack("{ss ss* si si so so}", "precision", dtype_name(lowerer->options->precision), "rest",
-                     is_quantizing(lowerer->options) ? dtype_name(lowerer->options->rest) : NULL, "products", products,
-                     "quantized_products", quantized, "widened", json_names(&widened), "left_in_float",
-                     describe_drawbacks(&lowerer->sites));
-}
-
 Status precision_lower(Arena *arena, const Model *original, const PrecisionOptions *options, LoweredModel *lowered,
                        Error *err)
 {
-    Lowerer lowerer = {arena, options, model_clone(arena, original), .result = lowered};
-    if (is_quantizing(options))
-        TRY(prepare_quantizers(&lowerer, err));
-    if ((is_quantizing(options) ? options->rest : options->precision) != KILN_F32)
-        for (const Node *node = lowerer.base->graph->first; node; node = node->next)
-            if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type))
-                PUSH(arena, lowerer.nodes[FLOATS], node->name);
-    for (Stage stage = 0; stage < STAGE_COUNT; stage++)
-        lowerer.is_wide[stage] = NEW_ARRAY(arena, bool, lowerer.nodes[stage].count);
-    TRY(try_candidate(&lowerer, err));
-    if (!lowered->verdict.passed && lowerer.nodes[FLOATS].count + lowerer.nodes[QUANTIZERS].count)
-        TRY(widen_until_passed(&lowerer, err));
-    lowered->report = json_owned(arena, describe(&lowerer));
+    Lowerer lowerer = {arena, options, model_clone(arena, original), .result = lowered,
+                       .deadline = options->time_limit > 0 ? clock_seconds() + options->time_limit : 0};
+    Wanted wanted;
+    TRY(find_wanted(arena, options, &wanted, err));
+    TRY(prepare(&lowerer, &wanted, err));
+    Mix mix = uniform_mix(&lowerer, wanted.floats[0], options->precision);
+    json_t *tried = NULL;
+    if (wanted.recipe)
+        TRY(add_context(err, mix_from_json(&lowerer, wanted.recipe, &mix, err), "the recipe %s", options->recipe));
+    else if (!options->precision)
+        TRY(search_mixes(&lowerer, &mix, tried = json_owned(arena, json_array()), err));
+    const Mix first = mix;
+    TRY(settle_on_mix(&lowerer, &mix, err));
+    if (!lowered->verdict.passed && !wanted.recipe && (mix.floats != KILN_F32 || lowerer.layers.count)) {
+        TRY(widen_mix(&lowerer, &mix, &(bool){false}, err));
+        TRY(settle_on_mix(&lowerer, &mix, err));
+    }
+    lowered->report = json_owned(arena, describe(&lowerer, &first, &mix));
+    lowered->recipe = tried ? mix_to_json(&lowerer, &mix) : NULL;
+    lowered->mixes = tried;
     return KILN_OK;
 }

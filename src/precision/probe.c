@@ -1,7 +1,10 @@
 #include "precision/probe.h"
 
+#include <math.h>
+
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
+#include "precision/floats.h"
 
 Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
 {
@@ -44,9 +47,9 @@ void probe_output(Probe *probe, Value *x)
 }
 
 /* The step is odd, so that it visits every channel and column of the usual sizes. */
-Value *probe_thinned(Probe *probe, Value *x)
+Value *probe_thinned(Probe *probe, Value *x, int64_t most)
 {
-    Value *halves = probe_add(probe, "Div", probe_add(probe, "Size", x, NULL), probe_list(probe, SHAPE(1 << 21)));
+    Value *halves = probe_add(probe, "Div", probe_add(probe, "Size", x, NULL), probe_list(probe, SHAPE(2 * most)));
     Value *step = probe_add(probe, "Add", probe_add(probe, "Add", halves, halves), probe_list(probe, SHAPE(1)));
     Value *zero = probe_list(probe, SHAPE(0));
     Value *thinned = probe_add(probe, "Slice", probe_add(probe, "Reshape", x, probe_list(probe, SHAPE(-1))), zero);
@@ -54,6 +57,49 @@ Value *probe_thinned(Probe *probe, Value *x)
     node_set_input(probe->model, thinned->producer, 3, zero);
     node_set_input(probe->model, thinned->producer, 4, step);
     return probe_cast(probe, thinned, KILN_F32);
+}
+
+/* Rows first and then the rest, so that all of the device has work. */
+Value *probe_largest(Probe *probe, Value *x)
+{
+    Value *magnitudes = probe_add(
+        probe, "Abs", probe_cast(probe, probe_add(probe, "Unsqueeze", x, probe_list(probe, SHAPE(0))), KILN_F32), NULL);
+    Value *is_finite =
+        probe_add(probe, "Less", magnitudes, probe_constant(probe, &(Tensor){KILN_F32, .data = &(float){INFINITY}}));
+    Value *finite = probe_add(probe, "Where", is_finite, magnitudes);
+    node_set_input(probe->model, finite->producer, 2, probe_constant(probe, &(Tensor){KILN_F32, .data = &(float){0}}));
+    return probe_add(probe, "ReduceMax", probe_add(probe, "ReduceMax", finite, probe_list(probe, SHAPE(-1))), NULL);
+}
+
+Values probe_floats(const Probe *probe)
+{
+    const Graph *graph = probe->model->graph;
+    Values floats = {0};
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (is_convertible(graph->inputs.items[i]->type))
+            PUSH(probe->model->arena, floats, graph->inputs.items[i]);
+    for (const Node *node = graph->first; node; node = node->next)
+        for (int i = 0; i < node->outputs.count; i++)
+            if (node->outputs.items[i] && is_convertible(node->outputs.items[i]->type))
+                PUSH(probe->model->arena, floats, node->outputs.items[i]);
+    return floats;
+}
+
+Table probe_floats_by_name(const Probe *probe)
+{
+    const Values floats = probe_floats(probe);
+    Table by_name = {0};
+    for (int i = 0; i < floats.count; i++)
+        table_set_name(probe->model->arena, &by_name, floats.items[i]->name, floats.items[i]);
+    return by_name;
+}
+
+Status probe_start(Arena *arena, const Probe *probe, const Samples *samples, const EngineOptions *options,
+                   Runner *runner, Error *err)
+{
+    Engine *engine;
+    TRY(engine_create(arena, probe->model, options, &engine, err));
+    return runner_create(arena, engine, samples, runner, err);
 }
 
 typedef struct Watch {
@@ -77,9 +123,7 @@ Status probe_run(Probe *probe, const Samples *samples, const EngineOptions *opti
         return KILN_OK;
     Arena *scratch = arena_create(probe->model->arena);
     Watch watch = {.observe = observe, .state = state};
-    Engine *engine;
-    TRY(engine_create(scratch, probe->model, options, &engine, err));
-    TRY(runner_create(scratch, engine, samples, &watch.runner, err));
+    TRY(probe_start(scratch, probe, samples, options, &watch.runner, err));
     TRY(samples_visit(scratch, samples, &options->device.reporter, task, watch_sample, &watch, err));
     arena_destroy(scratch);
     return KILN_OK;

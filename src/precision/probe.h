@@ -18,9 +18,17 @@ Value *probe_constant(Probe *probe, const Tensor *tensor);
 Value *probe_list(Probe *probe, Shape items);
 void probe_output(Probe *probe, Value *x);
 
-/* At most about a million of x's elements, evenly spread, as an FP32 vector. */
-Value *probe_thinned(Probe *probe, Value *x);
+/* At most about `most` of x's elements, evenly spread, as an FP32 vector. */
+Value *probe_thinned(Probe *probe, Value *x, int64_t most);
+enum { ENOUGH_FOR_A_HISTOGRAM = 1 << 20 };
+/* The largest finite magnitude, in FP32. */
+Value *probe_largest(Probe *probe, Value *x);
+/* The main graph's inputs and results of FP32, FP16 or BF16, in order. */
+Values probe_floats(const Probe *probe);
+Table probe_floats_by_name(const Probe *probe);
 
+Status probe_start(Arena *arena, const Probe *probe, const Samples *samples, const EngineOptions *options,
+                   Runner *runner, Error *err);
 /* Calls `observe` with the outputs for each sample. */
 typedef Status Observer(void *state, const NamedTensors *outputs, Error *err);
 Status probe_run(Probe *probe, const Samples *samples, const EngineOptions *options, const char *task,

@@ -70,15 +70,10 @@ static Value *add_scaling(Model *model, const Site *site, Node *before, const ch
 static Value *round_trip(const Insertion *insertion, const Site *site, Node *before, Value *x)
 {
     Model *model = insertion->model;
-    const DType type = insertion->how->type;
     const Scaling scaling = scaling_for(insertion, site, x);
     Value *inputs[] = {x, add_constant(model, x, "scale", scaling.scales),
                        add_constant(model, x, "zero_point", scaling.zero_points)};
-    if (insertion->how->stores_codes && site->channel_axis >= 0)
-        inputs[0] = add_constant(model, x, dtype_name(type),
-                                 weight_codes(model->arena, site, x->constant, &scaling.scales, type));
-    else
-        inputs[0] = add_scaling(model, site, before, "QuantizeLinear", x->name, inputs);
+    inputs[0] = add_scaling(model, site, before, "QuantizeLinear", x->name, inputs);
     Value *result = add_scaling(model, site, before, "DequantizeLinear", x->name, inputs);
     result->type = x->type;
     return result;
@@ -198,7 +193,7 @@ static void quantize_output(const Insertion *insertion, const Site *site, Node *
     output->producer->outputs.items[0] = output;
 }
 
-void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, const Quantization *how)
+void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, const Quantization *how)
 {
     Insertion insertion = {model, how, model_find_uses(model->arena, model),
                            graph_nodes_by_name(model->arena, model->graph)};
@@ -206,7 +201,7 @@ void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, co
         Sites *own = table_get_name(&insertion.sites, site->node->name);
         if (!own)
             table_set_name(model->arena, &insertion.sites, site->node->name, own = NEW(model->arena, Sites));
-        if (site->is_enabled && !table_get_name(pinned, site->layer))
+        if (site->is_enabled && table_get_name(chosen, site->layer))
             PUSH(model->arena, *own, *site);
     }
     /* In the graph's order, so that a shared pair comes before all of its readers. */
@@ -218,6 +213,29 @@ void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, co
             else
                 quantize_input(&insertion, &own->items[i], node);
         }
+    }
+    model_remove_dead(model);
+}
+
+static bool is_symmetric_in_8_bits(const Node *quantize)
+{
+    const Tensor *scales = node_constant(quantize, 1), *zeros = node_constant(quantize, 2);
+    return scales && scales->shape.rank <= 1 && zeros && (zeros->type == KILN_I8 || zeros->type == KILN_E4M3) &&
+           largest_finite(zeros) == 0 && node_int(quantize, "axis", 0) >= 0;
+}
+
+void store_weights_as_codes(Model *model)
+{
+    const UseIndex uses = model_find_uses(model->arena, model);
+    for (const Node *node = model->graph->first; node; node = node->next) {
+        if (!node_is(node, "QuantizeLinear") || !node_constant(node, 0) || !is_symmetric_in_8_bits(node))
+            continue;
+        const Tensor *scales = node_constant(node, 1);
+        const Site site = {.has_axis = shape_count(&scales->shape) > 1, .axis = (int)node_int(node, "axis", 1)};
+        const DType type = node_constant(node, 2)->type;
+        value_replace_uses(&uses, node_output(node, 0),
+                           add_constant(model, node_input(node, 0), dtype_name(type),
+                                        weight_codes(model->arena, &site, node_constant(node, 0), scales, type)));
     }
     model_remove_dead(model);
 }

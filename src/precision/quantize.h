@@ -31,5 +31,7 @@ typedef struct Scaling {
 /* `type` is the activation's. */
 Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric);
 
-/* `model` is a clone of the one that the sites were found in. Layers that `pinned` names are left alone. */
-void insert_quantizers(Model *model, const Sites *sites, const Table *pinned, const Quantization *how);
+/* `model` is a clone of the one that the sites were found in. Only the layers that `chosen` names are quantized. */
+void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, const Quantization *how);
+/* Puts the codes of each weight in the place of its floats and its Q. */
+void store_weights_as_codes(Model *model);

@@ -4,31 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "graph/rewrite.h"
-
-static void hash_tensor(uint64_t *hash, const Tensor *tensor)
-{
-    *hash = hash_bytes(tensor->data, tensor_bytes(tensor), hash_bytes(&tensor->shape, sizeof tensor->shape, *hash));
-    tensor_drop_pages(tensor);
-}
-
-/* The printed model has neither its weights nor every digit of its attributes. */
-static Status hash_node(void *hash, Graph *graph, Node *node, Error *err)
-{
-    (void)graph, (void)err;
-    for (int i = 0; i < node->inputs.count; i++)
-        if (node->inputs.items[i] && node->inputs.items[i]->constant)
-            hash_tensor(hash, node->inputs.items[i]->constant);
-    for (int i = 0; i < node->attributes.count; i++) {
-        const Attribute *attribute = &node->attributes.items[i];
-        if (attribute->tensor)
-            hash_tensor(hash, attribute->tensor);
-        if (attribute->floats || attribute->ints)
-            hash_tensor(hash, &(Tensor){attribute->ints ? KILN_I64 : KILN_F32, SHAPE(attribute->count),
-                                        attribute->ints ? (void *)attribute->ints : (void *)attribute->floats});
-    }
-    return KILN_OK;
-}
+#include "graph/hash.h"
 
 Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, const Quantization *how,
                         const Samples *samples, const char **path, Error *err)
@@ -41,9 +17,7 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
                 how->is_asymmetric);
     for (int i = 0; i < sites->count; i++)
         text_format(&text, "%d", sites->items[i].is_enabled + 2 * sites->items[i].has_axis);
-    model_print(model, &text);
-    uint64_t hash = hash_bytes(text.chars, text.length, 0);
-    TRY(graph_visit(model->graph, hash_node, &hash, err));
+    uint64_t hash = model_hash(arena, model, text.chars);
     for (int i = 0; i < samples_count(samples); i++) {
         Arena *scratch = arena_create(arena);
         Sample sample;

@@ -170,7 +170,7 @@ static Status clip_ranges(Arena *arena, const Model *model, Studies *studies, co
         const Range *range = study->range;
         study->histogram = NEW(arena, Histogram);
         study->histogram->top = fmaxf(range->highest, -range->lowest);
-        probe_output(&probe, probe_thinned(&probe, smoothed(&probe, range)));
+        probe_output(&probe, probe_thinned(&probe, smoothed(&probe, range), ENOUGH_FOR_A_HISTOGRAM));
     }
     TRY(probe_run(&probe, samples, options, "Choosing scales", observe_values, studies, err));
     for (const Study *study = studies->items; study < studies->items + studies->count; study++) {
@@ -246,9 +246,6 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
         TRY(measure_drifts(scratch, model, &studies, how, samples, options, err));
         range_cache_write(scratch, cache, &ranges);
     }
-    for (int i = 0; i < ranges.count; i++)
-        report(&options->device.reporter, KILN_LOG_DEBUG, "%s has a relative error of %.3f",
-               ranges.items[i]->site->name, ranges.items[i]->noise);
     arena_destroy(scratch);
     return KILN_OK;
 }

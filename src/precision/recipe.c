@@ -128,15 +128,32 @@ Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **lo
         if (recipe->is_built_in)
             return read_rules(arena, recipe, NULL, json_owned(arena, json_loads(BUILT_IN[i].quant_cfg, 0, NULL)), err);
     }
-    Bytes text;
-    if (file_map(arena, recipe->name, &text, err) != KILN_OK)
-        return add_context(err, KILN_BAD_USAGE, "the recipe is neither \"%s\" nor, for fp8, \"%s\", nor a file",
-                           BUILT_IN[0].name, BUILT_IN[2].name);
-    json_error_t problem;
-    json_t *config = json_owned(arena, json_loadb((const char *)text.data, text.size, 0, &problem));
-    if (!config)
-        return fail(err, KILN_BAD_DATA, "the recipe %s is not JSON: line %d: %s", name, problem.line, problem.text);
+    if (!file_exists(name))
+        return fail(err, KILN_BAD_USAGE, "the recipe %s is neither \"%s\" nor, for fp8, \"%s\", nor a file", name,
+                    BUILT_IN[0].name, BUILT_IN[2].name);
+    json_t *config;
+    TRY(add_context(err, json_read(arena, name, &config, err), "the recipe"));
+    if (json_object_get(config, MIX_KEY))
+        return fail(err, KILN_BAD_USAGE, "the recipe %s is a mix, which goes with --precision auto", name);
     return add_context(err, read_config(arena, recipe, config, err), "the recipe %s", name);
+}
+
+Status mix_recipe_load(Arena *arena, const char *path, const json_t **loaded, Error *err)
+{
+    json_t *recipe;
+    TRY(add_context(err, json_read(arena, path, &recipe, err), "the recipe"));
+    const json_int_t version = json_integer_value(json_object_get(*loaded = recipe, MIX_KEY));
+    if (version > MIX_VERSION)
+        return fail(err, KILN_UNSUPPORTED, "the recipe %s has format %lld, and this kiln reads up to %d; upgrade kiln",
+                    path, version, MIX_VERSION);
+    return version > 0
+               ? KILN_OK
+               : fail(err, KILN_BAD_USAGE, "the recipe %s is not a mix; give --precision fp8 or int8 with it", path);
+}
+
+bool recipe_is_default(const Recipe *recipe)
+{
+    return recipe->is_default;
 }
 
 /* ---- Applying ---- */

@@ -76,10 +76,10 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
         if (!read_gauge(node, &gauge))
             continue;
         PUSH(scratch, gauges, gauge);
-        probe_output(&probe, probe_thinned(&probe, node_input(table_get_name(&probe.nodes, node->name), 0)));
+        probe_output(&probe, probe_thinned(&probe, node_input(table_get_name(&probe.nodes, node->name), 0),
+                                           ENOUGH_FOR_A_HISTOGRAM));
     }
-    Samples few = *samples;
-    few.files.file_count = (int)min_i64(few.files.file_count, (int64_t)MOST_SAMPLES * few.files.photos_per_batch);
+    const Samples few = samples_first(samples, MOST_SAMPLES);
     TRY(probe_run(&probe, &few, options, "Checking scales", observe, &gauges, err));
     for (int i = 0; i < gauges.count; i++)
         judge_gauge(&gauges.items[i], *found);

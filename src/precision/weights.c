@@ -28,6 +28,21 @@ Tensor largest_weights(Arena *arena, const Site *site, const Tensor *weight)
     return result;
 }
 
+double largest_finite(const Tensor *tensor)
+{
+    enum { BLOCK = 4096 };
+    float values[BLOCK], largest = 0;
+    for (int64_t first = 0, count = shape_count(&tensor->shape); first < count; first += BLOCK) {
+        const int64_t size = min_i64(BLOCK, count - first);
+        dtype_convert(values, KILN_F32, (const char *)tensor->data + first * dtype_size(tensor->type), tensor->type,
+                      size, false);
+        for (int64_t i = 0; i < size; i++)
+            largest = fabsf(values[i]) > largest && isfinite(values[i]) ? fabsf(values[i]) : largest;
+    }
+    tensor_drop_pages(tensor);
+    return largest;
+}
+
 Tensor weight_codes(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales, DType type)
 {
     Arena *scratch = arena_create(arena);

@@ -5,6 +5,7 @@
 
 /* FP32 magnitudes: one, or one for each index of the site's axis. */
 Tensor largest_weights(Arena *arena, const Site *site, const Tensor *weight);
+double largest_finite(const Tensor *tensor);
 /* The weights over their scales, rounded to `type`. */
 Tensor weight_codes(Arena *arena, const Site *site, const Tensor *weight, const Tensor *scales, DType type);
 
