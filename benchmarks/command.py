@@ -1,12 +1,10 @@
-"""Running the kiln command from a script. KILN names another build of it."""
+"""Running the kiln command from a script."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 from typing import Any
 
-KILN = os.environ.get("KILN", str(Path(__file__).parent.parent / "build" / "kiln"))
+from examples.shell import KILN
 
 
 def kiln(*arguments: object) -> Any:

@@ -1,4 +1,4 @@
-"""ViT-L/16 as PyTorch runs it fastest: one QKV product, fused attention, torch.compile and CUDA graphs."""
+"""Networks as PyTorch runs them fastest: torch.compile and CUDA graphs, and for ViT-L/16 one QKV product."""
 
 import statistics
 import time
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+
+from benchmarks.subjects import SUBJECTS
 
 E4M3_MAX, INPUT_MAX = 448.0, 8.0
 
@@ -91,15 +93,16 @@ def median_milliseconds(work: Callable[[], Any]) -> float:
     return float(statistics.median(start.elapsed_time(end) for start, end in events))
 
 
-def time_vit(precision: str, batch: int) -> float:
-    torch.manual_seed(0)
+def compiled(network: str, precision: str, batch: int) -> Callable[[], Any]:
+    """The precision is "fp16", or "fp8" for ViT-L. The first call compiles."""
     torch.backends.cudnn.benchmark = True
+    subject = SUBJECTS[network]
     with torch.device("cuda"):
-        model = ViT().half().eval()
+        model, x = (ViT().eval() if network == "vit-l" else subject.seeded()).half(), subject.batch(batch)
     for block in model.blocks if precision == "fp8" else ():
         for name in ("qkv", "project", "up", "down"):
             setattr(block, name, Fp8Linear(getattr(block, name)))
-    compiled = torch.compile(model, dynamic=False)
-    images = torch.rand(batch, 3, 224, 224, device="cuda").half().to(memory_format=torch.channels_last)
-    with torch.no_grad():
-        return median_milliseconds(lambda: compiled(images))
+    if x.dim() == 4:
+        model, x = model.to(memory_format=torch.channels_last), x.half().to(memory_format=torch.channels_last)
+    optimised = torch.compile(model, dynamic=False)
+    return lambda: optimised(x)

@@ -1,81 +1,106 @@
-"""Times ViT-L/16 in kiln and in torch.compile, in one run on one GPU, and prints the table."""
+"""Times networks in kiln and in torch.compile, in one run on one GPU, and prints the table.
+
+python -m benchmarks.speed [NETWORK:PRECISION:BATCH ...] [--write PAGE]
+
+Exporting and compiling the peers go on side by side. Everything that is timed then has the GPU to itself.
+"""
 
 import argparse
+import multiprocessing
 import os
 import re
 import tempfile
 import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from benchmarks import peer
+from benchmarks import peer, subjects
 from benchmarks.command import kiln
-from examples import vit
 
-BATCH = 128
 START, END = "<!-- make bench -->", "<!-- end -->"
+USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:fp16:128
+           bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1"""
+HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast|Cold build, s"
 
 
-def build_and_time(model: Path, precision: str, attention: str, folder: Path) -> tuple[float, float, float]:
-    """Returns the median milliseconds, the seconds that the build took with an empty cache, and its error."""
-    os.environ["KILN_CACHE_DIR"] = ""
-    name, engine = kiln("inspect", model)["inputs"][0]["name"], folder / "engine.kiln"
-    shapes = [
-        f"--{which}-shapes={name}:{batch}x3x224x224" for which, batch in (("min", 1), ("opt", BATCH), ("max", 1024))
-    ]
+@dataclass(frozen=True)
+class Case:
+    network: str
+    precision: str
+    batch: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        network, precision, batch = text.split(":")
+        return cls(network, precision, int(batch))
+
+    def peer(self) -> "Case":
+        """PyTorch has no INT8 convolution on the GPU, so its FP16 stands against all but FP8."""
+        return Case(self.network, "fp8" if self.precision == "fp8" else "fp16", self.batch)
+
+
+def serve_peer(case: Case, connection: Connection) -> None:
+    """Compiles, says so, and times when it is told to."""
+    with torch.no_grad():
+        work = peer.compiled(case.network, case.precision, case.batch)
+        work()
+        torch.cuda.synchronize()
+        connection.send("ready")
+        connection.recv()
+        connection.send(peer.median_milliseconds(work))
+
+
+def row_for(case: Case, folder: Path, peer_time: float) -> str:
+    model, engine = folder / f"{case.network}.onnx", folder / "engine.kiln"
+    shape = "x".join(map(str, (case.batch, *subjects.SUBJECTS[case.network].shape)))
     start = time.perf_counter()
-    built = kiln(
-        "build",
-        model,
-        "--precision",
-        precision,
-        "--data",
-        folder / "data.npy",
-        *shapes,
-        "--route",
-        f"-attention={attention}",
-        "--device",
-        "cuda",
-        "-o",
-        engine,
-    )
-    seconds = time.perf_counter() - start
-    return kiln("bench", engine)["latency_ms"]["median"], seconds, built["check"]["outputs"][0]["rel"]
+    # Seeded weights amplify rounding as trained ones do not, so no limit may widen their layers.
+    options = ["--precision", case.precision, "--data", model.with_suffix(".npy"), "--max-error", "none"]
+    built = kiln("build", model, *options, "--shapes", shape, "--device", "cuda", "-o", engine)
+    seconds, timing = time.perf_counter() - start, kiln("bench", engine, "--profile")
+    ours, floor = timing["latency_ms"]["median"], timing["roofline"]["floor_ms"]
+    layers = f"{built['quantized_products']} of {built['products']}" if built["quantized_products"] else ""
+    figures = f"{ours:.3f} | {floor:.2f} | {peer_time:.3f} | {peer_time / ours:.2f} | {seconds:.0f}"
+    return f"| {case.network} | {case.precision.upper()} | {case.batch} | {layers} | {figures} |"
 
 
-def measure(model: Path | None) -> str:
-    lines = [
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.\n",
-        "| Precision | Attention | kiln, ms | `torch.compile`, ms | Times as fast | Cold build, s | `rel` |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        model = model or vit.export(vit.seeded_large(), folder / "vit.onnx")
-        np.save(folder / "data.npy", np.random.default_rng(0).standard_normal((8, 3, 224, 224), np.float32))
-        for precision in ("fp8", "fp16"):
-            theirs = peer.time_vit(precision, BATCH)
-            for attention in ("fused", "decomposed"):
-                ours, seconds, rel = build_and_time(model, precision, attention, folder)
-                lines.append(
-                    f"| {precision.upper()} | {attention} | {ours:.2f} | {theirs:.2f} "
-                    f"| {theirs / ours:.2f} | {seconds:.0f} | {rel:.2g} |"
-                )
+def measure(cases: list[Case], folder: Path) -> str:
+    context, connections = multiprocessing.get_context("spawn"), {}
+    for case in dict.fromkeys(case.peer() for case in cases):
+        connections[case], theirs = context.Pipe()
+        context.Process(target=serve_peer, args=(case, theirs), daemon=True).start()
+        theirs.close()
+    with context.Pool() as pool:
+        pool.starmap(subjects.export, [(network, folder) for network in {case.network for case in cases}])
+    for connection in connections.values():
+        connection.recv()
+    peer_times = {}
+    for case, connection in connections.items():
+        connection.send("go")
+        peer_times[case] = connection.recv()
+
+    os.environ["KILN_CACHE_DIR"] = ""
+    lines = [f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.\n", f"| {HEADINGS.replace('|', ' | ')} |"]
+    lines.append("|---" * len(HEADINGS.split("|")) + "|")
+    print(*lines, sep="\n")
+    for case in cases:
+        lines.append(row_for(case, folder, peer_times[case.peer()]))
+        print(lines[-1], flush=True)
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="ViT-L/16 as ONNX; by default one with seeded weights is exported")
+    parser.add_argument("cases", nargs="*", default=USUAL.split(), help="networks: " + ", ".join(subjects.SUBJECTS))
+    parser.add_argument("--folder", type=Path, help="where the ONNX files are kept from run to run")
     parser.add_argument("--write", type=Path, help=f"a page whose text from {START} to {END} is replaced")
-    options = parser.parse_args()
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs an NVIDIA GPU.\n")
-    table = measure(options.model)
-    print(table)
-    if options.write:
-        options.write.write_text(
-            re.sub(f"{START}.*?{END}", f"{START}\n{table}\n{END}", options.write.read_text(), flags=re.S)
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        table = measure([Case.parse(text) for text in arguments.cases], arguments.folder or Path(scratch))
+    if page := arguments.write:
+        page.write_text(re.sub(f"{START}.*?{END}", f"{START}\n{table}\n{END}", page.read_text(), flags=re.S))

@@ -19,8 +19,13 @@ PHOTOS = [
     "rocket.jpg",
 ]
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+
+def copy(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name in PHOTOS:
         shutil.copyfile(str(resources.files("skimage") / "data" / name), folder / name)
+    return folder
+
+
+if __name__ == "__main__":
+    copy(Path(sys.argv[1]))

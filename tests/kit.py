@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 KILN = os.environ.get("KILN", str(ROOT / "build" / "kiln"))
 DEVICE = os.environ.get("KILN_TEST_DEVICE", "cpu")
 SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "quantize", "compare")
+COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "autocast", "quantize", "compare")
 
 onnxruntime.set_default_logger_severity(4)
 

@@ -108,20 +108,8 @@ def test_the_library_exports_only_its_own_names():
 
 
 def test_folders_depend_one_way():
-    layers = [
-        "base",
-        "graph",
-        "onnx",
-        "data",
-        "primitives",
-        "ops",
-        "plan",
-        "cpu cuda",
-        "engine",
-        "measure",
-        "precision",
-        "api",
-    ]
+    table = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0], re.M)
+    layers = [" ".join(re.findall(r"\w+", row)) for row in table if row != "`cli`"]
     height = {folder: number for number, names in enumerate(layers) for folder in names.split()}
     for source in (ROOT / "src").glob("*/*.[ch]"):
         own = source.parent.name

@@ -272,3 +272,45 @@ def test_bad_data_is_named_and_nothing_is_written(tmp_path):
         assert words in message
         assert not list((tmp_path / "out").iterdir())
     assert "overwrite" in refusal("run", model, "--data", data / "a.npz", "-o", data)
+
+
+# ---- Photos for several inputs, and frames ----
+
+
+def save_photo(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+    Image.fromarray(pixels).save(path)
+    return pixels
+
+
+def test_folders_for_several_inputs_are_matched_by_name(tmp_path):
+    text = "(float[1,3,6,8] left, float[1,6,8,3] right) => (float[1,3,6,8] y) { t = Transpose<perm=[0,3,1,2]>(right) y = Sub(left, t) }"
+    model, photos = save_model(make_model(text), tmp_path / "model.onnx"), tmp_path / "photos"
+    left = {name: save_photo(photos / "left" / f"{name}.png", ord(name)) for name in "ab"}
+    right = {name: save_photo(photos / "right" / f"{name}.PNG", 2 * ord(name)) for name in "ab"}
+    for data in photos, f"right:{photos / 'right'},left:{photos / 'left'}":
+        kiln("run", model, "--data", data, "--scale", 1, "-o", tmp_path / "out")
+        for name in "ab":
+            wanted = (left[name].astype(np.float32) - right[name]).transpose(2, 0, 1)[None]
+            np.testing.assert_array_equal(np.load(tmp_path / "out" / f"{name}.npz")["y"], wanted)
+    save_photo(photos / "right" / "c.png", 0)
+    assert "c.png has no file of the same name" in kiln("run", model, "--data", photos, "-o", tmp_path / "x", status=1).stderr
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_an_engine_can_take_frames(precision, tmp_path):
+    source = make_model(
+        "(float[N,3,6,8] x) => (float[N,4,6,8] y) { y = Conv<pads=[1,1,1,1]>(x, w) }", {"w": gaussian(4, 3, 3, 3)}
+    )
+    model, engine = save_model(source, tmp_path / "model.onnx"), tmp_path / "engine.kiln"
+    pixels = save_photo(tmp_path / "photos" / "a.png", 0)[None]
+    options = ["--data", tmp_path / "photos", "--mean", "0.4,0.5,0.6", "--std", "0.2,0.3,0.4", "--bgr", "--frames"]
+    kiln("build", model, *options, "--precision", precision, "--shapes", "1x3x6x8", "-o", engine)
+    assert kiln_json("inspect", engine)["inputs"] == [{"name": "x", "type": "uint8", "shape": ["N", 6, 8, 3]}]
+    normalised = ((pixels[..., ::-1] / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).transpose(0, 3, 1, 2)
+    wanted = referee(source, {"x": normalised.astype(np.float32)})
+    assert_close(run(engine, {"x": pixels}), wanted, 0.03 if precision == "int8" else 1e-5)
+    kiln("compare", engine, model, *options, "--shapes", "1x3x6x8")
+    kiln("run", engine, "--data", tmp_path / "photos", "-o", tmp_path / "out")
+    assert_close(dict(np.load(tmp_path / "out" / "a.npz")), wanted, 0.03)

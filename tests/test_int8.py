@@ -297,3 +297,62 @@ def test_noise_as_calibration_data_gets_a_warning(is_noise, tmp_path):
     source = save_model(model, tmp_path / "model.onnx")
     said = kiln("quantize", source, "--precision", "int8", "--data", tmp_path / "x.npy", "-o", tmp_path / "out").stderr
     assert ("looks like noise" in said) == is_noise
+
+
+# ---- More forms, and what is said of slow ones ----
+
+
+@pytest.mark.parametrize(("bits", "has_zero_points", "depth"), [(4, False, 64), (4, True, 80), (8, True, 64)])
+def test_weights_of_few_bits_run_as_in_onnx_runtime(bits, has_zero_points, depth):
+    random, blocks = np.random.default_rng(0), -(-depth // 32)
+    constants = {
+        "codes": random.integers(0, 256, (6, blocks, 32 * bits // 8), np.uint8),
+        "scales": random.uniform(0.5, 2, 6 * blocks).astype(np.float32),
+        "zeros": random.integers(0, 256, (6, -(-blocks * bits // 8)), np.uint8),
+    }
+    model = make_model(
+        f"""(float[3,{depth}] x) => (float[3,6] y) {{ y = com.microsoft.MatMulNBits
+            <K={depth}, N=6, bits={bits}, block_size=32>(x, codes, scales {", zeros" * has_zero_points}) }}""",
+        constants,
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    kit.assert_matches_referee(model, {"x": gaussian(3, depth)})
+
+
+def test_layers_that_fit_no_8_bit_kernel_are_named(tmp_path, lower):
+    path = save_model(foreign(tmp_path, activation_type=QuantType.QUInt8), tmp_path / "uint8.onnx")
+    assert "fit no 8-bit kernel" in kiln("inspect", path).stderr
+    assert "fit no 8-bit kernel" not in kiln("inspect", lower("quantize", detector())[1]).stderr
+
+
+def test_a_layer_whose_input_has_rare_outliers_is_left_in_float(lower):
+    model = make_model(
+        """(float[N,32] x) => (float[N,32] y) {
+            [first] a = MatMul(x, w)  p = Pow(a, ninth)  [uneven] b = MatMul(p, w)  t = Tanh(b)  y = MatMul(t, w) }""",
+        {"w": gaussian(32, 32, scale=0.1), "ninth": floats(9)},
+    )
+    report, _ = lower("quantize", model, batches=[{"x": gaussian(60000, 32)}])
+    assert report["left_in_float"]["its input is too uneven for one scale"] == ["uneven"]
+    assert report["quantized_products"] == 1
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "m = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(r)",
+        "m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)",
+        'm = Resize<mode="nearest">(r, , twice)',
+    ],
+)
+def test_images_are_quantized_before_they_are_pooled_or_enlarged(middle, lower):
+    model = make_model(
+        f"""(float[2,32,12,12] x) => (float[2,8,H,W] y) {{
+            a = Conv<pads=[1,1,1,1]>(x, w1)  r = Relu(a)  [mover] {middle}  b = Conv(m, w2)  y = Conv(b, w3) }}""",
+        weights(w1=(32, 32, 3, 3), w2=(32, 32, 1, 1), w3=(8, 32, 1, 1)) | {"twice": floats(1, 1, 2, 2)},
+    )
+    _, engine = lower("build", model)
+    kernels = kiln_json("inspect", engine)["kernels"]
+    moved = [kernel for kernel in kernels if kernel["kind"] == "map" and "mover" in kernel["nodes"]]
+    assert {kernel["precision"] for kernel in moved} == {"int8"}
+    plain = run(engine, BATCHES[0], "--route", "-quantize-pieces=off -fold-factors=off")
+    assert rel(run(engine, BATCHES[0]), plain) < 0.005

@@ -96,10 +96,11 @@ Status compare_job(Job *job, Error *err)
     TRY(open_reference(job, job->other, &reference, err));
     if (job->settings.compares_layers && reference.saved_outputs)
         return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is a folder", job->other);
-    /* Fusion would hide what another runtime's rounding does. */
-    if (job->settings.compares_layers && !job->source.record)
+    const Route usual = job->source.options.device.route;
+    if (job->settings.compares_layers && !job->source.record) /* fusion would hide another runtime's rounding */
         job->source.options.device.route = route_reference();
     TRY(open_engine(job, &engine, err));
+    job->source.options.device.route = usual;
     limits.default_rel = fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
                               default_rel_limit(narrowest_type(reference.model, &reference.options.device.route)));
     TRY(create_judge(job, &reference, &samples, &limits, &judge, err));

@@ -16,7 +16,7 @@
 #define OPTION(name, value, group, jobs, setter, offset, help) {{name, value, group, jobs, help}, setter, offset}
 
 static const Option OPTIONS[] = {
-    OPTION("precision", "fp32|tf32|fp16|bf16|fp8|int8|auto", "Precision", LOWERERS, set_precision, 0,
+    OPTION("precision", "fp32|fp16|bf16|fp8|tf32|int8|auto", "Precision", LOWERERS, set_precision, 0,
            "What to compute in. Without it, build keeps the model's own types, and autocast takes fp16."),
     OPTION("time-limit", "SECONDS", "Precision", BUILDERS, set_seconds, AT(time_limit),
            "For the search of --precision auto, and for a sweep."),

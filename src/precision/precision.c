@@ -164,7 +164,7 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     (void)graph, (void)err;
     Census *census = state;
     const char *reason = census->rules ? table_get_name(census->rules, node->name) : NULL;
-    if (reason && reason != KEEPS_ITS_TYPE)
+    if (reason && reason != KEEPS_ITS_TYPE && node_output(node, 0) && dtype_is_float(node_output(node, 0)->type))
         add_under(census->reasons, reason, node->name);
     if (!is_product(node))
         return KILN_OK;

@@ -134,12 +134,14 @@ typedef struct TensorRtRule {
 static const char EXACTLY[] = "kiln repair mends this, with no data", AFRESH[] = "quantize afresh: kiln repair --data";
 
 static const TensorRtRule RULES[] = {
-    {has_zero_point, "symmetric", "a zero point is not zero", AFRESH, "TensorRT only supports symmetric quantization"},
-    {is_unsigned, "no-uint8", "the codes are UINT8", "kiln repair, with --data unless the zero points are 128"},
+    {has_zero_point, "symmetric", "a zero point is not zero", AFRESH,
+     "Non-zero zero point is not supported (in 8.6 and 10.1: TensorRT only supports symmetric quantization)"},
+    {is_unsigned, "no-uint8", "the codes are UINT8", "kiln repair, with --data unless the zero points are 128",
+     "Found unsupported input type of UINT8"},
     {is_int32, "float-bias", "it dequantizes INT32, as for a bias", EXACTLY,
-     "only activation types allowed as input to this layer"},
+     "input has type Int32 but must have type (in version 8: only activation types allowed as input to this layer)"},
     {has_other_type, "quantized-types", "the codes are not INT8, E4M3, or INT4 weights", AFRESH},
-    {has_bad_scale, "positive-scales", "a scale is not above zero", AFRESH},
+    {has_bad_scale, "positive-scales", "a scale is not above zero", AFRESH, "Scale coefficients must all be positive"},
     {is_computed, "constant-scales", "its scale or zero point is computed", AFRESH},
     {lacks_zero_point, "explicit-zero-point", "it has no zero point, which TensorRT and ONNX read differently",
      EXACTLY},
