@@ -19,8 +19,9 @@ typedef struct Window {
 /* For the copy engine: a stack of matrices (the depth, the rows and two batch axes), or of images. */
 typedef struct TileSource {
     DType type;
-    uint64_t extents[4], pitches[3]; /* the pitches are in bytes */
-    uint32_t box_bytes, box_rows;
+    uint64_t extents[4], pitches[3];          /* the pitches are in bytes */
+    uint32_t box_bytes, box_rows, box_layers; /* the last is 0 for one */
+    bool is_unswizzled;
     Window windows[2]; /* without taps, unless these are images */
 } TileSource;
 
@@ -62,10 +63,11 @@ const char *draft_text(const Draft *draft);
 /* ---- The writers, one for each kind of kernel ---- */
 
 typedef bool Writer(Draft *draft, int variant);
-Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_ampere_contraction,
-    write_depthwise, write_attention, write_whole;
+Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_hopper_small, write_patches,
+    write_ampere_contraction, write_depthwise, write_attention, write_whole;
 
 bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route);
+bool suits_patches(const Plan *plan, const Kernel *kernel);
 bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route);
 /* Whether the last three steps round FP32, saturate it to INT8, and store that. */
 bool ends_by_quantizing(const Kernel *kernel);

@@ -165,9 +165,9 @@ static Status encode_tiles(const Driver *driver, const TileSource *tiles, char *
 {
     enum { BYTES = 0, PAIRS = 1, TF32 = 11, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
     const int size = dtype_size(tiles->type), type = size == 1 ? BYTES : size == 2 ? PAIRS : TF32;
-    const int swizzle = __builtin_ctz(tiles->box_bytes / 16);
+    const int swizzle = tiles->is_unswizzled ? 0 : __builtin_ctz(tiles->box_bytes / 16);
     const Window *x = &tiles->windows[0], *y = &tiles->windows[1];
-    const uint32_t box[] = {tiles->box_bytes / size, tiles->box_rows, 1, 1};
+    const uint32_t box[] = {tiles->box_bytes / size, tiles->box_rows, max_i64(tiles->box_layers, 1), 1};
     const uint32_t steps[] = {1, max_i64(x->stride, 1), max_i64(y->stride, 1), 1};
     const int lower[] = {x->lower, y->lower}, upper[] = {x->upper, y->upper};
     const int result = x->taps

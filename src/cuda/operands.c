@@ -20,7 +20,7 @@ static int64_t padded_depth(const Operand *operand, int64_t depth)
 
 static bool has_depth_last(const Kernel *kernel, int which)
 {
-    return !which || kernel->kind == KERNEL_CONV;
+    return !which || kernel->kind != KERNEL_MATMUL;
 }
 
 /* With its depth last. */
@@ -71,6 +71,17 @@ static bool describe_tiles(const Kernel *kernel, int which, const Operand *rows,
         tiles->pitches[i] = pitch;
     }
     return suits;
+}
+
+bool find_tiles(const Kernel *kernel, int which, TileSource *tiles)
+{
+    return describe_tiles(kernel, which, &kernel->operands[which], tiles);
+}
+
+int64_t inner_batches(const Kernel *kernel)
+{
+    const Shape *right = &kernel->operands[1].shape;
+    return shape_span(right, inner_batch_axis(kernel), right->rank - 2);
 }
 
 bool contraction_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
@@ -197,18 +208,20 @@ bool has_copyable_windows(const Kernel *convolution)
     return fits;
 }
 
-static void add_windows(Draft *draft)
+static void add_windows(Draft *draft, int depth)
 {
     for (int direction = 0; direction < 2; direction++) {
         const Window window = window_along(draft->kernel, direction);
         const char axis = "xy"[direction];
-        add_index(draft, arena_format(draft->arena, "%c_taps", axis), window.taps);
+        add_extent(draft, arena_format(draft->arena, "%c_taps", axis), window.taps);
         add_index(draft, arena_format(draft->arena, "%c_stride", axis), window.stride);
         add_index(draft, arena_format(draft->arena, "%c_dilation", axis), window.dilation);
         add_index(draft, arena_format(draft->arena, "%c_first", axis), window.lower);
         add_extent(draft, arena_format(draft->arena, "%c_outputs", axis), window.outputs);
     }
-    add_index(draft, "channels", from_last(&draft->kernel->operands[0].shape, 0));
+    const Operand *x = &draft->kernel->operands[0];
+    add_index(draft, "channels", from_last(&x->shape, 0));
+    add_extent(draft, "tap_steps", ceil_div(from_last(&x->shape, 0) * dtype_size(x->type), depth));
 }
 
 /* ---- Arguments ---- */
@@ -229,11 +242,10 @@ static void add_operand(Draft *draft, const char *name, int which, int depth, in
 void add_tile_sources(Draft *draft, int depth, int rows, int columns)
 {
     const Kernel *kernel = draft->kernel;
-    const Shape *right = &kernel->operands[1].shape;
     add_operand(draft, "left", 0, depth, rows);
     add_operand(draft, "right", 1, depth, columns);
     if (kernel->kind == KERNEL_CONV)
-        add_windows(draft);
+        add_windows(draft, depth);
     else
-        add_extent(draft, "inner_batches", shape_span(right, inner_batch_axis(kernel), right->rank - 2));
+        add_extent(draft, "inner_batches", inner_batches(kernel));
 }

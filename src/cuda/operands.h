@@ -19,5 +19,8 @@ Tensor pack_weights(Arena *arena, const Draft *draft);
 uint64_t packed_key(const Draft *draft);
 /* With its depth last, and packed if the draft says so. */
 Operand right_operand(const Draft *draft);
+/* For attention: whether the copy engine can read an operand, whose batch it sees as two axes. */
+bool find_tiles(const Kernel *kernel, int which, TileSource *tiles);
+int64_t inner_batches(const Kernel *kernel);
 /* What the loader of hopper_contraction.cu needs, for stages `depth` bytes deep. */
 void add_tile_sources(Draft *draft, int depth, int rows, int columns);

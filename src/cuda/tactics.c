@@ -58,7 +58,7 @@ void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kern
     draft_kernel(arena, &device->gpu, plan, kernel, 0, draft);
     const char *chosen = draft->tactic ? compiler_find_note(&device->compiler, tactic_key(device, draft)) : NULL;
     Draft other = *draft;
-    for (int variant = 1; chosen && strcmp(chosen, other.tactic) != 0; variant++)
+    for (int variant = 1; chosen && (!other.tactic || strcmp(chosen, other.tactic) != 0); variant++)
         if (!draft_kernel(arena, &device->gpu, plan, kernel, variant, &other))
             return;
     *draft = other;

@@ -15,6 +15,7 @@ typedef struct Tile {
     double speed;      /* of its products, relative to the template's best */
     bool takes_turns;  /* on Hopper */
     int warp_rows, warp_columns;
+    int splits; /* of the depth, on Hopper; zero for a block that stays */
     double cost;
 } Tile;
 

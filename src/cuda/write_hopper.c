@@ -4,7 +4,7 @@
 #include "cuda/operands.h"
 #include "cuda/tiles.h"
 
-enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, MOST_SHARED = 227 << 10 }; /* in bytes */
+enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, MOST_SHARED = 227 << 10, HALF_SHARED = 112 << 10 }; /* in bytes */
 enum { RUN = 8, MOST_TABLES = 4 };
 
 const char *mma_kind(DType type)
@@ -34,6 +34,14 @@ static const Tile TILES[] = {
     {"128x256", 128, 256, 0.99, false}, {"256x128", 256, 128, 1, false},
 };
 
+/* For few rows, where a block takes one tile. */
+static const Tile SMALL_TILES[] = {
+    {"64x32", 64, 32, .splits = 1},     {"64x64", 64, 64, .splits = 1},   {"64x128", 64, 128, .splits = 1},
+    {"128x64", 128, 64, .splits = 1},   {"64x32/2", 64, 32, .splits = 2}, {"64x64/2", 64, 64, .splits = 2},
+    {"64x128/2", 64, 128, .splits = 2}, {"64x32/4", 64, 32, .splits = 4}, {"64x64/4", 64, 64, .splits = 4},
+    {"64x64/3", 64, 64, .splits = 3},   {"64x32/3", 64, 32, .splits = 3}, {"64x128/3", 64, 128, .splits = 3},
+};
+
 static bool promotes(const Draft *draft)
 {
     return draft->kernel->operands[0].type == KILN_E4M3 && route_is(draft->gpu->route, KNOB_FP8_SUMS, "promoted");
@@ -41,7 +49,7 @@ static bool promotes(const Draft *draft)
 
 static int group_rows(const Tile *tile)
 {
-    return tile->takes_turns ? tile->rows : tile->rows / 2;
+    return tile->takes_turns || tile->splits ? tile->rows : tile->rows / 2;
 }
 
 static int thread_sums(const Tile *tile)
@@ -83,34 +91,73 @@ static double estimate(const Draft *draft, const Problem *problem, const Tile *t
                                      : waves * (products + epilogue));
 }
 
-bool write_hopper_contraction(Draft *draft, int variant)
+/* In clocks. A multiprocessor loads about 50 bytes in one, and its blocks share that. */
+static double estimate_small(const Draft *draft, const Problem *problem, const Tile *tile)
+{
+    const int64_t steps = step_count(problem), blocks = tile_count(problem, tile) * tile->splits;
+    const double loading = (double)steps / tile->splits * stage_depth(problem) * (tile->rows + tile->columns) / 50;
+    const double ending = thread_sums(tile) * (4 + 2.0 * problem->epilogue.operations) +
+                          (tile->splits > 1 ? 1000 + 8 * tile->splits * thread_sums(tile) : 0);
+    const double waves = (double)ceil_div(blocks, draft->gpu->multiprocessors);
+    if (steps % tile->splits || (promotes(draft) && thread_sums(tile) > 32))
+        return INFINITY;
+    return waves * loading + ceil(waves / 2) * (ending + 1500);
+}
+
+/* ---- The kernel ---- */
+
+static void write_tile(Draft *draft, const Problem *problem, const Tile *tile)
 {
     const DType type = draft->kernel->operands[0].type;
-    const Problem problem = contraction_problem(draft->kernel, MOST_TABLES);
-    Tile tile;
-    if (!choose_tile(draft, &problem, TILES, COUNT_OF(TILES), estimate, variant, &tile))
-        return false;
-    const int depth = stage_depth(&problem), stage_bytes = (tile.rows + tile.columns) * depth;
-    const int other_bytes = 4 * (int)max_i64(problem.epilogue.tables, 1) * tile.columns * (int)sizeof(float) + 1024;
-    const int stages = (int)min_i64(8 * FULL_DEPTH / depth, (MOST_SHARED - other_bytes) / stage_bytes);
-    const bool prefetches = has_room_to_prefetch(draft, &problem, &tile);
+    const int depth = stage_depth(problem), stage_bytes = (tile->rows + tile->columns) * depth;
+    const int splits = (int)max_i64(tile->splits, 1), groups = tile->splits ? 1 : 2;
+    const int other_bytes =
+        groups * groups * (int)max_i64(problem->epilogue.tables, 1) * tile->columns * (int)sizeof(float) + 1024;
+    const int64_t steps = step_count(problem) / splits, tiles = tile_count(problem, tile);
+    int stages =
+        (int)min_i64(8 * FULL_DEPTH / depth, ((tile->splits ? HALF_SHARED : MOST_SHARED) - other_bytes) / stage_bytes);
+    if (splits == 1 && groups == 1 && steps <= 4)
+        stages = steps <= 2 ? 2 : 4;
+    const bool prefetches = has_room_to_prefetch(draft, problem, tile);
     draft->template = "hopper_contraction.cu";
-    draft->tactic = arena_format(draft->arena, "wgmma %s", tile.name);
-    draft->threads = 384;
-    draft->blocks = min_i64(tile_count(&problem, &tile), draft->gpu->multiprocessors);
+    draft->tactic = arena_format(draft->arena, "wgmma %s%s", tile->splits ? "small " : "", tile->name);
+    draft->threads = tile->splits ? 160 : 384;
+    draft->blocks = tile->splits ? tiles * splits : min_i64(tiles, draft->gpu->multiprocessors);
     define(draft, "SHARED_BYTES", draft->shared_bytes = stages * stage_bytes + other_bytes);
     define(draft, "STAGES", stages);
     define(draft, "DEPTH", depth);
     define(draft, "STEP", depth / dtype_size(type));
-    define(draft, "TM", group_rows(&tile));
-    define(draft, "TAKES_TURNS", tile.takes_turns);
+    define(draft, "TM", group_rows(tile));
+    define(draft, "GROUPS", groups);
+    define(draft, "SPLITS", splits);
+    define(draft, "TAKES_TURNS", tile->takes_turns);
     define(draft, "PREFETCHES", prefetches);
-    define(draft, "OVERLAPS_RUNS", prefetches && thread_sums(&tile) <= 128);
+    define(draft, "OVERLAPS_RUNS", prefetches && thread_sums(tile) <= 128);
     define(draft, "PROMOTES", promotes(draft));
-    define_mma(draft, type, tile.columns);
-    add_problem(draft, &problem, &tile, step_count(&problem));
-    add_index(draft, "tiles", tile_count(&problem, &tile));
-    add_tile_sources(draft, depth, tile.rows, tile.columns);
+    text_format(&draft->constants, "#define CLUSTER%s\n", splits > 1 ? " __cluster_dims__(SPLITS, 1, 1)" : "");
+    define_mma(draft, type, tile->columns);
+    add_problem(draft, problem, tile, steps);
+    add_index(draft, "tiles", tiles);
+    add_tile_sources(draft, depth, tile->rows, tile->columns);
     write_epilogue(draft, RUN, MOST_TABLES);
+}
+
+bool write_hopper_contraction(Draft *draft, int variant)
+{
+    const Problem problem = contraction_problem(draft->kernel, MOST_TABLES);
+    Tile tile;
+    if (!choose_tile(draft, &problem, TILES, COUNT_OF(TILES), estimate, variant, &tile))
+        return false;
+    write_tile(draft, &problem, &tile);
+    return true;
+}
+
+bool write_hopper_small(Draft *draft, int variant)
+{
+    const Problem problem = contraction_problem(draft->kernel, MOST_TABLES);
+    Tile tile;
+    if (!choose_tile(draft, &problem, SMALL_TILES, COUNT_OF(SMALL_TILES), estimate_small, variant, &tile))
+        return false;
+    write_tile(draft, &problem, &tile);
     return true;
 }

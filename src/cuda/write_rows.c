@@ -1,17 +1,22 @@
 /* Writes the kernels that are steps alone: maps, and rows with reductions. */
 #include "cuda/steps.h"
 
-/* The longest run that divides the last axis and moves no more than 16 bytes of the narrowest tensor, or else 1. */
+/* The longest run that divides the last axis and moves no more than 16 bytes of the narrowest tensor. A store that is
+ * not aligned for it is quicker an element to a thread. */
 static int run_length(const Kernel *kernel, int variant)
 {
-    int narrowest = 4;
-    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        if (step_touches_memory(step) && !step->per_row)
+    const Step *store = kernel_store(kernel);
+    int narrowest = 4, widest = 1;
+    for (const Step *step = kernel->steps.items; step <= store; step++) {
+        if (step_touches_memory(step) && !step->per_row) {
             narrowest = (int)min_i64(narrowest, dtype_size(step->type));
-    int run = narrowest <= 2 ? 8 : 4;
-    while (from_last(&kernel->space, 0) % run)
-        run /= 2;
-    return run >> variant;
+            widest = (int)max_i64(widest, dtype_size(step->type));
+        }
+    }
+    int64_t offsets = from_last(&kernel->space, 0) | (widest == 1 ? 16 : narrowest <= 2 ? 8 : 4);
+    for (int axis = 0; kernel->kind == KERNEL_MAP && axis < kernel->space.rank; axis++)
+        offsets |= axis ? store->access.strides[axis - 1] : store->access.offset;
+    return 1 << __builtin_ctzll(offsets) >> variant;
 }
 
 bool write_map(Draft *draft, int variant)

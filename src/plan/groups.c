@@ -2,7 +2,7 @@
  * to its operands, or is stored and starts a kernel of its own. */
 #include "plan/groups.h"
 
-enum { LARGEST_GROUP = 200, LONGEST_STRIDED_ROW = 256 };
+enum { LARGEST_GROUP = 200, LONGEST_STRIDED_ROW = 256, FEW_COLUMNS = 8 };
 
 int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
 {
@@ -25,8 +25,10 @@ static void find_anchors(Fusion *fusion, const Program *program)
         exits[program->outputs.items[i]->id] = program->outputs.items[i];
     for (int id = program->prims.count - 1; id >= 0; id--) {
         const Prim *prim = program->prims.items[id];
-        /* What escapes is stored, so it should not have been widened first. */
-        const bool absorbs = prim->kind == PRIM_MAP && !(exits[id] == prim && is_exact_cast(prim));
+        /* What escapes is stored, so it should not have been widened first, unless it has few columns. */
+        const bool is_early = exits[id] == prim && is_exact_cast(prim) &&
+                              (!prim->shape.rank || from_last(&prim->shape, 0) >= FEW_COLUMNS);
+        const bool absorbs = prim->kind == PRIM_MAP && !is_early;
         for (int i = 0; exits[id] && i < prim->in_count; i++) {
             const Prim **exit = &exits[prim->in[i]->id];
             *exit = absorbs && (!*exit || *exit == exits[id]) ? exits[id] : prim->in[i];
@@ -170,8 +172,7 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
     if (route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
     if (fate->anchor)
-        return fate->demands.count == 1 &&
-               (group->anchor == fate->anchor || (prim->kind == PRIM_MAP && is_nearly_free(prim)));
+        return fate->demands.count == 1 && (group->anchor == fate->anchor || (group->anchor && is_nearly_free(prim)));
     if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !fate->row_source)
         return true;
     if (fate->demands.count > 1)

@@ -23,12 +23,14 @@ typedef enum Knob {
     KNOB_TENSOR_CORES,
     KNOB_TILE,
     KNOB_DEPENDENT_LAUNCH,
+    KNOB_SCHEDULE,
+    KNOB_NARROW_TO_SLICES,
     KNOB_DEPTHWISE,
     KNOB_EFFORT,
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 14 };
+enum { MOST_VALUES = 16 };
 
 typedef struct KnobInfo {
     const char *name;

@@ -139,8 +139,29 @@ static Prim *quantized_tree(Program *p, Prim *chain, Tree *tree, Prim *x)
     return *result;
 }
 
+static bool is_only_an_output(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    return readers.count == 1 &&
+           (!readers.items[0] || (readers.items[0]->kind == PRIM_VIEW && is_only_an_output(r, readers.items[0])));
+}
+
+/* The widening of an output goes into the pieces too, which saves a pass over the whole. */
+static Prim *widened_pieces(Rewriter *r, const Prim *cast, Prim *x)
+{
+    Prim **in = NEW_ARRAY(r->p->arena, Prim *, x->in_count);
+    if (use_count(r, x) > 1 || (x->kind != PRIM_CONCAT && !(is_reshape(x) && x->in[0]->kind == PRIM_CONCAT)))
+        return prim_rebuild(r->p, cast, &x);
+    for (int i = 0; i < x->in_count; i++)
+        in[i] = widened_pieces(r, cast, x->in[i]);
+    return x->kind == PRIM_VIEW ? prim_reshape(r->p, in[0], &x->shape)
+                                : prim_concat(r->p, in, x->in_count, x->attr.axis);
+}
+
 Prim *quantize_pieces(Rewriter *r, Prim *prim)
 {
+    if (is_exact_cast(prim) && is_only_an_output(r, r->original))
+        return widened_pieces(r, prim, prim->in[0]);
     if (!is_quantizer(prim) || prim->is_constant)
         return prim;
     Prim *source = prim->in[0];

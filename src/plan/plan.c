@@ -15,6 +15,7 @@ static const Pass PASSES[] = {
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
     {KNOB_NARROW_PRODUCTS, narrow_products},
+    {KNOB_NARROW_TO_SLICES, narrow_to_slices},
     {KNOB_SINK_VIEWS, sink_views},
     {KNOB_QUANTIZE_PIECES, quantize_pieces},
     {KNOB_FOLD_TAPS, fold_taps},

@@ -28,7 +28,9 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites)
     const float most_noise = 0.06F;
     Table uneven = {0};
     bool is_any_left = false;
-    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (site->is_shortcut && site->range && site->range->noise > most_noise / 2)
+            site->is_enabled = false;
         if (site->is_enabled && site->range && site->range->noise > most_noise)
             table_set_name(arena, &uneven, site->layer, arena);
         is_any_left |= site->is_enabled && !table_get_name(&uneven, site->layer);

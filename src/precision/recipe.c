@@ -177,6 +177,8 @@ Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter
 {
     for (int i = 0; !recipe->is_default && i < sites->count; i++)
         sites->items[i].drawback = NULL;
+    for (int i = 0; recipe->is_default && recipe->type == KILN_I8 && i < sites->count; i++)
+        sites->items[i].is_enabled = sites->items[i].is_shortcut;
     for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
         bool has_matched = false;
         for (Site *site = sites->items; site < sites->items + sites->count; site++) {

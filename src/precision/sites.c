@@ -134,6 +134,18 @@ static void forgive_if_nothing_is_left(Sites *sites, const char *drawback)
         sites->items[i].drawback = sites->items[i].drawback == drawback ? NULL : sites->items[i].drawback;
 }
 
+static bool is_shortcut(const Search *search, const Node *conv)
+{
+    const Uses uses = value_uses(&search->uses, conv->outputs.items[0]);
+    const Node *other = uses.count == 1 && node_is(uses.items[0].node, "Add")
+                            ? node_input(uses.items[0].node, !uses.items[0].index)->producer
+                            : NULL;
+    const Node *later = node_is(other, "Conv") ? conv->next : NULL;
+    while (later && later != other)
+        later = later->next;
+    return later && search->reaches_product[uses.items[0].node->outputs.items[0]->id];
+}
+
 static void add_layer(Search *search, const Node *node)
 {
     const Tensor *weight = node->inputs.items[1]->constant;
@@ -150,7 +162,8 @@ static void add_layer(Search *search, const Node *node)
     site->channel_axis = !is_conv && !node_int(node, "transB", 0);
     site->drawback = drawback;
     site->biased = with_bias(search, node);
-    add_site(search, node, module_class, "output", with_bias(search, node), -1);
+    add_site(search, node, module_class, "output", with_bias(search, node), -1)->is_shortcut =
+        is_conv && !drawback && is_shortcut(search, node);
 }
 
 /* ---- Attention ---- */

@@ -24,6 +24,7 @@ typedef struct Site {
     const Node *biased;   /* of a layer: the Add of its bias, or else its own node */
     const char *drawback; /* why the default recipe leaves it in float; null if it does not */
     bool is_probability;
+    bool is_shortcut; /* an output that waits in memory for a residual Add with a later convolution's */
 
     /* From the recipe, and then from calibration: */
     bool is_enabled, has_axis;

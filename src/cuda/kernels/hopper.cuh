@@ -37,6 +37,41 @@ DEVICE void publish()
     PTX("fence.proxy.async.shared::cta;");
 }
 
+DEVICE void publish_barriers()
+{
+    PTX("fence.mbarrier_init.release.cluster;");
+    publish();
+}
+
+template <int STAGES> struct Ring {
+    u32 stage = 0, parity = 0;
+
+    DEVICE void next()
+    {
+        if (++stage == STAGES)
+            stage = 0, parity ^= 1;
+    }
+    DEVICE void skip(u32 count)
+    {
+        parity ^= (stage + count) / STAGES & 1;
+        stage = (stage + count) % STAGES;
+    }
+};
+
+DEVICE void load_box(u32 to, const TensorMap &map, u32 barrier, int k, int row, int inner_batch, int outer_batch)
+{
+    PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+        "[%2];",
+        "r"(to), "l"(&map), "r"(barrier), "r"(k), "r"(row), "r"(inner_batch), "r"(outer_batch));
+}
+
+/* Into L2. */
+DEVICE void fetch_box(const TensorMap &map, int k, int row, int batch)
+{
+    PTX("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];", "l"(&map), "r"(k), "r"(row), "r"(batch),
+        "r"(0));
+}
+
 /* True in one lane of the warp. Unlike a test of the lane, it lets ptxas issue a copy without a loop. */
 DEVICE bool is_elected()
 {
@@ -78,7 +113,8 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define NAMES_96 NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define NAMES_104 NAMES_96 ",%48,%49,%50,%51"
-#define NAMES_128 NAMES_104 ",%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_112 NAMES_104 ",%52,%53,%54,%55"
+#define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define NAMES_256 NAMES_128 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
     ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define AFTER_16 "%8, %9", "%10"
@@ -88,6 +124,7 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define AFTER_80 "%40, %41", "%42"
 #define AFTER_96 "%48, %49", "%50"
 #define AFTER_104 "%52, %53", "%54"
+#define AFTER_112 "%56, %57", "%58"
 #define AFTER_128 "%64, %65", "%66"
 #define AFTER_256 "%128, %129", "%130"
 #define FOUR(i) MMA_SUM(d[i]), MMA_SUM(d[i + 1]), MMA_SUM(d[i + 2]), MMA_SUM(d[i + 3])
@@ -99,7 +136,8 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define SUMS_80 SUMS_64, EIGHT(32)
 #define SUMS_96 SUMS_80, EIGHT(40)
 #define SUMS_104 SUMS_96, FOUR(48)
-#define SUMS_128 SUMS_96, EIGHT(48), EIGHT(56)
+#define SUMS_112 SUMS_96, EIGHT(48)
+#define SUMS_128 SUMS_112, EIGHT(56)
 #define SUMS_256 SUMS_128, EIGHT(64), EIGHT(72), EIGHT(80), EIGHT(88), EIGHT(96), EIGHT(104), EIGHT(112), EIGHT(120)
 #define MMA_TEXT(n, operands, adds) "{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
     MMA_KIND " {" NAMES_##n "}, " operands ", p" MMA_TAIL "; }"

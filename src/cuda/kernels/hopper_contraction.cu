@@ -1,8 +1,11 @@
-/* Matrix products and convolutions on Hopper's tensor cores, at any size. One block stays on each multiprocessor: a
- * warp loads tiles through a ring in shared memory, and two warpgroups multiply them.
+/* Matrix products and convolutions on Hopper's tensor cores, at any size. A warp loads tiles through a ring in shared
+ * memory, and warpgroups multiply them. With two of those, one block stays on each multiprocessor. With one, a block
+ * takes a single tile, and is small enough to start, and to fetch its weights, while the kernel before still runs.
  *
  * Generated: the epilogue (see cuda/steps.h), and
  *   TM, MMA_N     a warpgroup's tile
+ *   GROUPS        of warps that multiply
+ *   SPLITS        blocks of a cluster that share the depth of one tile; args.steps is each one's share
  *   TAKES_TURNS   the warpgroups work on separate tiles, one's epilogue beside the other's products; otherwise they
  *                 share one tile, twice as tall
  *   STAGES        the ring's length
@@ -15,33 +18,18 @@
 #include "hopper.cuh"
 
 constexpr int TN = MMA_N, SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / 32;
-constexpr int BLOCK_M = TAKES_TURNS ? TM : 2 * TM;
+constexpr int BLOCK_M = TAKES_TURNS ? TM : GROUPS * TM;
 constexpr int A_BYTES = BLOCK_M * DEPTH, STAGE_BYTES = A_BYTES + TN * DEPTH;
 
 struct Shared {
     char stages[STAGES][STAGE_BYTES];
-    float tables[2][2][TABLE_ROOM][TN]; /* by warpgroup, and by tile in turn */
+    float tables[GROUPS][GROUPS][TABLE_ROOM][TN]; /* by warpgroup, and by tile in turn */
     u64 full[STAGES], empty[STAGES], turn[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern __shared__ __align__(1024) Shared shared[];
 #define AT(field) u32(__cvta_generic_to_shared(&shared->field))
-
-struct Ring {
-    u32 stage = 0, parity = 0;
-
-    DEVICE void next()
-    {
-        if (++stage == STAGES)
-            stage = 0, parity ^= 1;
-    }
-    DEVICE void skip(u32 count)
-    {
-        parity ^= (stage + count) / STAGES & 1;
-        stage = (stage + count) % STAGES;
-    }
-};
 
 /* Tiles run along the columns first, so the left operand comes from memory once and the weights stay in L2. */
 struct Tile {
@@ -56,76 +44,120 @@ struct Tile {
 
 /* ---- Loading. What lies past an edge reads as zero. ---- */
 
-DEVICE void load_box(u32 to, const TensorMap &map, u32 barrier, int k, int row, int inner_batch, int outer_batch)
-{
-    PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
-        "[%2];",
-        "r"(to), "l"(&map), "r"(barrier), "r"(k), "r"(row), "r"(inner_batch), "r"(outer_batch));
-}
-
-/* Waits for the ring's next stage to be free, and has `load(stage, barrier)` fill it. */
-template <typename Load> DEVICE void fill_stage(Ring &ring, Load load)
-{
-    barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);
-    barrier_expect(AT(full[ring.stage]), STAGE_BYTES);
-    load(AT(stages[ring.stage]), AT(full[ring.stage]));
-    ring.next();
-}
-
 #if IS_CONVOLUTION
 
 /* The copy engine walks on from the first pixel's window, through rows and images, reading one tap of each. */
-DEVICE void load_tile(const Arguments &args, Ring &ring, Tile tile)
-{
-    const int x = peel(tile.row, args.x_outputs) * args.x_stride + args.x_first;
-    const int y = peel(tile.row, args.y_outputs) * args.y_stride + args.y_first, image = tile.row;
-    int channel = 0, x_tap = 0, y_tap = 0;
-#pragma unroll 1
-    for (int step = 0; step < args.steps; step++) {
-        fill_stage(ring, [&](u32 stage, u32 full) {
-            PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
-                "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
-                "r"(stage), "l"(&args.left), "r"(full), "r"(channel), "r"(x), "r"(y), "r"(image),
-                "h"(short(x_tap * args.x_dilation)), "h"(short(y_tap * args.y_dilation)));
-            load_box(stage + A_BYTES, args.right, full, channel, tile.column, y_tap * args.x_taps + x_tap, 0);
-        });
+struct Cursor {
+    int column, x, y, image, channel, tap, x_tap, y_tap;
+
+    DEVICE Cursor(const Arguments &args, Tile tile, Index step) : column(tile.column)
+    {
+        x = peel(tile.row, args.x_outputs) * args.x_stride + args.x_first;
+        y = peel(tile.row, args.y_outputs) * args.y_stride + args.y_first;
+        image = tile.row;
+        channel = peel(step, args.tap_steps) * STEP;
+        tap = step;
+        x_tap = peel(step, args.x_taps);
+        y_tap = step;
+    }
+    DEVICE void load_left(const Arguments &args, u32 to, u32 full) const
+    {
+        PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+            "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
+            "r"(to), "l"(&args.left), "r"(full), "r"(channel), "r"(x), "r"(y), "r"(image),
+            "h"(short(x_tap * args.x_dilation)), "h"(short(y_tap * args.y_dilation)));
+    }
+    DEVICE void load_right(const Arguments &args, u32 to, u32 full) const
+    {
+        load_box(to, args.right, full, channel, column, tap, 0);
+    }
+    DEVICE void fetch_right(const Arguments &args) const
+    {
+        fetch_box(args.right, channel, column, tap);
+    }
+    DEVICE void next(const Arguments &args)
+    {
         if ((channel += STEP) < args.channels)
-            continue;
-        channel = 0;
-        if (++x_tap == args.x_taps)
+            return;
+        channel = 0, tap++;
+        if (++x_tap == args.x_taps.size)
             x_tap = 0, y_tap++;
     }
-}
+};
 
 #else
 
-DEVICE void load_tile(const Arguments &args, Ring &ring, Tile tile)
-{
-    const int inner_batch = peel(tile.batch, args.inner_batches);
-#pragma unroll 1
-    for (int step = 0; step < args.steps; step++)
-        fill_stage(ring, [&](u32 stage, u32 full) {
-            load_box(stage, args.left, full, step * STEP, tile.row, inner_batch, tile.batch);
-            load_box(stage + A_BYTES, args.right, full, step * STEP, tile.column, inner_batch, tile.batch);
-        });
-}
+struct Cursor {
+    int row, column, k, inner_batch, outer_batch;
+
+    DEVICE Cursor(const Arguments &args, Tile tile, Index step) : row(tile.row), column(tile.column), k(step * STEP)
+    {
+        inner_batch = peel(tile.batch, args.inner_batches);
+        outer_batch = tile.batch;
+    }
+    DEVICE void load_left(const Arguments &args, u32 to, u32 full) const
+    {
+        load_box(to, args.left, full, k, row, inner_batch, outer_batch);
+    }
+    DEVICE void load_right(const Arguments &args, u32 to, u32 full) const
+    {
+        load_box(to, args.right, full, k, column, inner_batch, outer_batch);
+    }
+    DEVICE void fetch_right(const Arguments &args) const
+    {
+        fetch_box(args.right, k, column, 0);
+    }
+    DEVICE void next(const Arguments &)
+    {
+        k += STEP;
+    }
+};
 
 #endif
 
+/* Weights do not wait for the kernel before. They fill the ring, and the rest go as far as L2. */
+DEVICE int load_weights_ahead(const Arguments &args, Cursor cursor)
+{
+    const int count = min(int(args.steps), STAGES);
+#pragma unroll 1
+    for (int step = 0; step < count; step++, cursor.next(args)) {
+        barrier_expect(AT(full[step]), STAGE_BYTES);
+        cursor.load_right(args, AT(stages[step]) + A_BYTES, AT(full[step]));
+    }
+#pragma unroll 1
+    for (int step = count; GROUPS == 1 && blockIdx.x / SPLITS < args.column_tiles.size && step < args.steps;
+         step++, cursor.next(args))
+        cursor.fetch_right(args);
+    return count;
+}
+
 DEVICE void load_tiles(const Arguments &args)
 {
+    const Index first_step = blockIdx.x % SPLITS * args.steps;
     PTX("prefetch.tensormap [%0]; prefetch.tensormap [%1];", "l"(&args.left), "l"(&args.right));
+    int ahead = IS_PERMUTED ? load_weights_ahead(args, Cursor(args, Tile(args, blockIdx.x / SPLITS), first_step)) : 0;
     await_last_kernel();
-    Ring ring;
-    for (u32 number = blockIdx.x; number < args.tiles; number += gridDim.x)
-        load_tile(args, ring, Tile(args, number));
+    Ring<STAGES> ring;
+    for (u32 number = blockIdx.x / SPLITS; number < args.tiles; number += gridDim.x / SPLITS, ahead = 0) {
+        Cursor cursor(args, Tile(args, number), first_step);
+#pragma unroll 1
+        for (int step = 0; step < args.steps; step++, ring.next(), cursor.next(args)) {
+            const u32 stage = AT(stages[ring.stage]), full = AT(full[ring.stage]);
+            if (step >= ahead) {
+                barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);
+                barrier_expect(full, STAGE_BYTES);
+                cursor.load_right(args, stage + A_BYTES, full);
+            }
+            cursor.load_left(args, stage, full);
+        }
+    }
 }
 
 /* ---- Multiplying ---- */
 
 using Sums = Held<Sum>[SLABS][TN / 2];
 
-DEVICE void start_stage(Sums &sums, const Ring &ring, u32 group, bool adds)
+DEVICE void start_stage(Sums &sums, const Ring<STAGES> &ring, u32 group, bool adds)
 {
     const u64 a = descriptor<DEPTH>(AT(stages[ring.stage]) + (TAKES_TURNS ? 0 : group * TM * DEPTH));
     const u64 b = descriptor<DEPTH>(AT(stages[ring.stage]) + A_BYTES);
@@ -138,7 +170,7 @@ DEVICE void start_stage(Sums &sums, const Ring &ring, u32 group, bool adds)
 }
 
 /* One stage is always in flight, unless its sums are promoted. */
-DEVICE void multiply(Sums &sums, Ring &ring, int steps, u32 group)
+DEVICE void multiply(Sums &sums, Ring<STAGES> &ring, int steps, u32 group)
 {
     const bool is_first_lane = threadIdx.x % 32 == 0;
     Sums partial;
@@ -167,19 +199,51 @@ DEVICE void multiply(Sums &sums, Ring &ring, int steps, u32 group)
         barrier_arrive(previous);
 }
 
+/* The blocks of a cluster send their sums to the first, whose ring is free by then. Says whether this is the first. */
+DEVICE bool gather_splits(Sums &sums)
+{
+    constexpr int FOURS = SLABS * TN / 8;
+    static_assert((SPLITS - 1) * FOURS * 16 * 128 <= sizeof shared->stages);
+    const u32 split = blockIdx.x % SPLITS;
+    Piece<16> *room = (Piece<16> *)shared->stages + threadIdx.x;
+    auto sum = [&](int i) -> Held<Sum> & { return sums[i / (TN / 2)][i % (TN / 2)]; };
+    PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+    if (split) {
+        u32 to;
+        asm("mapa.shared::cluster.u32 %0, %1, 0;"
+            : "=r"(to)
+            : "r"(u32(__cvta_generic_to_shared(room + (split - 1) * FOURS * 128))));
+        EACH(i, FOURS)
+            asm volatile("st.shared::cluster.v4.b32 [%4], {%0, %1, %2, %3};"
+                         : MMA_SUM(sum(4 * i)), MMA_SUM(sum(4 * i + 1)), MMA_SUM(sum(4 * i + 2)),
+                           MMA_SUM(sum(4 * i + 3))
+                         : "r"(to + i * 128 * 16)
+                         : "memory");
+    }
+    PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+    if (split)
+        return false;
+    EACH(i, (SPLITS - 1) * FOURS) {
+        const Piece<16> piece = room[128 * i];
+        EACH(e, 4)
+            sum(4 * (i % FOURS) + e) += Sum::widen(piece.words[e]);
+    }
+    return true;
+}
+
 /* ---- A warpgroup's tiles ---- */
 
 DEVICE void compute_tiles(const Arguments &args, u32 warp)
 {
     constexpr int SHARES = (TN + 127) / 128;
     const u32 group = warp / 4, thread = threadIdx.x % 128, lane = thread % 32;
-    Ring ring;
+    Ring<STAGES> ring;
     if (TAKES_TURNS)
         ring.skip(group * args.steps);
     await_last_kernel();
     u32 parity = 0;
-    for (u32 number = blockIdx.x + TAKES_TURNS * group * gridDim.x; number < args.tiles;
-         number += (1 + TAKES_TURNS) * gridDim.x, parity ^= 1) {
+    for (u32 number = blockIdx.x / SPLITS + TAKES_TURNS * group * gridDim.x; number < args.tiles;
+         number += (1 + TAKES_TURNS) * gridDim.x, parity ^= GROUPS - 1) {
         const Tile tile(args, number);
         const Index first_row = tile.row + (TAKES_TURNS ? 0 : group * TM) + warp % 4 * 16 + lane / 4;
         const Index first_column = tile.column + lane % 4 * 8, batch_row = tile.batch * args.rows;
@@ -203,6 +267,9 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
         multiply(sums, ring, args.steps, group);
         if (TAKES_TURNS)
             ring.skip(args.steps);
+        if constexpr (SPLITS > 1)
+            if (!gather_splits(sums))
+                return;
 
         EACH(i, SHARES)
             EACH(table, TABLES)
@@ -232,27 +299,29 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
     }
 }
 
-KERNEL __launch_bounds__(384, 1) kernel(const __grid_constant__ Arguments args)
+KERNEL CLUSTER __launch_bounds__(GROUPS == 1 ? 160 : 384, GROUPS == 1 ? 2 : 1)
+    kernel(const __grid_constant__ Arguments args)
 {
     const u32 warp = warp_number();
     if (threadIdx.x == 0) {
         EACH(stage, STAGES) {
             barrier_init(AT(full[stage]), 1);
-            barrier_init(AT(empty[stage]), TAKES_TURNS ? 4 : 8);
+            barrier_init(AT(empty[stage]), TAKES_TURNS ? 4 : 4 * GROUPS);
         }
         EACH(group, 2)
             barrier_init(AT(turn[group]), 4);
-        PTX("fence.mbarrier_init.release.cluster;");
-        publish();
+        publish_barriers();
     }
     __syncthreads();
     allow_next_kernel();
-    if (warp >= 8) {
-        PTX("setmaxnreg.dec.sync.aligned.u32 24;");
-        if (warp == 8 && is_elected())
+    if (warp >= 4 * GROUPS) {
+        if constexpr (GROUPS > 1)
+            PTX("setmaxnreg.dec.sync.aligned.u32 24;");
+        if (warp == 4 * GROUPS && is_elected())
             load_tiles(args);
     } else {
-        PTX("setmaxnreg.inc.sync.aligned.u32 240;");
+        if constexpr (GROUPS > 1)
+            PTX("setmaxnreg.inc.sync.aligned.u32 240;");
         compute_tiles(args, warp);
     }
 }

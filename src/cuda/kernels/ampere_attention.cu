@@ -1,24 +1,12 @@
-/* Fused attention on tensor cores, at any length. A block takes 128 queries of one head at a time, a warpgroup
- * 64 of them, and walks over the keys with a running softmax. The next keys, or the next head, load meanwhile. Two
- * blocks share a multiprocessor where they fit, so that one's exponentials run beside the other's products.
+/* Fused attention for every GPU since Ampere, at any length and with any strides. A block takes 128 queries of one head
+ * at a time, a warp 16 of them. The next keys, or the next head, load meanwhile.
  *
- * Generated: the epilogue (see cuda/steps.h), query_row, key_row and value_row (addresses), masked_score, and
- *   In, Half      the operands' type, and that of the probabilities. FP8 values are widened to it in shared memory.
- *   DEPTH, WIDTH  the head sizes of Q and K, and of V
- *   MMA_N         keys in a step
- *   COPY          bytes in one copy: 16, or 8 where the rows are not aligned
- *   HAS_MASK      scores go through masked_score; otherwise they are only scaled, by a positive number */
-#if IS_HOPPER
-#include "hopper.cuh"
-#else
+ * Generated: what softmax.cuh lists, query_row, key_row and value_row (addresses), and
+ *   COPY    bytes in one copy: 16, or 8 where the rows are not aligned */
 #include "ampere.cuh"
-#endif
+#include "softmax.cuh"
 
-constexpr int THREADS = 256, QUERIES = 128, KEYS = MMA_N;
-constexpr int VALUES = (KEYS + 15) / 16 * 16; /* the second product takes 16 keys at a time; the spare ones are zero */
-constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, DEPTH_PANELS = (DEPTH_STEPS + 3) / 4,
-              WIDTH_PANELS = (WIDTH + 63) / 64;
-constexpr bool WIDENS = SIZE<In> == 1;
+constexpr int THREADS = 256, DEPTH_PANELS = (DEPTH_STEPS + 3) / 4;
 
 /* A panel is 128 bytes of each row, swizzled. */
 struct Shared {
@@ -29,25 +17,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern __shared__ __align__(1024) Shared shared[];
+extern __shared__ __align__(128) Shared shared[];
 #define AT(field) u32(__cvta_generic_to_shared(&shared->field))
-
-struct Item {
-    Index head, first_query;
-
-    DEVICE Item(const Arguments &args, Index number) : head(number)
-    {
-        first_query = peel(head, args.query_tiles) * QUERIES;
-    }
-};
-
-/* Registers are scarce, and the compiler would keep everything that follows from the thread's number in them. */
-DEVICE u32 thread_afresh()
-{
-    u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
-}
 
 /* ---- Loading ---- */
 
@@ -118,46 +89,6 @@ DEVICE void widen_values(u32 parity)
 
 /* ---- One step ---- */
 
-/* A thread has two rows. `highest` is the same in the four lanes that share one; `total` is this lane's part. */
-struct Running {
-    float sums[WIDTH_PANELS][32], highest[2], total[2];
-};
-
-#if IS_HOPPER
-
-DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
-{
-    const u64 a = descriptor(queries), b = descriptor(keys);
-    mma_begin();
-    EACH(k, DEPTH_STEPS)
-        mma(scores, a + k / 4 * QUERIES * 8 + k % 4 * 2, b + k / 4 * KEYS * 8 + k % 4 * 2, k);
-    mma_commit();
-    mma_wait<0>();
-    pin(scores);
-}
-
-DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], u32 values, bool adds)
-{
-    const u64 b = descriptor(values);
-    mma_begin();
-    EACH(k, VALUES / 16) {
-        EACH(panel, WIDTH_PANELS) {
-            float(&d)[32] = running.sums[panel];
-            asm volatile("{ .reg .pred p; setp.ne.u32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64" HALF_KIND
-                         " {" NAMES_64 "}, {%32, %33, %34, %35}, %36, p, 1, 1, 1; }"
-                         : SUMS_64
-                         : "r"(weights[4 * k]), "r"(weights[4 * k + 1]), "r"(weights[4 * k + 2]),
-                           "r"(weights[4 * k + 3]), "l"(b + panel * VALUES * 8 + k * 16 * 8), "r"(u32(k || adds)));
-        }
-    }
-    mma_commit();
-    mma_wait<0>();
-    EACH(panel, WIDTH_PANELS)
-        pin(running.sums[panel]);
-}
-
-#else
-
 DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
 {
     const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
@@ -190,78 +121,6 @@ DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], 
     }
 }
 
-#endif
-
-DEVICE void mask(const Arguments &args, float (&scores)[KEYS / 2], Index head, Index query, Index first_key)
-{
-    const Index key = first_key + thread_afresh() % 4 * 2;
-    EACH(i, HAS_MASK * KEYS / 2)
-        scores[i] = masked_score(args, head, min(query + i / 2 % 2 * 8, args.queries - 1),
-                                 min(key + i / 4 * 8 + i % 2, args.keys - 1), scores[i]);
-    _Pragma("unroll") for (int j = KEYS / 8 - 1; j >= 0; j--)
-    {
-        if (first_key + 8 * j + 8 <= args.keys)
-            break;
-        EACH(i, 4)
-            scores[4 * j + i] = key + 8 * j + i % 2 < args.keys ? scores[4 * j + i] : -INFINITY;
-    }
-}
-
-/* A mask of the lowest float would overflow if it were scaled before the largest score is taken off. */
-DEVICE float weight_of(const Arguments &args, float score, float highest)
-{
-    const float slope = args.scale * scalar::LOG2_E;
-    return scalar::quick_exp2(HAS_MASK ? (score - highest) * scalar::LOG2_E : fmaf(score, slope, -highest * slope));
-}
-
-DEVICE void exponentiate(const Arguments &args, Running &running, const float (&scores)[KEYS / 2],
-                         u32 (&weights)[VALUES / 4], bool is_first)
-{
-    float bases[2];
-    EACH(r, 2) {
-        float high[2] = {is_first ? -INFINITY : running.highest[r], -INFINITY};
-        EACH(i, KEYS / 4)
-            high[i % 2] = fmaxf(high[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
-        float highest = fmaxf(high[0], high[1]);
-        EACH(bit, 2)
-            highest = fmaxf(highest, __shfl_xor_sync(~0U, highest, 1 << bit));
-        bases[r] = highest == -INFINITY ? 0 : highest;
-        const float decay = is_first ? 0 : weight_of(args, running.highest[r], bases[r]);
-        running.highest[r] = highest;
-        running.total[r] = is_first ? 0 : running.total[r] * decay;
-        EACH(panel, WIDTH_PANELS)
-            EACH(i, 16)
-                running.sums[panel][i / 2 * 4 + 2 * r + i % 2] *= decay;
-    }
-    EACH(i, KEYS / 4) {
-        const float low = weight_of(args, scores[2 * i], bases[i % 2]),
-                    high = weight_of(args, scores[2 * i + 1], bases[i % 2]);
-        running.total[i % 2] += low + high;
-        weights[i] = Half::narrow(low, high);
-    }
-}
-
-DEVICE void conclude(const Arguments &args, Running &running, Index head, Index first_query)
-{
-    const u32 lane = thread_afresh() % 32;
-    EACH(r, 2) {
-        float total = running.total[r];
-        EACH(bit, 2)
-            total += __shfl_xor_sync(~0U, total, 1 << bit);
-        const float share = scalar::quick_reciprocal(total);
-        const Index query = first_query + 8 * r;
-        EACH(run, (WIDTH + 31) / 32) {
-            float results[8];
-            take_run<true>(results, running.sums[run / 2], run % 2, r);
-            EACH(i, 8)
-                results[i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[i] * share;
-            const Index row = head * args.queries + query, column = 32 * run + lane % 4 * 8;
-            if (query < args.queries && column < WIDTH)
-                finish(args, row, column, results, {}, fetch(args, row, column));
-        }
-    }
-}
-
 KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant__ Arguments args)
 {
     const u32 warp = warp_number();
@@ -279,9 +138,6 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
             PTX("cp.async.wait_all;");
             if constexpr (WIDENS)
                 widen_values(parity);
-#if IS_HOPPER
-            publish();
-#endif
             __syncthreads();
             const bool is_last = first_key + KEYS >= args.keys;
             if (!is_last || number + gridDim.x < args.items)
