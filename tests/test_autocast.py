@@ -123,7 +123,8 @@ def test_angles_and_lengths_stay_wide(autocast):
 )
 def test_a_row_that_is_all_masked_stays_finite(masking, autocast):
     model = make_model(
-        f"(float[8,64] x, bool[8,64] off) => (float[8,64] y) {{ h = MatMul(x, w) {masking} p = Softmax(s) y = MatMul(p, w) }}",
+        f"""(float[8,64] x, bool[8,64] off) => (float[8,64] y) {{
+            h = MatMul(x, w) {masking} p = Softmax(s) y = MatMul(p, w) }}""",
         {"w": W, "lowest": floats(np.finfo(np.float32).min)},
     )
     batch = {"x": X, "off": np.arange(64) >= 9 * np.arange(8)[:, None]}
@@ -137,7 +138,9 @@ def test_a_sum_that_a_loop_carries_stays_wide(autocast):
                 again = Identity(c)  step = MatMul(x, w)  next = Add(sum, step) }>(turns, go, x) }""",
         {"w": W * 1e-4, "turns": np.array(400), "go": np.array(True)},
     )
-    assert rel(run(autocast(model, None, "--precision", "bf16")[1], {"x": X})["y"], referee(model, {"x": X})["y"]) < 1e-3
+    assert (
+        rel(run(autocast(model, None, "--precision", "bf16")[1], {"x": X})["y"], referee(model, {"x": X})["y"]) < 1e-3
+    )
 
 
 # ---- Rules that the data shows ----

@@ -51,7 +51,9 @@ def test_rounded_coordinates_rank_first(tmp_path):
 
 
 def test_clipping_is_named_and_the_layer_that_costs_most_ranks_first(tmp_path):
-    text = "(float[32,64] x) => (float[32,64] y) {{ [a] h = MatMul(x, w) {} [b] k = MatMul({}, w) [c] y = MatMul(k, w) }}"
+    text = (
+        "(float[32,64] x) => (float[32,64] y) {{ [a] h = MatMul(x, w) {} [b] k = MatMul({}, w) [c] y = MatMul(k, w) }}"
+    )
     constants = {"w": W, "scale": np.float32(0.004), "zero": np.int8(0)}
     exact = save_model(make_model(text.format("", "h"), constants), tmp_path / "exact.onnx")
     rounding = "q = QuantizeLinear(h, scale, zero) d = DequantizeLinear(q, scale, zero)"
@@ -73,7 +75,17 @@ def test_the_report_draws_itself_and_keeps_names_as_text(tmp_path):
     model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.node[1].input[0] = hostile
     data, page = save_batches([{"x": gaussian(1, 32, 24, 32)}], tmp_path / "data"), tmp_path / "report.html"
     options = ["--precision", "auto", "--max-error", "rel=0.1", "--target", "sm_90a", "--shapes", "64x32x24x32"]
-    kiln("build", save_model(model, tmp_path / "m.onnx"), *options, "--data", data, "--report", page, "-o", tmp_path / "e")
+    kiln(
+        "build",
+        save_model(model, tmp_path / "m.onnx"),
+        *options,
+        "--data",
+        data,
+        "--report",
+        page,
+        "-o",
+        tmp_path / "e",
+    )
     assert re.findall(r"https?://[^\"]*", page.read_text()) == ["http://www.w3.org/2000/svg"]
 
     browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]

@@ -285,7 +285,8 @@ def save_photo(path, seed):
 
 
 def test_folders_for_several_inputs_are_matched_by_name(tmp_path):
-    text = "(float[1,3,6,8] left, float[1,6,8,3] right) => (float[1,3,6,8] y) { t = Transpose<perm=[0,3,1,2]>(right) y = Sub(left, t) }"
+    text = """(float[1,3,6,8] left, float[1,6,8,3] right) => (float[1,3,6,8] y) {
+        t = Transpose<perm=[0,3,1,2]>(right) y = Sub(left, t) }"""
     model, photos = save_model(make_model(text), tmp_path / "model.onnx"), tmp_path / "photos"
     left = {name: save_photo(photos / "left" / f"{name}.png", ord(name)) for name in "ab"}
     right = {name: save_photo(photos / "right" / f"{name}.PNG", 2 * ord(name)) for name in "ab"}
@@ -295,7 +296,10 @@ def test_folders_for_several_inputs_are_matched_by_name(tmp_path):
             wanted = (left[name].astype(np.float32) - right[name]).transpose(2, 0, 1)[None]
             np.testing.assert_array_equal(np.load(tmp_path / "out" / f"{name}.npz")["y"], wanted)
     save_photo(photos / "right" / "c.png", 0)
-    assert "c.png has no file of the same name" in kiln("run", model, "--data", photos, "-o", tmp_path / "x", status=1).stderr
+    assert (
+        "c.png has no file of the same name"
+        in kiln("run", model, "--data", photos, "-o", tmp_path / "x", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

@@ -96,7 +96,9 @@ def test_the_users_score_is_the_limit(stack, scorer):
 
 def test_validation_data_is_scored_only_at_the_end(stack, scorer, tmp_path):
     np.savez(tmp_path / "other.npz", x=gaussian(512, WIDTH))
-    kiln("build", *stack, "--precision", "int8", "--score", scorer, "--max-drop", 3, "--validate", tmp_path / "other.npz")
+    kiln(
+        "build", *stack, "--precision", "int8", "--score", scorer, "--max-drop", 3, "--validate", tmp_path / "other.npz"
+    )
     seen = (tmp_path / "seen").read_text().split()
     assert seen == ["0000.npz"] * (len(seen) - 2) + ["other.npz"] * 2
 
@@ -123,8 +125,8 @@ def test_recovery_lowers_the_error_on_other_data(command, precision, tmp_path):
     model = make_model(
         """(float[4,32,16,16] x) => (float[M,24] y) {
             a = Conv<pads=[1,0,2,1], strides=[2,1], dilations=[1,2]>(x, w1, b1)  r = Relu(a)
-            b = Conv<group=4, pads=[1,1,1,1]>(r, w2)  t = Transpose<perm=[0,2,3,1]>(b)  c = MatMul(t, w3)  d = Add(b3, c)
-            f = Flatten<axis=3>(d)  y = Gemm<transB=1>(f, w4) }""",
+            b = Conv<group=4, pads=[1,1,1,1]>(r, w2)  t = Transpose<perm=[0,2,3,1]>(b)  c = MatMul(t, w3)
+            d = Add(b3, c)  f = Flatten<axis=3>(d)  y = Gemm<transB=1>(f, w4) }""",
         {name: gaussian(*shape, scale=0.1) for name, shape in shapes.items()},
     )
     options = [save_model(model, tmp_path / "m.onnx"), "--precision", precision]

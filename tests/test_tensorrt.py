@@ -21,7 +21,13 @@ def refusal(path):
 
 @pytest.mark.parametrize(
     "options",
-    [["int8"], ["int8", "--store-quantized"], ["int8", "--rest", "fp16"], ["int8", "--recover"], ["fp8", "--rest", "bf16"]],
+    [
+        ["int8"],
+        ["int8", "--store-quantized"],
+        ["int8", "--rest", "fp16"],
+        ["int8", "--recover"],
+        ["fp8", "--rest", "bf16"],
+    ],
 )
 def test_it_parses_what_kiln_writes(options, tmp_path):
     data, model = save_batches(BATCHES, tmp_path / "data"), save_model(detector(), tmp_path / "model.onnx")

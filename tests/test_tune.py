@@ -38,7 +38,8 @@ def attention(seed=0, gain=1.0):
         """(float[1,24,32] x) => (float[1,24,32] y) {
             q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  t = Transpose<perm=[0,2,1]>(k)
             s = MatMul(q, t)  p = Softmax(s)  a = MatMul(p, v)  r = Add(a, x)  y = Mul(r, gain) }""",
-        {f"w{name}": gaussian(32, 32, scale=0.1, seed=seed + i) for i, name in enumerate("qkv")} | {"gain": floats(gain)},
+        {f"w{name}": gaussian(32, 32, scale=0.1, seed=seed + i) for i, name in enumerate("qkv")}
+        | {"gain": floats(gain)},
     )
 
 
@@ -145,12 +146,18 @@ def test_every_knob_changes_some_plan(tmp_path):
             b = Conv<pads=[1,1,1,1]>(m, full)  e = Relu(b)  c = Conv<strides=[2,2]>(e, patch)  n = Mul(c, one)
             d = Conv<group=64, pads=[1,1,1,1]>(n, depthwise)  f = Reshape(d, flat)  h = Transpose<perm=[0,2,1]>(f)
             q = MatMul(h, wq)  k = MatMul(h, wk)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)  p = Softmax(s)
-            o = MatMul(p, h)  l = MatMul(o, wq)  u = Add(l, bias)  g = Mul(u, bias)  z = Sigmoid(g)  y = MatMul(z, wk) }""",
+            o = MatMul(p, h)  l = MatMul(o, wq)  u = Add(l, bias)  g = Mul(u, bias)  z = Sigmoid(g)
+            y = MatMul(z, wk) }""",
         {
             name: gaussian(*shape, scale=0.05, seed=len(name))
             for name, shape in {
-                **{"stem": (64, 3, 3, 3), "full": (64, 64, 3, 3), "patch": (64, 64, 2, 2), "depthwise": (64, 1, 3, 3)},
-                **{"wq": (64, 64), "wk": (64, 64), "bias": (64,)},
+                "stem": (64, 3, 3, 3),
+                "full": (64, 64, 3, 3),
+                "patch": (64, 64, 2, 2),
+                "depthwise": (64, 1, 3, 3),
+                "wq": (64, 64),
+                "wk": (64, 64),
+                "bias": (64,),
             }.items()
         }
         | {"one": floats(1), "flat": ints(8, 64, 256), "wk": gaussian(64, 64, scale=0.05)},
@@ -209,7 +216,9 @@ def test_routes_with_one_plan_are_timed_once(bench):
 def test_a_lucky_trial_does_not_beat_the_default_in_the_final(bench):
     bench.script({"-fuse=off": -5})
     slow = " ".join(f"h{i + 1} = Relu(h{i})" for i in range(60))
-    save_model(make_model(f"(float[1,24,32] x) => (float[1,24,32] y) {{ h0 = Abs(x) {slow} y = Neg(h60) }}"), bench.model)
+    save_model(
+        make_model(f"(float[1,24,32] x) => (float[1,24,32] y) {{ h0 = Abs(x) {slow} y = Neg(h60) }}"), bench.model
+    )
     report = bench.tune("--routes", "-fuse=[on|off]")
     assert all("final_time" in trial for trial in report["trials"])
     fastest = min(report["trials"], key=lambda trial: trial["final_time"] * (0.98 if trial["iter"] == 0 else 1))
@@ -282,7 +291,9 @@ def test_a_cache_for_something_else_is_refused_or_moved_aside(bench):
 def test_tactics_are_timed_once_and_shared(tmp_path):
     def build(name, seed):
         text = "(float[2048,256] x) => (float[2048,256] y) { a = MatMul(x, w)  r = Relu(a)  y = MatMul(r, w) }"
-        model = save_model(make_model(text, {"w": gaussian(256, 256, scale=0.06, seed=seed)}), tmp_path / f"{name}.onnx")
+        model = save_model(
+            make_model(text, {"w": gaussian(256, 256, scale=0.06, seed=seed)}), tmp_path / f"{name}.onnx"
+        )
         options = ["--precision", "fp16", "--timing-cache", tmp_path / "timings", "-o", tmp_path / name]
         return subprocess.Popen([KILN, "build", model, *options], stderr=subprocess.PIPE, text=True)
 
