@@ -122,7 +122,7 @@ def mobilenet_v2() -> nn.Module:
     return nn.Sequential(*layers, *head)
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def normalised(model: nn.Module, sample: Tensor, spread: float = 1.0) -> nn.Module:
     """Rescales each convolution so that its outputs on `sample` have this deviation, as a folded batch norm does."""
 

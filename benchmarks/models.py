@@ -16,7 +16,8 @@ import numpy as np
 import onnxruntime
 
 from benchmarks import networks
-from benchmarks.command import KILN, kiln
+from benchmarks.command import kiln
+from examples.shell import KILN
 from benchmarks.networks import Arrays
 
 THREADS = 2

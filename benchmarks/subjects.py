@@ -56,7 +56,7 @@ SUBJECTS = {
 }
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def export(name: str, folder: Path) -> None:
     """Writes NAME.onnx with a dynamic batch, unless it is there, and NAME.npy to calibrate on."""
     subject, path = SUBJECTS[name], folder / f"{name}.onnx"

@@ -225,11 +225,11 @@ class DefomStereo(nn.Module):  # type: ignore[misc]
         return (weights * around).sum(2).permute(0, 1, 4, 2, 5, 3).reshape(count, 1, 4 * height, 4 * width)
 
 
-@torch.no_grad()
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def seeded(iterations: int = 32) -> DefomStereo:
     """Its convolutions keep the size of their inputs, and its steps are small, so the iterations stay stable."""
     torch.manual_seed(0)
-    model = DefomStereo(iterations).eval()
+    model: DefomStereo = DefomStereo(iterations).eval()
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
@@ -244,6 +244,6 @@ def seeded(iterations: int = 32) -> DefomStereo:
 
 
 def load(path: Path, iterations: int = 32) -> DefomStereo:
-    model = DefomStereo(iterations).eval()
+    model: DefomStereo = DefomStereo(iterations).eval()
     model.load_state_dict(torch.load(path, weights_only=True))
     return model

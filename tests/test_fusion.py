@@ -45,6 +45,8 @@ ATTENTION_SPELLINGS = {
     'y = Einsum<equation="bhij,bhjd->bhid">(p, v)',
     "spelled softmax": f"{SCORES}  m = ReduceMax(s, last)  d = Sub(s, m)  e = Exp(d)  n = ReduceSum(e, last)  "
     "p = Div(e, n)  y = MatMul(p, v)",
+    "NaN tested before a cast": f"{SCORES}  p = Softmax(s)  d = Cast<to=11>(p)  e = Cast<to=1>(d)  n = IsNaN(d)  "
+    "z = Cast<to=1>(zero)  g = Where(n, z, e)  y = MatMul(g, v)",
     "heads in the batch": """a = Reshape(q, flat_q)  b = Reshape(k, flat_k)  c = Reshape(v, flat_k)
         t = Transpose<perm=[0,2,1]>(b)
         s = MatMul(a, t)  u = Reshape(s, apart)  w = Add(u, bias)  x = Reshape(w, together)  p = Softmax(x)
@@ -165,3 +167,32 @@ def test_a_scatter_leaves_the_pieces_of_its_operand_for_later_readers(joins):
         {"at": ints(0, 1, 2, 3)[None]},
     )
     assert_matches_referee(model, {"x": gaussian(1, 4)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "reductions"),
+    [
+        ((2, 96, 80, 5), "y = ReduceMean<axes=[1,2]>(x)", 2),
+        ((2, 96, 80, 5), "t = Transpose<perm=[0,3,1,2]>(x)  y = InstanceNormalization(t, five, five)", 4),
+        ((1, 2, 7919, 3), "y = ReduceMax<axes=[1,2]>(x)", 2),  # a prime, so a few elements are left over
+        ((1, 1, 2, 140009), "c = Cast<to=6>(x)  s = ReduceSum(c, last)  y = Cast<to=1>(s)", 2),
+        ((1, 1, 2, 50000), "y = Softmax(x)", 1),
+        ((1, 2, 4096, 4096), "y = ReduceMax<axes=[2]>(x)", 1),
+    ],
+)
+def test_a_few_long_rows_are_reduced_in_pieces(shape, body, reductions, plan_of):
+    model = make_model(
+        f"(float{list(shape)} x) => (float[A,B,C,D] y) {{ {body} }}", {"five": gaussian(5), "last": ints(3)}
+    )
+    assert reductions <= kinds(plan_of(model)).count("reduce") <= reductions + (reductions > 1)
+    assert_matches_referee(model, {"x": gaussian(*shape, scale=3) + 1})
+
+
+def test_a_huge_mask_does_not_keep_attention_from_fusing_in_fp16(tmp_path):
+    body = f"{SCORES}  a = Add(s, mask)  p = Softmax(a)  n = IsNaN(p)  g = Where(n, zero, p)  y = MatMul(g, v)"
+    model = make_model(
+        f"(float[1,2,8,8] q, float[1,2,8,8] k, float[1,2,8,8] v) => (float[1,2,8,8] y) {{ {body} }}",
+        {"mask": np.triu(np.full((8, 8), -3e38, np.float32), 1), "zero": floats(0)},
+    )
+    kiln_json("build", save_model(model, tmp_path / "model.onnx"), "--precision", "fp16", "-o", tmp_path / "engine")
+    assert "attention" in kinds(kiln_json("inspect", tmp_path / "engine"))

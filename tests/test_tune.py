@@ -167,6 +167,11 @@ def test_every_knob_changes_some_plan(tmp_path):
         models.append(tmp_path / precision)
         kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1])
 
+    text = "(float[1,99,99,8] x) => (float[1,1,1,8] y) { y = ReduceMean<axes=[1,2]>(x) }"
+    models.append(save_model(make_model(text), tmp_path / "long.onnx"))
+    text = "(float[4,9,64] x) => (float[4,64] y) { h = MatMul(x, w)  y = Gather<axis=1>(h, first) }"
+    models.append(save_model(make_model(text, {"w": gaussian(64, 64), "first": np.int64(0)}), tmp_path / "token.onnx"))
+
     def plans(route):
         return [kiln_json("inspect", path, "--target", "sm_90a", "--route", route)["plan_id"] for path in models]
 

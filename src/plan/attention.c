@@ -49,32 +49,45 @@ static bool is_softmax(const Prim *prim)
            is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX, last);
 }
 
-static bool is_nan_guard(Program *p, const Prim *prim)
+static const Prim *earlier_form(const Prim *prim)
+{
+    return changes_only_form(prim) ? prim->in[0] : NULL;
+}
+
+/* If `prim` is "0 where x is NaN, and else x", with x in any types and shapes, returns the x that both sides read. */
+static const Prim *guarded_against_nan(Program *p, const Prim *prim)
 {
     double number;
-    return is_map(prim, SCALAR_SELECT) && is_map(prim->in[0], SCALAR_IS_NAN) && prim->in[0]->in[0] == prim->in[2] &&
-           is_number(p, prim->in[1], &number) && number == 0;
+    if (!is_map(prim, SCALAR_SELECT) || !is_map(prim->in[0], SCALAR_IS_NAN) || !is_number(p, prim->in[1], &number) ||
+        number != 0)
+        return NULL;
+    for (const Prim *kept = prim->in[2]; kept; kept = earlier_form(kept))
+        for (const Prim *tested = prim->in[0]->in[0]; tested; tested = earlier_form(tested))
+            if (tested == kept)
+                return kept;
+    return NULL;
 }
 
 /* A Q and DQ on the probabilities are looked through, since the fused kernel keeps those wider. */
 static bool find_softmax(Block *block, const Prim *prim)
 {
     Program *p = block->r->p;
-    for (int length = 0, expected_uses = 1; length < LONGEST_CHAIN; length++) {
-        block->is_shared |= use_count(block->r, prim) > expected_uses;
+    const Prim *read_twice = NULL;
+    for (int length = 0; length < LONGEST_CHAIN; length++) {
+        block->is_shared |= use_count(block->r, prim) > 1 + (prim == read_twice);
         if (is_softmax(prim)) {
             block->softmax = prim;
             return true;
         }
-        const bool guards = is_nan_guard(p, prim);
+        const Prim *guards = guarded_against_nan(p, prim);
         double factor = 1;
         if (guards || changes_only_form(prim))
             prim = prim->in[guards ? 2 : 0];
         else if (!(prim = without_factor(p, prim, &factor)))
             return false;
-        block->nan_rows_are_zero |= guards;
+        block->nan_rows_are_zero |= guards != NULL;
         block->output_scale *= factor;
-        expected_uses = 1 + guards;
+        read_twice = guards ? guards : read_twice;
     }
     return false;
 }

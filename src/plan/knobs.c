@@ -82,6 +82,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                      {"3", "0", "1", "2", "4", "5"},
                      "How many tactics of each GPU kernel a build times: from none at 0 to all at 5.",
                      1 << 5},
+    [KNOB_SPLIT_REDUCTIONS] = {"split-reductions",
+                               {"on", "off"},
+                               "Reduce a few long rows in pieces, side by side.",
+                               1 << 1},
 };
 
 const KnobInfo *knob_info(Knob knob)

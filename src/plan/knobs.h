@@ -27,6 +27,7 @@ typedef enum Knob {
     KNOB_NARROW_TO_SLICES,
     KNOB_DEPTHWISE,
     KNOB_EFFORT,
+    KNOB_SPLIT_REDUCTIONS,
     KNOB_COUNT
 } Knob;
 

@@ -23,6 +23,7 @@ static const Pass PASSES[] = {
     {KNOB_FOLD_AFFINE, fold_affine},
     {KNOB_FOLD_FACTORS, fold_factors},
     {KNOB_MERGE_PRODUCTS, merge_products},
+    {KNOB_SPLIT_REDUCTIONS, split_reductions},
 };
 
 static Status save(Arena *scratch, const PlanOptions *options, const char *name, Text text, Error *err)

@@ -65,4 +65,4 @@ typedef struct Scaled {
 Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
 Rule simplify, conv_as_matmul, fuse_attention, narrow_products, fold_taps, sink_views, quantize_pieces, fold_affine,
-    fold_factors, narrow_to_slices, merge_products;
+    fold_factors, narrow_to_slices, merge_products, split_reductions;

@@ -80,7 +80,8 @@ static Prim *in_order(Program *p, Prim *prim, const int *order)
     return prim_transpose(p, sunk, back);
 }
 
-/* The operand that was computed last decides, since it is the one that could share a kernel. */
+/* The operand that was computed last decides, since it is the one that could share a kernel; but an enlarged one
+ * yields to one of full size. */
 static Prim *sink_from_map(Program *p, Prim *map)
 {
     const Prim *leader = NULL;
@@ -89,9 +90,10 @@ static Prim *sink_from_map(Program *p, Prim *map)
         const Prim *base = map->in[i];
         while (base->kind == PRIM_VIEW)
             base = base->in[0];
-        if (!base->is_constant && base->id > latest && shape_count(&base->shape) >= shape_count(&map->shape)) {
+        const int claim = base->id + (shape_count(&base->shape) >= shape_count(&map->shape) ? p->prims.count : 0);
+        if (!base->is_constant && claim > latest) {
             leader = map->in[i];
-            latest = base->id;
+            latest = claim;
         }
     }
     if (leader && memory_order(leader, order))
