@@ -13,8 +13,17 @@ set(CMAKE_C_FLAGS_RELEASE "-O2")
 option(KILN_WERROR "Treat warnings as errors" OFF)
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wno-missing-field-initializers
                     $<$<BOOL:${KILN_WERROR}>:-Werror>)
+set(KILN_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
+if(KILN_SANITIZE)
+  add_compile_options(-g -fsanitize=${KILN_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${KILN_SANITIZE})
+  add_compile_definitions(KILN_SEPARATE_BLOCKS)
+endif()
 add_compile_definitions(_GNU_SOURCE KILN_VERSION="${PROJECT_VERSION}")
 
+if(SKBUILD) # pip cannot ask for a password, so this helps only root
+  execute_process(COMMAND sh -c "[ $(id -u) != 0 ] || tools/install-packages build" WORKING_DIRECTORY ${CMAKE_SOURCE_DIR})
+endif()
 find_package(PkgConfig REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
@@ -27,7 +36,7 @@ list(FILTER LIBRARY_SOURCES EXCLUDE REGEX "/src/cli/")
 add_library(kiln_objects OBJECT ${LIBRARY_SOURCES})
 target_include_directories(kiln_objects PUBLIC include src ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(kiln_objects PUBLIC PkgConfig::LIBRARIES ${ONEDNN} OpenMP::OpenMP_C Threads::Threads
-                                          ${CMAKE_DL_LIBS} m)
+                                          ${CMAKE_DL_LIBS} m resolv)
 
 # Generated sources, flags for single files, and tests.
 file(GLOB PARTS CONFIGURE_DEPENDS cmake/*.cmake)
@@ -37,10 +46,13 @@ endforeach()
 
 add_library(kiln SHARED)
 target_link_libraries(kiln PRIVATE kiln_objects)
-target_include_directories(kiln PUBLIC include)
+target_link_options(kiln PRIVATE -z nodelete) # OpenMP's threads and Jansson go on calling into it
+target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${CMAKE_SOURCE_DIR}/include>)
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB COMMAND_SOURCES CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(kiln_command ${COMMAND_SOURCES})
 target_link_libraries(kiln_command PRIVATE kiln PkgConfig::LIBRARIES m)
 set_target_properties(kiln_command PROPERTIES OUTPUT_NAME kiln BUILD_RPATH_USE_ORIGIN ON)
+
+include(packaging/install.cmake)

@@ -39,7 +39,7 @@ KILN_API kiln_status kiln_repair(const char *model, const char *output, const ki
 KILN_API kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report,
                               kiln_error *err);
 
-/* Measures the errors of `model` from `reference`: another model, or a folder that kiln_run wrote. */
+/* Measures the errors of `model` from `reference`: another model, or saved outputs. */
 KILN_API kiln_status kiln_compare(const char *model, const char *reference, const kiln_options *options, char **report,
                                   kiln_error *err);
 
@@ -51,6 +51,9 @@ KILN_API kiln_status kiln_inspect(const char *model, const kiln_options *options
 
 /* Lists the knobs of the option "route". */
 KILN_API kiln_status kiln_knobs(char **report, kiln_error *err);
+
+/* Tells what this machine has and lacks: the driver, GPUs, NVRTC and the cache. */
+KILN_API kiln_status kiln_doctor(char **report, kiln_error *err);
 
 KILN_API void kiln_report_free(char *report);
 

@@ -86,6 +86,7 @@ Status build_open(Build *build, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
+    TRY(protect_inputs(job, job->other, err));
     /* Failing to write should not wait until the work is done. */
     Arena *probe = arena_create(job->arena);
     const char *const paths[] = {job->other, settings->page, settings->saved_recipe};
@@ -94,6 +95,7 @@ Status build_open(Build *build, Error *err)
     arena_destroy(probe);
 
     TRY(open_samples(job, &build->samples, err));
+    build->samples.refuses_nan = settings->lowering.precision || settings->mixes;
     build->reference = job->source;
     if (settings->reference)
         TRY(open_reference(job, settings->reference, &build->reference, err));
@@ -127,6 +129,7 @@ Status build_lower(Build *build, Error *err)
     options.has_int8_options = given_in_group(settings, "INT8");
     options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
     options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */
+    TRY(spare_device_memory(job, job->source.model, &calibrating, err));
     options.time_limit = settings->time_limit;
     options.calibration = &build->samples;
     options.engine = &calibrating;

@@ -1,7 +1,6 @@
 /* Comparing two versions of a model: as a job, layer by layer, and as a page. */
 #include <math.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "api/job.h"
 #include "precision/floats.h"
@@ -10,8 +9,10 @@
 
 Status open_reference(Job *job, const char *path, Source *reference, Error *err)
 {
-    struct stat info;
-    if (stat(path, &info) || !S_ISDIR(info.st_mode))
+    const char *dot = strrchr(path, '.');
+    const bool is_arrays =
+        file_exists(path) ? dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")) : !!strchr(path, ':');
+    if (!is_folder(path) && !is_arrays)
         return source_open(job->arena, path, &job->settings, reference, err);
     *reference = job->source;
     reference->saved_outputs = path;
@@ -24,6 +25,7 @@ static Status as_reference(Job *job, const Source *source, Version *version, Err
     *version = (Version){source->model, source->options};
     version->options.device.debug_dir = NULL;
     version->options.warns_outside_range = false;
+    TRY(spare_device_memory(job, source->model, &version->options, err));
     if (source->record)
         return KILN_OK;
     version->options.device.route = route_reference();
@@ -92,10 +94,11 @@ Status compare_job(Job *job, Error *err)
     Judge *judge;
     Source reference;
     Limits limits = job->settings.limits;
+    TRY(protect_inputs(job, NULL, err));
     TRY(open_samples(job, &samples, err));
     TRY(open_reference(job, job->other, &reference, err));
     if (job->settings.compares_layers && reference.saved_outputs)
-        return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is a folder", job->other);
+        return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is saved outputs", job->other);
     const Route usual = job->source.options.device.route;
     if (job->settings.compares_layers && !job->source.record) /* fusion would hide another runtime's rounding */
         job->source.options.device.route = route_reference();

@@ -48,6 +48,14 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
+static json_t *describe_memory(const Outline *outline)
+{
+    const Memory memory = outline_memory(outline);
+    return json_pack("{sI sI sI sI}", "weights", (json_int_t)memory.weights, "inputs_and_outputs",
+                     (json_int_t)memory.ports, "workspace", (json_int_t)memory.workspace, "total",
+                     (json_int_t)memory.weights + memory.ports + memory.workspace);
+}
+
 static Status describe_plans(Job *job, Error *err)
 {
     EngineOptions options = job->source.options;
@@ -65,13 +73,11 @@ static Status describe_plans(Job *job, Error *err)
     warn_of_slow_layers(job->arena, engine);
     json_t *kernels = json_array(), *attention = json_array();
     double flops = 0;
-    json_int_t workspace = 0;
     for (int i = 0; i < outline.plans.count; i++) {
         const Plan *plan = outline.plans.items[i];
         json_t *described = json_owned(job->arena, plan_describe(plan, false));
         json_array_extend(kernels, json_object_get(described, "kernels"));
         json_array_extend(attention, json_object_get(described, "attention"));
-        workspace = max_i64(workspace, plan->workspace_bytes);
         for (int k = 0; k < plan->kernels.count; k++)
             flops += kernel_flops(&plan->kernels.items[k]);
     }
@@ -80,7 +86,12 @@ static Status describe_plans(Job *job, Error *err)
                            json_pack("{ss so sb sf sI so so}", "target", options.backend->target(engine_device(engine)),
                                      "planned_shapes", describe_shapes(job->source.model, options.shapes.opt),
                                      "depends_on_data", outline.depends_on_data, "flops", flops, "workspace_bytes",
-                                     workspace, "attention", attention, "kernels", kernels));
+                                     (json_int_t)outline_memory(&outline).workspace, "attention", attention, "kernels",
+                                     kernels));
+    json_object_set_new(job->report, "memory", json_pack("{so}", "optimal", describe_memory(&outline)));
+    if (memcmp(options.shapes.opt, options.shapes.max, job->source.model->graph->inputs.count * sizeof(Shape)) != 0)
+        TRY(engine_outline(job->arena, engine, options.shapes.max, &outline, err));
+    json_object_set_new(json_object_get(job->report, "memory"), "largest", describe_memory(&outline));
     return KILN_OK;
 }
 

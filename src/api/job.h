@@ -15,9 +15,12 @@ typedef struct Job {
 
 typedef Status JobWork(Job *job, Error *err);
 
-JobWork build_job, autocast_job, quantize_job, repair_job, tune_job, compare_job, inspect_job;
+JobWork build_job, autocast_job, quantize_job, repair_job, tune_job, compare_job, inspect_job, doctor_job;
 
-/* A model, or a folder of outputs. */
+/* Refuses to write over anything that the job reads. `output` is null if the job's other file is a reference. */
+Status protect_inputs(const Job *job, const char *output, Error *err);
+
+/* A model, or saved outputs. */
 Status open_reference(Job *job, const char *path, Source *reference, Error *err);
 /* Of the job's model. It says which device that is on. */
 Status open_engine(Job *job, Engine **engine, Error *err);
@@ -28,6 +31,10 @@ Status write_page(Job *job, const Model *model, Engine *engine, const Source *re
 /* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
                     Error *err);
+
+/* For runs that only serve the job, and may keep any tensor: moves them to the CPU if on the GPU they could pass
+ * the option "max-workspace". */
+Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err);
 
 /* Warns if there is no data. */
 Status open_samples(Job *job, Samples *samples, Error *err);

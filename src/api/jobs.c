@@ -1,9 +1,9 @@
 /* The entry points of kiln/jobs.h, and the smaller jobs. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "api/job.h"
+#include "cpu/cpu.h"
 #include "graph/rewrite.h"
 #include "kiln/jobs.h"
 #include "precision/scales.h"
@@ -45,6 +45,24 @@ Status conclude(Job *job, const Verdict *verdict, Error *err)
                            : fail(err, KILN_CHECK_MISSED, "the accuracy check was missed: %s", verdict->summary);
 }
 
+Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err)
+{
+    options->device.most_workspace = 0;
+    if (!job->settings.most_workspace || options->backend == &cpu_backend)
+        return KILN_OK;
+    Arena *scratch = arena_create(job->arena);
+    EngineOptions lavish = *options;
+    Engine *engine;
+    Outline outline;
+    TRY(route_parse(&lavish.device.route, "-attention=decomposed -fuse=off -reuse-memory=off", err));
+    TRY(engine_create(scratch, model, &lavish, &engine, err));
+    TRY(engine_outline(scratch, engine, options->shapes.max, &outline, err));
+    if (outline_memory(&outline).workspace > job->settings.most_workspace)
+        options->backend = &cpu_backend;
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
 Status note_bad_scales(Job *job, const Samples *samples, Error *err)
 {
     if (narrowest_type(job->source.model, &(Route){0}) != KILN_I8)
@@ -53,6 +71,7 @@ Status note_bad_scales(Job *job, const Samples *samples, Error *err)
     EngineOptions options = job->source.options;
     options.device.debug_dir = NULL;
     options.warns_outside_range = false;
+    TRY(spare_device_memory(job, job->source.model, &options, err));
     TRY(find_bad_scales(job->arena, job->source.model, samples, &options, &found, err));
     json_object_set(job->report, "bad_scales", found);
     return KILN_OK;
@@ -79,16 +98,12 @@ Status open_engine(Job *job, Engine **engine, Error *err)
 
 typedef struct Saving {
     Job *job;
+    const Samples *samples;
+    bool has_warned;
     Runner runner;
     Table stems;
     Names written;
 } Saving;
-
-static bool is_same_file(const char *a, const char *b)
-{
-    struct stat first, second;
-    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
 
 static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Error *err)
 {
@@ -98,6 +113,12 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
     if (table_get_name(&saving->stems, sample->stem) || is_same_file(path, sample->path))
         return fail(err, KILN_BAD_DATA, "its outputs would overwrite %s; rename it, or choose another folder", path);
     table_set_name(job->arena, &saving->stems, sample->stem, saving);
+    const char *faulty = saving->has_warned ? NULL : input_with_nan(arena, saving->samples, sample);
+    if (faulty)
+        report(&job->settings.reporter, KILN_LOG_WARNING,
+               "%s: input \"%s\" holds NaN, and so may the outputs; replace it unless it is meant", sample->path,
+               faulty);
+    saving->has_warned |= faulty != NULL;
     NamedTensors outputs = {0};
     TRY(runner_run(arena, &saving->runner, sample, &outputs, err));
     TRY(folder_create(arena, job->other, err));
@@ -112,7 +133,7 @@ static Status run_job(Job *job, Error *err)
         return fail(err, KILN_BAD_USAGE, "run needs --data");
     Samples samples;
     Engine *engine;
-    Saving saving = {job};
+    Saving saving = {job, &samples};
     TRY(source_samples(&job->source, job->settings.data, &samples, err));
     TRY(open_engine(job, &engine, err));
     TRY(runner_create(job->arena, engine, &samples, &saving.runner, err));
@@ -125,15 +146,41 @@ static Status run_job(Job *job, Error *err)
 
 /* ---- bench ---- */
 
+static Status show_outputs(Job *job, Engine *engine, const Samples *samples, const Sample *sample, Error *err)
+{
+    Arena *scratch = arena_create(job->arena);
+    Runner runner;
+    NamedTensors outputs = {0};
+    TRY(runner_create(scratch, engine, samples, &runner, err));
+    TRY(runner_run(scratch, &runner, sample, &outputs, err));
+    json_t *list = json_array();
+    for (const NamedTensor *output = outputs.items; output < outputs.items + outputs.count; output++) {
+        const Tensor *tensor = &output->tensor;
+        json_t *values = json_array();
+        for (int64_t i = 0; i < shape_count(&tensor->shape); i++)
+            json_array_append_new(values, dtype_is_float(tensor->type) ? json_measure(tensor_get(tensor, i))
+                                                                       : json_integer(tensor_get_integer(tensor, i)));
+        json_array_append_new(list, json_pack("{so so so}", "name", json_name(output->name), "shape",
+                                              json_shape(&tensor->shape), "values", values));
+    }
+    json_object_set_new(job->report, "outputs", list);
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
 static Status bench_job(Job *job, Error *err)
 {
     Samples samples;
     Engine *engine;
-    TRY(source_samples(&job->source, NULL, &samples, err));
+    Sample first;
+    TRY(source_samples(&job->source, job->settings.data, &samples, err));
+    TRY(samples_read(job->arena, &samples, 0, &first, err));
     TRY(open_engine(job, &engine, err));
-    json_object_set_new(job->report, "shapes", describe_shapes(job->source.model, job->source.options.shapes.opt));
+    json_object_set_new(job->report, "shapes",
+                        describe_shapes(job->source.model, sample_shapes(job->arena, &samples, &first)));
+    TRY(job->settings.shows_outputs ? show_outputs(job, engine, &samples, &first, err) : KILN_OK);
     return advise_on_shapes(
-        &job->source, time_engine(job->arena, engine, samples.invented, &job->settings.timing, job->report, err), err);
+        &job->source, time_engine(job->arena, engine, first.inputs, &job->settings.timing, job->report, err), err);
 }
 
 /* ---- knobs ---- */
@@ -157,31 +204,54 @@ static Status knobs_job(Job *job, Error *err)
 
 /* ---- Entry points ---- */
 
-typedef struct Call {
+Status protect_inputs(const Job *job, const char *output, Error *err)
+{
+    const Settings *settings = &job->settings;
+    const Names *weights = &job->source.model->data_files;
+    const char *const outputs[] = {output, settings->page, settings->saved_recipe, settings->tuning.cache};
+    const char *const inputs[] = {
+        job->model,         output ? NULL : job->other, settings->reference,          settings->data,
+        settings->validate, settings->lowering.recipe,  settings->tuning.routes_file, settings->timing_cache};
+    for (int i = 0; i < COUNT_OF(outputs); i++) {
+        for (int j = 0; outputs[i] && j < COUNT_OF(inputs) + weights->count; j++) {
+            const char *input = j < COUNT_OF(inputs) ? inputs[j] : weights->items[j - COUNT_OF(inputs)];
+            if (input && is_same_file(outputs[i], input))
+                return fail(err, KILN_BAD_USAGE, "writing %s would overwrite the input %s; choose another name",
+                            outputs[i], input);
+        }
+        for (int j = 0; outputs[i] && j < i; j++)
+            if (outputs[j] && !strcmp(outputs[i], outputs[j]))
+                return fail(err, KILN_BAD_USAGE, "%s is named for two outputs; choose another name", outputs[i]);
+    }
+    return KILN_OK;
+}
+
+typedef struct JobCall {
     JobWork *work;
     Job job;
-} Call;
+} JobCall;
 
 static Status start_job(void *state, Error *err)
 {
-    Job *job = &((Call *)state)->job;
+    Job *job = &((JobCall *)state)->job;
     job->arena = arena_create(NULL);
     job->report = json_owned(job->arena, json_object());
     if (!job->settings.limits.score != !was_given(&job->settings, "max-drop"))
         return fail(err, KILN_BAD_USAGE, "--score and --max-drop go together");
-    if (job->model && ((Call *)state)->work != tune_job) /* which may first have to find its settings */
+    if (job->model && ((JobCall *)state)->work != tune_job) /* which may first have to find its settings */
         TRY(source_open(job->arena, job->model, &job->settings, &job->source, err));
-    return ((Call *)state)->work(job, err);
+    return ((JobCall *)state)->work(job, err);
 }
 
 static Status perform(JobWork *work, const char *model, const char *other, const kiln_options *options, char **report,
                       Error *err)
 {
-    Call call = {work, {.settings = settings_or_defaults(options), .model = model, .other = other}};
+    JobCall call = {work, {.settings = settings_or_defaults(options), .model = model, .other = other}};
     const Status status = public_call(start_job, &call, err);
     if (report)
         *report = status == KILN_OK || status == KILN_CHECK_MISSED ? json_dumps(call.job.report, JSON_COMPACT) : NULL;
-    arena_destroy(call.job.arena);
+    json_take_starvation();
+    public_destroy(call.job.arena);
     return status;
 }
 
@@ -234,6 +304,11 @@ kiln_status kiln_bench(const char *model, const kiln_options *options, char **re
 kiln_status kiln_inspect(const char *model, const kiln_options *options, char **report, kiln_error *err)
 {
     return perform(inspect_job, model, NULL, options, report, err);
+}
+
+kiln_status kiln_doctor(char **report, kiln_error *err)
+{
+    return perform(doctor_job, NULL, NULL, NULL, report, err);
 }
 
 kiln_status kiln_knobs(char **report, kiln_error *err)

@@ -8,8 +8,8 @@
 #define QUANTIZERS BUILDERS " quantize repair"
 #define LOWERERS QUANTIZERS " autocast"
 #define JUDGES LOWERERS " compare"
-#define READERS JUDGES " run"
-#define ALL READERS " bench inspect"
+#define READERS JUDGES " run bench"
+#define ALL READERS " inspect"
 #define AT(field) offsetof(Settings, field)
 
 // clang-format off
@@ -125,10 +125,18 @@ static const Option OPTIONS[] = {
     OPTION("warm-up", "SECONDS", "Timing", "bench", set_seconds, AT(timing.warm_up), "The default is 1."),
     OPTION("duration", "SECONDS", "Timing", "bench tune", set_seconds, AT(timing.duration),
            "Of the timing; in a sweep, of each finalist's. The default is 2."),
+    OPTION("iterations", "N", "Timing", "bench", set_count, AT(timing.least_runs), "Time at least this many runs."),
+    OPTION("streams", "N", "Timing", "bench", set_small_count, AT(timing.streams), "Run this many contexts at once."),
+    OPTION("no-graph", NULL, "Timing", "bench", set_switch, AT(timing.manner.has_no_graph),
+           "Time the launches one by one, and nothing else."),
+    OPTION("transfers", NULL, "Timing", "bench", set_switch, AT(timing.manner.has_transfers),
+           "Time the copies to and from the device too, and nothing else."),
+    OPTION("trace", NULL, "Timing", "bench", set_switch, AT(timing.traces), "Give each run's own times in the JSON."),
+    OPTION("show-outputs", NULL, "Timing", "bench", set_switch, AT(shows_outputs), "Give the outputs' values in the JSON."),
     OPTION("time", "SECONDS", "Timing", "build", set_seconds, AT(build_seconds), "Time the engine too, for this long."),
 
     OPTION("device", "cuda[:N]|cpu", "Device", ALL, set_device, 0, "The default is the GPU, if there is one."),
-    OPTION("threads", "N", "Device", ALL, set_threads, AT(threads), "For the CPU. The default is all."),
+    OPTION("threads", "N", "Device", ALL, set_small_count, AT(threads), "For the CPU. The default is all."),
     OPTION("target", "sm_90a|sm_89|sm_86|sm_80", "Device", "build inspect", set_target, AT(target),
            "Compile for this GPU, which need not be here, and check on the CPU."),
     OPTION("route", "\"-KNOB=VALUE ...\"", "Device", ALL, add_route, 0,
@@ -139,6 +147,21 @@ static const Option OPTIONS[] = {
            "Where the fastest tactics are kept, instead of in the cache folder."),
     OPTION("debug-dir", "FOLDER", "Device", ALL, set_text, AT(debug_dir),
            "Save each pass, the text of each kernel, and the plan."),
+    OPTION("max-workspace", "BYTES", "Device", READERS, set_bytes, AT(most_workspace),
+           "The most memory for a model's intermediate tensors, such as 512M."),
+    OPTION("no-compile", NULL, "Device", "run bench compare", set_switch, AT(never_compiles),
+           "Fail, rather than compile a kernel that the engine and the cache lack."),
+    OPTION("ignore-kernels", NULL, "Device", "run bench compare", set_switch, AT(ignores_kernels),
+           "Do not run the machine code that an engine holds; compile afresh."),
+
+    OPTION("max-nesting", "N", "Limits", ALL, set_small_count, AT(bounds.nesting), "Of graphs. The default is 64."),
+    OPTION("max-nodes", "N", "Limits", ALL, set_count, AT(bounds.nodes), "The default is a million."),
+    OPTION("max-turns", "N", "Limits", ALL, set_count, AT(bounds.turns), "Of a loop. The default is a million."),
+    OPTION("max-tensor-bytes", "BYTES", "Limits", ALL, set_bytes, AT(bounds.tensor_bytes), "The default is 256G."),
+    OPTION("max-unpacked-bytes", "BYTES", "Limits", ALL, set_bytes, AT(bounds.unpacked_bytes),
+           "Of an .npz file, a photo or a sparse tensor. The default is 16G."),
+    OPTION("trust-paths", NULL, "Limits", ALL, set_switch, AT(bounds.trusts_paths),
+           "Let a model's external data lie outside its folder."),
 };
 // clang-format on
 

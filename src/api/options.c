@@ -3,38 +3,57 @@
 
 #include "api/option_table.h"
 #include "base/json.h"
+#include "cuda/cuda.h"
 #include "kiln/kiln.h"
 
 Status public_call(Status (*work)(void *state, Error *err), void *state, Error *err)
 {
     Error unheard;
-    return guarded(work, state, err ? err : &unheard);
+    const Status status = guarded(work, state, err ? err : &unheard);
+    json_take_starvation();
+    cuda_restore_context();
+    return status;
+}
+
+void public_destroy(Arena *arena)
+{
+    arena_destroy(arena);
+    cuda_restore_context();
 }
 
 Settings settings_or_defaults(const kiln_options *options)
 {
     return options ? *options
                    : (Settings){.route = "",
+                                .bounds = DEFAULT_BOUNDS,
                                 .photo = photo_default_options(),
                                 .limits = {.atol = 1e-5, .rtol = 1e-5},
                                 .lowering.quantization = {.percentile = 99.99, .smoothing = 0.65},
                                 .tuning = {.trial_seconds = 0.4, .trial_limit = 900},
-                                .timing = {1, 2}};
+                                .timing = {1, 2, .streams = 1}};
 }
+
+typedef struct Creation {
+    Settings draft, *created;
+} Creation;
 
 static Status create(void *state, Error *err)
 {
     (void)err;
-    Settings settings = settings_or_defaults(NULL);
-    settings.arena = arena_create(NULL);
-    *(Settings **)state = arena_copy(settings.arena, &settings, sizeof settings);
+    Creation *creation = state;
+    creation->draft.arena = arena_create(NULL);
+    creation->created = arena_copy(creation->draft.arena, &creation->draft, sizeof creation->draft);
     return KILN_OK;
 }
 
 kiln_status kiln_options_create(kiln_options **options, kiln_error *err)
 {
-    *options = NULL;
-    return public_call(create, options, err);
+    Creation creation = {settings_or_defaults(NULL)};
+    const Status status = public_call(create, &creation, err);
+    if (status != KILN_OK)
+        arena_destroy(creation.draft.arena);
+    *options = creation.created;
+    return status;
 }
 
 void kiln_options_destroy(kiln_options *options)

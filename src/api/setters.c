@@ -181,7 +181,7 @@ Status set_device(const Setting *s, Error *err)
     return parse_choice(s->text, "cpu|cuda", &(int){0}, err);
 }
 
-Status set_threads(const Setting *s, Error *err)
+Status set_small_count(const Setting *s, Error *err)
 {
     return parse_whole(s->text, 1, 1024, s->field, err);
 }

@@ -40,6 +40,9 @@ typedef struct kiln_options {
     DeviceKind device;
     int ordinal, threads;
     const char *target, *route, *debug_dir, *timing_cache;
+    int64_t most_workspace;
+    bool never_compiles, ignores_kernels;
+    Bounds bounds;
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 
     const char *data, *validate, *reference;
@@ -52,7 +55,7 @@ typedef struct kiln_options {
     WeightScales weight_scales;
     double time_limit, build_seconds;
     const char *saved_recipe, *page;
-    bool checks_tensorrt, compares_layers;
+    bool checks_tensorrt, compares_layers, shows_outputs;
     TimingOptions timing;
     TuningSettings tuning;
     VEC(Assignment) given; /* in order */
@@ -73,3 +76,5 @@ Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *
 
 /* Every public call goes through this: it guards `work`, and lets `err` be null. */
 Status public_call(Status (*work)(void *state, Error *err), void *state, Error *err);
+/* And whatever may hold a device is destroyed by this. */
+void public_destroy(Arena *arena);

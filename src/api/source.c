@@ -121,8 +121,12 @@ static Status choose_device(Source *source, Error *err)
         settings->device == ANY_DEVICE ? !settings->target && cuda_is_present() : settings->device == CUDA_DEVICE;
     DeviceOptions *device = &source->options.device;
     source->options.backend = uses_gpu ? &cuda_backend : &cpu_backend;
-    *device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter,
-                              .timing_cache = settings->timing_cache};
+    *device = (DeviceOptions){settings->ordinal,
+                              settings->threads,
+                              .reporter = settings->reporter,
+                              .timing_cache = settings->timing_cache,
+                              .most_workspace = settings->most_workspace,
+                              .never_compiles = settings->never_compiles};
     const char *recorded = json_string_value(json_object_get(source->record, "route"));
     if (route_parse(&device->route, recorded ? recorded : "", err) != KILN_OK)
         return add_context(err, KILN_UNSUPPORTED, "%s was built by a later kiln", source->model->path);
@@ -136,17 +140,23 @@ static Status choose_device(Source *source, Error *err)
 
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err)
 {
+    ModelFile file = {path, .is_on_disk = true, settings->bounds};
+    TRY(file_map(arena, path, &file.contents, err));
+    return source_read(arena, &file, settings, source, err);
+}
+
+Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err)
+{
     *source = (Source){arena, settings};
-    Bytes contents;
-    TRY(file_map(arena, path, &contents, err));
-    if (engine_file_is_engine(contents)) {
-        EngineFile file;
-        TRY(engine_file_read(arena, path, &file, err));
-        *source = (Source){arena, settings, file.model, file.record, file.kernels};
+    if (engine_file_is_engine(file->contents)) {
+        EngineFile read;
+        TRY(engine_file_read(arena, file, &read, err));
+        *source =
+            (Source){arena, settings, read.model, read.record, settings->ignores_kernels ? (Bytes){0} : read.kernels};
     } else {
-        TRY(onnx_read(arena, path, &source->model, err));
+        TRY(onnx_read(arena, file, &source->model, err));
     }
-    TRY(add_context(err, model_check(source->model, err), "%s", path));
+    TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
     TRY(resolve_shapes(source, err));
     return settings->takes_frames && !source->record

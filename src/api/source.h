@@ -17,6 +17,7 @@ typedef struct Source {
 } Source;
 
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
+Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err);
 
 /* The samples of `path`, or seeded random ones if that is null. The first of them stands in for shapes not given. */
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err);

@@ -1,7 +1,6 @@
 /* The job that sweeps routes: it lowers the precision once, has workers try each route, and builds the winner. */
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "api/build.h"
@@ -112,13 +111,10 @@ static Status list_routes(Job *job, const Sweep *sweep, Error *err)
 
 /* ---- Setting out ---- */
 
-static json_t *absolute(const char *path)
+static json_t *absolute(Arena *arena, const char *path)
 {
-    char *whole = realpath(path, NULL), *folder = whole || *path == '/' ? NULL : realpath(".", NULL);
-    json_t *name = folder ? json_sprintf("%s/%s", folder, path) : json_name(whole ? whole : path);
-    free(whole);
-    free(folder);
-    return name;
+    const char *whole = real_path(arena, path), *folder = whole || *path == '/' ? NULL : real_path(arena, ".");
+    return json_name(folder ? arena_format(arena, "%s/%s", folder, path) : whole ? whole : path);
 }
 
 /* Random inputs can drift where real ones would not, so there the default route's own error sets the limit. */
@@ -139,11 +135,12 @@ static json_t *make_header(const Build *build, const Sweep *sweep)
     for (const Assignment *given = settings->given.items; given < settings->given.items + settings->given.count;
          given++) {
         const char *name = given->option->name;
-        const bool is_path =
-            option_names_a_file(given->option) && (file_exists(given->value) || !strstr("data validate recipe", name));
+        const bool is_path = option_names_a_file(given->option) &&
+                             (file_exists(given->value) || !strstr("data validate reference recipe", name));
         if (!strstr(" cache continue time-limit config ", arena_format(job->arena, " %s ", name)))
-            json_array_append_new(options,
-                                  json_pack("[s o]", name, is_path ? absolute(given->value) : json_name(given->value)));
+            json_array_append_new(
+                options,
+                json_pack("[s o]", name, is_path ? absolute(job->arena, given->value) : json_name(given->value)));
     }
     for (const Limit *limit = settings->limits.chosen.items;
          limit < settings->limits.chosen.items + settings->limits.chosen.count; limit++)
@@ -162,7 +159,8 @@ static json_t *make_header(const Build *build, const Sweep *sweep)
                   arena_format(job->arena, "%016" PRIx64, model_hash(job->arena, job->source.model, "")), "device",
                   json_name(build->device), "precision", json_object_get(build->lowered.report, "precision"), "shapes",
                   describe_shapes(job->source.model, job->source.options.shapes.opt), "limits", limits, "files", "onnx",
-                  absolute(job->model), "save_engine", absolute(job->other), "options", options));
+                  absolute(job->arena, job->model), "save_engine", absolute(job->arena, job->other), "options",
+                  options));
 }
 
 static Status prepare_workers(Build *build, const char *folder, Workers *workers, Error *err)
@@ -183,11 +181,11 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
         const kiln_option_info *option = given->option;
         const char *argument = option->value ? arena_format(arena, "--%s=%s", option->name, given->value)
                                              : arena_format(arena, "--%s", option->name);
-        if (!strstr("Data Photos Shapes Device", option->group) || !strcmp(given->value, "false") ||
+        if (!strstr("Data Photos Shapes Device Limits", option->group) || !strcmp(given->value, "false") ||
             strstr(" validate route effort debug-dir timing-cache ", arena_format(arena, " %s ", option->name)))
             continue;
         PUSH(arena, workers->building, argument);
-        if (!strcmp(option->name, "threads"))
+        if (!strcmp(option->name, "threads") || !strcmp(option->group, "Limits"))
             PUSH(arena, workers->inspecting, argument);
     }
     if (!settings->reference)

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef KILN_SEPARATE_BLOCKS
+#include <sanitizer/asan_interface.h>
+#endif
+
 enum { FIRST_BLOCK = 4 << 10, LARGEST_BLOCK = 256 << 10, CACHE_LINE = 64 };
 
 typedef struct Block {
@@ -77,6 +81,8 @@ void arena_destroy(Arena *arena)
         unlink_resource(arena->parent, &arena->in_parent);
     while (arena->newest) {
         const Resource newest = *arena->newest;
+        if (newest.release != destroy_child)
+            free(arena->newest);
         unlink_resource(arena, &newest);
         newest.release(newest.resource);
     }
@@ -89,7 +95,11 @@ void arena_destroy(Arena *arena)
 
 void arena_own(Arena *arena, void (*release)(void *resource), void *resource)
 {
-    Resource *entry = NEW(arena, Resource);
+    Resource *entry = malloc(sizeof *entry);
+    if (!entry) {
+        release(resource);
+        raise_error(KILN_NO_MEMORY, "out of memory");
+    }
     *entry = (Resource){.release = release, .resource = resource};
     link_resource(arena, entry);
 }
@@ -113,8 +123,10 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     size_t bytes;
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
         raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu items of %zu bytes", count, size);
-#ifdef __SANITIZE_ADDRESS__
-    return add_block(arena, bytes); /* a block each, so that overruns are seen */
+#ifdef KILN_SEPARATE_BLOCKS
+    char *alone = add_block(arena, bytes); /* so that overruns are seen */
+    ASAN_POISON_MEMORY_REGION(alone + bytes, (char *)(arena->blocks + 1) + CACHE_LINE - alone);
+    return alone;
 #else
     if (bytes > arena->next_block_size / 4)
         return add_block(arena, bytes);

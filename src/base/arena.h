@@ -12,7 +12,8 @@ typedef struct Arena Arena;
 Arena *arena_create(Arena *parent);
 void arena_destroy(Arena *arena);
 
-/* Calls `release(resource)` when the arena is destroyed. Children and resources go newest first. */
+/* Calls `release(resource)` when the arena is destroyed. Children and resources go newest first.
+ * If it raises, it has released the resource. */
 void arena_own(Arena *arena, void (*release)(void *resource), void *resource);
 
 /* Zeroed room for `count` items. Blocks of 256 bytes or more are aligned to 64, the rest to 16. */

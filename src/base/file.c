@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <iconv.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -42,6 +44,19 @@ Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
     return status;
 }
 
+/* A shared mapping keeps its contents when its pages are dropped, as a file's does. */
+Bytes map_copy(Arena *arena, Bytes bytes)
+{
+    Bytes *mapping = NEW(arena, Bytes);
+    arena_own(arena, unmap, mapping);
+    if (!bytes.size)
+        return (Bytes){(const uint8_t *)""};
+    void *copy = mmap(NULL, bytes.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED)
+        raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu bytes", bytes.size);
+    return *mapping = (Bytes){memcpy(copy, bytes.data, bytes.size), bytes.size};
+}
+
 void file_drop_pages(Bytes mapped)
 {
     const size_t lead = (uintptr_t)mapped.data % sysconf(_SC_PAGESIZE);
@@ -77,6 +92,8 @@ Status new_file_open(Arena *arena, const char *path, NewFile **file, Error *err)
     uint32_t unique = 0;
     if (getentropy(&unique, sizeof unique))
         return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+    if (is_folder(path))
+        return fail(err, KILN_IO_FAILED, "cannot write %s: it is a folder", path);
     NewFile *created = NEW(arena, NewFile);
     arena_own(arena, discard, created);
     created->path = arena_string(arena, path);
@@ -143,9 +160,42 @@ bool file_exists(const char *path)
     return !access(path, F_OK);
 }
 
+bool is_folder(const char *path)
+{
+    struct stat info;
+    return !stat(path, &info) && S_ISDIR(info.st_mode);
+}
+
+bool is_same_file(const char *a, const char *b)
+{
+    struct stat first, second;
+    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+const char *real_path(Arena *arena, const char *path)
+{
+    char resolved[PATH_MAX];
+    return realpath(path, resolved) ? arena_string(arena, resolved) : NULL;
+}
+
+static Status from_utf16(Arena *arena, const char *path, Bytes *contents, Error *err)
+{
+    size_t left = contents->size, room = 2 * left;
+    char *from = (char *)contents->data, *start = arena_alloc(arena, room, 1), *to = start;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return fail(err, KILN_IO_FAILED, "cannot read %s, which is UTF-16: %s", path, strerror(errno));
+    iconv(converter, &from, &left, &to, &room);
+    iconv_close(converter);
+    *contents = (Bytes){(uint8_t *)start, to - start};
+    return left ? fail(err, KILN_BAD_DATA, "%s is damaged UTF-16; save it as UTF-8", path) : KILN_OK;
+}
+
 Status text_file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
 {
     TRY(file_map(arena, path, contents, err));
+    if (contents->size >= 2 && !memcmp(contents->data, "\xff\xfe", 2))
+        return from_utf16(arena, path, contents, err);
     if (contents->size >= 3 && !memcmp(contents->data, "\xef\xbb\xbf", 3))
         *contents = (Bytes){contents->data + 3, contents->size - 3};
     return KILN_OK;

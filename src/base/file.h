@@ -13,12 +13,18 @@ typedef struct Bytes {
 /* The mapping is read-only, and lasts as long as the arena. */
 Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
 
-/* The same, less the byte-order mark that Windows puts before UTF-8. */
+/* The same for text, which is given as plain UTF-8 even if Windows saved it with a byte-order mark, or as UTF-16. */
 Status text_file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
+/* A copy that behaves as a mapped file. */
+Bytes map_copy(Arena *arena, Bytes bytes);
 /* Takes part of a mapping out of this process's resident memory. It can still be read. */
 void file_drop_pages(Bytes mapped);
 
 bool file_exists(const char *path);
+bool is_folder(const char *path);
+bool is_same_file(const char *a, const char *b);
+/* Absolute, and with links followed. Null if there is no such file. */
+const char *real_path(Arena *arena, const char *path);
 /* Like `mkdir -p`. */
 Status folder_create(Arena *arena, const char *path, Error *err);
 

@@ -2,10 +2,43 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 
 #include "base/file.h"
+
+/* Jansson leaves out whatever it cannot allocate, which must not pass for a whole value. So failures are noted here,
+ * and raised when a value is next handed over. */
+static _Thread_local bool has_starved;
+
+static void *watched_malloc(size_t size)
+{
+    void *memory = malloc(size);
+    has_starved |= !memory;
+    return memory;
+}
+
+__attribute__((constructor)) static void watch_allocations(void)
+{
+    json_malloc_t allocate;
+    json_get_alloc_funcs(&allocate, NULL);
+    if (allocate == malloc)
+        json_set_alloc_funcs(watched_malloc, free);
+}
+
+bool json_take_starvation(void)
+{
+    const bool had = has_starved;
+    has_starved = false;
+    return had;
+}
+
+static void require_whole(void)
+{
+    if (json_take_starvation())
+        raise_error(KILN_NO_MEMORY, "out of memory");
+}
 
 static void release(void *value)
 {
@@ -15,6 +48,7 @@ static void release(void *value)
 json_t *json_owned(Arena *arena, json_t *value)
 {
     arena_own(arena, release, value);
+    require_whole();
     return value;
 }
 
@@ -23,6 +57,7 @@ const char *json_text(Arena *arena, const json_t *value, size_t flags)
     const size_t size = json_dumpb(value, NULL, 0, flags);
     char *text = arena_alloc(arena, size + 1, 1);
     json_dumpb(value, text, size, flags);
+    require_whole();
     return text;
 }
 

@@ -10,6 +10,9 @@
 json_t *json_owned(Arena *arena, json_t *value);
 const char *json_text(Arena *arena, const json_t *value, size_t flags);
 
+/* Whether Jansson has run out of memory on this thread, unnoticed by those two. Asking forgets it. */
+bool json_take_starvation(void);
+
 /* A whole file. The value belongs to the arena. */
 Status json_read(Arena *arena, const char *path, json_t **value, Error *err);
 

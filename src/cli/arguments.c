@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#define wrong_usage(err, ...) (snprintf((err)->message, sizeof(err)->message, __VA_ARGS__), KILN_BAD_USAGE)
+#include "fields.h"
+
+#define wrong_usage(err, ...) fail(err, KILN_BAD_USAGE, __VA_ARGS__)
 
 typedef enum OwnOption { OUTPUT, JSON, QUIET, LOG_LEVEL, HELP, VERSION, OWN_OPTION_COUNT } OwnOption;
 
@@ -40,7 +42,7 @@ const kiln_option_info *option_at(int index)
     return index - library_count < OWN_OPTION_COUNT ? &own_options[index - library_count] : NULL;
 }
 
-static bool has_word(const char *words, const char *word)
+bool has_word(const char *words, const char *word)
 {
     const size_t length = strlen(word);
     for (const char *at = strstr(words, word); at; at = strstr(at + 1, word))

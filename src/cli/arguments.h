@@ -5,6 +5,8 @@
 
 /* The options that the command line takes, its own after the library's. Null past the last. */
 const kiln_option_info *option_at(int index);
+/* `words` has spaces between. */
+bool has_word(const char *words, const char *word);
 bool command_takes(const Command *command, const kiln_option_info *option);
 
 /* Fills in `request`, whose options must exist. Options may stand anywhere. Fails with KILN_BAD_USAGE. */

@@ -53,6 +53,12 @@ static kiln_status knobs(const Request *request, char **report, kiln_error *err)
     return kiln_knobs(report, err);
 }
 
+static kiln_status doctor(const Request *request, char **report, kiln_error *err)
+{
+    (void)request;
+    return kiln_doctor(report, err);
+}
+
 static const Command commands[] = {
     {"build", "MODEL -o ENGINE", "Lower the precision, compile, check the accuracy, and write an engine.",
      "vit.onnx --precision fp8 --data calibration/ -o vit.kiln", 1, "The engine to write.", build, print_lowering},
@@ -78,6 +84,7 @@ static const Command commands[] = {
      1, "The engine to write.", tune, print_tuning, .may_lack_files = true},
     {"inspect", "MODEL", "Show what is in a model, and what will run.", "vit.kiln", 1, NULL, inspect, print_inspection},
     {"knobs", "", "List the knobs of --route, as JSON.", "", 0, NULL, knobs, print_json},
+    {"doctor", "", "Say what this machine has and lacks.", "", 0, NULL, doctor, print_machine},
 };
 
 const Command *command_at(int index)

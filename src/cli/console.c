@@ -76,6 +76,9 @@ static bool on_progress(void *user, const char *task, int64_t done, int64_t tota
 kiln_reporter console_open(Console *console, kiln_log_level level)
 {
     *console = (Console){level, .draws_bar = level >= KILN_LOG_INFO && isatty(STDERR_FILENO), .started = seconds_now()};
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART}, NULL);
+    const struct sigaction cancel = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &cancel, NULL);
+    sigaction(SIGTERM, &cancel, NULL);
+    signal(SIGXFSZ, SIG_IGN); /* so that the write fails, and is cleared up */
     return (kiln_reporter){on_log, on_progress, console};
 }

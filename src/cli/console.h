@@ -11,7 +11,8 @@ typedef struct Console {
     double started, last_drawn; /* in seconds */
 } Console;
 
-/* From here on the first Ctrl-C cancels the work, so that it can clear up, and the second ends the process. */
+/* From here on the first Ctrl-C or SIGTERM cancels the work, so that it can clear up, and the second ends the process.
+ */
 kiln_reporter console_open(Console *console, kiln_log_level level);
 void console_erase_bar(Console *console);
 void console_log(Console *console, kiln_log_level level, const char *message);

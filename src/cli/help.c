@@ -58,7 +58,8 @@ static void print_overview(FILE *stream)
     const Command *command;
     for (int i = 0; (command = command_at(i)); i++)
         fprintf(stream, "  %-10s%s\n", command->name, command->summary);
-    fputs("\nA MODEL is an ONNX file or an engine. \"kiln COMMAND --help\" lists the options of a command.\n"
+    fputs("  trtexec   Build and time a model, with the flags of TensorRT's trtexec.\n"
+          "\nA MODEL is an ONNX file or an engine. \"kiln COMMAND --help\" lists the options of a command.\n"
           "Exit status: 0 done, 1 failed, 2 wrong usage, 3 a check was missed.\n",
           stream);
 }

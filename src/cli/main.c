@@ -5,6 +5,7 @@
 #include "console.h"
 #include "help.h"
 #include "print.h"
+#include "trtexec.h"
 
 static int exit_status(kiln_status status)
 {
@@ -20,11 +21,15 @@ static int exit_status(kiln_status status)
     }
 }
 
-static void print_report(const Request *request, const char *text)
+static void print_report(const Request *request, const char *report)
 {
-    json_t *report = json_loads(text, 0, NULL);
-    (request->wants_json ? print_json : request->command->print)(report);
-    json_decref(report);
+    json_t *parsed = report ? json_loads(report, 0, NULL) : NULL;
+    if (parsed)
+        (request->wants_json ? print_json : request->command->print)(parsed);
+    else
+        console_log(&(Console){KILN_LOG_WARNING}, KILN_LOG_WARNING,
+                    "the work is done, but there is no memory for its report");
+    json_decref(parsed);
     fflush(stdout);
 }
 
@@ -36,15 +41,27 @@ static kiln_status perform(const Request *request, kiln_error *err)
     char *report = NULL;
     const kiln_status status = request->command->call(request, &report, err);
     console_erase_bar(&console);
-    if (report)
+    if (report || !status)
         print_report(request, report);
     kiln_report_free(report);
     return status;
 }
 
+static int conclude(kiln_status status, const char *command, const kiln_error *err)
+{
+    if (status)
+        console_log(&(Console){0}, KILN_LOG_ERROR, err->message);
+    if (status == KILN_BAD_USAGE)
+        fprintf(stderr, "See \"kiln %s%s--help\".\n", command, *command ? " " : "");
+    return exit_status(status);
+}
+
 static int serve(int argc, char **argv, Request *request)
 {
     kiln_error err;
+    const int skipped = !strcmp(basename(*argv), "trtexec") ? 1 : argc > 1 && !strcmp(argv[1], "trtexec") ? 2 : 0;
+    if (skipped)
+        return conclude(trtexec(argc - skipped, argv + skipped, &err), "trtexec", &err);
     kiln_status status = kiln_options_create(&request->options, &err);
     if (!status)
         status = parse_arguments(argc, argv, request, &err);
@@ -56,12 +73,7 @@ static int serve(int argc, char **argv, Request *request)
     } else if (!status) {
         status = perform(request, &err);
     }
-    if (status)
-        console_log(&(Console){0}, KILN_LOG_ERROR, err.message);
-    if (status == KILN_BAD_USAGE)
-        fprintf(stderr, "See \"kiln %s%s--help\".\n", request->command ? request->command->name : "",
-                request->command ? " " : "");
-    return exit_status(status);
+    return conclude(status, request->command ? request->command->name : "", &err);
 }
 
 int main(int argc, char **argv)

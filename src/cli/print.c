@@ -1,28 +1,9 @@
 #include "print.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "console.h"
-
-#define EACH(item, list) for (size_t item##_at = 0; ((item) = json_array_get(list, item##_at)); item##_at++)
-
-static const char *text(const json_t *object, const char *key)
-{
-    const char *value = json_string_value(json_object_get(object, key));
-    return value ? value : "";
-}
-
-/* Reports have null for what is not finite. */
-static double number(const json_t *object, const char *key)
-{
-    return json_is_number(json_object_get(object, key)) ? json_number_value(json_object_get(object, key)) : INFINITY;
-}
-
-static bool is_true(const json_t *object, const char *key)
-{
-    return json_is_true(json_object_get(object, key));
-}
+#include "fields.h"
 
 static void print_name(const char *name, int width)
 {
@@ -278,7 +259,7 @@ void print_run(json_t *report)
 void print_bench(json_t *report)
 {
     static const char *const columns[] = {"mean", "median", "min", "max", "p90", "p95", "p99"};
-    static const char *const labels[] = {"With the graph", "Without it", "With transfers"};
+    static const char *const labels[] = {"With the graph", "Without it", "With transfers", "No graph, copies"};
     enum { COLUMNS = sizeof columns / sizeof *columns };
     const json_t *rows[] = {report, json_object_get(report, "without_graph"),
                             json_object_get(report, "with_transfers")},
@@ -309,8 +290,8 @@ void print_bench(json_t *report)
     for (int i = 0; i < COLUMNS; i++)
         printf(" %9s", columns[i]);
     printf(" %11s %6s\n", "samples/s", "runs");
-    for (int row = 0; row < 3; row++) {
-        printf("%-16s", labels[row]);
+    for (int row = 0; row < 3 && rows[row]; row++) {
+        printf("%-16s", labels[row ? row : !is_true(report, "has_graph") + 2 * is_true(report, "has_transfers")]);
         for (int i = 0; i < COLUMNS; i++)
             printf(" %9.3f", number(json_object_get(rows[row], "latency_ms"), columns[i]));
         printf(" %11.1f %6.0f\n", number(json_object_get(rows[row], "throughput"), "samples_per_second"),
@@ -339,6 +320,10 @@ static void print_plan(json_t *report)
     printf("%zu kernels for %s%s; %.4g GFLOP in products; %.4g MB of workspace\n", json_array_size(kernels),
            text(report, "target"), is_true(report, "depends_on_data") ? ", by a guess at what the data decides" : "",
            number(report, "flops") * 1e-9, number(report, "workspace_bytes") * 1e-6);
+    const json_t *memory = json_object_get(report, "memory");
+    printf("With weights, inputs and outputs it needs %.4g MB, and %.4g MB at the largest shapes\n",
+           number(json_object_get(memory, "optimal"), "total") * 1e-6,
+           number(json_object_get(memory, "largest"), "total") * 1e-6);
     EACH(item, kernels) {
         printf("  %-9s %-5s ", text(item, "kind"), text(item, "precision"));
         print_nodes(json_object_get(item, "nodes"), 3);
@@ -375,4 +360,29 @@ void print_inspection(json_t *report)
     print_refusals(json_object_get(report, "tensorrt"));
     if (json_object_get(report, "kernels"))
         print_plan(report);
+}
+
+/* ---- The machine ---- */
+
+static void print_part(const char *label, const json_t *part, const char *key)
+{
+    printf("%-8s%s", label, *text(part, key) ? "" : "LACKING: ");
+    print_name(text(part, *text(part, key) ? key : "problem"), 0);
+    fputs("\n", stdout);
+}
+
+void print_machine(json_t *report)
+{
+    const json_t *gpu;
+    print_part("kiln", report, "version");
+    print_part("CPU", report, "cpu");
+    print_part("Driver", json_object_get(report, "driver"), "version");
+    EACH(gpu, json_object_get(report, "gpus"))
+        printf("cuda:%-3zu%s, capability %s, %.0f GB%s\n", gpu_at, text(gpu, "name"), text(gpu, "capability"),
+               number(gpu, "bytes") * 1e-9,
+               !is_true(gpu, "is_supported") ? "; older than Ampere, so kiln cannot use it"
+               : is_true(gpu, "has_fp8")     ? ""
+                                             : "; no FP8");
+    print_part("NVRTC", json_object_get(report, "nvrtc"), "version");
+    print_part("Cache", json_object_get(report, "cache"), "folder");
 }

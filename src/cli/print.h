@@ -10,3 +10,4 @@ void print_run(json_t *report);
 void print_bench(json_t *report);
 void print_comparison(json_t *report);
 void print_inspection(json_t *report);
+void print_machine(json_t *report);

@@ -41,7 +41,7 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     *opened = NEW(arena, Device);
     **opened = (Device){threads,
                         arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
-                        {arena},
+                        {arena_create(arena)},
                         library_open(arena),
                         arena_copy(arena, &options->route, sizeof(Route))};
     return KILN_OK;
@@ -232,8 +232,9 @@ static Status profile(Queue *queue, Executable *executable, const Bindings *bind
     const size_t needed = executable->scratch_bytes + executable->threads * executable->thread_bytes;
     if (queue->scratch_bytes < needed) {
         arena_destroy(queue->scratch_arena);
-        queue->scratch_arena = arena_create(queue->arena);
+        queue->scratch_arena = NULL;
         queue->scratch_bytes = 0;
+        queue->scratch_arena = arena_create(queue->arena);
         queue->scratch = arena_alloc(queue->scratch_arena, needed, 1);
         queue->scratch_bytes = needed;
     }
@@ -286,6 +287,8 @@ static Status take_marks(Queue *queue, double *milliseconds, Error *err)
 
 const Backend cpu_backend = {
     .name = "cpu",
+    .is_host = true,
+    .alignment = 16,
     .open = open_device,
     .describe = describe,
     .target = target,
@@ -296,6 +299,7 @@ const Backend cpu_backend = {
     .create_queue = create_queue,
     .upload = transfer,
     .download = transfer,
+    .copy = transfer,
     .run = run,
     .finish = finish,
     .mark = mark,

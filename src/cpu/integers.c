@@ -64,7 +64,7 @@ const Kernel *with_float_sums(Arena *arena, const Plan *plan, const Kernel *kern
 
 enum { BAND = 8 };
 
-VECTORISED static int32_t dot(const int16_t *a, const int16_t *b, int64_t count)
+VECTORISED static int32_t dot_codes(const int16_t *a, const int16_t *b, int64_t count)
 {
     uint32_t sum = 0;
     for (int64_t i = 0; i < count; i++)
@@ -109,7 +109,7 @@ static Status run_integers(const Task *task, const Run *run, Error *err)
                 for (int64_t i = 0; i < BAND; i++)
                     if (sources[i] >= 0)
                         ((uint32_t *)sums.data)[(first + i) * columns + column] +=
-                            dot(x + sources[i] * channels, w + (column * taps + tap) * channels, channels);
+                            dot_codes(x + sources[i] * channels, w + (column * taps + tap) * channels, channels);
         }
     }
     steps_run(task->steps, run, tensor_convert(run->arena, &sums, held_type(KILN_I32)).data);

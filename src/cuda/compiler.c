@@ -157,7 +157,7 @@ typedef struct Nvrtc {
     int (*compile)(void *, int, const char *const *);
     int (*log_size)(void *, size_t *), (*log)(void *, char *);
     int (*code_size)(void *, size_t *), (*code)(void *, void *);
-    int (*destroy)(void **);
+    int (*destroy)(void **), (*version)(int *, int *);
 } Nvrtc;
 
 static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
@@ -172,12 +172,22 @@ static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
         *nvrtc = (Nvrtc){dlsym(library, "nvrtcCreateProgram"),     dlsym(library, "nvrtcCompileProgram"),
                          dlsym(library, "nvrtcGetProgramLogSize"), dlsym(library, "nvrtcGetProgramLog"),
                          dlsym(library, "nvrtcGetCUBINSize"),      dlsym(library, "nvrtcGetCUBIN"),
-                         dlsym(library, "nvrtcDestroyProgram")};
+                         dlsym(library, "nvrtcDestroyProgram"),    dlsym(library, "nvrtcVersion")};
     if (!library || !nvrtc->code)
         return fail(err, KILN_DEVICE_FAILED,
                     "kernels need compiling, and NVRTC, which does not come with the driver, was not found; install "
                     "the CUDA toolkit, "
                     "or \"pip install nvidia-cuda-nvrtc\" and set KILN_NVRTC to the libnvrtc.so in it");
+    return KILN_OK;
+}
+
+Status compiler_version(int *version, Error *err)
+{
+    Nvrtc nvrtc;
+    int major = 0, minor = 0;
+    TRY(load_nvrtc(&nvrtc, err));
+    nvrtc.version(&major, &minor);
+    *version = major * 1000 + minor * 10;
     return KILN_OK;
 }
 
@@ -210,6 +220,11 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
 {
     enum { TOGETHER = 64 };
     Nvrtc nvrtc;
+    if (compiler->is_forbidden)
+        return fail(err, KILN_UNSUPPORTED,
+                    "%d kernel(s) for %s need compiling, which --no-compile forbids; build the "
+                    "engine for this GPU, with this kiln, and with a range that has these shapes",
+                    count, compiler->target);
     TRY(load_nvrtc(&nvrtc, err));
     const char *const options[] = {arena_format(scratch, "--gpu-architecture=%s", compiler->target), "--std=c++17",
                                    "--disable-warnings", "--ptxas-options=--verbose"};
@@ -243,7 +258,7 @@ static Status run(Compiler *compiler, Arena *scratch, Error *err)
                            binary->text, strlen(binary->text), err));
         if (!binary->code.size && folder)
             read_cached(compiler, scratch, folder, binary);
-        if (!binary->code.size)
+        if (!binary->code.size && binary->text)
             PUSH(scratch, jobs, (Job){binary});
     }
     return jobs.count ? compile_all(compiler, scratch, jobs.items, jobs.count, folder, err) : KILN_OK;

@@ -18,7 +18,8 @@ typedef struct Compiler {
     const char *target, *debug_dir;
     const Reporter *reporter;
     uint64_t seed;
-    bool has_kept; /* kernels were compiled ahead, or imported */
+    bool has_kept;     /* kernels were compiled ahead, or imported */
+    bool is_forbidden; /* to compile; the caches may still serve */
     Table by_key;
     VEC(Binary *) binaries;
 } Compiler;
@@ -39,3 +40,6 @@ Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err);
 Bytes compiler_export(Arena *arena, const Compiler *compiler);
 /* Borrows the bytes. */
 void compiler_import(Compiler *compiler, Bytes cache);
+
+/* Of NVRTC, as the driver counts: 12040 is 12.4. */
+Status compiler_version(int *version, Error *err);

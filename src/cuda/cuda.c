@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "cuda/device.h"
 
 /* ---- Devices ---- */
@@ -11,6 +12,49 @@ bool cuda_is_present(void)
 {
     int count = 0;
     return driver_load(&(Driver){0}, &count, &(Error){0}) == KILN_OK && count > 0;
+}
+
+void cuda_restore_context(void)
+{
+    driver_restore_context();
+}
+
+static json_t *describe_gpus(const Driver *driver, int count)
+{
+    json_t *gpus = json_array();
+    for (int i = 0; i < count; i++) {
+        int ordinal = 0, major = 0, minor = 0;
+        size_t bytes = 0;
+        char name[256] = "";
+        driver->device_get(&ordinal, i);
+        driver->device_name(name, sizeof name, ordinal);
+        driver->device_attribute(&major, CUDA_MAJOR, ordinal);
+        driver->device_attribute(&minor, CUDA_MINOR, ordinal);
+        driver->device_memory(&bytes, ordinal);
+        json_array_append_new(gpus, json_pack("{so so sI sb sb}", "name", json_name(name), "capability",
+                                              json_sprintf("%d.%d", major, minor), "bytes", (json_int_t)bytes,
+                                              "is_supported", major >= 8, "has_fp8", major * 10 + minor >= 89));
+    }
+    return gpus;
+}
+
+static json_t *version_or_problem(Status status, int version, const Error *problem)
+{
+    return status == KILN_OK ? json_pack("{so}", "version", json_sprintf("%d.%d", version / 1000, version % 1000 / 10))
+                             : json_pack("{so}", "problem", json_name(problem->message));
+}
+
+json_t *cuda_examine(void)
+{
+    Driver driver;
+    Error of_driver, of_compiler;
+    int count = 0, driver_version = 0, nvrtc_version = 0;
+    const Status loaded = driver_load(&driver, &count, &of_driver),
+                 found = compiler_version(&nvrtc_version, &of_compiler);
+    if (loaded == KILN_OK)
+        driver.version(&driver_version);
+    return json_pack("{so so so}", "driver", version_or_problem(loaded, driver_version, &of_driver), "gpus",
+                     describe_gpus(&driver, count), "nvrtc", version_or_problem(found, nvrtc_version, &of_compiler));
 }
 
 /* The primary context is shared with whatever else the process runs, and is kept: making one takes a third of a second.
@@ -43,14 +87,16 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     enum { H100_MULTIPROCESSORS = 132 };
     Device *device = *opened = NEW(arena, Device);
     const char *target = options->target ? arena_string(arena, options->target) : NULL;
-    *device =
-        (Device){arena, *options, target,
-                 .gpu = {.multiprocessors = H100_MULTIPROCESSORS, .route = &device->options.route}, .sharing = {arena}};
+    *device = (Device){arena, *options, target,
+                       .gpu = {.multiprocessors = H100_MULTIPROCESSORS, .route = &device->options.route},
+                       .sharing = {arena_create(arena)}};
     if (!target)
         TRY(open_gpu(device, &target, err));
     device->gpu.has_dependent_launch = strtol(target + strlen("sm_"), NULL, 10) >= 90;
     device->gpu.is_hopper = !strcmp(target, "sm_90a") && !route_is(&options->route, KNOB_TENSOR_CORES, "ampere");
     device->compiler = compiler_create(arena, target, options->debug_dir, &device->options.reporter);
+    device->compiler.is_forbidden = options->never_compiles;
+    device->lacks_fp8 = strtol(target + strlen("sm_"), NULL, 10) < 89;
     return KILN_OK;
 }
 
@@ -108,7 +154,7 @@ static Status allocate(Arena *arena, Device *device, size_t bytes, void **addres
 static Status allocate_staging(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
 {
     const Driver *driver = &device->driver;
-    driver->context_set(driver->context);
+    driver_enter(driver);
     TRY(driver_check(driver, driver->allocate_host(address, bytes), "pin host memory", err));
     driver_own(arena, driver, driver->free_host, *address);
     return KILN_OK;
@@ -123,38 +169,65 @@ static Status create_queue(Arena *arena, Device *device, Queue **created, Error 
     *queue = (Queue){arena_create(arena), driver};
     if (!driver->context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
-    driver->context_set(driver->context);
+    driver_enter(driver);
     TRY(driver_check(driver, driver->stream_create(&queue->stream, CUDA_NON_BLOCKING), "create a stream", err));
-    driver_own(queue->arena, driver, driver->stream_destroy, queue->stream);
+    driver_own(queue->arena, driver, driver->stream_destroy, queue->own_stream = queue->stream);
+    TRY(driver_check(driver, driver->event_create(&queue->handover, CUDA_UNTIMED_EVENT), "create an event", err));
+    driver_own(queue->arena, driver, driver->event_destroy, queue->handover);
     return KILN_OK;
 }
 
-/* Each call may come from another thread. */
-static const Driver *enter(const Queue *queue)
+/* What the queue does next waits for all that it has done. */
+static Status move_to_stream(Queue *queue, Handle stream, Error *err)
 {
-    queue->driver->context_set(queue->driver->context);
-    return queue->driver;
+    const Driver *driver = driver_enter(queue->driver);
+    int result = driver->event_record(queue->handover, queue->stream);
+    result = result ? result : driver->stream_follow(stream, queue->handover, 0);
+    queue->stream = result ? queue->own_stream : stream;
+    return driver_check(driver, result, "use the caller's stream", err);
+}
+
+/* A graph of the caller's would go on using memory that the context may later give up. */
+static Status borrow_stream(Queue *queue, void *stream, Error *err)
+{
+    int is_capturing = 0;
+    TRY(driver_check(queue->driver, driver_enter(queue->driver)->stream_is_capturing(stream, &is_capturing),
+                     "use the caller's stream", err));
+    return is_capturing ? fail(err, KILN_BAD_USAGE, "the stream is being captured; kiln makes CUDA graphs of its own")
+                        : move_to_stream(queue, stream, err);
+}
+
+static Status return_stream(Queue *queue, Error *err)
+{
+    return move_to_stream(queue, queue->own_stream, err);
+}
+
+static Status copy(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
+{
+    return driver_check(queue->driver, driver_enter(queue->driver)->copy(to, from, bytes, queue->stream),
+                        "copy on the GPU", err);
 }
 
 static Status upload(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
 {
-    return driver_check(queue->driver, enter(queue)->upload(to, from, bytes, queue->stream), "copy to the GPU", err);
+    return driver_check(queue->driver, driver_enter(queue->driver)->upload(to, from, bytes, queue->stream),
+                        "copy to the GPU", err);
 }
 
 static Status download(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
 {
-    return driver_check(queue->driver, enter(queue)->download(to, from, bytes, queue->stream), "copy from the GPU",
-                        err);
+    return driver_check(queue->driver, driver_enter(queue->driver)->download(to, from, bytes, queue->stream),
+                        "copy from the GPU", err);
 }
 
 static Status finish(Queue *queue, Error *err)
 {
-    return driver_check(queue->driver, enter(queue)->stream_wait(queue->stream), "finish its work", err);
+    return driver_check(queue->driver, driver_enter(queue->driver)->stream_wait(queue->stream), "finish its work", err);
 }
 
 static Status mark(Queue *queue, Error *err)
 {
-    const Driver *driver = enter(queue);
+    const Driver *driver = driver_enter(queue->driver);
     if (queue->marks == queue->events.count) {
         Handle event;
         TRY(driver_check(driver, driver->event_create(&event, 0), "create an event", err));
@@ -184,6 +257,7 @@ static Status take_marks(Queue *queue, double *milliseconds, Error *err)
 
 const Backend cuda_backend = {
     .name = "cuda",
+    .alignment = BUFFER_ALIGNMENT,
     .open = open_device,
     .describe = describe,
     .target = target,
@@ -201,6 +275,9 @@ const Backend cuda_backend = {
     .create_queue = create_queue,
     .upload = upload,
     .download = download,
+    .copy = copy,
+    .borrow_stream = borrow_stream,
+    .return_stream = return_stream,
     .run = cuda_run,
     .finish = finish,
     .mark = mark,

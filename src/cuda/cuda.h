@@ -7,3 +7,7 @@ extern const Backend cuda_backend;
 
 /* Whether there is a driver and a GPU. */
 bool cuda_is_present(void);
+/* Gives this thread back the CUDA context that it had before kiln used a GPU. */
+void cuda_restore_context(void);
+/* A new object: "gpus", and "driver" and "nvrtc", each with its "version" or its "problem". */
+json_t *cuda_examine(void);

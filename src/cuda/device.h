@@ -16,12 +16,14 @@ struct Device {
     Compiler compiler;
     TimingCache timings;
     Sharing sharing;
+    bool lacks_fp8; /* and has not yet said so */
 };
 
 struct Queue {
     Arena *arena;
     const Driver *driver;
-    Handle stream;
+    Handle stream, own_stream; /* the first may be the caller's */
+    Handle handover;           /* an event, to order one after the other */
     VEC(Handle) events;
     int marks;
 };

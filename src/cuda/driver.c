@@ -4,6 +4,8 @@
 
 #include "base/containers.h"
 
+enum { OLDEST_DRIVER = 12000 };
+
 Status driver_load(Driver *driver, int *gpu_count, Error *err)
 {
 #define DRIVER_SYMBOL(name, symbol, ...) {#symbol, offsetof(Driver, name)},
@@ -15,10 +17,17 @@ Status driver_load(Driver *driver, int *gpu_count, Error *err)
     if (!library)
         return fail(err, KILN_DEVICE_FAILED, "there is no NVIDIA driver (%s); install one, or use --device cpu",
                     dlerror());
+    const char *lacking = NULL;
     for (int i = 0; i < COUNT_OF(symbols); i++)
         if (!(*(void **)((char *)driver + symbols[i].offset) = dlsym(library, symbols[i].name)))
-            return fail(err, KILN_DEVICE_FAILED, "the NVIDIA driver lacks %s; install one for CUDA 12 or later",
-                        symbols[i].name);
+            lacking = symbols[i].name;
+    int version = 0;
+    if (driver->version && !driver->version(&version) && version < OLDEST_DRIVER)
+        return fail(err, KILN_DEVICE_FAILED,
+                    "the NVIDIA driver is for CUDA %d.%d; install one for CUDA 12 or later, or use --device cpu",
+                    version / 1000, version % 1000 / 10);
+    if (lacking)
+        return fail(err, KILN_DEVICE_FAILED, "the NVIDIA driver lacks %s; install one for CUDA 12 or later", lacking);
     TRY(driver_check(driver, driver->init(0), "start the driver", err));
     return driver_check(driver, driver->device_count(gpu_count), "count the GPUs", err);
 }
@@ -33,6 +42,27 @@ Status driver_check(const Driver *driver, int result, const char *doing, Error *
                 "CUDA could not %s: %s (error %d)", doing, text ? text : "unknown", result);
 }
 
+/* Empty again whenever a public call returns. */
+static _Thread_local struct {
+    int (*set)(Handle);
+    Handle context;
+} displaced;
+
+const Driver *driver_enter(const Driver *driver)
+{
+    if (!displaced.set && !driver->context_get(&displaced.context))
+        displaced.set = driver->context_set;
+    driver->context_set(driver->context);
+    return driver;
+}
+
+void driver_restore_context(void)
+{
+    if (displaced.set)
+        displaced.set(displaced.context);
+    displaced.set = NULL;
+}
+
 typedef struct Owned {
     const Driver *driver;
     int (*release)(void *);
@@ -42,7 +72,7 @@ typedef struct Owned {
 static void release_owned(void *resource)
 {
     const Owned *owned = resource;
-    owned->driver->context_set(owned->driver->context);
+    driver_enter(owned->driver);
     owned->release(owned->object);
 }
 
@@ -53,7 +83,7 @@ void driver_own(Arena *arena, const Driver *driver, int (*release)(void *), void
 
 Status driver_allocate(Arena *arena, const Driver *driver, size_t bytes, void **address, Error *err)
 {
-    driver->context_set(driver->context);
+    driver_enter(driver);
     /* Whole words, since a scatter swaps those. */
     const Status status = driver_check(driver, driver->allocate(address, (bytes + 7) & ~(size_t)7), "allocate", err);
     TRY(add_context(err, status, "%zu bytes of GPU memory were needed; try smaller shapes", bytes));

@@ -23,7 +23,14 @@ typedef struct LaunchConfig {
     unsigned attribute_count;
 } LaunchConfig;
 
+typedef struct KernelNode {
+    Handle function;
+    unsigned grid[3], block[3], shared_bytes;
+    void **arguments, **extra;
+} KernelNode;
+
 enum {
+    CUDA_UNTIMED_EVENT = 2,
     CUDA_OUT_OF_MEMORY = 2,
     CUDA_CLOCK = 13,
     CUDA_MULTIPROCESSORS = 16,
@@ -48,6 +55,13 @@ enum {
     X(device_attribute, cuDeviceGetAttribute, int *, int, int)                                                         \
     X(context_retain, cuDevicePrimaryCtxRetain, Handle *, int)                                                         \
     X(context_set, cuCtxSetCurrent, Handle)                                                                            \
+    X(context_get, cuCtxGetCurrent, Handle *)                                                                          \
+    X(device_memory, cuDeviceTotalMem_v2, size_t *, int)                                                               \
+    X(copy, cuMemcpyDtoDAsync_v2, void *, const void *, size_t, Handle)                                                \
+    X(stream_follow, cuStreamWaitEvent, Handle, Handle, unsigned)                                                      \
+    X(stream_is_capturing, cuStreamIsCapturing, Handle, int *)                                                         \
+    X(capture_state, cuStreamGetCaptureInfo_v2, Handle, int *, uint64_t *, Handle *, const Handle **, size_t *)        \
+    X(graph_change_kernel, cuGraphExecKernelNodeSetParams, Handle, Handle, const KernelNode *)                         \
     X(allocate, cuMemAlloc_v2, void **, size_t)                                                                        \
     X(free, cuMemFree_v2, void *)                                                                                      \
     X(allocate_host, cuMemAllocHost_v2, void **, size_t)                                                               \
@@ -60,7 +74,7 @@ enum {
     X(capture_begin, cuStreamBeginCapture_v2, Handle, int)                                                             \
     X(capture_end, cuStreamEndCapture, Handle, Handle *)                                                               \
     X(graph_instantiate, cuGraphInstantiateWithFlags, Handle *, Handle, unsigned long long)                            \
-    X(graph_destroy, cuGraphDestroy, Handle)                                                                           \
+    X(graph_destroy, cuGraphDestroy, void *)                                                                           \
     X(graph_launch, cuGraphLaunch, Handle, Handle)                                                                     \
     X(instance_destroy, cuGraphExecDestroy, void *)                                                                    \
     X(event_create, cuEventCreate, Handle *, unsigned)                                                                 \
@@ -92,6 +106,11 @@ Status driver_load(Driver *driver, int *gpu_count, Error *err);
 
 /* Turns a result into a status. `doing` completes "could not ...". */
 Status driver_check(const Driver *driver, int result, const char *doing, Error *err);
+
+/* Makes the driver's context this thread's, and gives the driver. driver_restore_context puts back the one that the
+ * thread had, so that the program's own CUDA calls still go to the GPU that it chose. */
+const Driver *driver_enter(const Driver *driver);
+void driver_restore_context(void);
 
 /* Calls `release(object)` in the driver's context when the arena goes. */
 void driver_own(Arena *arena, const Driver *driver, int (*release)(void *), void *object);

@@ -13,6 +13,7 @@ typedef struct Task {
     Draft draft;
     Binary *binary;
     char *arguments, *packed_weights;
+    Handle node; /* in the graph, if that can be changed */
 } Task;
 
 struct Executable {
@@ -21,6 +22,7 @@ struct Executable {
     const Plan *plan;
     Task *tasks;
     char **addresses; /* by buffer, as the arguments have them */
+    bool *has_moved;  /* by buffer */
     bool is_bound;
     Arena *graph_arena;
     Handle graph;
@@ -29,9 +31,23 @@ struct Executable {
 
 /* ---- Choosing and compiling ---- */
 
+static void note_missing_fp8(Device *device, const Plan *plan)
+{
+    for (const Kernel *kernel = plan->kernels.items;
+         device->lacks_fp8 && kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        if (kernel_flops(kernel) > 0 && kernel->operands[0].type == KILN_E4M3) {
+            report(&device->options.reporter, KILN_LOG_WARNING,
+                   "%s has no FP8 arithmetic, so FP8 products run in FP16 with the same rounding, and gain no speed",
+                   device->compiler.target);
+            device->lacks_fp8 = false;
+        }
+    }
+}
+
 Status cuda_survey(Device *device, const Plan *plan, Error *err)
 {
     (void)err;
+    note_missing_fp8(device, plan);
     Arena *scratch = arena_create(device->arena);
     for (int i = 0; i < plan->kernels.count; i++) {
         /* Teams are shaped to the length of a row, so lengths that no survey has seen need the general form. */
@@ -139,6 +155,7 @@ Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const in
                                plan,
                                NEW_ARRAY(arena, Task, plan->kernels.count),
                                NEW_ARRAY(arena, char *, plan->buffers.count),
+                               NEW_ARRAY(arena, bool, plan->buffers.count),
                                .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
     for (int i = 0; i < plan->kernels.count; i++)
         choose_variant(arena, device, plan, &plan->kernels.items[i], variants ? variants[i] : BEST_VARIANT,
@@ -146,7 +163,7 @@ Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const in
     TRY(compiler_run(&device->compiler, err));
     if (!device->driver.context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
-    device->driver.context_set(device->driver.context);
+    driver_enter(&device->driver);
     for (Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++) {
         TRY(load_function(device, task, err));
         TRY(upload_constants(arena, device, executable, task, err));
@@ -156,6 +173,7 @@ Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const in
 
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
 {
+    note_missing_fp8(device, plan);
     return prepare_variants(arena, device, plan, NULL, prepared, err);
 }
 
@@ -202,22 +220,62 @@ static Status bind_task(const Executable *executable, const Task *task, Error *e
     return KILN_OK;
 }
 
-/* Says whether the addresses are those of last time. */
+static void drop_graph(Executable *executable)
+{
+    arena_destroy(executable->graph_arena);
+    executable->graph_arena = NULL;
+}
+
+static bool reads_what_moved(const Executable *executable, const Task *task)
+{
+    for (int i = 0; i < task->draft.references.count; i++) {
+        const int buffer = task->draft.references.items[i].buffer;
+        if (buffer != PACKED_WEIGHTS && executable->has_moved[buffer])
+            return true;
+    }
+    return false;
+}
+
+/* Few kernels touch a model's inputs and outputs, so changing those in the graph costs far less than a new graph. */
+static Status follow_ports(Executable *executable, Error *err)
+{
+    for (const Task *task = executable->tasks; task < executable->tasks + executable->plan->kernels.count; task++) {
+        if (!reads_what_moved(executable, task))
+            continue;
+        TRY(bind_task(executable, task, err));
+        const Draft *draft = &task->draft;
+        const KernelNode node = {task->binary->function,
+                                 {draft->blocks, 1, 1},
+                                 {draft->threads, 1, 1},
+                                 draft->shared_bytes,
+                                 (void *[]){task->arguments}};
+        if (executable->graph_arena &&
+            (!task->node || executable->device->driver.graph_change_kernel(executable->graph, task->node, &node)))
+            drop_graph(executable);
+    }
+    return KILN_OK;
+}
+
+/* Says whether a graph would serve: the addresses are those of last time, or only ports that may move have moved. */
 static Status bind(Executable *executable, const Bindings *bindings, bool *is_same, Error *err)
 {
     const Plan *plan = executable->plan;
-    executable->device->driver.context_set(executable->device->driver.context);
+    bool has_any_moved = false;
+    driver_enter(&executable->device->driver);
+    *is_same = executable->is_bound;
+    executable->is_bound = false;
     for (int i = 0; i < plan->buffers.count; i++) {
-        char *address = plan->buffers.items[i].constant ? executable->addresses[i]
-                                                        : bound_address(bindings, &plan->buffers.items[i]);
-        executable->is_bound &= executable->addresses[i] == address;
+        const Buffer *buffer = &plan->buffers.items[i];
+        char *address = buffer->constant ? executable->addresses[i] : bound_address(bindings, buffer);
+        has_any_moved |= executable->has_moved[i] = executable->addresses[i] != address;
+        *is_same &= !executable->has_moved[i] || (bindings->have_moving_ports && buffer->kind != BUFFER_WORKSPACE);
         executable->addresses[i] = address;
     }
-    if ((*is_same = executable->is_bound))
-        return KILN_OK;
-    arena_destroy(executable->graph_arena);
-    executable->graph_arena = NULL;
-    for (int i = 0; i < plan->kernels.count; i++)
+    if (!*is_same)
+        drop_graph(executable);
+    else if (has_any_moved)
+        TRY(follow_ports(executable, err));
+    for (int i = 0; !*is_same && i < plan->kernels.count; i++)
         TRY(bind_task(executable, &executable->tasks[i], err));
     executable->is_bound = true;
     return KILN_OK;
@@ -242,30 +300,50 @@ static Status launch_task(const Queue *queue, const Task *task, bool overlaps, E
                         "launch a kernel", err);
 }
 
-static Status launch_each(const Queue *queue, const Executable *executable, Error *err)
+/* While a stream is captured, what comes next depends on the last launch alone. */
+static Handle last_node(const Queue *queue)
+{
+    const Handle *nodes = NULL;
+    size_t count = 0;
+    return !queue->driver->capture_state(queue->stream, &(int){0}, NULL, NULL, &nodes, &count) && count == 1 ? *nodes
+                                                                                                             : NULL;
+}
+
+static Status launch_each(const Queue *queue, const Executable *executable, bool notes_nodes, Error *err)
 {
     const Gpu *gpu = &executable->device->gpu;
     const bool overlaps = gpu->has_dependent_launch && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
-    for (int i = 0; i < executable->plan->kernels.count; i++)
+    for (int i = 0; i < executable->plan->kernels.count; i++) {
         TRY(launch_task(queue, &executable->tasks[i], overlaps && i > 0, err));
+        if (notes_nodes)
+            executable->tasks[i].node = last_node(queue);
+    }
     return KILN_OK;
 }
 
-static Status capture(const Queue *queue, Executable *executable, Error *err)
+/* On the queue's own stream, since CUDA's default one cannot be captured. */
+static Status capture(Queue queue, Executable *executable, bool will_change, Error *err)
 {
-    const Driver *driver = queue->driver;
+    const Driver *driver = queue.driver;
     Handle graph = NULL;
-    TRY(driver_check(driver, driver->capture_begin(queue->stream, CUDA_CAPTURE_RELAXED), "capture a graph", err));
-    const Status status = launch_each(queue, executable, err);
-    int result = driver->capture_end(queue->stream, &graph);
+    queue.stream = queue.own_stream;
+    for (int i = 0; i < executable->plan->kernels.count; i++)
+        executable->tasks[i].node = NULL;
+    Arena *arena = arena_create(executable->arena);
+    TRY(driver_check(driver, driver->capture_begin(queue.stream, CUDA_CAPTURE_RELAXED), "capture a graph", err));
+    Status status = launch_each(&queue, executable, will_change, err);
+    int result = driver->capture_end(queue.stream, &graph);
+    if (graph)
+        driver_own(arena, driver, driver->graph_destroy, graph);
     if (!result && status == KILN_OK)
         result = driver->graph_instantiate(&executable->graph, graph, 0);
-    if (graph)
-        driver->graph_destroy(graph);
-    TRY(status);
-    TRY(driver_check(driver, result, "capture a graph", err));
-    executable->graph_arena = arena_create(executable->arena);
-    driver_own(executable->graph_arena, driver, driver->instance_destroy, executable->graph);
+    status = status == KILN_OK ? driver_check(driver, result, "capture a graph", err) : status;
+    if (status != KILN_OK) {
+        arena_destroy(arena);
+        return status;
+    }
+    driver_own(arena, driver, driver->instance_destroy, executable->graph);
+    executable->graph_arena = arena;
     return KILN_OK;
 }
 
@@ -275,9 +353,9 @@ Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, 
     bool is_same;
     TRY(bind(executable, bindings, &is_same, err));
     if (launch == LAUNCH_EACH_KERNEL || !is_same)
-        return launch_each(queue, executable, err);
+        return launch_each(queue, executable, false, err);
     if (!executable->graph_arena)
-        TRY(capture(queue, executable, err));
+        TRY(capture(*queue, executable, bindings->have_moving_ports, err));
     return driver_check(queue->driver, queue->driver->graph_launch(executable->graph, queue->stream), "launch a graph",
                         err);
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <zip.h>
 
+#include "base/file_kinds.h"
 #include "data/npy.h"
 
 const Tensor *named_tensor_find(const NamedTensors *tensors, const char *name)
@@ -17,7 +18,7 @@ Status npy_read(Arena *arena, const char *path, Tensor *tensor, Error *err)
 {
     Bytes bytes;
     TRY(file_map(arena, path, &bytes, err));
-    return add_context(err, npy_decode(arena, bytes, tensor, err), "%s", path);
+    return explain_wrong_file(err, add_context(err, npy_decode(arena, bytes, tensor, err), "%s", path), path, bytes);
 }
 
 /* libzip's own release would write an archive that had been changed. */
@@ -56,7 +57,7 @@ static Status read_member(Arena *arena, zip_t *archive, const zip_stat_t *member
     return npy_decode(arena, (Bytes){bytes, member->size}, tensor, err);
 }
 
-Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *err)
+static Status read_members(Arena *arena, const char *path, uint64_t room, NamedTensors *tensors, Error *err)
 {
     zip_t **archive;
     TRY(open_archive(arena, path, ZIP_RDONLY, &archive, err));
@@ -65,6 +66,9 @@ Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *er
         zip_stat_t member;
         if (zip_stat_index(*archive, i, 0, &member))
             return fail(err, KILN_BAD_DATA, "%s: %s", path, zip_strerror(*archive));
+        if (member.size > room)
+            return fail(err, KILN_UNSUPPORTED, "%s is too large once unpacked; --max-unpacked-bytes allows more", path);
+        room -= member.size;
         char *name = arena_string(arena, member.name), *extension = strrchr(name, '.');
         if (extension && !strcmp(extension, ".npy"))
             *extension = '\0';
@@ -73,6 +77,13 @@ Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *er
         PUSH(arena, *tensors, (NamedTensor){name, tensor});
     }
     return KILN_OK;
+}
+
+Status npz_read(Arena *arena, const char *path, int64_t most_bytes, NamedTensors *tensors, Error *err)
+{
+    Bytes bytes;
+    TRY(file_map(arena, path, &bytes, err));
+    return explain_wrong_file(err, read_members(arena, path, most_bytes, tensors, err), path, bytes);
 }
 
 static bool add_member(Arena *arena, zip_t *archive, const NamedTensor *named)
@@ -115,5 +126,28 @@ Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
             return fail(err, KILN_BAD_DATA, "the data is %s and holds %g, which the model's %s cannot",
                         dtype_name(tensor->type), tensor_get(tensor, i), dtype_name(type));
     *tensor = adopted;
+    return KILN_OK;
+}
+
+Status array_adopt_raw(NamedTensor *raw, DType type, const Shape *shape, Error *err)
+{
+    const size_t size = tensor_bytes(&raw->tensor);
+    Tensor adopted = {type, *shape, raw->tensor.data};
+    int open = -1;
+    for (int axis = 0; open < 0 && axis < shape->rank; axis++)
+        if (shape->dims[axis] < 0)
+            adopted.shape.dims[open = axis] = 1;
+    if (!shape_is_valid(&adopted.shape))
+        return fail(err, KILN_BAD_DATA, "a raw file does not say its shape; give --shapes that fit its %zu bytes",
+                    size);
+    if (open >= 0 && tensor_bytes(&adopted))
+        adopted.shape.dims[open] = max_i64(1, (int64_t)(size / tensor_bytes(&adopted)));
+    if (tensor_bytes(&adopted) != size)
+        return fail(err, KILN_BAD_DATA, "%s%s takes %zu bytes, and its raw file has %zu", dtype_name(type),
+                    shape_text(&adopted.shape).chars, tensor_bytes(&adopted), size);
+    for (size_t i = 0; type == KILN_BOOL && i < size; i++)
+        if (((const uint8_t *)adopted.data)[i] > 1)
+            return fail(err, KILN_BAD_DATA, "its raw file has bytes other than 0 and 1");
+    *raw = (NamedTensor){raw->name, adopted};
     return KILN_OK;
 }

@@ -7,6 +7,7 @@
 typedef struct NamedTensor {
     const char *name;
     Tensor tensor;
+    bool is_raw; /* the bytes of a file with no header, until array_adopt_raw */
 } NamedTensor;
 
 typedef VEC(NamedTensor) NamedTensors;
@@ -17,7 +18,7 @@ const Tensor *named_tensor_find(const NamedTensors *tensors, const char *name);
 /* The result is row-major and in this machine's byte order, and may be a read-only mapping. */
 Status npy_read(Arena *arena, const char *path, Tensor *tensor, Error *err);
 /* In the archive's order, named without ".npy". */
-Status npz_read(Arena *arena, const char *path, NamedTensors *tensors, Error *err);
+Status npz_read(Arena *arena, const char *path, int64_t most_bytes, NamedTensors *tensors, Error *err);
 
 /* Whole or not at all. NumPy has no BF16, FP8 or 4-bit types, so those are written as FP32, INT8 or UINT8, which hold
  * every value exactly. */
@@ -27,6 +28,9 @@ Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int
  * where the file holds untyped bytes of the right size, as ml_dtypes saves BF16 and FP8; between floats, by rounding;
  * and otherwise where every value is kept exactly. */
 Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err);
+
+/* Gives raw bytes their type and shape. One extent may be -1, and then comes from their number. */
+Status array_adopt_raw(NamedTensor *raw, DType type, const Shape *shape, Error *err);
 
 /* Untyped bytes are read as these types, until array_adopt_type learns better. */
 #define UNTYPED_BYTE KILN_E4M3

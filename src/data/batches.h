@@ -1,6 +1,7 @@
 /* The user's data, a batch at a time, so that memory does not grow with the amount of it. */
 #pragma once
 
+#include "base/json.h"
 #include "data/arrays.h"
 #include "data/photo.h"
 
@@ -23,12 +24,16 @@ typedef struct BatchSource {
     VEC(Folder) folders;
     int file_count;       /* in each; the caller may lower it */
     int photos_per_batch; /* starts as 1. More needs a size in each `photo`; the last batch may be short. */
+    int64_t most_bytes;   /* of one file, unpacked */
+    const json_t *saved;  /* if set, the one file is Polygraphy's, and these are its batches */
 } BatchSource;
 
 /* `path` is a .npy, .npz, JPEG or PNG file, or a folder of them, which is read in the order of the names. Hidden files
  * and files of other kinds are skipped, as are photos that lie beside arrays. Fails if nothing is left.
- * Each of the `inputs` may instead have a folder of its name inside, or one given as "name:folder,other:folder". */
-Status batches_open(Arena *arena, const char *path, const Names *inputs, BatchSource *source, Error *err);
+ * Each of the `inputs` may instead have a folder of its name inside, or one given as "name:folder,other:folder".
+ * There a file of any other kind is raw, and a semicolon starts another batch. A .json file is Polygraphy's. */
+Status batches_open(Arena *arena, const char *path, const Names *inputs, int64_t most_bytes, BatchSource *source,
+                    Error *err);
 int batches_count(const BatchSource *source);
 /* Give each batch an arena of its own, and destroy it when the batch is done. */
 Status batches_read(Arena *arena, const BatchSource *source, int index, Batch *batch, Error *err);

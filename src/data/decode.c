@@ -1,4 +1,5 @@
 #include "data/decode.h"
+#include "data/orientation.h"
 
 #include <jpeglib.h>
 #include <png.h>
@@ -9,6 +10,7 @@ enum { MOST_PIXELS = 1 << 28 };
 typedef struct Decoding {
     Arena *arena;
     Bytes file;
+    int64_t most_bytes;
     Picture *picture;
 } Decoding;
 
@@ -16,6 +18,8 @@ static void allocate_picture(const Decoding *decoding, size_t height, size_t wid
 {
     if (height * width > MOST_PIXELS)
         raise_error(KILN_BAD_DATA, "it is %zu by %zu pixels, which is too large", width, height);
+    if ((int64_t)(height * width) * channels > decoding->most_bytes)
+        raise_error(KILN_UNSUPPORTED, "it is %zu by %zu pixels; --max-unpacked-bytes allows more", width, height);
     *decoding->picture = (Picture){(int)height, (int)width, arena_alloc(decoding->arena, height * width, channels)};
 }
 
@@ -58,6 +62,7 @@ static void decode_jpeg(const Decoding *decoding)
     arena_own(decoding->arena, release_jpeg, jpeg);
     jpeg_create_decompress(jpeg);
     jpeg_mem_src(jpeg, decoding->file.data, decoding->file.size);
+    jpeg_save_markers(jpeg, JPEG_APP0 + 1, UINT16_MAX);
     jpeg_read_header(jpeg, true);
     const int channels = jpeg->out_color_space == JCS_CMYK ? 4 : 3;
     if (channels == 3)
@@ -70,6 +75,10 @@ static void decode_jpeg(const Decoding *decoding)
     }
     if (channels == 4)
         cmyk_to_rgb(decoding->picture);
+    const size_t lead = sizeof "Exif\0";
+    for (jpeg_saved_marker_ptr marker = jpeg->marker_list; marker; marker = marker->next)
+        if (marker->data_length > lead && !memcmp(marker->data, "Exif\0", lead))
+            turn_upright(decoding->arena, decoding->picture, (Bytes){marker->data + lead, marker->data_length - lead});
 }
 
 static void release_png(void *png)
@@ -104,7 +113,7 @@ static Status decode(void *state, Error *err)
     return KILN_OK;
 }
 
-Status picture_decode(Arena *arena, Bytes file, Picture *picture, Error *err)
+Status picture_decode(Arena *arena, Bytes file, int64_t most_bytes, Picture *picture, Error *err)
 {
-    return guarded(decode, &(Decoding){arena, file, picture}, err);
+    return guarded(decode, &(Decoding){arena, file, most_bytes, picture}, err);
 }

@@ -8,5 +8,5 @@ typedef struct Picture {
     uint8_t *rgb; /* row by row */
 } Picture;
 
-/* Tells the format from the bytes, not the name. */
-Status picture_decode(Arena *arena, Bytes file, Picture *picture, Error *err);
+/* Tells the format from the bytes, not the name, and turns the picture upright if its Exif data says how. */
+Status picture_decode(Arena *arena, Bytes file, int64_t most_bytes, Picture *picture, Error *err);

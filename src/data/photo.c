@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/file_kinds.h"
 #include "data/decode.h"
 
 PhotoOptions photo_default_options(void)
@@ -52,12 +53,14 @@ static float channel_of(const uint8_t *rgb, int channel, const PhotoOptions *opt
     return rgb[options->bgr ? 2 - channel : channel];
 }
 
-Status photo_read(Arena *arena, const char *path, const PhotoOptions *options, Tensor *tensor, Error *err)
+Status photo_read(Arena *arena, const char *path, const PhotoOptions *options, int64_t most_bytes, Tensor *tensor,
+                  Error *err)
 {
     Bytes file;
     Picture picture;
     TRY(file_map(arena, path, &file, err));
-    TRY(add_context(err, picture_decode(arena, file, &picture, err), "%s", path));
+    TRY(explain_wrong_file(err, add_context(err, picture_decode(arena, file, most_bytes, &picture, err), "%s", path),
+                           path, file));
     const int height = options->height ? options->height : picture.height, channels = options->channels == 1 ? 1 : 3;
     const int width = options->width ? options->width : picture.width;
     if (height != picture.height || width != picture.width)

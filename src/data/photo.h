@@ -24,4 +24,5 @@ typedef struct PhotoOptions {
 PhotoOptions photo_default_options(void);
 
 /* An FP32 batch of one. Resizing is bilinear and antialiased, as in Pillow. */
-Status photo_read(Arena *arena, const char *path, const PhotoOptions *options, Tensor *tensor, Error *err);
+Status photo_read(Arena *arena, const char *path, const PhotoOptions *options, int64_t most_bytes, Tensor *tensor,
+                  Error *err);

@@ -1,80 +1,21 @@
-/* Running: the segments that have been planned, and the device memory behind the registers. */
-#include <string.h>
-
-#include "engine/internal.h"
-
-enum { MOST_KEPT_STAGES = 64 };
-
-typedef struct Block {
-    Arena *arena; /* null once it has been given back */
-    void *address;
-    size_t bytes;
-    int users;
-} Block;
-
-/* A segment, ready to run. */
-typedef struct Stage {
-    Arena *arena;
-    const Graph *graph;
-    const Node *first;
-    uint64_t signature;
-    Segment segment;
-    Plan *plan;
-    Executable *executable;
-    void **inputs, **outputs;
-    Block **blocks; /* for the outputs, and then the inputs */
-    double *milliseconds;
-} Stage;
+/* Running: the machine that a context walks its model with, and the device memory behind the registers. */
+#include "engine/stages.h"
 
 struct Context {
     Walk walk;
     Engine *engine;
     const Backend *backend;
     Queue *queue;
-    Arena *own;          /* the stages, which must go with the engine locked */
-    VEC(Stage *) stages; /* the last used comes last */
-    VEC(Block *) blocks;
+    Stages stages;
+    Pool pool;
     Block **held; /* by register */
     Block workspace;
-    int64_t plans_made;
+    Block *lent; /* the caller's memory, for each output and then each input */
     bool has_inputs, has_warned;
-
-    Launch launch;
-    ProfileVisitor *visit;
-    void *visitor_state;
+    Call call; /* that is under way */
 };
 
-/* ---- Memory. The queue is in order, so a block may be handed out again while earlier work still uses it. ---- */
-
-static Status resize(Context *context, Block *block, size_t bytes, Error *err)
-{
-    TRY(context->backend->finish(context->queue, err));
-    arena_destroy(block->arena);
-    *block = (Block){arena_create(context->walk.arena)};
-    TRY(context->backend->allocate(block->arena, context->engine->device, bytes, &block->address, err));
-    block->bytes = bytes;
-    return KILN_OK;
-}
-
-/* The smallest free block that is large enough, or else the largest, enlarged. The caller is its one user. */
-static Status take_block(Context *context, size_t bytes, Block **taken, Error *err)
-{
-    Block *best = NULL;
-    bytes = round_up((int64_t)bytes + !bytes, BUFFER_ALIGNMENT);
-    for (int i = 0; i < context->blocks.count; i++) {
-        Block *block = context->blocks.items[i];
-        if (!block->users && (!best || (best->bytes < bytes ? block->bytes > best->bytes
-                                                            : block->bytes >= bytes && block->bytes < best->bytes)))
-            best = block;
-    }
-    if (!best)
-        PUSH(context->walk.arena, context->blocks, best = NEW(context->walk.arena, Block));
-    if (best->bytes < bytes)
-        TRY(resize(context, best, bytes, err));
-    best->users = 1;
-    *taken = best;
-    return KILN_OK;
-}
+/* ---- Registers ---- */
 
 static void hold(Context *context, int number, Block *block)
 {
@@ -85,21 +26,20 @@ static void hold(Context *context, int number, Block *block)
     context->held[number] = block;
 }
 
-static Status upload(Context *context, int number, const Tensor *value, Error *err)
+static Status fill_register(Context *context, int number, const Tensor *value, Transfer *transfer, Error *err)
 {
     Block *block;
     hold(context, number, NULL);
-    TRY(take_block(context, tensor_bytes(value), &block, err));
+    TRY(pool_take(&context->pool, tensor_bytes(value), &block, err));
     context->held[number] = block;
-    return tensor_bytes(value)
-               ? context->backend->upload(context->queue, block->address, value->data, tensor_bytes(value), err)
-               : KILN_OK;
+    return tensor_bytes(value) ? transfer(context->queue, block->address, value->data, tensor_bytes(value), err)
+                               : KILN_OK;
 }
 
 static Status write_value(Walk *walk, int number, const Tensor *value, Error *err)
 {
     Context *context = (Context *)walk;
-    TRY(upload(context, number, value, err));
+    TRY(fill_register(context, number, value, context->backend->upload, err));
     return context->backend->finish(context->queue, err);
 }
 
@@ -125,109 +65,76 @@ static void move_values(Walk *walk, const int *to, const int *from, int count)
     arena_destroy(scratch);
 }
 
-/* ---- Stages ---- */
+/* ---- The caller's memory ---- */
 
-static uint64_t tensor_signature(const Tensor *tensor, uint64_t seed)
+static bool is_usable_in_place(const Context *context, const void *address)
 {
-    seed = hash_bytes(&tensor->shape, sizeof tensor->shape, hash_number(tensor->type << 1 | !tensor->data, seed));
-    return tensor->data ? hash_bytes(tensor->data, tensor_bytes(tensor), seed) : seed;
+    return (!context->call.is_in_host_memory || context->backend->is_host) && address &&
+           (uintptr_t)address % context->backend->alignment == 0;
 }
 
-static uint64_t signature_of(const Segment *segment, const SegmentStart *start)
+/* Asks once for each output. `lent` has bytes from then on, even for an empty one. */
+static Status ask_for_room(Context *context, int index, const Tensor *output, Error *err)
 {
-    uint64_t signature = start->carry_count;
-    for (int i = 0; i < start->answer_count; i++)
-        signature = tensor_signature(&start->answers[i], signature);
-    for (int i = 0; i < segment->consulted.count; i++)
-        signature = tensor_signature(&start->registers[segment->consulted.items[i]], signature);
-    return signature;
-}
-
-typedef struct Making {
-    Context *context;
-    const SegmentStart *start;
-    Stage *stage;
-} Making;
-
-static Status make_stage(void *state, Error *err)
-{
-    const Making *making = state;
-    Stage *stage = making->stage;
-    Engine *engine = making->context->engine;
-    TRY(engine_plan_segment(stage->arena, engine, making->start, &stage->segment, &stage->plan, err));
-    stage->signature = signature_of(&stage->segment, making->start);
-    const Program *program = stage->segment.program;
-    stage->inputs = NEW_ARRAY(stage->arena, void *, program->inputs.count);
-    stage->outputs = NEW_ARRAY(stage->arena, void *, program->outputs.count);
-    stage->blocks = NEW_ARRAY(stage->arena, Block *, program->outputs.count + program->inputs.count);
-    if (!stage->plan)
+    if (context->lent[index].bytes)
         return KILN_OK;
-    stage->milliseconds = NEW_ARRAY(stage->arena, double, stage->plan->kernels.count);
-    return engine->options.backend->prepare(stage->arena, engine->device, stage->plan, &stage->executable, err);
+    void *address = context->call.place_output(context->call.state, index, &(Tensor){output->type, output->shape});
+    context->lent[index] = (Block){NULL, address, tensor_bytes(output) + 1};
+    return address || !tensor_bytes(output) ? KILN_OK
+                                            : fail(err, KILN_NO_MEMORY, "the caller has no room for output \"%s\"",
+                                                   context->walk.model->graph->outputs.items[index]->name);
 }
 
-static Status destroy(void *arena, Error *err)
+/* Where a plan's output goes: straight to the caller if it is one of the model's, or else into the pool. */
+static Status choose_block(Context *context, const Stage *stage, int port, Block **block, Error *err)
 {
-    (void)err;
-    arena_destroy(arena);
-    return KILN_OK;
-}
-
-static void discard(Context *context, Arena *arena)
-{
-    Error unused;
-    context->backend->finish(context->queue, &unused);
-    engine_exclusively(context->engine, destroy, arena, &unused);
-}
-
-static Stage *take_stage(Context *context, int index)
-{
-    Stage *stage = context->stages.items[index];
-    memmove(&context->stages.items[index], &context->stages.items[index + 1],
-            (--context->stages.count - index) * sizeof(Stage *));
-    return stage;
-}
-
-static Status find_stage(Context *context, const SegmentStart *start, Stage **found, Error *err)
-{
-    Stage *stage = NULL;
-    for (int i = context->stages.count - 1; !stage && i >= 0; i--) {
-        const Stage *kept = context->stages.items[i];
-        if (kept->graph == start->graph && kept->first == start->first &&
-            kept->signature == signature_of(&kept->segment, start))
-            stage = take_stage(context, i);
-    }
-    if (!stage) {
-        Arena *arena = arena_create(context->own);
-        stage = arena_copy(arena, &(Stage){arena, start->graph, start->first}, sizeof *stage);
-        const Status status = engine_exclusively(context->engine, make_stage, &(Making){context, start, stage}, err);
-        if (status != KILN_OK) {
-            discard(context, arena);
-            return status;
+    const Prim *prim = stage->segment.program->outputs.items[port];
+    const Tensor output = {prim->type, prim->shape};
+    const Graph *graph = context->walk.model->graph;
+    for (int i = 0; context->call.place_output && stage->graph == graph && i < stage->segment.results.count; i++) {
+        const SegmentResult *result = &stage->segment.results.items[i];
+        for (int index = 0; result->kind == RESULT_COMPUTED && result->port == port && index < graph->outputs.count;
+             index++) {
+            if (graph->outputs.items[index]->id != result->target)
+                continue;
+            TRY(ask_for_room(context, index, &result->tensor, err));
+            if (is_usable_in_place(context, (*block = &context->lent[index])->address))
+                return KILN_OK;
         }
-        context->plans_made++;
-        if (context->stages.count == MOST_KEPT_STAGES)
-            discard(context, take_stage(context, 0)->arena);
     }
-    PUSH(context->walk.arena, context->stages, *found = stage);
+    return pool_take(&context->pool, tensor_bytes(&output), block, err);
+}
+
+/* Copies the outputs that were not written where the caller wants them. */
+static Status deliver(Context *context, Error *err)
+{
+    for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
+        const Tensor output = context_output(context, i);
+        TRY(ask_for_room(context, i, &output, err));
+        if (tensor_bytes(&output) && output.data != context->lent[i].address)
+            TRY((context->call.is_in_host_memory ? context->backend->download : context->backend->copy)(
+                context->queue, context->lent[i].address, output.data, tensor_bytes(&output), err));
+    }
     return KILN_OK;
 }
+
+/* ---- Segments ---- */
 
 static Status run_plan(Context *context, Stage *stage, Error *err)
 {
-    const Program *program = stage->segment.program;
-    for (int i = 0; i < program->outputs.count; i++) {
-        const Prim *output = program->outputs.items[i];
-        TRY(take_block(context, tensor_bytes(&(Tensor){output->type, output->shape}), &stage->blocks[i], err));
+    const Call *call = &context->call;
+    for (int i = 0; i < stage->segment.program->outputs.count; i++) {
+        TRY(choose_block(context, stage, i, &stage->blocks[i], err));
         stage->outputs[i] = stage->blocks[i]->address;
     }
     if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
-        TRY(resize(context, &context->workspace, stage->plan->workspace_bytes, err));
-    const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address};
-    if (!context->visit)
-        return context->backend->run(context->queue, stage->executable, &bindings, context->launch, err);
+        TRY(pool_resize(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
+    const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address,
+                               .have_moving_ports = call->place_output && !call->is_in_host_memory};
+    if (!call->profile)
+        return context->backend->run(context->queue, stage->executable, &bindings, call->launch, err);
     TRY(context->backend->profile(context->queue, stage->executable, &bindings, stage->milliseconds, err));
-    context->visit(context->visitor_state, stage->plan, stage->milliseconds);
+    call->profile(call->state, stage->plan, stage->milliseconds);
     return KILN_OK;
 }
 
@@ -235,7 +142,7 @@ static Status run_segment(Walk *walk, const SegmentStart *start, const Segment *
 {
     Context *context = (Context *)walk;
     Stage *stage;
-    TRY(find_stage(context, start, &stage, err));
+    TRY(stages_find(&context->stages, start, &stage, err));
     const Segment *segment = *ran = &stage->segment;
     const int outputs = segment->program->outputs.count;
     for (int i = 0; i < segment->inputs.count; i++) {
@@ -257,12 +164,6 @@ static Status run_segment(Walk *walk, const SegmentStart *start, const Segment *
 
 /* ---- Contexts ---- */
 
-static void close_context(void *state)
-{
-    Context *context = state;
-    discard(context, context->own);
-}
-
 Status context_create(Arena *arena, Engine *engine, Context **created, Error *err)
 {
     static const Machine runner = {run_segment, read_value, write_value, move_values};
@@ -271,8 +172,9 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     TRY(context->backend->create_queue(arena, engine->device, &context->queue, err));
     context->walk = walk_create(arena_create(arena), &runner, engine);
     context->held = NEW_ARRAY(arena, Block *, walk_register_count(&context->walk));
-    context->own = arena_create(arena);
-    arena_own(arena, close_context, context);
+    context->lent = NEW_ARRAY(arena, Block, engine->model->graph->outputs.count + engine->model->graph->inputs.count);
+    context->pool = (Pool){arena_create(arena), context->backend, engine->device, context->queue};
+    stages_open(arena, engine, context->queue, &context->stages);
     return KILN_OK;
 }
 
@@ -280,15 +182,14 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
 static void release_registers(Context *context, bool keeps_inputs)
 {
     const Values *inputs = &context->walk.model->graph->inputs;
-    for (int i = 0; i < context->blocks.count; i++)
-        context->blocks.items[i]->users = 0;
-    for (int i = 0; keeps_inputs && i < inputs->count; i++)
-        context->held[inputs->items[i]->id]->users = 1;
+    pool_free_all(&context->pool);
     for (int number = 0; number < walk_register_count(&context->walk); number++) {
         bool is_input = false;
-        for (int i = 0; context->held[number] && i < inputs->count; i++)
+        for (int i = 0; keeps_inputs && context->held[number] && i < inputs->count; i++)
             is_input |= inputs->items[i]->id == number;
-        if (!keeps_inputs || !is_input)
+        if (is_input)
+            context->held[number]->users = 1;
+        else
             context->held[number] = NULL;
     }
 }
@@ -324,32 +225,84 @@ static Status check_inputs(Arena *scratch, Context *context, const Tensor *input
     return KILN_OK;
 }
 
-Status context_set_inputs(Context *context, const Tensor *inputs, Error *err)
+static Status take_inputs(Context *context, Error *err)
 {
+    const Call *call = &context->call;
     context->has_inputs = false;
     Arena *scratch = arena_create(context->walk.arena);
-    const Status status = check_inputs(scratch, context, inputs, err);
+    const Status status = check_inputs(scratch, context, call->inputs, err);
     arena_destroy(scratch);
     TRY(status);
     release_registers(context, false);
-    const Values *ports = &context->walk.model->graph->inputs;
-    for (int i = 0; i < ports->count; i++)
-        TRY(upload(context, ports->items[i]->id, &inputs[i], err));
-    context->has_inputs = true;
+    const Graph *graph = context->walk.model->graph;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const int number = graph->inputs.items[i]->id;
+        Block *lent = &context->lent[graph->outputs.count + i];
+        *lent = (Block){.address = call->inputs[i].data};
+        if (call->place_output && is_usable_in_place(context, lent->address))
+            context->held[number] = lent;
+        else
+            TRY(fill_register(context, number, &call->inputs[i],
+                              call->is_in_host_memory ? context->backend->upload : context->backend->copy, err));
+    }
     return KILN_OK;
 }
 
-Status context_launch(Context *context, Launch launch, Error *err)
+static Status walk_from_inputs(Context *context, Error *err)
 {
-    if (!context->has_inputs)
-        return fail(err, KILN_BAD_USAGE, "the context has no inputs");
-    context->launch = launch;
     release_registers(context, true);
     TRY(walk_model(&context->walk, err));
     const Values *outputs = &context->walk.model->graph->outputs;
     for (int i = 0; i < outputs->count; i++)
         TRY(walk_unfix(&context->walk, outputs->items[i]->id, err));
     return KILN_OK;
+}
+
+Status context_set_inputs(Context *context, const Tensor *inputs, Error *err)
+{
+    context->call = (Call){inputs, .is_in_host_memory = true};
+    TRY(take_inputs(context, err));
+    context->has_inputs = true;
+    return KILN_OK;
+}
+
+static Status launch_again(Context *context, Call call, Error *err)
+{
+    context->call = call;
+    return context->has_inputs ? walk_from_inputs(context, err)
+                               : fail(err, KILN_BAD_USAGE, "the context has no inputs");
+}
+
+Status context_launch(Context *context, Launch launch, Error *err)
+{
+    return launch_again(context, (Call){.launch = launch}, err);
+}
+
+static Status serve_call(void *state, Error *err)
+{
+    Context *context = state;
+    for (int i = 0; i < context->walk.model->graph->outputs.count; i++)
+        context->lent[i] = (Block){0};
+    TRY(take_inputs(context, err));
+    TRY(walk_from_inputs(context, err));
+    return deliver(context, err);
+}
+
+Status context_enqueue(Context *context, const Call *call, Error *err)
+{
+    context->call = *call;
+    if (!call->stream || !context->backend->borrow_stream)
+        return serve_call(context, err);
+    TRY(context->backend->borrow_stream(context->queue, call->stream, err));
+    const Status status = guarded(serve_call, context, err);
+    const Status returned = context->backend->return_stream(context->queue, status == KILN_OK ? err : &(Error){0});
+    return status == KILN_OK ? returned : status;
+}
+
+Status context_pin(Context *context, size_t bytes, void **address, Error *err)
+{
+    return context->backend->allocate_staging(context->pool.arena, context->engine->device, bytes + !bytes, address,
+                                              err);
 }
 
 Tensor context_output(const Context *context, int index)
@@ -371,11 +324,7 @@ Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor 
 
 Status context_profile(Context *context, ProfileVisitor *visit, void *state, Error *err)
 {
-    context->visit = visit;
-    context->visitor_state = state;
-    const Status status = context_launch(context, LAUNCH_EACH_KERNEL, err);
-    context->visit = NULL;
-    return status;
+    return launch_again(context, (Call){.profile = visit, .state = state}, err);
 }
 
 Queue *context_queue(const Context *context)
@@ -385,5 +334,5 @@ Queue *context_queue(const Context *context)
 
 int64_t context_plans_made(const Context *context)
 {
-    return context->plans_made;
+    return context->stages.made;
 }

@@ -1,3 +1,4 @@
+#include <inttypes.h>
 #include <string.h>
 
 #include "engine/internal.h"
@@ -100,9 +101,15 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
     *plan = NULL;
     if (!segment->program->outputs.count)
         return KILN_OK;
-    return plan_create(arena, segment->program,
-                       &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
-                       plan, err);
+    TRY(plan_create(arena, segment->program,
+                    &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
+                    plan, err));
+    if (options->device.most_workspace && (*plan)->workspace_bytes > options->device.most_workspace)
+        return fail(err, KILN_NO_MEMORY,
+                    "these shapes need %" PRId64 " bytes of workspace, and --max-workspace allows %" PRId64
+                    "; raise it, or use smaller shapes",
+                    (*plan)->workspace_bytes, options->device.most_workspace);
+    return KILN_OK;
 }
 
 /* ---- Outlines ---- */
@@ -157,12 +164,28 @@ static Status outline_with_guess(Arena *arena, const Engine *engine, const Shape
     Sketch sketch = {walk_create(arena, &sketcher, engine), engine, outline, guess};
     TRY(walk_set_inputs(&sketch.walk, input_shapes, err));
     const Status status = walk_model(&sketch.walk, err);
-    return outline->depends_on_data ? KILN_OK : status;
+    return outline->depends_on_data && status != KILN_NO_MEMORY ? KILN_OK : status;
 }
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err)
 {
     return outline_with_guess(arena, engine, input_shapes, 1, outline, err);
+}
+
+Memory outline_memory(const Outline *outline)
+{
+    Memory memory = {0};
+    for (const Plan **plan = outline->plans.items; plan < outline->plans.items + outline->plans.count; plan++) {
+        int64_t ports = 0;
+        for (const Buffer *buffer = (*plan)->buffers.items; buffer < (*plan)->buffers.items + (*plan)->buffers.count;
+             buffer++)
+            if (buffer->kind != BUFFER_WORKSPACE)
+                *(buffer->kind == BUFFER_CONSTANT ? &memory.weights : &ports) +=
+                    buffer->count * dtype_size(buffer->type);
+        memory.ports = max_i64(memory.ports, ports);
+        memory.workspace = max_i64(memory.workspace, (*plan)->workspace_bytes);
+    }
+    return memory;
 }
 
 uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline)

@@ -22,7 +22,6 @@ typedef struct EngineOptions {
     const char *const *taps;
     int tap_count;
     bool warns_outside_range;
-    int64_t max_turns; /* of any one loop; 0 for a million */
 } EngineOptions;
 
 /* Where the range departs from a fixed extent of an input, frees that extent, and mends the constants in which the
@@ -60,6 +59,13 @@ typedef struct Outline {
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
 
+/* In bytes. The weights are counted before they are padded for a kernel. */
+typedef struct Memory {
+    int64_t weights, ports, workspace;
+} Memory;
+
+Memory outline_memory(const Outline *outline);
+
 /* Equal for two outlines only if the same work would run in the same way. */
 uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline);
 
@@ -84,6 +90,21 @@ Queue *context_queue(const Context *context);
  * The same plan has the same address for as long as the context keeps it. */
 typedef void ProfileVisitor(void *state, const Plan *plan, const double *milliseconds);
 Status context_profile(Context *context, ProfileVisitor *visit, void *state, Error *err);
+
+/* A run in the caller's memory, as kiln_call describes it. */
+typedef struct Call {
+    const Tensor *inputs;
+    void *(*place_output)(void *state, int index, const Tensor *output);
+    ProfileVisitor *profile; /* may be null */
+    void *state;
+    void *stream; /* null for the context's own */
+    Launch launch;
+    bool is_in_host_memory;
+} Call;
+
+Status context_enqueue(Context *context, const Call *call, Error *err);
+/* Staging memory that goes with the context. */
+Status context_pin(Context *context, size_t bytes, void **address, Error *err);
 
 /* How many plans the context has had to make so far. */
 int64_t context_plans_made(const Context *context);

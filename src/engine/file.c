@@ -1,10 +1,10 @@
 #include "engine/file.h"
 
+#include <errno.h>
 #include <string.h>
 #include <xxhash.h>
 
 #include "base/json.h"
-#include "onnx/onnx.h"
 
 static const char MAGIC[8] = "\x89kiln\r\n\x1a";
 enum { FORMAT_VERSION = 1, SECTION_ALIGNMENT = 64 };
@@ -114,8 +114,9 @@ Status engine_file_write(Arena *arena, const EngineFile *file, const char *path,
 
     memcpy(front.header.magic, MAGIC, sizeof MAGIC);
     front.header.checksum = table_checksum(&front.header, (const char *)&front + sizeof front.header);
-    if (!fseek(target->stream, 0, SEEK_SET))
-        fwrite(&front, 1, front_size, target->stream);
+    if (fseek(target->stream, 0, SEEK_SET))
+        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+    fwrite(&front, 1, front_size, target->stream);
     return new_file_commit(target, err);
 }
 
@@ -163,14 +164,14 @@ static Status find_sections(Arena *arena, Bytes file, Bytes *sections, Error *er
     return at == file.size ? KILN_OK : damaged("length", err);
 }
 
-Status engine_file_read(Arena *arena, const char *path, EngineFile *file, Error *err)
+Status engine_file_read(Arena *arena, const ModelFile *stored, EngineFile *file, Error *err)
 {
-    Bytes contents, sections[SECTION_COUNT] = {0};
-    TRY(file_map(arena, path, &contents, err));
-    TRY(add_context(err, find_sections(arena, contents, sections, err), "%s", path));
+    const char *path = stored->name;
+    Bytes sections[SECTION_COUNT] = {0};
+    TRY(add_context(err, find_sections(arena, stored->contents, sections, err), "%s", path));
     file->record = json_owned(arena, json_loadb((const char *)sections[RECORD].data, sections[RECORD].size, 0, NULL));
     if (!json_is_object(file->record))
         return add_context(err, damaged("record", err), "%s", path);
     file->kernels = sections[KERNELS];
-    return onnx_join(arena, path, sections[GRAPH], sections[WEIGHTS], &file->model, err);
+    return onnx_join(arena, stored, sections[GRAPH], sections[WEIGHTS], &file->model, err);
 }

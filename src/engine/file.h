@@ -3,8 +3,7 @@
 
 #include <jansson.h>
 
-#include "base/file.h"
-#include "graph/graph.h"
+#include "onnx/onnx.h"
 
 typedef struct EngineFile {
     Model *model;   /* the lowered graph, with its weights */
@@ -16,7 +15,7 @@ typedef struct EngineFile {
 bool engine_file_is_engine(Bytes contents);
 
 /* Checks every byte. All of the result, the record too, belongs to `arena`; the weights stay mapped. */
-Status engine_file_read(Arena *arena, const char *path, EngineFile *file, Error *err);
+Status engine_file_read(Arena *arena, const ModelFile *stored, EngineFile *file, Error *err);
 
 /* Whole or not at all. The same contents give the same bytes. */
 Status engine_file_write(Arena *arena, const EngineFile *file, const char *path, Error *err);

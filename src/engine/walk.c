@@ -12,8 +12,7 @@ int walk_register_count(const Walk *walk)
 
 Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine)
 {
-    const int64_t max_turns = engine_options(engine)->max_turns;
-    Walk walk = {machine, engine_model(engine), arena, .max_turns = max_turns ? max_turns : 1000000};
+    Walk walk = {machine, engine_model(engine), arena};
     walk.registers = NEW_ARRAY(arena, Tensor, walk_register_count(&walk));
     walk.fixed_values = NEW_ARRAY(arena, Arena *, walk_register_count(&walk));
     return walk;
@@ -136,8 +135,8 @@ static Status turn_loop(Walk *walk, const Node *node, const Graph *body, Stack *
     TRY(move_values(walk, inputs + 2, node->inputs.items + 2, carried, err));
     const Shape condition = node_input(node, 1) ? walk->registers[node_input(node, 1)->id].shape : (Shape){0};
     for (int64_t turn = 0; walk->machine->guesses ? turn < 2 : turn < most_turns && goes_on; turn++) {
-        if (turn == walk->max_turns)
-            return fail(err, KILN_BAD_DATA, "it has not ended after %" PRId64 " turns", turn);
+        if (turn == walk->model->bounds.turns)
+            return fail(err, KILN_BAD_DATA, "it has not ended after %" PRId64 " turns; --max-turns allows more", turn);
         TRY(write_register(walk, inputs[0]->id, (Tensor){KILN_I64, .data = &turn}, err));
         set_register(walk, inputs[1]->id, (Tensor){KILN_BOOL, condition, &(bool){true}});
         TRY(walk_graph(walk, body, err));

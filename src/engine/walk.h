@@ -27,7 +27,6 @@ struct Walk {
     Arena *arena;
     Tensor *registers;
     Arena **fixed_values; /* by register */
-    int64_t max_turns;
 };
 
 Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine);

@@ -58,6 +58,14 @@ int values_find(const Values *values, const char *name)
     return -1;
 }
 
+Names value_names(Arena *arena, const Values *values)
+{
+    Names names = {0};
+    for (int i = 0; i < values->count; i++)
+        PUSH(arena, names, values->items[i]->name);
+    return names;
+}
+
 Table graph_nodes_by_name(Arena *arena, const Graph *graph)
 {
     Table nodes = {0};
@@ -116,7 +124,8 @@ const char *node_string(const Node *node, const char *name, const char *fallback
 Model *model_create(Arena *arena, int opset)
 {
     Model *model = NEW(arena, Model);
-    *model = (Model){.arena = arena, .path = "the model", .graph = NEW(arena, Graph), .opset = opset};
+    *model = (Model){
+        .arena = arena, .path = "the model", .graph = NEW(arena, Graph), .opset = opset, .bounds = DEFAULT_BOUNDS};
     model->graph->name = "main";
     return model;
 }

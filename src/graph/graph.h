@@ -1,6 +1,7 @@
 /* A model at the level of ONNX: named values, and nodes that apply operators to them. All of it lives in one arena. */
 #pragma once
 
+#include "base/bounds.h"
 #include "base/containers.h"
 #include "base/tensor.h"
 
@@ -89,6 +90,8 @@ typedef struct Model {
     int value_count;
     Table names; /* of values and nodes, so that new ones can be made unique */
     const void *source;
+    Bounds bounds;    /* on whatever is done with it */
+    Names data_files; /* that hold its external data */
 } Model;
 
 /* ---- Reading nodes. A missing attribute, or one of another kind, gives null or the fallback. ---- */
@@ -99,6 +102,7 @@ bool node_is_any(const Node *node, const char *op_types);
 bool values_contain(const Values *values, const Value *value);
 /* The index of the value of that name, or -1. */
 int values_find(const Values *values, const char *name);
+Names value_names(Arena *arena, const Values *values);
 Table graph_nodes_by_name(Arena *arena, const Graph *graph);
 /* Null if it is left out or past the end. */
 Value *node_input(const Node *node, int index);

@@ -20,6 +20,7 @@ struct Judge {
     Arena *runner_arena; /* null once every batch is remembered */
     bool has_looked_ahead;
     const char *saved;
+    BatchSource listed; /* the saved outputs in order, unless they are a folder, which goes by name */
     const Samples *samples;
     const Limits *limits;
     const Model *model;
@@ -56,6 +57,12 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
                      .score = NAN,
                      .remembered = NEW_ARRAY(arena, Expectation, samples_count(samples))};
     TRY(limits_match(limits, model, err));
+    const Names outputs = value_names(arena, &model->graph->outputs);
+    if (saved && !is_folder(saved))
+        TRY(batches_open(arena, saved, &outputs, model->bounds.unpacked_bytes, &judge->listed, err));
+    if (judge->listed.file_count && judge->listed.file_count < samples_count(samples))
+        return fail(err, KILN_BAD_DATA, "%s has %d batch(es), and the data has %d", saved, judge->listed.file_count,
+                    samples_count(samples));
     TRY(create_with_taps(arena, model, model, *options, &judge->engine, err));
     judge->runner_arena = arena_create(arena);
     return runner_create(judge->runner_arena, judge->engine, samples, &judge->runner, err);
@@ -79,6 +86,27 @@ static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, co
     return KILN_OK;
 }
 
+static Status read_saved(Arena *scratch, const Judge *judge, const Sample *sample, Expectation *expected, Error *err)
+{
+    if (!judge->listed.file_count)
+        return npz_read(scratch, arena_format(scratch, "%s/%s.npz", judge->saved, sample->stem),
+                        judge->model->bounds.unpacked_bytes, &expected->tensors, err);
+    Batch batch;
+    TRY(batches_read(scratch, &judge->listed, sample->index, &batch, err));
+    expected->tensors = batch.tensors;
+    const Values *ports = &engine_model(judge->engine)->graph->outputs;
+    for (NamedTensor *raw = batch.tensors.items; raw < batch.tensors.items + batch.tensors.count; raw++) {
+        const Value *port = raw->is_raw ? ports->items[values_find(ports, raw->name)] : NULL;
+        if (port)
+            TRY(add_context(
+                err,
+                array_adopt_raw(raw, port->type,
+                                expected->shapes[port->id] ? expected->shapes[port->id] : &port->declared.shape, err),
+                "the reference for \"%s\"", raw->name));
+    }
+    return KILN_OK;
+}
+
 static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expectation *expected, Error *err)
 {
     Expectation *remembered = &judge->remembered[sample->index];
@@ -87,8 +115,7 @@ static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expecta
         return KILN_OK;
     TRY(find_shapes(scratch, judge, sample, &expected->shapes, err));
     if (judge->saved)
-        return npz_read(scratch, arena_format(scratch, "%s/%s.npz", judge->saved, sample->stem), &expected->tensors,
-                        err);
+        return read_saved(scratch, judge, sample, expected, err);
     TRY(runner_run(scratch, &judge->runner, sample, &expected->tensors, err));
     for (int i = 0; i < expected->tensors.count; i++)
         judge->remembered_bytes += tensor_bytes(&expected->tensors.items[i].tensor);

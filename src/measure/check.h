@@ -9,7 +9,7 @@
  * goes, so that judging many candidates costs little more than running them. */
 typedef struct Judge Judge;
 
-/* The reference is `model`, run as `options` say. If `saved` is set, it is instead the outputs in that folder, and the
+/* The reference is `model`, run as `options` say. If `saved` is set, it is instead those saved outputs, and the
  * model only describes them. Every argument but `options` must outlive the judge. */
 Status judge_create(Arena *arena, const Model *model, const EngineOptions *options, const char *saved,
                     const Samples *samples, const Limits *limits, Judge **created, Error *err);

@@ -1,5 +1,6 @@
 #include "measure/samples.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "data/random.h"
@@ -38,12 +39,10 @@ static Status fit_photos(const Model *model, const PhotoOptions *options, const 
 Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                     Samples *samples, Error *err)
 {
-    *samples = (Samples){model};
+    *samples = (Samples){model, .shapes = shapes};
     BatchSource *files = &samples->files;
-    Names inputs = {0};
-    for (int i = 0; i < model->graph->inputs.count; i++)
-        PUSH(arena, inputs, model->graph->inputs.items[i]->name);
-    TRY(batches_open(arena, path, &inputs, files, err));
+    const Names inputs = value_names(arena, &model->graph->inputs);
+    TRY(batches_open(arena, path, &inputs, model->bounds.unpacked_bytes, files, err));
     int64_t batch = INT64_MAX;
     for (Folder *folder = files->folders.items; folder < files->folders.items + files->folders.count; folder++) {
         if (folder->has_photos)
@@ -105,6 +104,18 @@ int samples_count(const Samples *samples)
     return samples->invented ? 1 : batches_count(&samples->files);
 }
 
+/* What to do about data of the wrong shape. */
+static const char *remedy_for(const DeclaredShape *declared, Shape shape)
+{
+    const int64_t *dims = shape.dims + max_i64(shape.rank - 3, 0), batch = shape.rank == 4 ? shape.dims[0] : 1;
+    const bool is_image = shape.rank == 3 || shape.rank == 4;
+    if (is_image && declared_shape_accepts(declared, &SHAPE(batch, dims[2], dims[0], dims[1])))
+        return "its channels seem to be last: move them before the rows, as numpy.moveaxis(x, -1, -3) does";
+    if (is_image && declared_shape_accepts(declared, &SHAPE(batch, dims[1], dims[2], dims[0])))
+        return "the model's channels are last: move them there, as numpy.moveaxis(x, -3, -1) does";
+    return "reshape the data, or override the model with --shapes";
+}
+
 static Status find_input(Arena *arena, const Batch *batch, const Values *ports, int index, Tensor *input, Error *err)
 {
     const Value *port = ports->items[index];
@@ -127,11 +138,43 @@ static Status find_input(Arena *arena, const Batch *batch, const Values *ports, 
         input->shape.dims[0] = 1;
     }
     if (!declared_shape_accepts(&port->declared, &input->shape))
-        return fail(err, KILN_BAD_DATA,
-                    "input \"%s\" has the shape %s, but the model takes %s; reshape the data, or override the model "
-                    "with --shapes",
-                    port->name, shape_text(&found->shape).chars, declared_shape_text(&port->declared).chars);
+        return fail(err, KILN_BAD_DATA, "input \"%s\" has the shape %s, but the model takes %s; %s", port->name,
+                    shape_text(&found->shape).chars, declared_shape_text(&port->declared).chars,
+                    remedy_for(&port->declared, found->shape));
     return add_context(err, array_adopt_type(arena, input, port->type, err), "input \"%s\"", port->name);
+}
+
+static bool holds_nan(Arena *arena, const Tensor *tensor)
+{
+    if (!dtype_is_float(tensor->type))
+        return false;
+    const float *values = tensor->type == KILN_F32 ? tensor->data : tensor_convert(arena, tensor, KILN_F32).data;
+    bool found = false;
+    for (int64_t i = 0, count = shape_count(&tensor->shape); i < count; i++)
+        found |= isnan(values[i]);
+    return found;
+}
+
+const char *input_with_nan(Arena *arena, const Samples *samples, const Sample *sample)
+{
+    const Values *ports = &samples->model->graph->inputs;
+    for (int i = 0; i < ports->count; i++)
+        if (holds_nan(arena, &sample->inputs[i]))
+            return ports->items[i]->name;
+    return NULL;
+}
+
+static Status adopt_raw_inputs(const Samples *samples, const NamedTensors *tensors, Error *err)
+{
+    const Values *ports = &samples->model->graph->inputs;
+    for (NamedTensor *raw = tensors->items; raw < tensors->items + tensors->count; raw++) {
+        const int i = raw->is_raw ? values_find(ports, raw->name) : -1;
+        if (i < 0 || (samples->shapes && !array_adopt_raw(raw, ports->items[i]->type, &samples->shapes[i], err)))
+            continue;
+        TRY(add_context(err, array_adopt_raw(raw, ports->items[i]->type, &ports->items[i]->declared.shape, err),
+                        "input \"%s\"", raw->name));
+    }
+    return KILN_OK;
 }
 
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err)
@@ -144,9 +187,14 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     const Values *ports = &samples->model->graph->inputs;
     Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
     *sample = (Sample){batch.path, batch.stem, inputs};
+    TRY(adopt_raw_inputs(samples, &batch.tensors, err));
     for (int i = 0; i < ports->count; i++)
         TRY(add_context(err, find_input(arena, &batch, ports, i, &inputs[i], err), "%s", batch.path));
-    return KILN_OK;
+    const char *faulty = samples->refuses_nan ? input_with_nan(arena, samples, sample) : NULL;
+    return faulty ? fail(err, KILN_BAD_DATA,
+                         "%s: input \"%s\" holds NaN, which has no range; replace it, or leave the file out",
+                         batch.path, faulty)
+                  : KILN_OK;
 }
 
 Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample)

@@ -9,6 +9,8 @@ typedef struct Samples {
     const Model *model;
     BatchSource files;
     const Tensor *invented; /* if set, the only batch, and there are no files */
+    const Shape *shapes;    /* of raw files; may be null */
+    bool refuses_nan;
 } Samples;
 
 typedef struct Sample {
@@ -29,6 +31,8 @@ Samples samples_first(const Samples *samples, int batches);
 int samples_count(const Samples *samples);
 /* Give each sample an arena of its own, and destroy it when the sample is done. */
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err);
+/* The name of the first; null if there is none. */
+const char *input_with_nan(Arena *arena, const Samples *samples, const Sample *sample);
 Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample);
 
 /* Reads each sample into an arena of its own for `visit`, and reports progress. */

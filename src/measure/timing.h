@@ -3,13 +3,21 @@
 
 #include "engine/engine.h"
 
+typedef struct Manner {
+    bool has_no_graph, has_transfers;
+} Manner;
+
 typedef struct TimingOptions {
     double warm_up, duration; /* in seconds */
     bool profiles;
-    bool is_brief; /* with the graph and no transfers alone */
+    bool is_brief; /* in `manner` alone, as it also is if that is not the plain one */
+    Manner manner;
+    int streams, least_runs; /* each may be zero */
+    bool traces;
 } TimingOptions;
 
-/* Adds "latency_ms", "throughput", "without_graph", "with_transfers" and perhaps "profile" to the report. */
+/* Adds "latency_ms" and "throughput" to the report, and as asked "without_graph", "with_transfers", "profile" and
+ * "trace". */
 Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const TimingOptions *options, json_t *report,
                    Error *err);
 

@@ -9,9 +9,16 @@ enum {
     ONNX_NEWEST_OPSET = 29
 };
 
+typedef struct ModelFile {
+    const char *name;
+    Bytes contents;  /* mapped */
+    bool is_on_disk; /* so the name is its path */
+    Bounds bounds;
+} ModelFile;
+
 /* The model, and the mappings that its tensors point into, live in `arena`. It has passed model_verify. Nodes of other
  * domains are kept, for the caller to refuse. Only graph inputs and initializers are sure to have a type. */
-Status onnx_read(Arena *arena, const char *path, Model **model, Error *err);
+Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err);
 
 /* Whole or not at all. Over 2 GB, the weights go to "<path>.data". Values' types are written as they stand, so a pass
  * that changes one must update Value.type, or reset it to KILN_NO_TYPE. */
@@ -44,5 +51,5 @@ typedef void ByteSink(void *state, const void *bytes, size_t size);
 Status onnx_split(Arena *arena, const Model *model, const char *location, SplitModel *split, Error *err);
 /* Hands over the `weights_size` bytes of external data, in order. */
 void onnx_emit_weights(const SplitModel *split, ByteSink *sink, void *state);
-/* The inverse. The model borrows both parts, which must be mapped from a file; `name` stands for it in messages. */
-Status onnx_join(Arena *arena, const char *name, Bytes message, Bytes weights, Model **model, Error *err);
+/* The inverse. The model borrows both parts, which lie in `file`. */
+Status onnx_join(Arena *arena, const ModelFile *file, Bytes message, Bytes weights, Model **model, Error *err);

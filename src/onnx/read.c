@@ -1,13 +1,13 @@
 /* From messages to a Model. Functions are inlined, Constant nodes become initializers, and nodes are put in order. */
 #include <inttypes.h>
-#include <libgen.h>
 #include <string.h>
 
+#include "base/file_kinds.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 #include "onnx/vendor.h"
 
-enum { MAX_NODES = 1 << 22, MAX_WAITING_NODES = 2000, SPARSE_TENSOR_ATTRIBUTE = 11 };
+enum { MAX_WAITING_NODES = 2000, SPARSE_TENSOR_ATTRIBUTE = 11 };
 
 typedef struct Reader {
     Model *model;
@@ -281,8 +281,9 @@ static Status read_node(Scope *scope, PendingNode *pending)
     const OnnxNode *message = pending->message;
     if (pending->progress != NOT_READ)
         return KILN_OK;
-    if (++reader->node_count > MAX_NODES)
-        return fail(reader->err, KILN_UNSUPPORTED, "it has more than %d nodes", MAX_NODES);
+    if (++reader->node_count > reader->store.bounds.nodes)
+        return fail(reader->err, KILN_UNSUPPORTED, "the model has more than %d nodes; --max-nodes allows more",
+                    reader->store.bounds.nodes);
     if (++reader->waiting_nodes > MAX_WAITING_NODES)
         return fail(reader->err, KILN_BAD_MODEL, "its nodes are far out of order; sort them topologically");
     const char *name = *message->name ? message->name : message->op_type;
@@ -405,27 +406,28 @@ static Status read_model(TensorStore store, const char *name, Model **model, Err
     Reader reader = {model_create(store.arena, 0), .store = store, .err = err};
     *model = reader.model;
     reader.model->path = arena_string(store.arena, name);
-    TRY(wire_unpack(store.arena, store.message, &reader.message, err));
+    reader.model->bounds = store.bounds;
+    TRY(wire_unpack(store.arena, store.message, store.bounds.nesting, &reader.message, err));
     reader.model->source = reader.message;
     TRY(read_opset(reader.message, &reader.model->opset, err));
     TRY(read_graph(&reader, NULL, reader.message->graph, reader.model->graph));
+    reader.model->data_files = reader.store.files;
     TRY(model_verify(reader.model, err));
     if (reader.model->opset == 8) /* whose Scan could not even be typed like the others */
         TRY(onnx_upgrade(reader.model, 9, err));
     return adopt_vendor_operators(reader.model, err);
 }
 
-Status onnx_read(Arena *arena, const char *path, Model **model, Error *err)
+Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err)
 {
-    TensorStore store = {arena, .folder = dirname(arena_string(arena, path))};
-    TRY(file_map(arena, path, &store.message, err));
-    const Status status = read_model(store, path, model, err);
-    file_drop_pages(store.message);
-    return add_context(err, status, "%s", path);
+    const TensorStore store = {arena, file->contents, file->bounds, file->is_on_disk ? file->name : NULL};
+    const Status status = add_context(err, read_model(store, file->name, model, err), "%s", file->name);
+    file_drop_pages(file->contents);
+    return explain_wrong_file(err, status, file->name, file->contents);
 }
 
-Status onnx_join(Arena *arena, const char *name, Bytes message, Bytes weights, Model **model, Error *err)
+Status onnx_join(Arena *arena, const ModelFile *file, Bytes message, Bytes weights, Model **model, Error *err)
 {
-    return add_context(err, read_model((TensorStore){arena, message, .external = weights}, name, model, err), "%s",
-                       name);
+    const TensorStore store = {arena, message, file->bounds, .external = weights};
+    return add_context(err, read_model(store, file->name, model, err), "%s", file->name);
 }

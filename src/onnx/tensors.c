@@ -1,6 +1,8 @@
 #include "onnx/tensors.h"
+#include "base/file_kinds.h"
 
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,18 +54,44 @@ static const char *external_field(const OnnxTensor *stored, const char *key, con
     return fallback;
 }
 
+static const char *folder_of(Arena *arena, const char *path)
+{
+    return dirname(arena_string(arena, path));
+}
+
+static bool lies_under(Arena *arena, const char *file, const char *folder)
+{
+    const char *real = real_path(arena, folder), *prefix = arena_format(arena, "%s/", real && real[1] ? real : "");
+    return real && !strncmp(file, prefix, strlen(prefix));
+}
+
+/* Links are followed. In a Hugging Face cache the model and its data are both links into one other folder. */
+static bool is_beside_model(const TensorStore *store, const char *path)
+{
+    const char *file = real_path(store->arena, path), *model = real_path(store->arena, store->path);
+    return !file || lies_under(store->arena, file, folder_of(store->arena, store->path)) ||
+           (model && lies_under(store->arena, file, folder_of(store->arena, model)));
+}
+
 static Status map_location(TensorStore *store, const char *location, Bytes *file, Error *err)
 {
-    Bytes *mapped = store->folder ? table_get_name(&store->mapped, location) : &store->external;
+    Arena *arena = store->arena;
+    if (!store->path && !store->external.data)
+        return fail(err, KILN_BAD_MODEL, "its data is in \"%s\"; load the model from its path", location);
+    Bytes *mapped = store->path ? table_get_name(&store->mapped, location) : &store->external;
     if (!mapped) {
-        if (*location == '/' || strstr(arena_format(store->arena, "/%s/", location), "/../"))
-            return fail(err, KILN_BAD_MODEL, "its data is in \"%s\", outside the model's folder; move it there",
+        const char *path =
+            *location == '/' ? location : arena_format(arena, "%s/%s", folder_of(arena, store->path), location);
+        const bool climbs = *location == '/' || strstr(arena_format(arena, "/%s/", location), "/../");
+        if (!store->bounds.trusts_paths && (climbs || !is_beside_model(store, path)))
+            return fail(err, KILN_BAD_MODEL,
+                        "its data is in \"%s\", outside the model's folder; move it there, or give --trust-paths",
                         location);
-        mapped = NEW(store->arena, Bytes);
-        const Status status =
-            file_map(store->arena, arena_format(store->arena, "%s/%s", store->folder, location), mapped, err);
-        TRY(add_context(err, status, "its data is in another file, which must lie beside the model"));
-        table_set_name(store->arena, &store->mapped, location, mapped);
+        mapped = NEW(arena, Bytes);
+        TRY(add_context(err, file_map(arena, path, mapped, err),
+                        "its data is in another file, which must lie beside the model"));
+        table_set_name(arena, &store->mapped, location, mapped);
+        PUSH(arena, store->files, path);
     }
     *file = *mapped;
     return KILN_OK;
@@ -76,9 +104,11 @@ static Status find_external(TensorStore *store, const OnnxTensor *stored, size_t
     Bytes file;
     TRY(map_location(store, location, &file, err));
     raw->size = length ? strtoull(length, NULL, 10) : size;
-    if (offset > file.size || raw->size > file.size - offset)
-        return fail(err, KILN_BAD_MODEL, "it needs %zu bytes at %" PRIu64 " of %s, which has %zu; is it cut short?",
-                    raw->size, offset, location, file.size);
+    if (offset > file.size || raw->size > file.size - offset) {
+        error_set(err, "it needs %zu bytes at %" PRIu64 " of %s, which has %zu; is it cut short?", raw->size, offset,
+                  location, file.size);
+        return explain_wrong_file(err, KILN_BAD_MODEL, location, file);
+    }
     raw->data = file.data + offset;
     return KILN_OK;
 }
@@ -163,6 +193,9 @@ Status sparse_tensor_read(TensorStore *store, const OnnxSparseTensor *stored, Te
     const int64_t count = shape_count(&values.shape), size = dtype_size(values.type);
     if (shape_count(&indices.shape) != count * (indices.shape.rank == 1 ? 1 : shape.rank))
         return fail(err, KILN_BAD_MODEL, "a sparse tensor's indices do not fit its values");
+    if (shape_count(&shape) > store->bounds.unpacked_bytes / size)
+        return fail(err, KILN_UNSUPPORTED, "a sparse tensor of %s is too large; --max-unpacked-bytes allows more",
+                    shape_text(&shape).chars);
     *tensor = tensor_create(store->arena, values.type, &shape);
     for (int64_t i = 0; i < count; i++) {
         const int64_t position = sparse_position(&indices, i, &shape);

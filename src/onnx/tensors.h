@@ -1,6 +1,7 @@
 /* Tensors as ONNX stores them: raw, in typed lists, in other files, sparse, or two to a byte. */
 #pragma once
 
+#include "base/bounds.h"
 #include "base/containers.h"
 #include "base/tensor.h"
 #include "onnx/wire.h"
@@ -9,9 +10,11 @@
 typedef struct TensorStore {
     Arena *arena;
     Bytes message;
-    const char *folder; /* of the model; if null, all external data is `external` */
+    Bounds bounds;
+    const char *path; /* of the model's file; if null, all external data is `external` */
     Bytes external;
     Table mapped; /* from a location to its Bytes */
+    Names files;  /* the paths of those */
 } TensorStore;
 
 Status tensor_read(TensorStore *store, const OnnxTensor *stored, Tensor *tensor, Error *err);

@@ -4,7 +4,6 @@
 
 #include "base/containers.h"
 
-enum { MAX_DEPTH = 200 }; /* three levels for each nested graph */
 enum { VARINT = 0, EIGHT_BYTES = 1, SIZED = 2, FOUR_BYTES = 5 };
 enum { RAW_FIELD = 9, RAW_OFFSET_FIELD = 500000001, RAW_SIZE_FIELD = 500000002 };
 
@@ -67,11 +66,12 @@ static void fill_in_size(Text *out, size_t at)
         out->chars[at + i] = (char)((size >> 7 * i & 0x7f) | (i < 4 ? 0x80 : 0));
 }
 
+/* Graphs are the only messages of the schema that can hold themselves. `levels` more of them may follow. */
 static Status copy_without_weights(Text *out, const ProtobufCMessageDescriptor *type, Bytes rest, const uint8_t *file,
-                                   int depth, Error *err)
+                                   int levels, Error *err)
 {
-    if (depth > MAX_DEPTH)
-        return fail(err, KILN_UNSUPPORTED, "its graphs are nested more than %d deep", MAX_DEPTH / 3 - 2);
+    if (type == &onnx_graph__descriptor && levels-- < 0)
+        return fail(err, KILN_UNSUPPORTED, "its graphs are nested too deeply; --max-nesting allows more");
     const bool is_tensor = type == &onnx_tensor__descriptor;
     for (Field field; rest.size;) {
         if (!take_field(&rest, &field))
@@ -82,7 +82,7 @@ static Status copy_without_weights(Text *out, const ProtobufCMessageDescriptor *
             put_varint(out, field.number << 3 | SIZED);
             const size_t size_at = out->length;
             text_append(out, "size?", 5);
-            TRY(copy_without_weights(out, known->descriptor, field.contents, file, depth + 1, err));
+            TRY(copy_without_weights(out, known->descriptor, field.contents, file, levels, err));
             fill_in_size(out, size_at);
         } else if (is_tensor && field.number == RAW_FIELD && field.wire_type == SIZED) {
             put_number(out, RAW_OFFSET_FIELD, field.contents.data - file);
@@ -104,10 +104,10 @@ static void leave_to_arena(void *arena, void *memory)
     (void)arena, (void)memory;
 }
 
-Status wire_unpack(Arena *arena, Bytes bytes, const OnnxModel **model, Error *err)
+Status wire_unpack(Arena *arena, Bytes bytes, int nesting, const OnnxModel **model, Error *err)
 {
     Text slim = text_create(arena_create(arena));
-    TRY(copy_without_weights(&slim, &onnx_model__descriptor, bytes, bytes.data, 0, err));
+    TRY(copy_without_weights(&slim, &onnx_model__descriptor, bytes, bytes.data, nesting, err));
     ProtobufCAllocator allocator = {allocate, leave_to_arena, arena};
     *model = slim.length <= INT32_MAX ? onnx_model__unpack(&allocator, slim.length, (uint8_t *)slim.chars) : NULL;
     arena_destroy(slim.arena);

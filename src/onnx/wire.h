@@ -6,4 +6,4 @@
 
 /* protobuf-c has no limit on nesting, and copies every weight. This adds the one, and in place of the other leaves
  * each tensor's raw_offset and raw_size, which point into `bytes`. */
-Status wire_unpack(Arena *arena, Bytes bytes, const OnnxModel **model, Error *err);
+Status wire_unpack(Arena *arena, Bytes bytes, int nesting, const OnnxModel **model, Error *err);

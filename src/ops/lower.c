@@ -14,6 +14,7 @@ struct Schedule {
     int *last_use;   /* by Value.id: a place */
     bool *is_static; /* by Value.id: made from initializers alone, so any segment can lower it again */
     Table places;    /* from a node's address to its place */
+    Bounds bounds;
 };
 
 static void note_uses(Schedule *schedule, const Values *values, int place)
@@ -48,7 +49,7 @@ const Schedule *schedule_create(Arena *arena, const Model *model)
 {
     Schedule *schedule = NEW(arena, Schedule);
     *schedule = (Schedule){model->value_count, NEW_ARRAY(arena, int, model->value_count),
-                           NEW_ARRAY(arena, bool, model->value_count)};
+                           NEW_ARRAY(arena, bool, model->value_count), .bounds = model->bounds};
     schedule_graph(arena, schedule, model->graph, &(int){0});
     return schedule;
 }
@@ -283,6 +284,7 @@ static Status gather_results(void *state, Error *err)
 Status lower_segment(Arena *arena, const Schedule *schedule, const SegmentStart *start, Segment *segment, Error *err)
 {
     *segment = (Segment){program_create(arena), .stop = start->first};
+    segment->program->bounds = &schedule->bounds;
     Lowering lowering = {segment->program, schedule, start, segment, NEW_ARRAY(arena, Prim *, schedule->value_count)};
     const Status status = guarded(lower_nodes, &lowering, err);
     if (segment->ending == ENDS_GRAPH)

@@ -21,6 +21,8 @@ typedef struct DeviceOptions {
     const char *debug_dir; /* if set, an existing folder that gets the text of each kernel */
     Reporter reporter;
     const char *timing_cache; /* a file; null for the usual one */
+    int64_t most_workspace;   /* of a plan, in bytes; zero for no limit */
+    bool never_compiles;
 } DeviceOptions;
 
 /* Device addresses from `allocate`. The workspace has the plan's workspace_bytes or more. */
@@ -28,6 +30,7 @@ typedef struct Bindings {
     void *const *inputs;
     void *const *outputs;
     void *workspace;
+    bool have_moving_ports; /* the inputs and outputs are the caller's, and may lie elsewhere each time */
 } Bindings;
 
 /* Of any buffer but a constant. */
@@ -45,8 +48,12 @@ typedef struct Rates {
 
 typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
+typedef Status Transfer(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
+
 typedef struct Backend {
     const char *name; /* "cpu" or "cuda" */
+    bool is_host;
+    size_t alignment; /* that kernels need of their inputs and outputs */
 
     Status (*open)(Arena *arena, const DeviceOptions *options, Device **device, Error *err);
     /* For people, such as "cuda:0 (NVIDIA H100 80GB HBM3)". */
@@ -76,10 +83,14 @@ typedef struct Backend {
 
     /* Work on a queue may still be running when these return: `finish` waits for it. */
     Status (*create_queue)(Arena *arena, Device *device, Queue **queue, Error *err);
-    Status (*upload)(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
-    Status (*download)(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
+    Transfer *upload, *download, *copy; /* the last is within the device */
     Status (*run)(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err);
     Status (*finish)(Queue *queue, Error *err);
+
+    /* Between these two the queue works on the caller's stream, in order with what came before and comes after. Both
+     * may be null. */
+    Status (*borrow_stream)(Queue *queue, void *stream, Error *err);
+    Status (*return_stream)(Queue *queue, Error *err);
 
     /* `mark` notes the device's time at this point of the queue. `take_marks` waits, gives the times of all marks
      * since it was last called, in milliseconds after the first of them, and forgets them. */

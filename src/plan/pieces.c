@@ -136,6 +136,7 @@ static Prim *quantized_tree(Program *p, Prim *chain, Tree *tree, Prim *x)
         *result = x->kind == PRIM_VIEW     ? prim_view(p, in[0], &x->shape, &x->attr.view)
                   : x->kind == PRIM_CONCAT ? prim_concat(p, in, x->in_count, x->attr.axis)
                                            : prim_binary(p, SCALAR_MAX, in[0], in[1]);
+    prim_add_origins(p, *result, &x->origins);
     return *result;
 }
 

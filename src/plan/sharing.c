@@ -5,19 +5,24 @@ static void let_go(void *resource)
     Shared *shared = resource;
     if (--shared->holders)
         return;
+    Shared **link = shared->chain;
+    while (*link != shared)
+        link = &(*link)->next;
+    *link = shared->next;
     arena_destroy(shared->arena);
-    *shared = (Shared){0};
 }
 
 Shared *share(Arena *holder, Sharing *sharing, uint64_t key)
 {
-    Shared *shared = table_get(&sharing->by_key, &key, sizeof key);
-    if (!shared)
-        table_set(sharing->arena, &sharing->by_key, &key, sizeof key, shared = NEW(sharing->arena, Shared));
-    if (!shared->arena)
-        shared->arena = arena_create(NULL);
-    arena_own(holder, let_go, shared);
+    Shared **chain = &sharing->chains[key % SHARING_CHAINS], *shared = *chain;
+    while (shared && shared->key != key)
+        shared = shared->next;
+    if (!shared) {
+        Arena *own = arena_create(sharing->arena);
+        shared = *chain = arena_copy(own, &(Shared){own, .key = key, .chain = chain, .next = *chain}, sizeof *shared);
+    }
     shared->holders++;
+    arena_own(holder, let_go, shared);
     return shared;
 }
 

@@ -7,11 +7,16 @@ typedef struct Shared {
     Arena *arena; /* for whatever `contents` needs */
     void *contents;
     int holders;
+    uint64_t key;
+    struct Shared **chain, *next;
 } Shared;
 
+enum { SHARING_CHAINS = 1024 };
+
+/* It keeps no trace of what has gone, so ever new shapes do not make it grow. */
 typedef struct Sharing {
-    Arena *arena;
-    Table by_key;
+    Arena *arena; /* its own, which must outlive every holder */
+    Shared *chains[SHARING_CHAINS];
 } Sharing;
 
 /* Its contents are null until a holder has filled them in. */

@@ -35,7 +35,8 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
 bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
 {
     NamedTensors arrays = {0};
-    bool fits = path && npz_read(arena, path, &arrays, &(Error){0}) == KILN_OK && arrays.count >= ranges->count;
+    bool fits = path && npz_read(arena, path, DEFAULT_BOUNDS.unpacked_bytes, &arrays, &(Error){0}) == KILN_OK &&
+                arrays.count >= ranges->count;
     const Tensor *noise = named_tensor_find(&arrays, "noise");
     fits &= !noise || shape_count(&noise->shape) == ranges->count;
     for (int i = 0; fits && i < ranges->count; i++) {

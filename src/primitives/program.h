@@ -2,6 +2,7 @@
  * A program is a graph of them for one set of concrete shapes. Each value is logically dense and row-major. */
 #pragma once
 
+#include "base/bounds.h"
 #include "base/containers.h"
 #include "base/tensor.h"
 #include "primitives/scalar.h"
@@ -106,7 +107,9 @@ typedef struct Program {
     Prims inputs;  /* by input number */
     Prims outputs; /* set by whoever builds the program; any primitive may be one, and may be several */
     Table by_fingerprint;
-    const char *origin; /* if set, recorded on each primitive that is built or found already built */
+    const char *origin;   /* if set, recorded on each primitive that is built or found already built */
+    const Bounds *bounds; /* may be null */
+    int64_t requests;     /* for a primitive, new or not */
 } Program;
 
 Program *program_create(Arena *arena);

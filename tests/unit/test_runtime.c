@@ -1,51 +1,71 @@
-/* The public interface for running an engine, from several threads. */
+/* The public interface for running an engine: from several threads, for long, and in the caller's memory.
+ * KILN_TEST_DEVICE chooses the device. KILN_TEST_SCALE multiplies the numbers of calls; 10 is the soak test. */
+#include <malloc.h>
 #include <math.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "kiln/kiln.h"
 #include "rig.h"
 
-enum { THREADS = 4, DEPTH = 200, WIDTH = 100, MOST_ROWS = 90 };
+enum { THREADS = 8, DEPTH = 200, WIDTH = 100, MOST_ROWS = 90 }; /* more shapes than a context keeps plans for */
 
+static const char FIXTURE[] = "tests/fixtures/format-1.kiln";
+static kiln_options *options;
 static kiln_engine *engine;
-static float input[MOST_ROWS][DEPTH], expected[MOST_ROWS][WIDTH];
+static long scale = 1;
+static _Alignas(16) float input[MOST_ROWS][DEPTH], expected[MOST_ROWS + 1][MOST_ROWS * WIDTH]; /* by rows */
+
+#define ROWS(rows) (&(kiln_tensor){KILN_F32, 2, (int64_t[]){rows, DEPTH}, input})
 
 static const kiln_tensor *run_rows(kiln_context *context, int64_t rows)
 {
     const kiln_tensor *outputs;
-    kiln_context_run(context, &(kiln_tensor){KILN_F32, 2, (int64_t[]){rows, DEPTH}, input}, 1, &outputs, NULL);
+    kiln_context_run(context, ROWS(rows), 1, &outputs, NULL);
     return outputs;
 }
 
-/* More shapes than a context keeps plans for. Returns null if all were right. */
-static void *run_every_batch(void *unused)
+static int open_context(void **state)
 {
-    (void)unused;
+    return kiln_context_create(engine, (kiln_context **)state, NULL);
+}
+
+static int close_context(void **state)
+{
+    kiln_context_destroy(*state);
+    return 0;
+}
+
+static bool is_right(const void *result, int64_t rows)
+{
+    return !memcmp(result, (const void *)expected[rows], rows * WIDTH * sizeof(float));
+}
+
+/* Returns null if every result had the bits of the serial one. */
+static void *run_mixed_shapes(void *seed)
+{
     kiln_context *context;
-    bool is_right = kiln_context_create(engine, &context, NULL) == KILN_OK;
-    for (int64_t rows = 1; is_right && rows <= MOST_ROWS; rows++) {
+    bool are_right = kiln_context_create(engine, &context, NULL) == KILN_OK;
+    for (long i = 0; are_right && i < 100 * scale; i++) {
+        const int64_t rows = 1 + rand_r(seed) % MOST_ROWS;
         const kiln_tensor *output = run_rows(context, rows);
-        is_right = output && output->dims[0] == rows;
-        for (int64_t i = 0; is_right && i < rows * WIDTH; i++)
-            is_right = fabsf(((const float *)output->data)[i] - expected[i / WIDTH][i % WIDTH]) < 0.1F;
+        are_right = output && output->dims[0] == rows && is_right(output->data, rows);
     }
     kiln_context_destroy(context);
-    return is_right ? NULL : &engine;
+    return are_right ? NULL : seed;
 }
 
 static void threads_share_an_engine(void **state)
 {
     (void)state;
-    for (int i = 0; i < MOST_ROWS * DEPTH; i++)
-        input[i / DEPTH][i % DEPTH] = sinf((float)i);
-    kiln_context *context;
-    assert_int_equal(kiln_context_create(engine, &context, NULL), KILN_OK);
-    memcpy(expected, run_rows(context, MOST_ROWS)->data, sizeof expected);
-    kiln_context_destroy(context);
     pthread_t threads[THREADS];
-    for (int i = 0; i < THREADS; i++)
-        pthread_create(&threads[i], NULL, run_every_batch, NULL);
+    unsigned seeds[THREADS];
+    for (int i = 0; i < THREADS; i++) {
+        seeds[i] = i;
+        pthread_create(&threads[i], NULL, run_mixed_shapes, &seeds[i]);
+    }
     for (int i = 0; i < THREADS; i++) {
         void *failure;
         pthread_join(threads[i], &failure);
@@ -53,28 +73,133 @@ static void threads_share_an_engine(void **state)
     }
 }
 
+static size_t bytes_in_use(void)
+{
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+static void memory_stays_flat(void **state)
+{
+    size_t settled = 0;
+    for (long i = 0, count = 10000 * scale; i < count; i++) {
+        assert_non_null(run_rows(*state, 1 + i / 10 % MOST_ROWS));
+        settled = i == count / 4 ? bytes_in_use() : settled;
+    }
+    print_message("%zu bytes after a quarter of the runs, and %zu after all\n", settled, bytes_in_use());
+    assert_true(bytes_in_use() <= settled + settled / 50);
+    for (long i = 0; i < 20 * scale; i++) {
+        kiln_engine *another;
+        kiln_context *context;
+        assert_int_equal(kiln_engine_load(FIXTURE, options, &another, NULL), KILN_OK);
+        assert_int_equal(kiln_context_create(another, &context, NULL), KILN_OK);
+        assert_non_null(run_rows(context, 3));
+        kiln_context_destroy(context);
+        kiln_engine_destroy(another);
+        settled = i == 4 ? bytes_in_use() : settled;
+    }
+    print_message("%zu bytes after 5 loads, and %zu after all\n", settled, bytes_in_use());
+    assert_true(bytes_in_use() <= settled + (64 << 10));
+}
+
 static void a_wrong_input_leaves_the_context_usable(void **state)
 {
-    (void)state;
-    kiln_context *context;
     kiln_error err;
     const kiln_tensor *outputs;
-    assert_string_equal(kiln_engine_input(engine, 0)->name, "x");
-    assert_int_equal(kiln_context_create(engine, &context, NULL), KILN_OK);
-    assert_int_equal(
-        kiln_context_run(context, &(kiln_tensor){KILN_F32, 2, (int64_t[]){1, 7}, input}, 1, &outputs, &err),
-        KILN_BAD_DATA);
-    assert_non_null(strstr(err.message, "[1, 7]"));
-    assert_non_null(run_rows(context, 2));
-    kiln_context_destroy(context);
+    const kiln_tensor wrong[] = {{KILN_F32, 2, (int64_t[]){1, 7}, input},
+                                 {KILN_F32, 2, (int64_t[]){-1, DEPTH}, input},
+                                 {KILN_F16, 2, (int64_t[]){1, DEPTH}, input},
+                                 {KILN_F32, 2, (int64_t[]){1, DEPTH}},
+                                 {KILN_F32, 99}};
+    for (int i = 0; i < COUNT_OF(wrong); i++) {
+        assert_int_equal(kiln_context_run(*state, &wrong[i], 1, &outputs, &err), KILN_BAD_DATA);
+        assert_non_null(strstr(err.message, "input \"x\""));
+    }
+    assert_true(is_right(run_rows(*state, 2)->data, 2));
 }
+
+typedef struct Caller {
+    kiln_context *context;
+    void *room;
+    kiln_status meanwhile;
+    int kernels;
+} Caller;
+
+static void *place_and_intrude(void *user, int index, const kiln_tensor *output)
+{
+    (void)index, (void)output;
+    Caller *caller = user;
+    caller->meanwhile = kiln_context_wait(caller->context, NULL);
+    return caller->room;
+}
+
+static void count_products(void *user, const kiln_kernel_time *kernel)
+{
+    ((Caller *)user)->kernels += !strcmp(kernel->kind, "matmul") && kernel->node_count && kernel->milliseconds > 0;
+}
+
+static void outputs_go_where_the_caller_says_and_a_second_call_is_refused(void **state)
+{
+    void *room;
+    assert_int_equal(kiln_context_pin(*state, sizeof *expected, &room, NULL), KILN_OK);
+    assert_int_equal(kiln_context_warm_up(*state, &(kiln_tensor){KILN_F32, 2, (int64_t[]){5, DEPTH}}, 1, NULL),
+                     KILN_OK);
+    for (int turn = 0; turn < 3; turn++) {
+        Caller caller = {*state, (float *)room + turn};
+        const kiln_call call = {ROWS(5), 1, KILN_CALL_HOST, place_and_intrude, turn ? NULL : count_products, &caller};
+        assert_int_equal(kiln_context_enqueue(*state, &call, NULL) || kiln_context_wait(*state, NULL), 0);
+        assert_true(is_right(caller.room, 5));
+        assert_int_equal(caller.meanwhile, KILN_BAD_USAGE);
+        assert_int_equal(caller.kernels, !turn);
+    }
+}
+
+static void an_engine_loads_from_memory_and_tells_its_range(void **state)
+{
+    (void)state;
+    Arena *arena = arena_create(NULL);
+    Bytes file;
+    kiln_engine *copy;
+    kiln_context *context;
+    assert_int_equal(file_map(arena, FIXTURE, &file, &(Error){0}), KILN_OK);
+    assert_int_equal(kiln_engine_load_bytes(file.data, file.size - 1, options, &copy, NULL), KILN_BAD_MODEL);
+    assert_int_equal(kiln_engine_load_bytes(file.data, file.size, options, &copy, NULL), KILN_OK);
+    arena_destroy(arena);
+    const kiln_port *port = kiln_engine_input(copy, 0);
+    assert_true(!strcmp(port->name, "x") && port->dims[0] == -1 && port->min_dims[0] == 1 && port->max_dims[0] == 8);
+    assert_int_equal(kiln_context_create(copy, &context, NULL), KILN_OK);
+    assert_true(is_right(run_rows(context, 4)->data, 4));
+    kiln_context_destroy(context);
+    kiln_engine_destroy(copy);
+}
+
+static int load_and_run_serially(void **state)
+{
+    const char *device = getenv("KILN_TEST_DEVICE");
+    scale = getenv("KILN_TEST_SCALE") ? strtol(getenv("KILN_TEST_SCALE"), NULL, 10) : 1;
+    for (int i = 0; i < MOST_ROWS * DEPTH; i++)
+        input[i / DEPTH][i % DEPTH] = sinf((float)i);
+    if (kiln_options_create(&options, NULL) || kiln_options_set(options, "device", device ? device : "cpu", NULL) ||
+        kiln_options_set(options, "threads", "1", NULL) || kiln_engine_load(FIXTURE, options, &engine, NULL) ||
+        open_context(state))
+        return 1;
+    for (int64_t rows = 1; rows <= MOST_ROWS; rows++)
+        memcpy(expected[rows], run_rows(*state, rows)->data, rows * WIDTH * sizeof(float));
+    close_context(state);
+    *state = NULL;
+    return 0;
+}
+
+#define WITH_CONTEXT(test) cmocka_unit_test_setup_teardown(test, open_context, close_context)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(threads_share_an_engine),
-                                       cmocka_unit_test(a_wrong_input_leaves_the_context_usable)};
-    const int failures = kiln_engine_load("tests/fixtures/format-1.kiln", NULL, &engine, NULL) ||
-                         cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(threads_share_an_engine), WITH_CONTEXT(memory_stays_flat),
+                                       WITH_CONTEXT(a_wrong_input_leaves_the_context_usable),
+                                       WITH_CONTEXT(outputs_go_where_the_caller_says_and_a_second_call_is_refused),
+                                       cmocka_unit_test(an_engine_loads_from_memory_and_tells_its_range)};
+    const int failures = cmocka_run_group_tests(tests, load_and_run_serially, NULL);
     kiln_engine_destroy(engine);
+    kiln_options_destroy(options);
     return failures;
 }

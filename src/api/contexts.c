@@ -1,0 +1,212 @@
+/* The contexts of kiln/runtime.h. */
+#include <stdatomic.h>
+
+#include "api/engines.h"
+
+struct kiln_context {
+    Arena *arena, *last_run;
+    const kiln_engine *engine;
+    Context *context;
+    atomic_flag is_busy;
+};
+
+typedef struct Opening {
+    kiln_context draft;
+    kiln_context *opened;
+} Opening;
+
+static Status open_context(void *state, Error *err)
+{
+    Opening *opening = state;
+    kiln_context *draft = &opening->draft;
+    draft->arena = arena_create(NULL);
+    TRY(context_create(draft->arena, draft->engine->engine, &draft->context, err));
+    opening->opened = arena_copy(draft->arena, draft, sizeof *draft);
+    return KILN_OK;
+}
+
+kiln_status kiln_context_create(kiln_engine *engine, kiln_context **context, kiln_error *err)
+{
+    Opening opening = {{.engine = engine, .is_busy = ATOMIC_FLAG_INIT}};
+    const Status status = public_call(open_context, &opening, err);
+    if (status != KILN_OK)
+        public_destroy(opening.draft.arena);
+    *context = opening.opened;
+    return status;
+}
+
+void kiln_context_destroy(kiln_context *context)
+{
+    public_destroy(context ? context->arena : NULL);
+}
+
+/* ---- One call at a time ---- */
+
+typedef struct Request Request;
+struct Request {
+    Status (*work)(Request *request, Error *err);
+    kiln_context *context;
+    kiln_call call;
+    size_t bytes;
+    void *result;
+    Arena *scratch;
+    bool has_context;
+};
+
+static Status begin(void *state, Error *err)
+{
+    Request *request = state;
+    request->has_context = !atomic_flag_test_and_set(&request->context->is_busy);
+    if (!request->has_context)
+        return fail(err, KILN_BAD_USAGE, "the context is in use; give each thread its own");
+    request->scratch = arena_create(request->context->arena);
+    return request->work(request, err);
+}
+
+static Status serve(Request *request, Error *err)
+{
+    const Status status = public_call(begin, request, err);
+    public_destroy(request->scratch);
+    if (request->has_context)
+        atomic_flag_clear(&request->context->is_busy);
+    return status;
+}
+
+static Status read_inputs(const Request *request, bool may_lack_data, Tensor **read, Error *err)
+{
+    const kiln_engine *engine = request->context->engine;
+    if (request->call.input_count != engine->input_count)
+        return fail(err, KILN_BAD_USAGE, "%d inputs were given, and the model has %d", request->call.input_count,
+                    engine->input_count);
+    Tensor *inputs = *read = NEW_ARRAY(request->scratch, Tensor, engine->input_count);
+    for (int i = 0; i < engine->input_count; i++) {
+        const kiln_tensor *given = &request->call.inputs[i];
+        const bool has_rank = given->rank >= 0 && given->rank <= MAX_MODEL_RANK;
+        inputs[i] = (Tensor){given->type, {given->rank}, (void *)given->data};
+        for (int axis = 0; has_rank && axis < given->rank; axis++)
+            inputs[i].shape.dims[axis] = given->dims[axis];
+        if (!has_rank || !shape_is_valid(&inputs[i].shape))
+            return fail(err, KILN_BAD_DATA, "the shape of input \"%s\", of rank %d, is negative or too large",
+                        engine->inputs[i].name, given->rank);
+        if (!may_lack_data && !given->data && shape_count(&inputs[i].shape))
+            return fail(err, KILN_BAD_DATA, "input \"%s\" has no data", engine->inputs[i].name);
+    }
+    return KILN_OK;
+}
+
+static kiln_tensor as_public(const Tensor *tensor)
+{
+    return (kiln_tensor){tensor->type, (int)tensor->shape.rank, tensor->shape.dims, tensor->data};
+}
+
+/* ---- In host memory ---- */
+
+static Status run(Request *request, Error *err)
+{
+    kiln_context *context = request->context;
+    const int count = context->engine->output_count;
+    Tensor *inputs;
+    TRY(read_inputs(request, false, &inputs, err));
+    Tensor *results = NEW_ARRAY(request->scratch, Tensor, count);
+    TRY(context_run(request->scratch, context->context, inputs, results, err));
+    kiln_tensor *outputs = NEW_ARRAY(request->scratch, kiln_tensor, count);
+    for (int i = 0; i < count; i++)
+        outputs[i] = as_public(&results[i]);
+    request->result = outputs;
+    /* The last outputs go only now, since they may have been this run's inputs. */
+    Arena *previous = context->last_run;
+    context->last_run = request->scratch;
+    request->scratch = previous;
+    return KILN_OK;
+}
+
+kiln_status kiln_context_run(kiln_context *context, const kiln_tensor *inputs, int input_count,
+                             const kiln_tensor **outputs, kiln_error *err)
+{
+    Request request = {run, context, {inputs, input_count}};
+    const Status status = serve(&request, err);
+    *outputs = request.result;
+    return status;
+}
+
+/* The second run captures the CUDA graph. */
+static Status warm_up(Request *request, Error *err)
+{
+    const kiln_engine *engine = request->context->engine;
+    Tensor *inputs, *results = NEW_ARRAY(request->scratch, Tensor, engine->output_count);
+    TRY(read_inputs(request, true, &inputs, err));
+    Shape *shapes = NEW_ARRAY(request->scratch, Shape, engine->input_count);
+    for (int i = 0; i < engine->input_count; i++)
+        shapes[i] = inputs[i].data ? SHAPE(0) : inputs[i].shape;
+    const Samples random = samples_invent(request->scratch, engine_model(engine->engine), shapes);
+    for (int i = 0; i < engine->input_count; i++)
+        inputs[i] = inputs[i].data ? inputs[i] : random.invented[i];
+    TRY(context_run(request->scratch, request->context->context, inputs, results, err));
+    return context_run(request->scratch, request->context->context, inputs, results, err);
+}
+
+kiln_status kiln_context_warm_up(kiln_context *context, const kiln_tensor *inputs, int input_count, kiln_error *err)
+{
+    return serve(&(Request){warm_up, context, {inputs, input_count}}, err);
+}
+
+/* ---- In the caller's memory ---- */
+
+static void *place_output(void *call, int index, const Tensor *output)
+{
+    const kiln_tensor tensor = as_public(output);
+    return ((kiln_call *)call)->place_output(((kiln_call *)call)->user, index, &tensor);
+}
+
+static void report_kernels(void *state, const Plan *plan, const double *milliseconds)
+{
+    const kiln_call *call = state;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = &plan->kernels.items[i];
+        call->profile(call->user, &(kiln_kernel_time){kernel_kind_name(kernel->kind), kernel_precision(kernel),
+                                                      kernel->nodes.items, kernel->nodes.count, milliseconds[i]});
+    }
+}
+
+static Status enqueue(Request *request, Error *err)
+{
+    kiln_call *call = &request->call;
+    Tensor *inputs;
+    if (!call->place_output || call->flags & ~(unsigned)(KILN_CALL_HOST | KILN_CALL_NO_GRAPH))
+        return fail(err, KILN_BAD_USAGE, "the call lacks place_output, or has a flag that this kiln does not know");
+    TRY(read_inputs(request, false, &inputs, err));
+    return context_enqueue(request->context->context,
+                           &(Call){inputs, place_output, call->profile ? report_kernels : NULL, call, call->stream,
+                                   call->flags & KILN_CALL_NO_GRAPH ? LAUNCH_EACH_KERNEL : LAUNCH_GRAPH,
+                                   call->flags & KILN_CALL_HOST},
+                           err);
+}
+
+kiln_status kiln_context_enqueue(kiln_context *context, const kiln_call *call, kiln_error *err)
+{
+    return serve(&(Request){enqueue, context, *call}, err);
+}
+
+static Status finish(Request *request, Error *err)
+{
+    const kiln_context *context = request->context;
+    return engine_options(context->engine->engine)->backend->finish(context_queue(context->context), err);
+}
+
+kiln_status kiln_context_wait(kiln_context *context, kiln_error *err)
+{
+    return serve(&(Request){finish, context}, err);
+}
+
+static Status pin(Request *request, Error *err)
+{
+    return context_pin(request->context->context, request->bytes, &request->result, err);
+}
+
+kiln_status kiln_context_pin(kiln_context *context, size_t bytes, void **address, kiln_error *err)
+{
+    Request request = {pin, context, .bytes = bytes};
+    const Status status = serve(&request, err);
+    *address = request.result;
+    return status;
+}

@@ -1,0 +1,105 @@
+/* The engines of kiln/runtime.h. */
+#include "api/engines.h"
+
+static kiln_port *describe_ports(Arena *arena, const Values *values, const ShapeRange *range)
+{
+    kiln_port *ports = NEW_ARRAY(arena, kiln_port, values->count);
+    for (int i = 0; i < values->count; i++) {
+        const Value *value = values->items[i];
+        const bool has_rank = value->declared.has_rank, has_range = range && has_rank;
+        ports[i] = (kiln_port){value->name,
+                               value->type,
+                               has_rank ? (int)value->declared.shape.rank : -1,
+                               value->declared.shape.dims,
+                               has_range ? range->min[i].dims : NULL,
+                               has_range ? range->opt[i].dims : NULL,
+                               has_range ? range->max[i].dims : NULL};
+    }
+    return ports;
+}
+
+typedef struct Loading {
+    const char *path; /* or else the bytes */
+    Bytes bytes;
+    Settings settings;
+    Arena *arena;
+    kiln_engine *loaded;
+} Loading;
+
+static Status load(void *state, Error *err)
+{
+    Loading *loading = state;
+    Arena *arena = loading->arena = arena_create(NULL);
+    Source source;
+    Engine *engine;
+    const ModelFile copy = {"the model in memory", map_copy(arena, loading->bytes), .bounds = loading->settings.bounds};
+    TRY(loading->path ? source_open(arena, loading->path, &loading->settings, &source, err)
+                      : source_read(arena, &copy, &loading->settings, &source, err));
+    TRY(source_engine(arena, &source, &engine, err));
+    const Graph *graph = engine_model(engine)->graph;
+    const kiln_engine loaded = {arena,
+                                engine,
+                                announce_device(engine),
+                                describe_ports(arena, &graph->inputs, &engine_options(engine)->shapes),
+                                describe_ports(arena, &graph->outputs, NULL),
+                                graph->inputs.count,
+                                graph->outputs.count};
+    loading->loaded = arena_copy(arena, &loaded, sizeof loaded);
+    return KILN_OK;
+}
+
+static Status load_engine(Loading loading, kiln_engine **engine, Error *err)
+{
+    const Status status = public_call(load, &loading, err);
+    if (status != KILN_OK)
+        public_destroy(loading.arena);
+    *engine = loading.loaded;
+    return status;
+}
+
+kiln_status kiln_engine_load(const char *path, const kiln_options *options, kiln_engine **engine, kiln_error *err)
+{
+    return load_engine((Loading){path, .settings = settings_or_defaults(options)}, engine, err);
+}
+
+kiln_status kiln_engine_load_bytes(const void *bytes, size_t size, const kiln_options *options, kiln_engine **engine,
+                                   kiln_error *err)
+{
+    return load_engine((Loading){NULL, {bytes, size}, settings_or_defaults(options)}, engine, err);
+}
+
+void kiln_engine_destroy(kiln_engine *engine)
+{
+    public_destroy(engine ? engine->arena : NULL);
+}
+
+const char *kiln_engine_device(const kiln_engine *engine)
+{
+    return engine->device;
+}
+
+int kiln_engine_gpu(const kiln_engine *engine)
+{
+    const EngineOptions *options = engine_options(engine->engine);
+    return options->backend->is_host ? -1 : options->device.ordinal;
+}
+
+int kiln_engine_input_count(const kiln_engine *engine)
+{
+    return engine->input_count;
+}
+
+int kiln_engine_output_count(const kiln_engine *engine)
+{
+    return engine->output_count;
+}
+
+const kiln_port *kiln_engine_input(const kiln_engine *engine, int index)
+{
+    return index >= 0 && index < engine->input_count ? &engine->inputs[index] : NULL;
+}
+
+const kiln_port *kiln_engine_output(const kiln_engine *engine, int index)
+{
+    return index >= 0 && index < engine->output_count ? &engine->outputs[index] : NULL;
+}

@@ -1,0 +1,13 @@
+/* What kiln/runtime.h leaves opaque. */
+#pragma once
+
+#include "api/source.h"
+#include "kiln/runtime.h"
+
+struct kiln_engine {
+    Arena *arena;
+    Engine *engine;
+    const char *device;
+    kiln_port *inputs, *outputs;
+    int input_count, output_count;
+};

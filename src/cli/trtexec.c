@@ -1,0 +1,171 @@
+#include "trtexec.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "print.h"
+
+/* Takes the report's text, and prints it if there is a way to. */
+static json_t *take_report(Session *session, char *report, void (*print)(json_t *report))
+{
+    json_t *parsed = report ? json_loads(report, 0, NULL) : NULL;
+    kiln_report_free(report);
+    console_erase_bar(&session->console);
+    if (parsed && print)
+        print(parsed);
+    return parsed;
+}
+
+static kiln_status list_knobs(Session *session, kiln_error *err)
+{
+    char *report;
+    const char *wanted = session->flags[KNOBS];
+    kiln_status status = kiln_knobs(&report, err);
+    json_t *listing = take_report(session, report, NULL), *knobs = json_object_get(listing, "tuner_options");
+    for (size_t i = json_array_size(knobs); *wanted && i--;)
+        if (strcmp(text(json_array_get(knobs, i), "option") + (*wanted != '-'), wanted) != 0)
+            json_array_remove(knobs, i);
+    if (json_array_size(knobs))
+        print_json(listing);
+    else if (!status)
+        status = fail(err, KILN_BAD_USAGE, "there is no knob \"%s\"; --helpBuildRoute lists them", wanted);
+    json_decref(listing);
+    return status;
+}
+
+/* ---- Building ---- */
+
+static bool is_quantized(Session *session)
+{
+    kiln_options *options;
+    char *report = NULL;
+    if (!kiln_options_create(&options, NULL) && !kiln_options_set(options, "tensorrt", "true", NULL))
+        kiln_inspect(session->flags[ONNX], options, &report, NULL); /* which then plans nothing */
+    json_t *contents = take_report(session, report, NULL), *operators = json_object_get(contents, "operators");
+    const bool is =
+        json_object_get(operators, "DequantizeLinear") || json_object_get(operators, "DynamicQuantizeLinear");
+    json_decref(contents);
+    kiln_options_destroy(options);
+    return is;
+}
+
+/* To TensorRT a flag only allows a type, and a model with Q and DQ has chosen its 8-bit layers already. */
+static kiln_status choose_precision(Session *session, kiln_error *err)
+{
+    const char *const *flags = session->flags;
+    const char *floats = flags[FP16] || flags[BEST] ? "fp16" : flags[BF16] ? "bf16" : NULL;
+    const char *codes = flags[BEST]   ? (flags[INPUTS] ? "auto" : NULL)
+                        : flags[FP8]  ? "fp8"
+                        : flags[INT8] ? "int8"
+                                      : NULL;
+    if (flags[BEST] && !flags[INPUTS])
+        console_log(&session->console, KILN_LOG_WARNING,
+                    "--best means FP16 here, unless there is data to judge 8 bits on");
+    if (codes && is_quantized(session))
+        codes = NULL;
+    kiln_status status =
+        codes || floats ? kiln_options_set(session->building, "precision", codes ? codes : floats, err) : KILN_OK;
+    if (!status && codes && !flags[BEST])
+        status = kiln_options_set(session->building, "rest", floats ? floats : "fp32", err);
+    return status || flags[NO_TF32] || flags[BEST] ? status
+                                                   : kiln_options_set(session->building, "route", "-tf32=on", err);
+}
+
+/* A sweep that continues may learn the engine's path from its cache, so the result is in `*written`. */
+static kiln_status build(Session *session, const char *engine, json_t **written, kiln_error *err)
+{
+    char *report = NULL;
+    const bool tunes = session->flags[ROUTES];
+    kiln_status status = session->flags[ONNX] ? choose_precision(session, err) : KILN_OK;
+    if (!status)
+        status = (tunes ? kiln_tune : kiln_build)(session->flags[ONNX], engine, session->building, &report, err);
+    *written = take_report(session, report, tunes ? print_tuning : print_lowering);
+    return status;
+}
+
+/* ---- Running ---- */
+
+static kiln_status examine(Session *session, const char *engine, kiln_error *err)
+{
+    const char *const *flags = session->flags;
+    kiln_status status = KILN_OK;
+    char *report = NULL;
+    if (flags[DUMP_LAYERS] || flags[EXPORT_LAYERS]) {
+        status = kiln_inspect(engine, session->running, &report, err);
+        json_t *contents = take_report(session, report, NULL);
+        status = status ? status : present_layers(session, contents, err);
+        json_decref(contents);
+    }
+    if (!status && flags[LOAD_ENGINE] && flags[REFERENCES]) {
+        status = kiln_compare(engine, session->lists[1], session->running, &report, err);
+        json_decref(take_report(session, report, print_comparison));
+    }
+    if (status || flags[SKIP_INFERENCE])
+        return status;
+    status = kiln_bench(engine, session->running, &report, err);
+    json_t *timing = take_report(session, report, NULL);
+    status = status ? status : present_timing(session, timing, err);
+    json_decref(timing);
+    return status;
+}
+
+static kiln_status build_and_examine(Session *session, kiln_error *err)
+{
+    const char *const *flags = session->flags;
+    if (flags[LOAD_ENGINE] ? flags[ONNX] || flags[ROUTES] : !flags[ONNX] && !flags[ROUTES])
+        return fail(err, KILN_BAD_USAGE, "give either --onnx or --loadEngine");
+    if (flags[LOAD_ENGINE])
+        return examine(session, flags[LOAD_ENGINE], err);
+    char scratch[4096], recipe[sizeof scratch + sizeof ".recipe.json"];
+    snprintf(scratch, sizeof scratch, "%s/kiln-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir);
+    const bool needs_scratch = flags[ONNX] && !flags[SAVE_ENGINE];
+    if (needs_scratch && close(mkstemp(scratch)))
+        return fail(err, KILN_IO_FAILED, "cannot create a temporary engine; give --saveEngine");
+    json_t *written;
+    kiln_status status = build(session, needs_scratch ? scratch : flags[SAVE_ENGINE], &written, err);
+    if (!status && *text(written, "output"))
+        status = examine(session, text(written, "output"), err);
+    json_decref(written);
+    snprintf(recipe, sizeof recipe, "%s.recipe.json", scratch);
+    if (needs_scratch) {
+        unlink(scratch);
+        unlink(recipe);
+    }
+    return status;
+}
+
+static void print_banner(const char *outcome, int argc, char **argv)
+{
+    printf("&&&& %s kiln.trtexec [kiln v%s] # kiln trtexec", outcome, kiln_version());
+    for (int i = 0; i < argc; i++)
+        printf(" %s", argv[i]);
+    puts("");
+    fflush(stdout);
+}
+
+kiln_status trtexec(int argc, char **argv, kiln_error *err)
+{
+    Session session = {0};
+    kiln_status status = kiln_options_create(&session.building, err);
+    status = status ? status : kiln_options_create(&session.running, err);
+    status = status ? status : read_flags(&session, argc, argv, err);
+    if (!status && session.flags[HELP]) {
+        print_flags();
+    } else if (!status && session.flags[KNOBS]) {
+        status = list_knobs(&session, err);
+    } else if (!status) {
+        const kiln_reporter reporter =
+            console_open(&session.console, session.flags[VERBOSE] ? KILN_LOG_DEBUG : KILN_LOG_INFO);
+        kiln_options_set_reporter(session.building, &reporter);
+        kiln_options_set_reporter(session.running, &reporter);
+        print_banner("RUNNING", argc, argv);
+        status = build_and_examine(&session, err);
+        print_banner(status ? "FAILED" : "PASSED", argc, argv);
+    }
+    kiln_options_destroy(session.building);
+    kiln_options_destroy(session.running);
+    free(session.lists[0]);
+    free(session.lists[1]);
+    return status;
+}

@@ -1,0 +1,37 @@
+#include "engine/pool.h"
+
+Status pool_resize(Pool *pool, Block *block, size_t bytes, Error *err)
+{
+    TRY(pool->backend->finish(pool->queue, err));
+    arena_destroy(block->arena);
+    *block = (Block){0};
+    block->arena = arena_create(pool->arena);
+    TRY(pool->backend->allocate(block->arena, pool->device, bytes, &block->address, err));
+    block->bytes = bytes;
+    return KILN_OK;
+}
+
+Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err)
+{
+    Block *best = NULL;
+    bytes = round_up((int64_t)bytes + !bytes, BUFFER_ALIGNMENT);
+    for (int i = 0; i < pool->blocks.count; i++) {
+        Block *block = pool->blocks.items[i];
+        if (!block->users && (!best || (best->bytes < bytes ? block->bytes > best->bytes
+                                                            : block->bytes >= bytes && block->bytes < best->bytes)))
+            best = block;
+    }
+    if (!best)
+        PUSH(pool->arena, pool->blocks, best = NEW(pool->arena, Block));
+    if (best->bytes < bytes)
+        TRY(pool_resize(pool, best, bytes, err));
+    best->users = 1;
+    *taken = best;
+    return KILN_OK;
+}
+
+void pool_free_all(Pool *pool)
+{
+    for (int i = 0; i < pool->blocks.count; i++)
+        pool->blocks.items[i]->users = 0;
+}

@@ -1,0 +1,26 @@
+/* The device memory of one context. Its queue is in order, so a block may be handed out again while earlier work still
+ * uses it. */
+#pragma once
+
+#include "plan/backend.h"
+
+typedef struct Block {
+    Arena *arena; /* null if the memory is the caller's */
+    void *address;
+    size_t bytes;
+    int users;
+} Block;
+
+typedef struct Pool {
+    Arena *arena;
+    const Backend *backend;
+    Device *device;
+    Queue *queue;
+    VEC(Block *) blocks;
+} Pool;
+
+/* Loses the contents. The block need not be one of the pool's. */
+Status pool_resize(Pool *pool, Block *block, size_t bytes, Error *err);
+/* The smallest free block that is large enough, or else the largest, enlarged. The caller is its one user. */
+Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err);
+void pool_free_all(Pool *pool);

@@ -1,0 +1,17 @@
+/* Stands in for libFuzzer: gives a target each file that is named. */
+#include "harness.h"
+
+int main(int argc, char **argv)
+{
+    Error err;
+    for (int i = 1; i < argc; i++) {
+        Arena *arena = arena_create(NULL);
+        Bytes input;
+        fprintf(stderr, "%s\n", argv[i]);
+        if (file_map(arena, argv[i], &input, &err))
+            return 1;
+        LLVMFuzzerTestOneInput(input.data, input.size);
+        arena_destroy(arena);
+    }
+    return 0;
+}

@@ -1,0 +1,138 @@
+/* What the host does with the driver when the caller brings buffers and streams. The driver is the fake one. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "fake_cuda.h"
+#include "kiln/kiln.h"
+#include "rig.h"
+
+enum { ROOMS = 4, ROOM = 4096 };
+
+static _Alignas(256) char inputs[ROOMS][ROOM], outputs[ROOMS][ROOM];
+
+typedef struct Loaded {
+    kiln_engine *engine;
+    kiln_context *context;
+} Loaded;
+
+static Loaded load_on(const char *device)
+{
+    Loaded loaded;
+    kiln_options *options;
+    kiln_options_create(&options, NULL);
+    kiln_options_set(options, "device", device, NULL);
+    assert_int_equal(kiln_engine_load("tests/fixtures/small.onnx", options, &loaded.engine, NULL), KILN_OK);
+    assert_int_equal(kiln_context_create(loaded.engine, &loaded.context, NULL), KILN_OK);
+    kiln_options_destroy(options);
+    return loaded;
+}
+
+static void unload(Loaded loaded)
+{
+    kiln_context_destroy(loaded.context);
+    kiln_engine_destroy(loaded.engine);
+}
+
+static void *give_room(void *room, int index, const kiln_tensor *output)
+{
+    (void)index, (void)output;
+    return room;
+}
+
+static kiln_status enqueue(Loaded loaded, int64_t batch, void *input, void *output, void *stream, unsigned flags)
+{
+    const kiln_tensor tensor = {KILN_F32, 4, (int64_t[]){batch, 32, 2, 2}, input};
+    fake_forget();
+    return kiln_context_enqueue(loaded.context, &(kiln_call){&tensor, 1, flags, give_room, NULL, output, stream}, NULL);
+}
+
+static void one_graph_follows_the_callers_buffers(void **state)
+{
+    (void)state;
+    void *context, *stream;
+    cuDevicePrimaryCtxRetain(&context, 0);
+    cuCtxSetCurrent(context);
+    cuStreamCreate(&stream, 0);
+    const Loaded loaded = load_on("cuda");
+    enqueue(loaded, 2, inputs[0], outputs[0], stream, 0);
+    const FakeCounts before = fake_counts();
+    for (int i = 1; i < ROOMS; i++) {
+        assert_int_equal(enqueue(loaded, 2, inputs[i], outputs[i], stream, 0), KILN_OK);
+        assert_true(fake_has_seen(inputs[i]) && fake_has_seen(outputs[i]));
+        assert_false(fake_has_seen(inputs[i - 1]) || fake_has_seen(outputs[i - 1]));
+    }
+    const FakeCounts after = fake_counts();
+    assert_ptr_equal(after.last_stream, stream);
+    assert_int_equal(after.captures, before.captures + 1);
+    assert_int_equal(after.graph_launches, before.graph_launches + ROOMS - 1);
+    assert_int_equal(after.launches + after.device_copies + after.waits,
+                     before.launches + before.device_copies + before.waits);
+
+    enqueue(loaded, 2, inputs[0], outputs[0], stream, KILN_CALL_NO_GRAPH);
+    assert_int_equal(fake_counts().graph_launches, after.graph_launches);
+    enqueue(loaded, 2, inputs[0], outputs[0], stream, 0);
+    assert_true(fake_has_seen(inputs[0]) && !fake_has_seen(inputs[ROOMS - 1]));
+    unload(loaded);
+    cuStreamDestroy_v2(stream);
+}
+
+static void other_buffers_are_copied(void **state)
+{
+    (void)state;
+    const Loaded loaded = load_on("cuda");
+    for (int is_host = 0; is_host < 2; is_host++) {
+        const long copies = fake_counts().device_copies;
+        char *input = inputs[0] + (is_host ? 0 : 4), *output = outputs[0] + (is_host ? 0 : 4);
+        memset(output, 1, 64);
+        assert_int_equal(enqueue(loaded, 2, input, output, NULL, is_host ? KILN_CALL_HOST : 0), KILN_OK);
+        assert_false(fake_has_seen(input) || fake_has_seen(output));
+        assert_int_equal(fake_counts().device_copies, copies + (is_host ? 0 : 2));
+        assert_int_equal(output[63], 0);
+    }
+    assert_int_equal(enqueue(loaded, 2, inputs[0], NULL, NULL, 0), KILN_NO_MEMORY);
+    unload(loaded);
+}
+
+static void engines_on_two_gpus_leave_the_threads_own_current(void **state)
+{
+    (void)state;
+    void *own, *now;
+    cuDevicePrimaryCtxRetain(&own, 0);
+    cuCtxSetCurrent(own);
+    const Loaded both[] = {load_on("cuda:0"), load_on("cuda:1")};
+    for (int i = 0; i < 6; i++) {
+        assert_int_equal(kiln_engine_gpu(both[i % 2].engine), i % 2);
+        assert_int_equal(enqueue(both[i % 2], 2, inputs[0], outputs[0], NULL, 0), KILN_OK);
+        cuCtxGetCurrent(&now);
+        assert_ptr_equal(now, own);
+    }
+    unload(both[0]);
+    unload(both[1]);
+    cuCtxGetCurrent(&now);
+    assert_ptr_equal(now, own);
+}
+
+static void nothing_stays_on_the_device(void **state)
+{
+    (void)state;
+    const Loaded loaded = load_on("cuda");
+    FakeCounts settled = {0};
+    for (int i = 0; i < 600; i++) {
+        assert_int_equal(enqueue(loaded, 2 + i / 2 % 100, inputs[0], outputs[0], NULL, 0), KILN_OK);
+        settled = i == 199 ? fake_counts() : settled;
+    }
+    assert_int_equal(fake_counts().bytes, settled.bytes);
+    assert_int_equal(fake_counts().objects, settled.objects);
+    unload(loaded);
+    assert_int_equal(fake_counts().bytes + fake_counts().objects, 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(one_graph_follows_the_callers_buffers),
+                                       cmocka_unit_test(other_buffers_are_copied),
+                                       cmocka_unit_test(engines_on_two_gpus_leave_the_threads_own_current),
+                                       cmocka_unit_test(nothing_stays_on_the_device)};
+    setenv("KILN_CACHE_DIR", "build/test-cache", true);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
