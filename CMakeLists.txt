@@ -16,6 +16,7 @@ add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototy
 set(KILN_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 if(KILN_SANITIZE)
   add_compile_options(-g -fsanitize=${KILN_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options($<$<C_COMPILER_ID:Clang>:-fno-sanitize=pointer-overflow>) # the end of an empty list is null + 0
   add_link_options(-fsanitize=${KILN_SANITIZE})
   add_compile_definitions(KILN_SEPARATE_BLOCKS)
 endif()

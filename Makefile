@@ -1,29 +1,43 @@
 # Each target installs whatever it needs and lacks.
 PYTHON = .venv/bin/python
-C_FILES = $(shell find include src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find examples include src tests tools -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 DEMO = build/demo
+PREFIX = /usr/local
 
 # Without a CUDA toolkit, use the NVRTC that comes with PyTorch.
 export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>/dev/null) \
                                  $(shell ls $(CURDIR)/.venv/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null))
 
-.PHONY: all demo test lint format bench docs clean development
+# The Python package of the checkout uses the build beside it.
+export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
+
+.PHONY: all install wheel demo test lint format bench docs clean development
 
 all:
 	@tools/install-packages build
 	@test -f build/build.ninja || cmake -S . -B build -G Ninja
 	@cmake --build build
 
-.venv/ready: requirements.txt
+install: all
+	cmake --install build --prefix $(PREFIX)
+
+wheel: .venv/ready
+	@tools/install-packages build
+	rm -rf build/wheel
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/wheel/bare .
+	PATH=$(CURDIR)/.venv/bin:$$PATH auditwheel repair --wheel-dir build/wheel build/wheel/bare/*.whl
+
+.venv/ready: requirements.txt pyproject.toml
 	@tools/install-packages python
 	python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet -r requirements.txt
+	$(PYTHON) -m pip install --quiet --config-settings wheel.cmake=false --editable .
 	@touch $@
 
 development: .venv/ready
 	@tools/install-packages build test
 	@cmake -S . -B build -G Ninja -DKILN_WERROR=ON >/dev/null
-	@cmake --build build --target all unit_tests operator_table
+	@cmake --build build --target all unit_tests fuzzers operator_table
 
 $(DEMO)/vit.onnx: | .venv/ready
 	$(PYTHON) -m examples.photos $(DEMO)/photos

@@ -1,8 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("kit")
+COMMAND = Path(os.environ.get("KILN", Path(__file__).parent.parent / "build" / "kiln"))
+os.environ["KILN_LIBRARY"] = str(COMMAND.with_name("libkiln.so.0").resolve())
 
 
 @pytest.fixture(scope="session", autouse=True)

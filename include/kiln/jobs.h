@@ -52,6 +52,9 @@ KILN_API kiln_status kiln_inspect(const char *model, const kiln_options *options
 /* Lists the knobs of the option "route". */
 KILN_API kiln_status kiln_knobs(char **report, kiln_error *err);
 
+/* Gives the option "recipe" as it would stand in a file, for editing. It is FP8's unless "precision" is int8. */
+KILN_API kiln_status kiln_recipe(const kiln_options *options, char **report, kiln_error *err);
+
 /* Tells what this machine has and lacks: the driver, GPUs, NVRTC and the cache. */
 KILN_API kiln_status kiln_doctor(char **report, kiln_error *err);
 

@@ -6,6 +6,7 @@
 #include "cpu/cpu.h"
 #include "graph/rewrite.h"
 #include "kiln/jobs.h"
+#include "precision/recipe.h"
 #include "precision/scales.h"
 #include "precision/tensorrt.h"
 
@@ -202,6 +203,21 @@ static Status knobs_job(Job *job, Error *err)
     return KILN_OK;
 }
 
+/* ---- recipe ---- */
+
+static Status recipe_job(Job *job, Error *err)
+{
+    const PrecisionOptions *lowering = &job->settings.lowering;
+    const Recipe *recipe = NULL;
+    const json_t *mix = NULL;
+    TRY(job->settings.mixes && lowering->recipe
+            ? mix_recipe_load(job->arena, lowering->recipe, &mix, err)
+            : recipe_load(job->arena, lowering->recipe, lowering->precision == KILN_I8 ? KILN_I8 : KILN_E4M3, &recipe,
+                          err));
+    json_object_update(job->report, recipe ? recipe_config(recipe) : (json_t *)mix);
+    return KILN_OK;
+}
+
 /* ---- Entry points ---- */
 
 Status protect_inputs(const Job *job, const char *output, Error *err)
@@ -314,6 +330,11 @@ kiln_status kiln_doctor(char **report, kiln_error *err)
 kiln_status kiln_knobs(char **report, kiln_error *err)
 {
     return perform(knobs_job, NULL, NULL, NULL, report, err);
+}
+
+kiln_status kiln_recipe(const kiln_options *options, char **report, kiln_error *err)
+{
+    return perform(recipe_job, NULL, NULL, options, report, err);
 }
 
 void kiln_report_free(char *report)

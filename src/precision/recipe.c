@@ -15,23 +15,30 @@ typedef struct RecipeRule {
 struct Recipe {
     const char *name;
     DType type;
+    json_t *config;
     bool is_built_in, is_default;
     VEC(RecipeRule) rules;
 };
 
+#define DEFAULTS_KEY "kiln_defaults"
+
 // clang-format off
-#define LAYERS(weight_axis) "\"*weight_quantizer\": {\"axis\": " #weight_axis "}, \"*input_quantizer\": {}"
-#define QKV "\"*[qkv]_bmm_quantizer\": {}"
+#define RULE(name, bits, axis) "\"*" name "_quantizer\": {\"num_bits\": " bits ", \"axis\": " #axis "}"
+#define LAYERS(bits, weight_axis) RULE("weight", bits, weight_axis) ", " RULE("input", bits, null)
+#define E4M3 "[4, 3]"
+#define QKV RULE("[qkv]_bmm", E4M3, null)
 #define NO_NORMS "\"nn.LayerNorm\": {\"*\": {\"enable\": false}}"
+#define CONFIG(first, rules) "{" first ", \"quant_cfg\": {" rules "}}"
 
 static const struct {
     const char *name;
     DType type;
-    const char *quant_cfg;
+    const char *config;
 } BUILT_IN[] = {
-    {"default", KILN_E4M3, "{" LAYERS(0) ", " QKV ", " NO_NORMS "}"},
-    {"default", KILN_I8, "{" LAYERS(0) ", " NO_NORMS "}"},
-    {"huggingface/vit/ptq/fp8", KILN_E4M3, "{" LAYERS(null) ", " QKV ", \"*softmax_quantizer\": {}}"},
+    {"default", KILN_E4M3, CONFIG("\"" DEFAULTS_KEY "\": true", LAYERS(E4M3, 0) ", " QKV ", " NO_NORMS)},
+    {"default", KILN_I8, CONFIG("\"" DEFAULTS_KEY "\": true", LAYERS("8", 0) ", " NO_NORMS)},
+    {"huggingface/vit/ptq/fp8", KILN_E4M3,
+     CONFIG("\"algorithm\": \"max\"", LAYERS(E4M3, null) ", " QKV ", " RULE("softmax", E4M3, null))},
 };
 // clang-format on
 
@@ -95,8 +102,10 @@ static Status read_rules(Arena *arena, Recipe *recipe, const char *module_class,
     return KILN_OK;
 }
 
-static Status read_config(Arena *arena, Recipe *recipe, json_t *config, Error *err)
+static Status read_config(Arena *arena, Recipe *recipe, Error *err)
 {
+    const json_t *config = recipe->config;
+    recipe->is_default = json_is_true(json_object_get(config, DEFAULTS_KEY));
     json_t *algorithm = json_object_get(config, "algorithm"), *rules = json_object_get(config, "quant_cfg");
     if (json_is_object(algorithm))
         algorithm = json_object_get(algorithm, "method");
@@ -122,20 +131,23 @@ Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **lo
     Recipe *recipe = NEW(arena, Recipe);
     *recipe = (Recipe){name ? name : BUILT_IN[0].name, type};
     *loaded = recipe;
-    for (int i = 0; i < COUNT_OF(BUILT_IN); i++) {
-        recipe->is_built_in = !strcmp(recipe->name, BUILT_IN[i].name) && type == BUILT_IN[i].type;
-        recipe->is_default = recipe->is_built_in && !strcmp(recipe->name, BUILT_IN[0].name);
-        if (recipe->is_built_in)
-            return read_rules(arena, recipe, NULL, json_owned(arena, json_loads(BUILT_IN[i].quant_cfg, 0, NULL)), err);
-    }
-    if (!file_exists(name))
+    for (int i = 0; i < COUNT_OF(BUILT_IN); i++)
+        if (type == BUILT_IN[i].type && !strcmp(recipe->name, BUILT_IN[i].name))
+            recipe->config = json_owned(arena, json_loads(BUILT_IN[i].config, 0, NULL));
+    if (!recipe->config && !file_exists(name))
         return fail(err, KILN_BAD_USAGE, "the recipe %s is neither \"%s\" nor, for fp8, \"%s\", nor a file", name,
                     BUILT_IN[0].name, BUILT_IN[2].name);
-    json_t *config;
-    TRY(add_context(err, json_read(arena, name, &config, err), "the recipe"));
-    if (json_object_get(config, MIX_KEY))
+    recipe->is_built_in = recipe->config;
+    if (!recipe->config)
+        TRY(add_context(err, json_read(arena, name, &recipe->config, err), "the recipe"));
+    if (json_object_get(recipe->config, MIX_KEY))
         return fail(err, KILN_BAD_USAGE, "the recipe %s is a mix, which goes with --precision auto", name);
-    return add_context(err, read_config(arena, recipe, config, err), "the recipe %s", name);
+    return add_context(err, read_config(arena, recipe, err), "the recipe %s", recipe->name);
+}
+
+json_t *recipe_config(const Recipe *recipe)
+{
+    return recipe->config;
 }
 
 Status mix_recipe_load(Arena *arena, const char *path, const json_t **loaded, Error *err)

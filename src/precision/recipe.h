@@ -9,6 +9,8 @@ typedef struct Recipe Recipe;
 
 /* `name` is a built-in recipe, or the path of a JSON file; null for the default. Fails with KILN_BAD_USAGE. */
 Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err);
+/* As it would stand in a file. */
+json_t *recipe_config(const Recipe *recipe);
 
 /* Later rules win. Warns of a user's rule that matches nothing. */
 Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err);

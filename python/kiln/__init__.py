@@ -1,0 +1,58 @@
+"""kiln compiles ONNX models and PyTorch modules, checks them on your data, and runs them."""
+
+from kiln._library import library, text
+from kiln.configs import AutocastConfig, BenchConfig, BuildConfig, QuantizeConfig, TuneConfig
+from kiln.errors import CheckMissedError, KilnError, UnsupportedError, UsageError
+from kiln.inputs import Input
+from kiln.jobs import (
+    autocast,
+    bench,
+    build,
+    compare,
+    doctor,
+    get_all_build_routes,
+    inspect,
+    knobs,
+    list_routes,
+    load_recipe,
+    repair,
+    tune,
+)
+from kiln.modules import compile, fake_quantize, fine_tune, load_module, quantize
+from kiln.runtime import Context, Engine, KernelTime, Port, load
+
+__version__ = text(library().kiln_version())
+__all__ = [
+    "AutocastConfig",
+    "BenchConfig",
+    "BuildConfig",
+    "CheckMissedError",
+    "Context",
+    "Engine",
+    "Input",
+    "KernelTime",
+    "KilnError",
+    "Port",
+    "QuantizeConfig",
+    "TuneConfig",
+    "UnsupportedError",
+    "UsageError",
+    "autocast",
+    "bench",
+    "build",
+    "compare",
+    "compile",
+    "doctor",
+    "fake_quantize",
+    "fine_tune",
+    "get_all_build_routes",
+    "inspect",
+    "knobs",
+    "list_routes",
+    "load",
+    "load_module",
+    "load_recipe",
+    "quantize",
+    "repair",
+    "tune",
+]

@@ -1,0 +1,97 @@
+"""Each kind of tensor: how to see one, how to make another like it, and which stream it is used on."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from kiln import _dlpack
+from kiln._dlpack import View
+from kiln.errors import UsageError
+
+LEGACY_STREAM = 1  # CUDA's default stream, as the driver and DLPack both name it
+ML_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}
+
+
+class NumPy:
+    """Also takes lists and numbers, and converts them to the input's type."""
+
+    gpu: int | None = None
+
+    def view(self, tensor: Any, dtype: str, stream: int) -> View:
+        array = np.asarray(tensor)
+        if array.dtype.name != dtype or not array.dtype.isnative:
+            array = self.convert(array, dtype)
+        array = np.require(array, requirements="CA")
+        return View(dtype, array.shape, array.ctypes.data, array)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        wanted = self.type_named(dtype)
+        converted = array.astype(wanted)
+        if wanted.kind in "iub" and not np.array_equal(converted, array):
+            raise UsageError(f"an input of {dtype} was given {array.dtype} values that it cannot hold")
+        return converted
+
+    def type_named(self, dtype: str) -> np.dtype[Any]:
+        if dtype in ML_DTYPES:
+            import ml_dtypes  # noqa: F401 (it teaches NumPy those names)
+        return np.dtype(dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, self.type_named(dtype))
+
+    def stream(self, given: int | None) -> int:
+        return given or LEGACY_STREAM
+
+
+class PyTorch(NumPy):
+    """Its own accessors give what DLPack would, several times as fast."""
+
+    def __init__(self, device: Any) -> None:
+        self.torch, self.device = sys.modules["torch"], device
+        self.gpu = device.index if device.type == "cuda" else None
+        if device.type not in ("cpu", "cuda"):
+            raise UsageError(f"a tensor is on {device}, which is neither the CPU nor an NVIDIA GPU")
+
+    def view(self, tensor: Any, dtype: str, stream: int) -> View:
+        if not isinstance(tensor, self.torch.Tensor) or tensor.device != self.device:
+            tensor = self.torch.as_tensor(tensor, device=self.device)
+        tensor = tensor.resolve_neg().contiguous()
+        return View(str(tensor.dtype)[len("torch.") :], tensor.shape, tensor.data_ptr(), tensor)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+
+    def stream(self, given: int | None) -> int:
+        current: int = 0 if self.gpu is None else self.torch.cuda.current_stream(self.gpu).cuda_stream
+        if given not in (None, current):  # its allocator would hand out memory that is still in use
+            raise UsageError("PyTorch's tensors run on its current stream; choose that with torch.cuda.stream")
+        return current or LEGACY_STREAM
+
+
+class DLPack(NumPy):
+    """Any other library. Outputs are its own where it has the array API, and otherwise NumPy's."""
+
+    def __init__(self, example: Any) -> None:
+        self.example, self.gpu = example, _dlpack.gpu_of(example)
+
+    def view(self, tensor: Any, dtype: str, stream: int) -> View:
+        if _dlpack.gpu_of(tensor) != self.gpu:
+            raise UsageError("the tensors of a call must all be on one device")
+        return _dlpack.view_of(tensor, stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        if hasattr(self.example, "__array_namespace__"):
+            library = self.example.__array_namespace__()
+            return library.empty(shape, dtype=getattr(library, dtype), device=self.example.device)
+        if self.gpu is not None:
+            raise UsageError("kiln cannot allocate for this kind of tensor; give the outputs as `out`")
+        return super().empty(shape, dtype)
+
+
+def framework_of(tensors: list[Any]) -> NumPy:
+    """That of the first tensor on a GPU, or else of the first."""
+    tensor = next((each for each in tensors if getattr(each, "is_cuda", False)), tensors[0] if tensors else None)
+    if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+        return PyTorch(tensor.device)
+    return DLPack(tensor) if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray) else NumPy()

@@ -1,0 +1,243 @@
+"""Modules in, modules out."""
+
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kiln
+from examples import vit
+from examples.attention import Attention
+from kit import DEVICE, rel
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROWS = kiln.Input(min_shape=(1, 32), opt_shape=(4, 32), max_shape=(16, 32))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        yield
+
+
+def randn(*shape):
+    return torch.randn(shape).to(DEVICE)
+
+
+def error(actual, expected):
+    assert (actual.dtype, actual.shape, actual.device) == (expected.dtype, expected.shape, expected.device)
+    return rel(actual.detach().double().cpu(), expected.detach().double().cpu())
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(DEVICE)
+
+
+def places(compiled):
+    return [partition["runs_in"] for partition in compiled.report["partitions"]]
+
+
+@torch.library.custom_op("tests::twist", mutates_args=())
+def twist(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(-1) * 2
+
+
+twist.register_fake(torch.empty_like)
+
+
+class Twisted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = mlp(), mlp()
+
+    def forward(self, x):
+        return (self.after(twist(self.before(x))) + x).reshape(x.shape[0] * 2, 16)
+
+
+class Structured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.dropout = mlp(), nn.Dropout()
+
+    def forward(self, x, extra, scale=1.0, mask=None):
+        y = self.dropout(self.layers(x)) * scale + extra["a"] - extra["b"][0]
+        return {"y": y, "same": (y, x), "none": None, "rows": x.shape[0]}
+
+
+def test_a_compiled_module_has_the_same_call_and_outputs():
+    module = Structured()
+    compiled = kiln.compile(module, arg_inputs=[ROWS, {"a": ROWS, "b": [randn(32)]}], kwarg_inputs={"scale": 2.0})
+    assert module.training
+    x, extra = randn(7, 64)[:, ::2], {"b": [randn(32)], "a": randn(7, 32)}
+    expected = module.eval()(x, extra, 2.0)
+    for actual in (compiled(x, extra, 2.0), compiled(scale=2.0, extra=extra, x=x, mask=None)):
+        assert (list(actual), actual["none"], actual["rows"]) == (list(expected), None, 7)
+        assert max(error(actual["y"], expected["y"]), *map(error, actual["same"], expected["same"])) < 1e-5
+    for arguments, words in (
+        ((x, extra), "constant 2.0"),
+        ((x, extra, 2.0, x), "without the argument mask"),
+        ((x, {"a": x}, 2.0), "compiled for the arguments"),
+        ((randn(7, 31), extra, 2.0), "cannot be"),
+        ((x.half(), extra, 2.0), "float16 was given"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            compiled(*arguments)
+
+
+def test_a_range_that_the_module_treats_in_two_ways_is_refused():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] < 8 else x - 1
+
+    with pytest.raises(ValueError, match=r"cannot be \[16, 32\]"):
+        kiln.compile(Branching(), ROWS)
+
+
+def test_a_vit_is_calibrated_once_and_compiled_in_two_ways(tmp_path):
+    model, photos = vit.seeded_small("sdpa", "gelu").half().to(DEVICE), [randn(1, 3, 32, 32).half() for _ in range(9)]
+    recipe = kiln.load_recipe("huggingface/vit/ptq/fp8")
+    recipe["quant_cfg"]["classifier.*"] = {"enable": False}
+    quantized = kiln.quantize(model, recipe, forward_loop=lambda m: [m(pixel_values=each) for each in photos])
+    x = torch.cat(photos[:5])
+    assert 1e-3 < error(quantized(x).logits, model(x).logits) < 0.25
+    wanted = kiln.Input(min_shape=(1, 3, 32, 32), opt_shape=(2, 3, 32, 32), max_shape=(5, 3, 32, 32), dtype=torch.half)
+    for decomposes in (False, True):
+        compiled = kiln.compile(quantized, [wanted], decompose_attention=decomposes)
+        kernels = []
+        compiled.enable_profiling(kernels.append)
+        assert type(compiled(x)) is type(model(x))
+        assert any(kernel.kind == "attention" for kernel in kernels) != decomposes
+        products = [kernel for kernel in kernels if kernel.kind == "matmul"]
+        assert [kernel.precision for kernel in products[-2:]] == ["fp8", "fp16"]
+        assert any(node.startswith("classifier/") for node in products[-1].nodes)
+        compiled.disable_profiling()
+        compiled.use_cuda_graph = decomposes
+        assert error(compiled(pixel_values=x[:1]).logits, model(x[:1]).logits) < 0.25
+    assert kiln.inspect(compiled.save_engine(tmp_path / "vit.kiln"))["inputs"][0]["name"] == "pixel_values"
+    assert error(kiln.load_module(compiled.save(tmp_path / "vit.pt"))(x).logits, compiled(x).logits) == 0
+
+
+def test_what_kiln_cannot_take_stays_in_pytorch(tmp_path, caplog):
+    module, x = Twisted(), randn(9, 32)
+    tuning = {"tune_build_routes": "-fuse=[on|off]", "tuning_cache_file": tmp_path / "sweep.jsonl"}
+    data = (randn(8, 32) for _ in range(4))
+    compiled = kiln.compile(module, ROWS, precision="int8", data=data, trial_time=0.01, duration=0.01, **tuning)
+    assert places(compiled) == ["kiln", "pytorch", "kiln"]
+    assert "tests.twist" in caplog.text
+    assert sorted(map(str, tmp_path.iterdir())) == sorted(p["tuning_cache"] for p in compiled.report["partitions"][::2])
+    assert 1e-5 < error(compiled(x), module(x)) < 0.02
+    kinds = []
+    compiled.enable_profiling(lambda kernel: kinds.append(kernel.kind))
+    compiled(x[:1])
+    assert kinds.count("pytorch") == 1
+    with pytest.raises(kiln.UnsupportedError, match=r"tests\.twist"):
+        kiln.compile(module, x, require_full_compilation=True)
+
+
+def test_a_partitioned_module_loads_without_its_class(tmp_path):
+    module, x = mlp(), randn(3, 32)
+    compiled = kiln.compile(module, ROWS, torch_executed_ops={torch.ops.aten.tanh}, min_block_size=2)
+    assert places(compiled) == ["kiln", "pytorch"]
+    torch.save((x, module(x)), tmp_path / "pair.pt")
+    code = "import kiln, sys, torch; x, y = torch.load(sys.argv[2]); "
+    code += "torch.testing.assert_close(kiln.load_module(sys.argv[1])(x), y)"
+    subprocess.run([sys.executable, "-c", code, compiled.save(tmp_path / "saved"), tmp_path / "pair.pt"], check=True)
+    torch.save({"kiln_module": 2}, tmp_path / "newer")
+    with pytest.raises(kiln.UnsupportedError, match=r"format 2.* up to 1"):
+        kiln.load_module(tmp_path / "newer")
+
+
+def test_state_and_complex_numbers_stay_right():
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(32))
+
+        def forward(self, x):
+            self.calls += 1
+            return torch.fft.fft(x.sin() * self.calls).abs()
+
+    module, twin, x = Stateful().to(DEVICE), Stateful().to(DEVICE), randn(2, 32)
+    compiled = kiln.compile(module, x, min_block_size=1)
+    assert "kiln" in places(compiled)
+    assert max(error(compiled(x), twin(x)) for _ in range(3)) < 1e-5
+
+
+def test_doubles_are_truncated_only_on_request():
+    module, x = mlp().double(), randn(2, 32).double()
+    assert error(kiln.compile(module, x)(x), module(x)) < 1e-12
+    assert 1e-12 < error(kiln.compile(module, x, truncate_double=True)(x), module(x)) < 1e-5
+
+
+def test_a_route_is_swept_read_and_pinned(tmp_path):
+    module, x = Attention().eval().half().to(DEVICE), randn(1, 32, 64).half()
+    assert "-attention" in [knob["option"] for knob in kiln.get_all_build_routes()["tuner_options"]]
+    options = {"tune_build_routes": "-attention=[fused|decomposed]", "tuning_cache_file": tmp_path / "sweep.jsonl"}
+    options |= {"accuracy_algorithm": "cos", "accuracy_threshold": 0.01, "trial_time": 0.01, "duration": 0.01}
+    kiln.compile(module, [x], **options)
+    kiln.compile(module, [x], tuning_continue=True, tuning_timeout_s=-1, **options)
+    (cache,) = tmp_path.iterdir()
+    header, *trials = map(json.loads, cache.read_text().splitlines())
+    assert (header["accuracy_algorithm"], len(trials)) == ("Cosine", 2)
+    pinned = kiln.compile(module, [x], build_route=trials[1]["build_route"])
+    assert "-attention=decomposed" in kiln.inspect(pinned.save_engine(tmp_path / "pinned"))["route"]
+    assert F.cosine_similarity(pinned(x).float().flatten(), module(x).float().flatten(), 0) > 0.999
+
+
+def test_torch_compile_follows_shapes_weights_and_graph_breaks(monkeypatch):
+    builds, build = [], kiln.jobs.build
+    monkeypatch.setattr(kiln.jobs, "build", lambda *a, **k: builds.append(a) or build(*a, **k))
+
+    def function(module, x):
+        y = module(x)
+        return y * 2 if y.sum() > -1e9 else y
+
+    compiled, first, second = torch.compile(function, backend="kiln", dynamic=True), mlp(), mlp()
+    for rows in (2, 5, 9):
+        x = randn(rows, 32)
+        assert error(compiled(first, x), function(first, x)) < 1e-5
+    assert len(builds) == 2
+    assert error(compiled(second, x), function(second, x)) < 1e-5
+    second[0].weight.mul_(2)
+    assert error(compiled(second, x), function(second, x)) < 1e-5
+    with torch.enable_grad(), pytest.raises(kiln.KilnError, match="no gradients"):
+        torch.compile(first, backend="kiln", options={"precision": "fp16"})(x).sum().backward()
+
+
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.SiLU(), nn.MaxPool2d(3, 1, 1))
+        self.body = nn.Sequential(nn.Conv2d(32, 32, 3, padding=2, dilation=2), nn.GroupNorm(4, 32), nn.Hardswish())
+        self.up = nn.Sequential(nn.ConvTranspose2d(32, 8, 4, 2, 1), nn.PReLU(8), nn.ReflectionPad2d((1, 0, 2, 0)))
+        self.head = nn.Sequential(nn.Conv2d(40, 32, 1), nn.ReLU6(), nn.AvgPool2d(2, ceil_mode=True), nn.LeakyReLU())
+
+    def forward(self, x):
+        x = self.stem(x)
+        a, b = (x + self.body(x)).chunk(2, 1)
+        a, b = F.interpolate(a, scale_factor=2), F.interpolate(b, scale_factor=2, mode="bilinear")
+        y = self.head(torch.cat([a, b, self.up(x)[..., 2:, :-1]], 1))
+        return F.normalize(y.mean((2, 3))), y.amax(1)[:, ::2].log_softmax(-1)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("make", [Varied, lambda: vit.seeded_small("sdpa", "gelu", 1)])
+def test_fake_quantization_is_what_kiln_builds(make, precision, tmp_path):
+    model, x = make().eval().to(DEVICE), randn(4, 3, 32, 32)
+    quantized = kiln.quantize(model, precision=precision, data=[x])
+    student = kiln.fake_quantize(quantized)
+    assert onnx.load(student.export(tmp_path / "a.onnx")) == onnx.load(quantized.export(tmp_path / "b.onnx"))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert error(student(x)[0], quantized(x)[0]) < 0.3 * error(model(x)[0], quantized(x)[0])
+        kiln.fine_tune(student, [x], teacher=model, learning_rate=0.01)
+        built = kiln.load(kiln.build(student.export(tmp_path / "a.onnx"), tmp_path / "a.kiln"), device=DEVICE)
+        for ours, theirs, before in zip(built(x).values(), student(x)[:], quantized(x)[:], strict=True):
+            assert error(ours, theirs) < 0.2 * error(before, theirs)
+    assert kiln.inspect(tmp_path / "a.onnx", tensorrt=True)["tensorrt"] == []
