@@ -11,7 +11,7 @@ export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>
 # The Python package of the checkout uses the build beside it.
 export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
 
-.PHONY: all install wheel demo test lint format bench docs clean development
+.PHONY: all install wheel demo test sanitize sanitize-threads test-packages lint format bench docs clean development
 
 all:
 	@tools/install-packages build
@@ -49,9 +49,28 @@ demo: all $(DEMO)/vit.onnx
 	    --max-shapes pixel_values:64x3x224x224 -o $(DEMO)/vit.kiln
 	build/kiln bench $(DEMO)/vit.kiln
 
-test: development lint
+PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
+# These load the library into Python or into other programs, or measure memory, and none of that works under ASan.
+UNSANITIZED = examples install manual python pytorch ray
+
+test: development lint sanitize
 	ctest --test-dir build --output-on-failure --parallel 2
-	$(PYTHON) -m pytest
+	$(PYTEST)
+
+sanitize: development
+	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null
+	@cmake --build build/sanitize --target all unit_tests fuzzers
+	ctest --test-dir build/sanitize --output-on-failure --parallel 2 --exclude-regex compile
+	KILN=$(CURDIR)/build/sanitize/kiln $(PYTEST) $(UNSANITIZED:%=--ignore tests/test_%.py)
+
+sanitize-threads:
+	@tools/install-packages build test
+	@cmake -S . -B build/threads -G Ninja -DKILN_SANITIZE=thread >/dev/null
+	@cmake --build build/threads --target test_runtime test_streams
+	ctest --test-dir build/threads --output-on-failure --tests-regex 'runtime|streams'
+
+test-packages: wheel
+	$(PYTHON) -m pytest tests/packages.py
 
 lint: development
 	clang-format --dry-run --Werror $(C_FILES)

@@ -1,7 +1,7 @@
 """Winning back what INT8 lost, by training: python -m examples.training FOLDER
 
-A small network tells noisy patterns apart. Its hidden channels differ greatly in size, as they do in mobile networks, so
-one scale for a whole tensor rounds the small ones away. Accuracies are of kiln engines, on held-out data.
+A small network tells noisy patterns apart. One hidden channel is an outlier, and the recipe has one scale a tensor and no
+smoothing, so the other channels are nearly rounded away. Accuracies are of kiln engines, on held-out data.
 """
 
 import sys
@@ -24,12 +24,12 @@ def train(batches: list[tuple[Tensor, Tensor]]) -> nn.Module:
     first, second = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3, 2)
     model = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten(), nn.Linear(32 * 4 * 4, CLASSES))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for images, labels in batches:
+    for images, labels in batches * 3:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
     with torch.no_grad():  # the function stays the same
-        sizes = torch.tensor([12.0] * 2 + [1.0] * 28 + [1 / 12] * 2)
+        sizes = torch.tensor([150.0] + [1.0] * 31)
         first.weight *= sizes[:, None, None, None]
         first.bias *= sizes
         second.weight /= sizes[:, None, None]

@@ -7,6 +7,12 @@ pytest.register_assert_rewrite("kit")
 COMMAND = Path(os.environ.get("KILN", Path(__file__).parent.parent / "build" / "kiln"))
 os.environ["KILN_LIBRARY"] = str(COMMAND.with_name("libkiln.so.0").resolve())
 
+# A finding must not pass for a refusal, which exits with 1.
+os.environ |= {
+    "ASAN_OPTIONS": "exitcode=70:allocator_may_return_null=1",
+    "UBSAN_OPTIONS": "exitcode=70:print_stacktrace=1",
+}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):

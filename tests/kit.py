@@ -1,10 +1,12 @@
 """What the tests share: running the command, making small models, and ONNX Runtime as the referee.
 
-KILN names the command (default build/kiln) and KILN_TEST_DEVICE the device (default cpu).
+KILN names the command (default build/kiln) and KILN_TEST_DEVICE the device (default cpu). KILN_TEST_SCALE=10 makes the
+random and the repeated tests ten times as long.
 """
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,6 +19,9 @@ from onnx import TensorProto, helper, numpy_helper
 ROOT = Path(__file__).resolve().parent.parent
 KILN = os.environ.get("KILN", str(ROOT / "build" / "kiln"))
 DEVICE = os.environ.get("KILN_TEST_DEVICE", "cpu")
+FIXTURES = ROOT / "tests" / "fixtures"
+SMALL, SMALL_DATA = FIXTURES / "small.onnx", FIXTURES / "small.npy"
+SCALE = int(os.environ.get("KILN_TEST_SCALE", 1))
 SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "autocast", "quantize", "compare")
 
@@ -41,6 +46,12 @@ def kiln_json(*arguments, status=0):
     return json.loads(kiln(*arguments, "--json", status=status).stdout)
 
 
+def refusal(*arguments, status=1, env=None):
+    """The one message of a command that fails."""
+    [message] = kiln(*arguments, "--quiet", status=status, env=env).stderr.split("\nSee ")[0].splitlines()
+    return message
+
+
 def run_batches(model, batches, *options):
     """`kiln run` on a file or a ModelProto. Each batch, and each result, maps names to arrays."""
     with tempfile.TemporaryDirectory() as name:
@@ -55,6 +66,10 @@ def run(model, inputs, *options):
     return run_batches(model, [inputs], *options)[0]
 
 
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
 # ---- Models and data ----
 
 
@@ -64,6 +79,11 @@ def make_model(text, weights=None, opset=17):
     model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}]> test {text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in (weights or {}).items())
     return model
+
+
+def layer():
+    text = "(float[N,200] x) => (float[N,100] y) { p = MatMul(x, w)  y = Relu(p) }"
+    return make_model(text, {"w": gaussian(200, 100)})
 
 
 def save_model(model, path):

@@ -1,26 +1,16 @@
 """The command line itself, and the library behind it."""
 
 import re
-import subprocess
 
 import pytest
 
-from kit import KILN, ROOT, gaussian, kiln, kiln_json, make_model, save_model
-
-COMMANDS = ["build", "run", "bench", "quantize", "compare", "inspect"]
+from kit import ROOT, gaussian, kiln, kiln_json, make_model, save_model
 
 
 @pytest.fixture
 def model(tmp_path):
     text = "(float[N,64] x) => (float[N,32] y) { p = MatMul(x, w)  y = Softmax(p) }"
     return save_model(make_model(text, {"w": gaussian(64, 32)}), tmp_path / "model.onnx")
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_lists_options_that_the_manual_has(command):
-    options = set(re.findall(r"--[a-z-]+", kiln(command, "--help").stdout))
-    assert {"--json", "--device", "--quiet"} <= options
-    assert options <= set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "command.md").read_text()))
 
 
 @pytest.mark.parametrize(
@@ -93,18 +83,6 @@ def test_a_missing_compiler_says_how_to_get_one(model, tmp_path):
         env={"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""},
     )
     assert "pip install nvidia-cuda-nvrtc" in done.stderr
-
-
-def test_the_library_exports_only_its_own_names():
-    symbols = subprocess.run(
-        ["nm", "-D", "--defined-only", KILN.removesuffix("kiln") + "libkiln.so.0"],
-        capture_output=True,
-        text=True,
-        check=True,
-    ).stdout
-    names = [line.split()[-1] for line in symbols.splitlines()]
-    assert "kiln_build" in names
-    assert [name for name in names if not name.startswith("kiln_")] == []
 
 
 def test_folders_depend_one_way():

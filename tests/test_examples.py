@@ -1,5 +1,6 @@
 """The examples run as their docs say, at small sizes."""
 
+import re
 import subprocess
 import sys
 
@@ -26,3 +27,9 @@ def test_the_stereo_network_keeps_its_coordinates(tmp_path):
 
 def test_the_attention_block_is_tuned_and_pinned(tmp_path):
     assert "Pin the winner" in example("attention", tmp_path)
+
+
+def test_training_wins_back_half_of_what_int8_lost(tmp_path):
+    exact, quantized, *trained = map(float, re.findall(r"([\d.]+)%", example("training", tmp_path)))
+    assert exact - quantized > 5
+    assert min(trained) > (exact + quantized) / 2

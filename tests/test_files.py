@@ -1,4 +1,4 @@
-"""Models, engines and data as files: good ones of every form, and bad ones."""
+"""Models and engines as files: good ones of every form, and bad ones."""
 
 import os
 import subprocess
@@ -7,36 +7,20 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from PIL import Image
 
-import random_graphs
 from kit import (
-    DEVICE,
     KILN,
-    ROOT,
     assert_close,
     assert_matches_referee,
     gaussian,
     kiln,
-    kiln_json,
+    layer,
     make_model,
     referee,
+    refusal,
     run,
     save_model,
 )
-
-
-def layer():
-    return make_model(
-        "(float[N,200] x) => (float[N,100] y) { p = MatMul(x, w)  y = Relu(p) }", {"w": gaussian(200, 100)}
-    )
-
-
-def refusal(*arguments):
-    """The one message of a command that fails."""
-    [message] = kiln(*arguments, "--quiet", status=1).stderr.splitlines()
-    return message
-
 
 # ---- ONNX ----
 
@@ -170,15 +154,6 @@ def test_nesting_has_a_limit(tmp_path):
     assert "nested" in refusal("inspect", tmp_path / "deep.onnx")
 
 
-def test_damaged_models_are_read_or_refused(tmp_path):
-    random = np.random.default_rng(0)
-    for seed in range(300):
-        damaged = bytearray(random_graphs.make([seed % 30])[0].SerializeToString())
-        damaged[random.integers(min(len(damaged), 1500))] = random.integers(256)
-        (tmp_path / "damaged.onnx").write_bytes(damaged[: len(damaged) - (seed % 10 == 0)])
-        assert kiln("inspect", tmp_path / "damaged.onnx", "--device", "cpu", status=None).returncode in (0, 1), seed
-
-
 # ---- Engines ----
 
 
@@ -209,112 +184,3 @@ def test_every_byte_of_an_engine_is_checked(engine):
     for damaged in (whole[:-1], whole[:20], whole + b"\0"):
         engine.write_bytes(damaged)
         assert "damaged" in refusal("inspect", engine)
-
-
-def test_an_engine_of_format_1_still_runs():
-    """The fixture is `layer` in FP8 for sm_90a. It must never be rebuilt."""
-    fixture, batch = ROOT / "tests" / "fixtures" / "format-1.kiln", {"x": gaussian(3, 200)}
-    assert_close(run(fixture, batch), referee(layer(), batch), 0.06)
-    report = kiln_json("inspect", fixture)
-    assert (report["target"], report["precision"], report["shapes"]["max"], report["check"]["passed"]) == (
-        "sm_90a",
-        "fp8",
-        {"x": [8, 200]},
-        True,
-    )
-
-
-# ---- Data ----
-
-
-@pytest.fixture
-def echo(tmp_path):
-    """What reaches a model of the given input shape."""
-
-    def run_on(data, shape, *options):
-        model = save_model(
-            make_model(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"), tmp_path / "echo.onnx"
-        )
-        [file] = kiln_json("run", model, "--data", data, "-o", tmp_path / "out", *options)["files"]
-        return np.load(file)["y"]
-
-    return run_on
-
-
-@pytest.mark.parametrize(
-    "change", [np.asfortranarray, lambda x: x.astype(">f4"), lambda x: x.astype(float), lambda x: x[0]]
-)
-def test_arrays_as_people_save_them(change, echo, tmp_path):
-    np.save(tmp_path / "x.npy", change(gaussian(1, 3, 4)))
-    np.savez_compressed(tmp_path / "x.npz", x=change(gaussian(1, 3, 4)))
-    for file in ("x.npy", "x.npz"):
-        np.testing.assert_array_equal(echo(tmp_path / file, "N,3,4"), gaussian(1, 3, 4))
-
-
-@pytest.mark.parametrize("name", ["photo.png", "photo.JPG"])
-def test_photos_are_resized_as_in_pillow(name, echo, tmp_path):
-    Image.fromarray(np.uint8(127 + 100 * np.sin(gaussian(50, 70, 3).cumsum(1) / 3))).save(tmp_path / name)
-    expected = np.asarray(Image.open(tmp_path / name).resize((24, 64), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
-    actual = echo(tmp_path / name, "1,3,64,24", "--mean", "0.5,0.25,0", "--std", "0.5")
-    np.testing.assert_allclose(
-        actual[0], (expected / 255 - np.array([0.5, 0.25, 0])[:, None, None]) / 0.5, atol=2.01 / 255
-    )
-
-
-def test_bad_data_is_named_and_nothing_is_written(tmp_path):
-    model, data = save_model(layer(), tmp_path / "layer.onnx"), tmp_path / "data"
-    data.mkdir()
-    np.savez(data / "a.npz", x=gaussian(1, 200))
-    for arrays, words in (({"z": gaussian(1, 200)}, 'no array for the input "x"'), ({"x": gaussian(1, 7)}, "[N, 200]")):
-        np.savez(data / "b.npz", **arrays)
-        message = refusal("run", model, "--data", data, "-o", tmp_path / "out", "--device", DEVICE)
-        assert "b.npz" in message
-        assert words in message
-        assert not list((tmp_path / "out").iterdir())
-    assert "overwrite" in refusal("run", model, "--data", data / "a.npz", "-o", data)
-
-
-# ---- Photos for several inputs, and frames ----
-
-
-def save_photo(path, seed):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
-    Image.fromarray(pixels).save(path)
-    return pixels
-
-
-def test_folders_for_several_inputs_are_matched_by_name(tmp_path):
-    text = """(float[1,3,6,8] left, float[1,6,8,3] right) => (float[1,3,6,8] y) {
-        t = Transpose<perm=[0,3,1,2]>(right) y = Sub(left, t) }"""
-    model, photos = save_model(make_model(text), tmp_path / "model.onnx"), tmp_path / "photos"
-    left = {name: save_photo(photos / "left" / f"{name}.png", ord(name)) for name in "ab"}
-    right = {name: save_photo(photos / "right" / f"{name}.PNG", 2 * ord(name)) for name in "ab"}
-    for data in photos, f"right:{photos / 'right'},left:{photos / 'left'}":
-        kiln("run", model, "--data", data, "--scale", 1, "-o", tmp_path / "out")
-        for name in "ab":
-            wanted = (left[name].astype(np.float32) - right[name]).transpose(2, 0, 1)[None]
-            np.testing.assert_array_equal(np.load(tmp_path / "out" / f"{name}.npz")["y"], wanted)
-    save_photo(photos / "right" / "c.png", 0)
-    assert (
-        "c.png has no file of the same name"
-        in kiln("run", model, "--data", photos, "-o", tmp_path / "x", status=1).stderr
-    )
-
-
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_an_engine_can_take_frames(precision, tmp_path):
-    source = make_model(
-        "(float[N,3,6,8] x) => (float[N,4,6,8] y) { y = Conv<pads=[1,1,1,1]>(x, w) }", {"w": gaussian(4, 3, 3, 3)}
-    )
-    model, engine = save_model(source, tmp_path / "model.onnx"), tmp_path / "engine.kiln"
-    pixels = save_photo(tmp_path / "photos" / "a.png", 0)[None]
-    options = ["--data", tmp_path / "photos", "--mean", "0.4,0.5,0.6", "--std", "0.2,0.3,0.4", "--bgr", "--frames"]
-    kiln("build", model, *options, "--precision", precision, "--shapes", "1x3x6x8", "-o", engine)
-    assert kiln_json("inspect", engine)["inputs"] == [{"name": "x", "type": "uint8", "shape": ["N", 6, 8, 3]}]
-    normalised = ((pixels[..., ::-1] / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).transpose(0, 3, 1, 2)
-    wanted = referee(source, {"x": normalised.astype(np.float32)})
-    assert_close(run(engine, {"x": pixels}), wanted, 0.03 if precision == "int8" else 1e-5)
-    kiln("compare", engine, model, *options, "--shapes", "1x3x6x8")
-    kiln("run", engine, "--data", tmp_path / "photos", "-o", tmp_path / "out")
-    assert_close(dict(np.load(tmp_path / "out" / "a.npz")), wanted, 0.03)

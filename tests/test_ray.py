@@ -17,9 +17,9 @@ from ray import serve
 
 import kiln
 import kiln.ray
-from kit import ROOT, gaussian, make_model, save_model
+from kit import ROOT, code_blocks, gaussian, make_model, save_model
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("ray")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = """(float[N,64] x) => (float[N,8] y, int64[N] together) {
     p = MatMul(x, w)  y = Tanh(p)  n = Shape<end=1>(x)  together = Expand(n, n) }"""
 
@@ -61,10 +61,15 @@ def test_a_dataset_gives_the_same_outputs_though_a_worker_is_killed(model, tmp_p
     np.testing.assert_array_equal([row["y"] for row in rows], np.concatenate([engine(b)["y"] for b in np.split(x, 16)]))
 
 
-def test_a_deployment_batches_requests_and_refuses_only_the_bad(model):
+@pytest.fixture(scope="module")
+def port(model):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
+        number = free.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": number})
+    return number
+
+
+def test_a_deployment_batches_requests_and_refuses_only_the_bad(model, port):
     handle = serve.run(kiln.ray.deployment(model, replicas=2, max_batch_size=4, batch_wait_timeout_s=1, device="cpu"))
     engine, inputs = kiln.load(model, device="cpu"), [gaussian(1 + seed % 2, 64, seed=seed) for seed in range(12)]
     bad = handle.predict.remote({"x": gaussian(1, 63)})
@@ -82,3 +87,11 @@ def test_a_deployment_batches_requests_and_refuses_only_the_bad(model):
     np.testing.assert_allclose(post({"x": inputs[0].tolist()})["y"], results[0]["y"], atol=1e-6)
     with pytest.raises(urllib.error.HTTPError, match="400"):
         post({"z": [1]})
+    serve.delete("default")
+
+
+def test_the_manuals_program(model, port, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    names = {"x": gaussian(3, 64), "dataset": ray.data.from_items([{"x": row} for row in gaussian(3, 64)])}
+    exec(code_blocks("docs/ray.md", "python")[0], names)
+    assert len(names["outputs"]) == len(names["answer"]["y"]) == 3

@@ -86,6 +86,18 @@ static void release_png(void *png)
     png_image_free(png);
 }
 
+/* libpng's simple interface does not give it. A chunk is a length, a name, the contents and a checksum. */
+static Bytes exif_of_png(Bytes file)
+{
+    enum { SIGNATURE = 8, FRAME = 12 };
+    for (size_t at = SIGNATURE, length; at + FRAME <= file.size; at += FRAME + length) {
+        length = png_get_uint_32(file.data + at);
+        if (length <= file.size - at - FRAME && !memcmp(file.data + at + 4, "eXIf", 4))
+            return (Bytes){file.data + at + 8, length};
+    }
+    return (Bytes){0};
+}
+
 /* Alpha is dropped rather than blended, as Pillow and OpenCV do. */
 static void decode_png(const Decoding *decoding)
 {
@@ -102,6 +114,7 @@ static void decode_png(const Decoding *decoding)
         raise_error(KILN_BAD_DATA, "it is not a whole PNG photo: %s", png->message);
     for (size_t i = 0; i < (size_t)png->height * png->width; i++)
         memmove(pixels + 3 * i, pixels + 4 * i, 3);
+    turn_upright(decoding->arena, decoding->picture, exif_of_png(decoding->file));
 }
 
 static Status decode(void *state, Error *err)

@@ -1,4 +1,5 @@
 #include "graph/graph.h"
+#include <stdlib.h>
 
 typedef enum Visibility { NOT_YET_DEFINED, IN_SCOPE, OUT_OF_SCOPE } Visibility;
 
@@ -90,9 +91,11 @@ Status add_node_context(Error *err, Status status, const Node *node)
 
 Status model_verify(const Model *model, Error *err)
 {
-    Arena *scratch = arena_create(NULL); /* not the model's, which other threads may be reading */
-    Verifier verifier = {model->value_count, NEW_ARRAY(scratch, Visibility, model->value_count), err};
-    const Status status = verify_graph(&verifier, model->graph);
-    arena_destroy(scratch);
+    /* Not in the model's arena, which other threads may be reading. */
+    Visibility *visibility = calloc(model->value_count + 1, sizeof *visibility);
+    if (!visibility)
+        raise_error(KILN_NO_MEMORY, "out of memory");
+    const Status status = verify_graph(&(Verifier){model->value_count, visibility, err}, model->graph);
+    free(visibility);
     return status;
 }

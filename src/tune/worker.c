@@ -81,7 +81,7 @@ static Status build(const Sweep *sweep, const Trial *trial, int number, bool is_
          workers->kept ? arena_format(arena, "--output=%s.iter%d", workers->kept, number)
                        : arena_format(arena, "--output=%s", workers->scratch));
     if (is_timed)
-        PUSH(arena, more, arena_format(arena, "--time=%g", workers->seconds));
+        PUSH(arena, more, arena_format(arena, "--time=%g", fmax(workers->seconds, 1e-6))); /* zero would not time it */
     return ask(sweep, trial, "build", more, answer, err);
 }
 

@@ -134,12 +134,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
     return 0;
 }
 
-int cuMemAlloc_v2(void **address, size_t size)
+int cuMemAllocHost_v2(void **address, size_t size)
 {
     require(current && size, "an allocation needs a context and a size");
     size_t *header = NULL;
-    if (bytes + (long)size > setting("FAKE_CUDA_BYTES", INT64_MAX) ||
-        posix_memalign((void **)&header, ALIGNMENT, ALIGNMENT + size))
+    if (posix_memalign((void **)&header, ALIGNMENT, ALIGNMENT + size))
         return CUDA_OUT_OF_MEMORY;
     bytes += (long)(*header = size);
     *address = memset((char *)header + ALIGNMENT, 0, size);
@@ -154,7 +153,12 @@ int cuMemFree_v2(void *address)
     return 0;
 }
 
-int cuMemAllocHost_v2(void **address, size_t size) __attribute__((alias("cuMemAlloc_v2")));
+int cuMemAlloc_v2(void **address, size_t size)
+{
+    return bytes + (long)size > setting("FAKE_CUDA_BYTES", INT64_MAX) ? CUDA_OUT_OF_MEMORY
+                                                                      : cuMemAllocHost_v2(address, size);
+}
+
 int cuMemFreeHost(void *address) __attribute__((alias("cuMemFree_v2")));
 
 int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t size, Handle stream)

@@ -11,9 +11,8 @@ from PIL import Image
 
 import conformance
 import random_graphs
-from kit import ROOT, gaussian, kiln
+from kit import FIXTURES, gaussian, kiln
 
-FIXTURES = ROOT / "tests" / "fixtures"
 LARGEST = 16 << 10
 
 

@@ -1,0 +1,98 @@
+"""What a file may ask for, and where it may reach."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from kit import SMALL, assert_close, floats, gaussian, ints, kiln, layer, make_model, referee, refusal, run, save_model
+
+LOOP = """(float[1] x, int64 n) => (float[1] y) { y = Loop(n, , x) <body = turn (int64 i, bool c, float[1] a) =>
+    (bool d, float[1] b) { d = Identity(c)  b = Add(a, x) }> }"""
+NESTED = """(bool c, float[1] x) => (float[1] y) { y = If(c) <
+    then_branch = a () => (float[1] p) { p = If(c) <then_branch = b () => (float[1] q) { q = Neg(x) },
+                                                    else_branch = d () => (float[1] r) { r = Abs(x) }> },
+    else_branch = e () => (float[1] s) { s = Relu(x) }> }"""
+FILL = "(int64[1] n) => (float[M] y) { y = ConstantOfShape(n) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs", "option", "tight"),
+    [
+        (LOOP, {"x": floats(1), "n": np.int64(1000)}, "--max-turns", 999),
+        (NESTED, {"c": np.True_, "x": floats(1)}, "--max-nesting", 1),
+        (NESTED, {"c": np.True_, "x": floats(1)}, "--max-nodes", 3),
+        (FILL, {"n": ints(1000)}, "--max-tensor-bytes", "1K"),
+        (FILL, {"n": ints(1000)}, "--max-unpacked-bytes", 4),
+    ],
+)
+def test_a_limit_names_the_option_that_raises_it(text, inputs, option, tight, tmp_path):
+    np.savez_compressed(tmp_path / "data.npz", **inputs)
+    command = [
+        "run",
+        save_model(make_model(text), tmp_path / "m.onnx"),
+        "--data",
+        tmp_path / "data.npz",
+        "-o",
+        tmp_path / "o",
+    ]
+    kiln(*command)
+    assert option in refusal(*command, option, tight)
+
+
+def test_the_default_limits_refuse_what_no_machine_has(tmp_path):
+    np.save(tmp_path / "n.npy", ints(1 << 45))
+    model = save_model(make_model(FILL), tmp_path / "fill.onnx")
+    assert "--max-tensor-bytes" in refusal("run", model, "--data", tmp_path / "n.npy", "-o", tmp_path / "out")
+    ninefold = make_model("(float[1,1,1,1,1,1,1,1,1] x) => (float[1,1,1,1,1,1,1,1,1] y) { y = Neg(x) }")
+    assert "rank" in refusal("inspect", save_model(ninefold, tmp_path / "rank.onnx"))
+    Image.new("1", (4000, 4000)).save(tmp_path / "large.png")
+    photo = save_model(make_model("(float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }"), tmp_path / "photo.onnx")
+    assert "--max-unpacked-bytes" in refusal(
+        "bench", photo, "--data", tmp_path / "large.png", "--max-unpacked-bytes", "1M"
+    )
+
+
+def test_the_workspace_can_be_bounded():
+    shapes = ["--shapes", "x:64x32x64x64", "--duration", 0, "--warm-up", 0]
+    assert "--max-workspace" in refusal("bench", SMALL, *shapes, "--max-workspace", "1K")
+    kiln("bench", SMALL, *shapes, "--max-workspace", "1G")
+
+
+def save_with_weights_at(location, path):
+    model = layer()
+    weights = model.graph.initializer[0]
+    onnx.external_data_helper.set_external_data(weights, location)
+    weights.ClearField("raw_data")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("location", ["../weights", "ABSOLUTE", "link"])
+def test_external_data_stays_in_the_models_folder(location, tmp_path):
+    gaussian(200, 100).tofile(tmp_path / "weights")
+    model = save_with_weights_at(location.replace("ABSOLUTE", str(tmp_path / "weights")), tmp_path / "in" / "m.onnx")
+    (tmp_path / "in" / "link").symlink_to(tmp_path / "weights")
+    assert "--trust-paths" in refusal("inspect", model)
+    assert_close(run(model, {"x": gaussian(1, 200)}, "--trust-paths"), referee(layer(), {"x": gaussian(1, 200)}))
+
+
+def test_a_hugging_face_cache_of_links_works(tmp_path):
+    save_with_weights_at("model.onnx_data", tmp_path / "blobs" / "aa")
+    gaussian(200, 100).tofile(tmp_path / "blobs" / "bb")
+    (snapshot := tmp_path / "snapshots" / "123" / "onnx").mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../../blobs/aa")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/bb")
+    assert_close(run(snapshot / "model.onnx", {"x": gaussian(1, 200)}), referee(layer(), {"x": gaussian(1, 200)}))
+
+
+@pytest.mark.parametrize("index", [-(1 << 62), -5, 4, 1 << 31, 1 << 62])
+@pytest.mark.parametrize(
+    "body", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)", "ScatterND(x, j, u)"]
+)
+def test_an_index_out_of_range_touches_no_other_memory(body, index):
+    text = f"(float[4] x, int64[1] i) => (float[] y) {{ j = Unsqueeze(i, zero)  y = {body} }}"
+    model = make_model(text, {"u": floats(9), "zero": ints(0)})
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    assert set(run(model, {"x": floats(1, 2, 3, 4), "i": ints(index)})["y"].ravel()) <= {0, 1, 2, 3, 4, 9}

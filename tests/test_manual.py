@@ -1,0 +1,84 @@
+"""The commands and programs that the manual shows, with small models under the names that it uses."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from examples import vit
+from kit import DEVICE, ROOT, SMALL, SMALL_DATA, code_blocks, gaussian, kiln, make_model, save_batches, save_model
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+QUICKLY = {
+    "bench": ["--duration=0", "--warm-up=0"],
+    "trtexec": ["--duration=0"],
+    "tune": ["--duration=0.01", "--trial-time=0.01"],
+}
+CONVOLUTIONS = """(float[N,3,{0},{0}] {1}) => (float[N,32,H,W] y) {{
+    a = Conv<strides=[{2},{2}]>({1}, u)  b = Relu(a)  c = Conv(b, v)  d = Relu(c)  y = Conv(d, v) }}"""
+
+
+def commands(page):
+    lines = "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("kiln ")]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # noqa: PTH120
+    shutil.copy(SMALL, "model.onnx")
+    save_batches([{"x": np.load(SMALL_DATA)}], tmp_path / "samples")
+    np.load(SMALL_DATA).tofile("x.bin")
+    weights = {"u": gaussian(32, 3, 1, 1), "v": gaussian(32, 32, 1, 1, scale=0.2)}
+    save_model(make_model(CONVOLUTIONS.format(224, "pixel_values", 56), weights), "vit.onnx")
+    save_model(make_model(CONVOLUTIONS.format(32, "images", 1), weights), "yolox.onnx")
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(np.uint8(127 + 100 * np.sin(gaussian(32, 32, 3).cumsum(1) / 3))).save("photos/a.png")
+    for name in ("calibration", "inputs"):
+        save_batches([{"pixel_values": gaussian(2, 3, 224, 224)}], tmp_path / name)
+    (tmp_path / "map.py").write_text("import os, sys; print(len(os.listdir(sys.argv[1])))")
+    kiln(
+        "quantize",
+        "yolox.onnx",
+        "--precision=int8",
+        "--asymmetric",
+        "--data=photos",
+        "--scale=1",
+        "-o",
+        "yolox.int8.onnx",
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands(page, folder):
+    for words in commands(page):
+        kiln(*words, *QUICKLY.get(words[0], []), status=3 if "--tensorrt" in words else 0)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and "ray" not in page])
+def test_programs(page, folder, monkeypatch):
+    torch.manual_seed(0)
+    model = vit.untrained("sdpa", "gelu", width=32, layers=1, heads=1, labels=8, image_size=224, patch_size=56)
+    monkeypatch.setattr(transformers.ViTForImageClassification, "from_pretrained", lambda _: model)
+    names = {"model": model.half().to(DEVICE), "photos": list(torch.randn(2, 2, 3, 224, 224).half().to(DEVICE))}
+    for block in code_blocks(page, "python"):
+        exec(block.replace('"cuda"', repr(DEVICE)), names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+            anchor
+        )
