@@ -13,7 +13,7 @@ def swish(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> nn.Modul
     return nn.Sequential(conv(inputs, outputs, size, stride), nn.SiLU())
 
 
-class CrossStage(nn.Module):  # type: ignore[misc]
+class CrossStage(nn.Module):
     def __init__(self, inputs: int, outputs: int, depth: int, is_residual: bool = False) -> None:
         super().__init__()
         half, self.is_residual = outputs // 2, is_residual
@@ -27,7 +27,7 @@ class CrossStage(nn.Module):  # type: ignore[misc]
         return self.merge(torch.cat([y, self.shallow(x)], 1))
 
 
-class PyramidPool(nn.Module):  # type: ignore[misc]
+class PyramidPool(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.reduce, self.merge = swish(width, width // 2), swish(2 * width, width)
@@ -37,7 +37,7 @@ class PyramidPool(nn.Module):  # type: ignore[misc]
         return self.merge(torch.cat([x, *(functional.max_pool2d(x, size, 1, size // 2) for size in (5, 9, 13))], 1))
 
 
-class Head(nn.Module):  # type: ignore[misc]
+class Head(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.stem = swish(inputs, width)
@@ -51,7 +51,7 @@ class Head(nn.Module):  # type: ignore[misc]
         return torch.cat([self.box(box), self.objectness(box).sigmoid(), self.classes(classes).sigmoid()], 1).flatten(2)
 
 
-class Yolox(nn.Module):  # type: ignore[misc]
+class Yolox(nn.Module):
     """With undecoded outputs, as its ONNX export has. The defaults are YOLOX-L."""
 
     def __init__(self, width: int = 64, depth: int = 3) -> None:
@@ -78,7 +78,7 @@ class Yolox(nn.Module):  # type: ignore[misc]
         return torch.cat([head(p) for head, p in zip(self.heads, (p3, p4, p5), strict=True)], 2).transpose(1, 2)
 
 
-class Bottleneck(nn.Module):  # type: ignore[misc]
+class Bottleneck(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, groups: int) -> None:
         super().__init__()
         inner = outputs // (4 if groups == 1 else 2)
@@ -100,7 +100,7 @@ def resnet50(groups: int = 1) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000))
 
 
-class Inverted(nn.Module):  # type: ignore[misc]
+class Inverted(nn.Module):
     def __init__(self, inputs: int, outputs: int, expansion: int, stride: int) -> None:
         super().__init__()
         inner, self.is_residual = inputs * expansion, inputs == outputs and stride == 1

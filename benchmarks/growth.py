@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.command import KILN
+from examples.shell import KILN
 
 WIDTH = 32
 
@@ -60,6 +60,6 @@ if __name__ == "__main__":
             for precision in ("fp32", "fp16", "int8"):
                 (a, b), (c, d) = (cost(model, data, precision) for model, data in pair)
                 print(
-                    f"| {case} | {precision} | {a:.2f} s, {c:.2f} s | {c / a:.1f} | {b:.0f} MB, {d:.0f} MB | {d / b:.1f} |",
+                    f"| {case} | {precision} | {a:.2f}, {c:.2f} | {c / a:.1f} | {b:.0f}, {d:.0f} | {d / b:.1f} |",
                     flush=True,
                 )

@@ -17,8 +17,8 @@ import onnxruntime
 
 from benchmarks import networks
 from benchmarks.command import kiln
-from examples.shell import KILN
 from benchmarks.networks import Arrays
+from examples.shell import KILN
 
 THREADS = 2
 ROUNDS = 3  # taken in turn; the best median of each side counts, since other work on the machine only adds time

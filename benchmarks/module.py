@@ -54,9 +54,10 @@ def main(device: str, is_small: bool) -> None:
         error = (compiled(photos[:7]).logits - exact).norm() / exact.norm()
         with tempfile.TemporaryDirectory() as folder:
             bench = kiln.bench(compiled.save_engine(Path(folder) / "vit.kiln"), device=device)["latency_ms"]["median"]
+        ours = back_to_back_ms(functools.partial(compiled, photos), 120)
         print(
             f"{'decomposed' if decomposes else 'fused'} attention: rel {error:.3f} from eager; "
-            f"{back_to_back_ms(functools.partial(compiled, photos), 120):.3f} ms a batch, against {bench:.3f} in bench; "
+            f"{ours:.3f} ms a batch, against {bench:.3f} in bench; "
             f"{host_microseconds(functools.partial(compiled, one)):.0f} µs on the host a call"
         )
 

@@ -14,7 +14,7 @@ from benchmarks.subjects import SUBJECTS
 E4M3_MAX, INPUT_MAX = 448.0, 8.0
 
 
-class Fp8Linear(nn.Module):  # type: ignore[misc]
+class Fp8Linear(nn.Module):
     """With static scales for whole tensors, which is the fastest FP8 that PyTorch has."""
 
     def __init__(self, source: nn.Linear) -> None:
@@ -39,7 +39,7 @@ class Fp8Linear(nn.Module):  # type: ignore[misc]
         return y.view(*x.shape[:-1], -1)
 
 
-class Block(nn.Module):  # type: ignore[misc]
+class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -53,7 +53,7 @@ class Block(nn.Module):  # type: ignore[misc]
         return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
-class ViT(nn.Module):  # type: ignore[misc]
+class ViT(nn.Module):
     def __init__(self, width: int = 1024, depth: int = 24, heads: int = 16) -> None:
         super().__init__()
         self.patches = nn.Conv2d(3, width, 16, 16)

@@ -17,7 +17,7 @@ from examples.shell import kiln
 ROUTES = "-attention=[fused|decomposed] -fuse=[on|off] -tensor-cores=[on|ampere] -dependent-launch=[on|off]"
 
 
-class Attention(nn.Module):  # type: ignore[misc]
+class Attention(nn.Module):
     def __init__(self, width: int = 64, heads: int = 4) -> None:
         super().__init__()
         self.attention, self.norm = nn.MultiheadAttention(width, heads, batch_first=True), nn.LayerNorm(width)

@@ -24,7 +24,7 @@ def resized(x: Tensor, size: tuple[int, ...]) -> Tensor:
     return functional.interpolate(x, size, mode="bilinear", align_corners=True)
 
 
-class Block(nn.Module):  # type: ignore[misc]
+class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH, 1e-6), nn.LayerNorm(WIDTH, 1e-6)
@@ -39,7 +39,7 @@ class Block(nn.Module):  # type: ignore[misc]
         return x + self.gains[1] * self.mlp(self.norm2(x))
 
 
-class Transformer(nn.Module):  # type: ignore[misc]
+class Transformer(nn.Module):
     """DINOv2. It gives every third block's tokens, as images."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Transformer(nn.Module):  # type: ignore[misc]
         return taps
 
 
-class Decoder(nn.Module):  # type: ignore[misc]
+class Decoder(nn.Module):
     """DPT. It gives the fused map, and the four that went into it."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Decoder(nn.Module):  # type: ignore[misc]
         return x, maps
 
 
-class Residual(nn.Module):  # type: ignore[misc]
+class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, norm: type[nn.Module], stride: int = 1) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -117,7 +117,7 @@ def adapter(norm: type[nn.Module]) -> nn.Module:
     return nn.Sequential(conv(DECODER_WIDTH, HIDDEN), norm(HIDDEN), nn.ReLU())
 
 
-class ContextLevel(nn.Module):  # type: ignore[misc]
+class ContextLevel(nn.Module):
     """Gives its map, a GRU's first state, and that GRU's three gate offsets."""
 
     def __init__(self, level: int) -> None:
@@ -136,7 +136,7 @@ class ContextLevel(nn.Module):  # type: ignore[misc]
         return x, self.state(adapted).tanh(), self.offsets(self.context(adapted).relu()).split(HIDDEN, 1)
 
 
-class Gru(nn.Module):  # type: ignore[misc]
+class Gru(nn.Module):
     def __init__(self, inputs: int) -> None:
         super().__init__()
         self.update, self.reset, self.candidate = (conv(HIDDEN + inputs, HIDDEN) for _ in range(3))
@@ -148,7 +148,7 @@ class Gru(nn.Module):  # type: ignore[misc]
         return (1 - update) * state + update * candidate
 
 
-class Update(nn.Module):  # type: ignore[misc]
+class Update(nn.Module):
     def __init__(self, lookups: int) -> None:
         super().__init__()
         self.of_lookup = nn.Sequential(conv(lookups, 64, 1), nn.ReLU(), conv(64, 64), nn.ReLU())
@@ -177,7 +177,7 @@ def look_up(volume: Tensor, centres: Tensor, radius: int) -> Tensor:
     return samples.reshape(len(centres), *centres.shape[2:], -1).permute(0, 3, 1, 2)
 
 
-class DefomStereo(nn.Module):  # type: ignore[misc]
+class DefomStereo(nn.Module):
     """Takes two RGB images from 0 to 255, whose sides are multiples of 32, and gives the left one's disparity."""
 
     def __init__(self, iterations: int = 32) -> None:

@@ -23,7 +23,7 @@ from examples.shell import kiln
 CHECK_MISSED = 3
 
 
-class Noise(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Noise(quantization.CalibrationDataReader):
     def __init__(self, port: onnx.ValueInfoProto) -> None:
         shape = [extent.dim_value or 1 for extent in port.type.tensor_type.shape.dim]
         self.batches = iter([{port.name: np.random.default_rng(0).random(shape, np.float32)}])

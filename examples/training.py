@@ -1,7 +1,7 @@
 """Winning back what INT8 lost, by training: python -m examples.training FOLDER
 
-A small network tells noisy patterns apart. One hidden channel is an outlier, and the recipe has one scale a tensor and no
-smoothing, so the other channels are nearly rounded away. Accuracies are of kiln engines, on held-out data.
+A small network tells noisy patterns apart. One hidden channel is an outlier, and the recipe has one scale a tensor and
+no smoothing, so the other channels are nearly rounded away. Accuracies are of kiln engines, on held-out data.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Installing with pip into a new environment. It builds kiln twice, so `make test-packages` runs it, and not `make test`."""
+"""Installing with pip into a new environment. It builds kiln twice, so only `make test-packages` runs it."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from kit import ROOT, SMALL, SMALL_DATA
 USE = f"""
 import numpy, kiln
 x = numpy.load("{SMALL_DATA}")
-engine = kiln.load(kiln.tune("{SMALL}", "tuned.kiln", data=x, routes="-fuse=[on|off]", duration=0.1, device="cpu"), device="cpu")
+engine = kiln.load(kiln.tune("{SMALL}", "tuned.kiln", data=x, routes="-fuse=[on|off]", duration=0.1))
 assert kiln.__file__.startswith(sys.prefix) and engine(x)["y"].shape == (2, 8)
 """
 USE_PYTORCH = """

@@ -22,7 +22,7 @@ class NumPy:
         array = np.asarray(tensor)
         if array.dtype.name != dtype or not array.dtype.isnative:
             array = self.convert(array, dtype)
-        array = np.require(array, requirements="CA")
+        array = np.require(array, requirements=("C", "A"))
         return View(dtype, array.shape, array.ctypes.data, array)
 
     def convert(self, array: Any, dtype: str) -> Any:

@@ -60,7 +60,7 @@ def interruptibly(job: str, paths: list[File | None], options: Options | None) -
     arguments += [options.report(lambda: not interrupted.is_set()).pointer] if options else []
     with ThreadPoolExecutor(1, "kiln") as pool:
         try:
-            status = pool.submit(getattr(library(), f"kiln_{job}"), *arguments, ctypes.byref(printed), error).result()
+            status = pool.submit(lambda: library()[f"kiln_{job}"](*arguments, ctypes.byref(printed), error)).result()
         finally:
             interrupted.set()
     report: Report = json.loads(printed.value or "{}")

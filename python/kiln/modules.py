@@ -40,7 +40,7 @@ def quantize(model: File, output: File, config: QuantizeConfig | None = None, **
 def quantize(
     model: "nn.Module", recipe: File | Mapping[str, Any] | None = None, **options: Any
 ) -> "QuantizedModule": ...
-def quantize(model: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[misc]
+def quantize(model: Any, *arguments: Any, **options: Any) -> Any:
     """Calibrates, quantizes and checks. A file becomes a Q/DQ ONNX file.
 
     A module becomes a module that runs, and that `compile` and `fake_quantize` take. It is calibrated on the calls that

@@ -81,7 +81,7 @@ class Server:
         def kind(index: int) -> list[Any]:
             return [array.shape[1:] for array in requests[index]]
 
-        results = {}
+        results: dict[int, Batch | KilnError] = {}
         for _, group in itertools.groupby(sorted(range(len(requests)), key=kind), kind):
             indices = list(group)
             results.update(zip(indices, self.run_alike([requests[index] for index in indices]), strict=True))

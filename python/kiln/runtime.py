@@ -81,7 +81,8 @@ class Context:
     def _pack(self, shapes: Sequence[Shape], addresses: Sequence[int]) -> Any:
         tensors = (_library.Tensor * len(shapes))()
         for index, (shape, address) in enumerate(zip(shapes, addresses, strict=True)):
-            tensors[index] = (self._types[index], len(shape), (ctypes.c_int64 * len(shape))(*shape), address)
+            dims = (ctypes.c_int64 * len(shape))(*shape)
+            tensors[index] = _library.Tensor(self._types[index], len(shape), dims, address)
         return tensors
 
     def _views(self, framework: NumPy, tensors: list[Any], stream: int) -> list[View]:

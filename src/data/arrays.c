@@ -43,9 +43,6 @@ static Status open_archive(Arena *arena, const char *path, int flags, zip_t ***a
 
 static Status read_member(Arena *arena, zip_t *archive, const zip_stat_t *member, Tensor *tensor, Error *err)
 {
-    const uint64_t best_compression = 1100; /* of deflate */
-    if (member->size / best_compression > member->comp_size)
-        return fail(err, KILN_BAD_DATA, "its size is damaged");
     uint8_t *bytes = arena_alloc(arena, member->size + 1, 1);
     zip_file_t *file = zip_fopen_index(archive, member->index, 0);
     if (!file)
@@ -57,8 +54,10 @@ static Status read_member(Arena *arena, zip_t *archive, const zip_stat_t *member
     return npy_decode(arena, (Bytes){bytes, member->size}, tensor, err);
 }
 
-static Status read_members(Arena *arena, const char *path, uint64_t room, NamedTensors *tensors, Error *err)
+static Status read_members(Arena *arena, const char *path, uint64_t packed, uint64_t room, NamedTensors *tensors,
+                           Error *err)
 {
+    const uint64_t best_compression = 1100; /* of deflate */
     zip_t **archive;
     TRY(open_archive(arena, path, ZIP_RDONLY, &archive, err));
     *tensors = (NamedTensors){0};
@@ -66,6 +65,9 @@ static Status read_members(Arena *arena, const char *path, uint64_t room, NamedT
         zip_stat_t member;
         if (zip_stat_index(*archive, i, 0, &member))
             return fail(err, KILN_BAD_DATA, "%s: %s", path, zip_strerror(*archive));
+        if (member.comp_size > packed || member.size / best_compression > member.comp_size)
+            return fail(err, KILN_BAD_DATA, "%s: the size of \"%s\" is damaged", path, member.name);
+        packed -= member.comp_size;
         if (member.size > room)
             return fail(err, KILN_UNSUPPORTED, "%s is too large once unpacked; --max-unpacked-bytes allows more", path);
         room -= member.size;
@@ -83,7 +85,7 @@ Status npz_read(Arena *arena, const char *path, int64_t most_bytes, NamedTensors
 {
     Bytes bytes;
     TRY(file_map(arena, path, &bytes, err));
-    return explain_wrong_file(err, read_members(arena, path, most_bytes, tensors, err), path, bytes);
+    return explain_wrong_file(err, read_members(arena, path, bytes.size, most_bytes, tensors, err), path, bytes);
 }
 
 static bool add_member(Arena *arena, zip_t *archive, const NamedTensor *named)

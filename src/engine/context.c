@@ -22,7 +22,7 @@ static void hold(Context *context, int number, Block *block)
     if (block)
         block->users++;
     if (context->held[number])
-        context->held[number]->users--;
+        pool_release(&context->pool, context->held[number]);
     context->held[number] = block;
 }
 
@@ -158,7 +158,7 @@ static Status run_segment(Walk *walk, const SegmentStart *start, const Segment *
                  ? NULL
                  : stage->blocks[result->port + (result->kind == RESULT_PASSED ? outputs : 0)]);
     for (int i = 0; i < outputs; i++)
-        stage->blocks[i]->users--;
+        pool_release(&context->pool, stage->blocks[i]);
     return KILN_OK;
 }
 

@@ -15,7 +15,9 @@ Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err)
 {
     Block *best = NULL;
     bytes = round_up((int64_t)bytes + !bytes, BUFFER_ALIGNMENT);
-    for (int i = 0; i < pool->blocks.count; i++) {
+    while (pool->first_free < pool->blocks.count && pool->blocks.items[pool->first_free]->users)
+        pool->first_free++;
+    for (int i = pool->first_free; i < pool->blocks.count && !(best && best->bytes == bytes); i++) {
         Block *block = pool->blocks.items[i];
         if (!block->users && (!best || (best->bytes < bytes ? block->bytes > best->bytes
                                                             : block->bytes >= bytes && block->bytes < best->bytes)))
@@ -30,8 +32,15 @@ Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err)
     return KILN_OK;
 }
 
+void pool_release(Pool *pool, Block *block)
+{
+    if (!--block->users)
+        pool->first_free = 0;
+}
+
 void pool_free_all(Pool *pool)
 {
+    pool->first_free = 0;
     for (int i = 0; i < pool->blocks.count; i++)
         pool->blocks.items[i]->users = 0;
 }

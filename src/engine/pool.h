@@ -17,10 +17,12 @@ typedef struct Pool {
     Device *device;
     Queue *queue;
     VEC(Block *) blocks;
+    int first_free; /* no block before it is free */
 } Pool;
 
 /* Loses the contents. The block need not be one of the pool's. */
 Status pool_resize(Pool *pool, Block *block, size_t bytes, Error *err);
 /* The smallest free block that is large enough, or else the largest, enlarged. The caller is its one user. */
 Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err);
+void pool_release(Pool *pool, Block *block);
 void pool_free_all(Pool *pool);

@@ -62,6 +62,7 @@ typedef struct Lowering {
     const SegmentStart *start;
     Segment *segment;
     Prim **bound; /* by register */
+    Table ports;  /* of the program's outputs, by their ids */
     int depth;    /* of bodies that are being inlined */
 
     /* Of the node of the segment's own graph that is being lowered: */
@@ -237,10 +238,13 @@ static void add_result(Lowering *lowering, int target, Prim *prim)
         result.kind = RESULT_PASSED;
         result.port = prim->attr.input;
     } else {
-        while (result.port < p->outputs.count && p->outputs.items[result.port] != prim)
-            result.port++;
-        if (result.port == p->outputs.count)
+        const int *port = table_get(&lowering->ports, &prim->id, sizeof prim->id);
+        result.port = port ? *port : p->outputs.count;
+        if (!port) {
+            table_set(p->arena, &lowering->ports, &prim->id, sizeof prim->id,
+                      arena_copy(p->arena, &result.port, sizeof *port));
             PUSH(p->arena, p->outputs, prim);
+        }
     }
     PUSH(p->arena, lowering->segment->results, result);
 }

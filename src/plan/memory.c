@@ -1,20 +1,24 @@
 /* Buffers are placed as they come alive, each in the smallest gap that holds it. */
 #include "plan/memory.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+/* Among more tenants than this, looking for gaps would take quadratic time. */
+enum { MOST_SEARCHED = 512 };
 
 typedef struct Tenant {
     int64_t start, end;
-    int last_kernel;
 } Tenant;
 
 typedef VEC(Tenant) Tenants; /* by rising start */
+typedef VEC(int64_t) Starts;
 
-static int64_t move_in(Arena *arena, Tenants *tenants, int64_t bytes, int last_kernel)
+static int64_t move_in(Arena *arena, Tenants *tenants, int64_t bytes)
 {
     int best = tenants->count;
     int64_t best_gap = INT64_MAX;
-    for (int i = 0; i < tenants->count; i++) {
+    for (int i = 0; i < tenants->count && i < MOST_SEARCHED; i++) {
         const int64_t gap = tenants->items[i].start - (i ? tenants->items[i - 1].end : 0);
         if (gap >= bytes && gap < best_gap) {
             best = i;
@@ -24,17 +28,20 @@ static int64_t move_in(Arena *arena, Tenants *tenants, int64_t bytes, int last_k
     const int64_t start = best ? tenants->items[best - 1].end : 0;
     PUSH(arena, *tenants, (Tenant){0});
     memmove(&tenants->items[best + 1], &tenants->items[best], (tenants->count - 1 - best) * sizeof(Tenant));
-    tenants->items[best] = (Tenant){start, start + bytes, last_kernel};
+    tenants->items[best] = (Tenant){start, start + bytes};
     return start;
 }
 
-static void move_out(Tenants *tenants, int kernel)
+static int by_start(const void *start, const void *tenant)
 {
-    int kept = 0;
-    for (int i = 0; i < tenants->count; i++)
-        if (tenants->items[i].last_kernel > kernel)
-            tenants->items[kept++] = tenants->items[i];
-    tenants->count = kept;
+    const int64_t a = *(const int64_t *)start, b = ((const Tenant *)tenant)->start;
+    return (a > b) - (a < b);
+}
+
+static void move_out(Tenants *tenants, int64_t start)
+{
+    Tenant *tenant = bsearch(&start, tenants->items, tenants->count, sizeof *tenant, by_start);
+    memmove(tenant, tenant + 1, (tenants->items + --tenants->count - tenant) * sizeof *tenant);
 }
 
 void place_buffers(Arena *scratch, Plan *plan, bool reuses)
@@ -51,16 +58,18 @@ void place_buffers(Arena *scratch, Plan *plan, bool reuses)
         last_kernel[kernel_target(kernel)] = k;
     }
     Tenants tenants = {0};
+    Starts *leaving = NEW_ARRAY(scratch, Starts, plan->kernels.count);
     for (int k = 0; k < plan->kernels.count; k++) {
         const int target = kernel_target(&plan->kernels.items[k]);
         Buffer *buffer = &plan->buffers.items[target];
-        if (buffer->kind == BUFFER_WORKSPACE && !is_placed[target]) {
+        if (buffer->kind == BUFFER_WORKSPACE && buffer->count && !is_placed[target]) {
             const int64_t bytes = round_up(buffer->count * dtype_size(buffer->type), BUFFER_ALIGNMENT);
-            buffer->offset = move_in(scratch, &tenants, bytes, last_kernel[target]);
+            buffer->offset = move_in(scratch, &tenants, bytes);
             plan->workspace_bytes = max_i64(plan->workspace_bytes, buffer->offset + bytes);
+            PUSH(scratch, leaving[last_kernel[target]], buffer->offset);
             is_placed[target] = true;
         }
-        if (reuses)
-            move_out(&tenants, k);
+        for (int i = 0; reuses && i < leaving[k].count; i++)
+            move_out(&tenants, leaving[k].items[i]);
     }
 }

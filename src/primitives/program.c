@@ -13,6 +13,8 @@ Program *program_create(Arena *arena)
 
 void prim_add_origin(Program *program, Prim *prim, const char *origin)
 {
+    if (prim->is_constant && prim->origins.count) /* every node of a model may share a zero */
+        return;
     for (int i = prim->origins.count - 1; i >= 0; i--)
         if (prim->origins.items[i] == origin)
             return;

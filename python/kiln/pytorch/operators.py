@@ -139,7 +139,8 @@ def folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return lambda *inputs: functools.reduce(function, inputs)
 
 
-SAME_IN_PYTORCH = "Abs Add Ceil Cos Erf Exp Floor Greater IsNaN Less Log MatMul Mul Neg Reciprocal Relu Sigmoid Sin Sqrt Sub Tanh Where"
+SAME_IN_PYTORCH = "Abs Add Ceil Cos Erf Exp Floor Greater IsNaN Less Log"
+SAME_IN_PYTORCH += " MatMul Mul Neg Reciprocal Relu Sigmoid Sin Sqrt Sub Tanh Where"
 OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(torch, name.lower()) for name in SAME_IN_PYTORCH.split()}
 OPERATORS |= {
     "And": torch.logical_and,

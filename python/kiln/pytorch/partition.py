@@ -54,7 +54,7 @@ class Cutter:
 
     def extract(self, units: list[list[fx.Node]], reasons: dict[str, str]) -> Piece:
         own = [node for unit in units for node in unit]
-        needed, inputs, pending = set(own), set(), list(own)
+        needed, inputs, pending = set(own), set[fx.Node](), list(own)
         while pending:
             for source in set(pending.pop().all_input_nodes) - needed:
                 (needed if source in self.repeated else inputs).add(source)

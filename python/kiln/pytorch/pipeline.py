@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -44,6 +44,10 @@ class Pipeline(nn.Module):
         super().__init__()
         self.wiring, self.stages = wiring, nn.ModuleList(runners)
         self._last_shapes: list[Any] | None = None
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def runners(self) -> Sequence[Callable[..., Sequence[Any]]]:
         return [stage.forward for stage in self.stages]

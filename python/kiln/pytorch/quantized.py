@@ -128,13 +128,13 @@ def quantize_module(
     capture = capture_calls(module, calls, inputs, how)
     capture.record(calls)
     weight = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
-    settings = {"rest": FLOAT_NAMES.get(weight.dtype), "device": str(weight.device), "recipe": recipe} | options
+    options = {"rest": FLOAT_NAMES.get(weight.dtype), "device": str(weight.device), "recipe": recipe} | options
     reports: list[Report] = []
     for stage in (stage for stage in capture.stages if stage.onnx):
         assert stage.onnx
         source, output = stage.onnx, capture.folder.new(".onnx")
         stage.onnx = jobs.quantize(
-            source, output, data=stage.data, precision=precision, on_report=reports.append, **settings
+            source, output, data=stage.data, precision=precision, on_report=reports.append, **options
         )
         shutil.rmtree(source.parent)
         if len(list(output.parent.iterdir())) > 1:
