@@ -50,7 +50,7 @@ demo: all $(DEMO)/vit.onnx
 	build/kiln bench $(DEMO)/vit.kiln
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-# These load the library into Python or into other programs, or measure memory, and none of that works under ASan.
+# These load the library into Python or into other programs, which ASan does not allow.
 UNSANITIZED = examples install manual python pytorch ray
 
 test: development lint sanitize

@@ -127,7 +127,7 @@ def export(name: str, folder: Path, seeded: bool) -> Path:
     model.config.use_cache = False
     example = {key: torch.from_numpy(array) for key, array in network.batches()[0].items()}
 
-    class Positional(torch.nn.Module):  # type: ignore[misc]
+    class Positional(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = model.get_submodule(network.part)

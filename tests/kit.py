@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,7 @@ SCALE = int(os.environ.get("KILN_TEST_SCALE", 1))
 SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "autocast", "quantize", "compare")
 
+unsanitized = pytest.mark.skipif("/sanitize/" in KILN, reason="ASan has its own allocator, and maps terabytes")
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -64,6 +66,10 @@ def run_batches(model, batches, *options):
 
 def run(model, inputs, *options):
     return run_batches(model, [inputs], *options)[0]
+
+
+def pinned(kind):
+    return set(json.loads((FIXTURES / "interface.json").read_text())[kind].split())
 
 
 def code_blocks(page, language):

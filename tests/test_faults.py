@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 
 import random_graphs
-from kit import FIXTURES, KILN, ROOT, SCALE, SMALL, SMALL_DATA, kiln, refusal
+from kit import FIXTURES, KILN, ROOT, SCALE, SMALL, SMALL_DATA, kiln, refusal, unsanitized
 
 BUILD = Path(KILN).parent
 INT8 = ["--precision", "int8", "--data", SMALL_DATA, "--device", "cpu", "--threads", "1"]
-unsanitized = pytest.mark.skipif("sanitize" in BUILD.name, reason="ASan has its own allocator, and needs terabytes")
 
 
 def limited(limit, *arguments):

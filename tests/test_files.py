@@ -20,6 +20,7 @@ from kit import (
     refusal,
     run,
     save_model,
+    unsanitized,
 )
 
 # ---- ONNX ----
@@ -85,6 +86,7 @@ def test_fields_that_kiln_ignores_survive(tmp_path):
     assert written.metadata_props == model.metadata_props
 
 
+@unsanitized
 def test_large_weights_are_mapped_and_not_copied(tmp_path):
     side, count = 4096, 6
     model = make_model(

@@ -20,6 +20,7 @@ from kit import (
     kiln,
     kiln_json,
     layer,
+    pinned,
     referee,
     refusal,
     run,
@@ -101,10 +102,6 @@ def test_a_newer_engine_is_refused_with_both_numbers(tmp_path):
     assert re.search("format 7.* up to 1", refusal("inspect", tmp_path / "newer"))
 
 
-def pinned(kind):
-    return set(json.loads((FIXTURES / "interface.json").read_text())[kind].split())
-
-
 def test_the_exported_symbols_are_pinned():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", Path(KILN).with_name("libkiln.so.0")], text=True)
     assert {line.split()[-1] for line in listing.splitlines() if "__odr_asan" not in line} == pinned("symbols")
@@ -117,7 +114,3 @@ def test_the_commands_and_their_options_are_pinned_and_in_the_manual():
         assert options == pinned(command)
         assert f"`{command}" in manual
         assert command == "trtexec" or options <= set(re.findall(r"--([a-z-]+)", manual))
-
-
-def test_the_python_package_is_pinned():
-    assert set(__import__("kiln").__all__) == pinned("python")

@@ -18,7 +18,7 @@ import onnx
 import pytest
 
 import kiln
-from kit import DEVICE, ROOT, assert_close, element_types, gaussian, make_model, referee, rel, save_model
+from kit import DEVICE, ROOT, assert_close, element_types, gaussian, make_model, pinned, referee, rel, save_model
 
 TEXT = """(float[N,64] x, float[N,32] file) => (float[N,32] y, int64[N,1] best) {
     p = MatMul(x, w)  r = Relu(p)  q = MatMul(r, v)  y = Add(q, file)  best = ArgMax<axis=1>(file) }"""
@@ -51,6 +51,7 @@ class Reader:
 def test_importing_needs_neither_pytorch_nor_ray():
     code = "import sys, kiln; kiln.compile, kiln.Input([1]); assert not {'torch', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+    assert set(kiln.__all__) == pinned("python")
     assert f'version = "{kiln.__version__}"' in (ROOT / "pyproject.toml").read_text()
 
 

@@ -85,7 +85,7 @@ def find_nvrtc() -> None:
 @functools.cache
 def library() -> ctypes.CDLL:
     find_nvrtc()
-    loaded = ctypes.CDLL(os.environ.get("KILN_LIBRARY") or PACKAGE / "lib" / "libkiln.so.0")
+    loaded = ctypes.CDLL(os.environ.get("KILN_LIBRARY") or str(PACKAGE / "lib" / "libkiln.so.0"))
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(loaded, f"kiln_{name}")
         function.restype, function.argtypes = result, arguments

@@ -80,10 +80,11 @@ void arena_destroy(Arena *arena)
     if (arena->parent)
         unlink_resource(arena->parent, &arena->in_parent);
     while (arena->newest) {
-        const Resource newest = *arena->newest;
+        Resource *const entry = arena->newest, newest = *entry;
+        if ((arena->newest = newest.older))
+            newest.older->newer = NULL;
         if (newest.release != destroy_child)
-            free(arena->newest);
-        unlink_resource(arena, &newest);
+            free(entry);
         newest.release(newest.resource);
     }
     for (Block *block = arena->blocks, *next; block; block = next) {

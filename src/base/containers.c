@@ -46,9 +46,13 @@ static TableEntry *find_entry(const Table *table, const void *key, size_t size, 
     }
 }
 
-static void grow_table(Arena *arena, Table *table)
+void table_reserve(Arena *arena, Table *table, size_t count)
 {
-    Table larger = {.count = table->count, .capacity = table->capacity ? 2 * table->capacity : 16};
+    if (2 * count <= table->capacity)
+        return;
+    Table larger = {.count = table->count, .capacity = 16};
+    while (larger.capacity < 2 * count)
+        larger.capacity *= 2;
     larger.entries = NEW_ARRAY(arena, TableEntry, larger.capacity);
     for (size_t i = 0; i < table->capacity; i++) {
         const TableEntry *entry = &table->entries[i];
@@ -65,8 +69,7 @@ void *table_get(const Table *table, const void *key, size_t size)
 
 void table_set(Arena *arena, Table *table, const void *key, size_t size, void *value)
 {
-    if (2 * table->count >= table->capacity)
-        grow_table(arena, table);
+    table_reserve(arena, table, table->count + 1);
     const uint64_t hash = hash_bytes(key, size, 0);
     TableEntry *entry = find_entry(table, key, size, hash);
     if (!entry->key) {

@@ -30,6 +30,7 @@ typedef struct Table {
 } Table;
 
 void *table_get(const Table *table, const void *key, size_t size);
+void table_reserve(Arena *arena, Table *table, size_t count);
 void table_set(Arena *arena, Table *table, const void *key, size_t size, void *value);
 void *table_get_name(const Table *table, const char *name);
 void table_set_name(Arena *arena, Table *table, const char *name, void *value);

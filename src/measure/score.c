@@ -13,7 +13,7 @@ static double last_number(const char *text)
 {
     double last = NAN;
     for (const char *at = text; *at; at++) {
-        char *end;
+        char *end = NULL;
         const bool starts = at == text || (!isalnum((unsigned char)at[-1]) && at[-1] != '_');
         const double number = starts && strchr("+-.0123456789", *at) ? strtod(at, &end) : NAN;
         if (isfinite(number) && end > at) {

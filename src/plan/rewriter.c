@@ -11,6 +11,7 @@ typedef struct Traces {
     Prims *readers; /* by old id */
     Prim **images;  /* by old id */
     VEC(Trace) of;  /* by new id */
+    bool has_heirs;
 } Traces;
 
 static Trace *trace_of(Traces *traces, const Prim *prim)
@@ -72,6 +73,7 @@ Prim *rewritten(Rewriter *r, const Prim *original)
     }
     if (result != copy)
         trace_of(traces, copy)->heir = choose_heir(r->p, first_new, result);
+    traces->has_heirs |= result != copy;
     /* If it has become one of its operands, that loses a reader as it gains these. */
     int *uses = &trace_of(traces, result)->uses;
     *uses += traces->readers[original->id].count - (*uses && result != copy);
@@ -103,12 +105,14 @@ Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter
     Traces traces = {scratch, rule, find_readers(scratch, from), NEW_ARRAY(scratch, Prim *, from->prims.count)};
     r.p = program_create(arena);
     r.traces = &traces;
+    table_reserve(arena, &r.p->by_fingerprint, from->prims.count);
     for (int id = 0; id < from->prims.count; id++)
         if (traces.readers[id].count || from->prims.items[id]->kind == PRIM_INPUT)
             rewritten(&r, from->prims.items[id]);
     for (int i = 0; i < from->outputs.count; i++)
         PUSH(arena, r.p->outputs, traces.images[from->outputs.items[i]->id]);
-    bequeath_origins(&traces, r.p);
+    if (traces.has_heirs)
+        bequeath_origins(&traces, r.p);
     arena_destroy(scratch);
     return r.p;
 }
