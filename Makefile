@@ -50,8 +50,8 @@ demo: all $(DEMO)/vit.onnx
 	build/kiln bench $(DEMO)/vit.kiln
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-# These load the library into Python or into other programs, which ASan does not allow.
-UNSANITIZED = examples install manual python pytorch ray
+# These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
+UNSANITIZED = cuda_headers examples install manual python pytorch ray
 
 test: development lint sanitize
 	ctest --test-dir build --output-on-failure --parallel 2

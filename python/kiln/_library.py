@@ -75,10 +75,10 @@ SIGNATURES = {
 
 
 def find_nvrtc() -> None:
-    """Names the one that pip installed, in the environment so that a sweep's workers find it too."""
+    """Names the oldest that pip installed, which suits the most drivers. A sweep's workers inherit the name."""
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec and spec.submodule_search_locations) or ():
-        for path in sorted(Path(folder).glob("*/lib/libnvrtc.so.1?")):
+        for path in sorted(Path(folder).glob("*/lib/libnvrtc.so.1?"), key=lambda path: path.name):
             os.environ.setdefault("KILN_NVRTC", str(path))
 
 
