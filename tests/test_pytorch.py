@@ -1,5 +1,6 @@
 """Modules in, modules out."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -112,7 +113,7 @@ def test_a_vit_is_calibrated_once_and_compiled_in_two_ways(tmp_path):
         compiled = kiln.compile(quantized, [wanted], decompose_attention=decomposes)
         kernels = []
         compiled.enable_profiling(kernels.append)
-        assert type(compiled(x)) is type(model(x))
+        assert (type(compiled(x)), compiled.config) == (type(model(x)), model.config)
         assert any(kernel.kind == "attention" for kernel in kernels) != decomposes
         products = [kernel for kernel in kernels if kernel.kind == "matmul"]
         assert [kernel.precision for kernel in products[-2:]] == ["fp8", "fp16"]
@@ -241,3 +242,26 @@ def test_fake_quantization_is_what_kiln_builds(make, precision, tmp_path):
         for ours, theirs, before in zip(built(x).values(), student(x)[:], quantized(x)[:], strict=True):
             assert error(ours, theirs) < 0.2 * error(before, theirs)
     assert kiln.inspect(tmp_path / "a.onnx", tensorrt=True)["tensorrt"] == []
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    values: torch.Tensor
+    total: float
+
+
+def test_dataclasses_numbers_unused_inputs_and_shapes_that_data_decides():
+    class Selecting(nn.Module):
+        def forward(self, x, unused):
+            return [Selection(x[x > 0] * 2, x.sum().item())]
+
+    x = randn(20)
+    [actual], [expected] = kiln.compile(Selecting(), [x, x])(-x, x), Selecting()(-x, x)
+    assert (error(actual.values, expected.values), actual.total) == (0, pytest.approx(expected.total, abs=1e-5))
+
+
+def test_a_loader_with_labels_and_other_batch_sizes_calibrates():
+    module, x = mlp(), randn(1, 32)
+    loader = torch.utils.data.DataLoader([(row, 0) for row in torch.randn(20, 32, dtype=torch.float64)], 8)
+    for lowered in (kiln.quantize(module, data=loader), kiln.compile(module, x, precision="int8", data=loader)):
+        assert 1e-5 < error(lowered(x), module(x)) < 0.1

@@ -1,6 +1,8 @@
 """Each kind of tensor: how to see one, how to make another like it, and which stream it is used on."""
 
+import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,8 +39,10 @@ class NumPy:
             import ml_dtypes  # noqa: F401 (it teaches NumPy those names)
         return np.dtype(dtype)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return np.empty(shape, self.type_named(dtype))
+    def allocate(self, shape: tuple[int, ...], dtype: str, stream: int) -> tuple[Any, int]:
+        """A new tensor, and its address."""
+        array = np.empty(shape, self.type_named(dtype))
+        return array, array.ctypes.data
 
     def stream(self, given: int | None) -> int:
         return given or LEGACY_STREAM
@@ -50,20 +54,27 @@ class PyTorch(NumPy):
     def __init__(self, device: Any) -> None:
         self.torch, self.device = sys.modules["torch"], device
         self.gpu = device.index if device.type == "cuda" else None
+        self.names = {
+            value: str(value).removeprefix("torch.")
+            for value in vars(self.torch).values()
+            if isinstance(value, self.torch.dtype)
+        }
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"a tensor is on {device}, which is neither the CPU nor an NVIDIA GPU")
 
     def view(self, tensor: Any, dtype: str, stream: int) -> View:
         if not isinstance(tensor, self.torch.Tensor) or tensor.device != self.device:
             tensor = self.torch.as_tensor(tensor, device=self.device)
-        tensor = tensor.resolve_neg().contiguous()
-        return View(str(tensor.dtype)[len("torch.") :], tensor.shape, tensor.data_ptr(), tensor)
+        if not tensor.is_contiguous() or tensor.is_neg():
+            tensor = tensor.resolve_neg().contiguous()
+        return View(self.names[tensor.dtype], tensor.shape, tensor.data_ptr(), tensor)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+    def allocate(self, shape: tuple[int, ...], dtype: str, stream: int) -> tuple[Any, int]:
+        tensor = self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+        return tensor, tensor.data_ptr()
 
     def stream(self, given: int | None) -> int:
-        current: int = 0 if self.gpu is None else self.torch.cuda.current_stream(self.gpu).cuda_stream
+        current: int = 0 if self.gpu is None else self.torch._C._cuda_getCurrentRawStream(self.gpu)
         if given not in (None, current):  # its allocator would hand out memory that is still in use
             raise UsageError("PyTorch's tensors run on its current stream; choose that with torch.cuda.stream")
         return current or LEGACY_STREAM
@@ -80,18 +91,25 @@ class DLPack(NumPy):
             raise UsageError("the tensors of a call must all be on one device")
         return _dlpack.view_of(tensor, stream)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def allocate(self, shape: tuple[int, ...], dtype: str, stream: int) -> tuple[Any, int]:
         if hasattr(self.example, "__array_namespace__"):
             library = self.example.__array_namespace__()
-            return library.empty(shape, dtype=getattr(library, dtype), device=self.example.device)
+            if not hasattr(self.example, "at"):  # JAX's arrays must never change, and its empty ones may be shared
+                tensor = library.empty(shape, dtype=getattr(library, dtype), device=self.example.device)
+                return tensor, self.view(tensor, dtype, stream).address
         if self.gpu is not None:
             raise UsageError("kiln cannot allocate for this kind of tensor; give the outputs as `out`")
-        return super().empty(shape, dtype)
+        return super().allocate(shape, dtype, stream)
 
 
-def framework_of(tensors: list[Any]) -> NumPy:
-    """That of the first tensor on a GPU, or else of the first."""
-    tensor = next((each for each in tensors if getattr(each, "is_cuda", False)), tensors[0] if tensors else None)
+NUMPY = NumPy()
+pytorch_on = functools.cache(PyTorch)
+
+
+def framework_of(tensors: Sequence[Any]) -> NumPy:
+    """That of the first of PyTorch's tensors on a GPU, or else of the first tensor."""
+    tensor = tensors[0] if tensors else None
     if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
-        return PyTorch(tensor.device)
-    return DLPack(tensor) if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray) else NumPy()
+        on_gpu = (each for each in tensors if getattr(each, "is_cuda", False))
+        return pytorch_on((tensor if tensor.is_cuda or len(tensors) == 1 else next(on_gpu, tensor)).device)
+    return DLPack(tensor) if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray) else NUMPY

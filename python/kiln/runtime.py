@@ -1,6 +1,7 @@
 """Engines, and running them on tensors where they lie."""
 
 import ctypes
+import functools
 import itertools
 import os
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 from kiln import _library
 from kiln._dlpack import View
-from kiln._frameworks import NumPy, framework_of
+from kiln._frameworks import NUMPY, NumPy, framework_of
 from kiln._library import Handle, call, library, text
 from kiln._options import Options
 from kiln.configs import File
@@ -20,6 +21,7 @@ from kiln.errors import UsageError
 TYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool"}
 TYPES |= {10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 17: "float8_e4m3fn"}
 TYPES |= {19: "float8_e5m2", 21: "uint8", 22: "int8"}
+MOST_AXES = 8
 
 Shape = tuple[int, ...]
 
@@ -58,42 +60,107 @@ def describe(port: Any) -> Port:
     return Port(text(port.name), TYPES[port.type], *shapes)
 
 
+class Outputs:
+    """Finds room for the outputs of one call at a time, when the library asks."""
+
+    def __init__(self, ports: tuple[Port, ...]) -> None:
+        self.ports, self.names, self.stream = ports, [port.name for port in ports], 0
+        self.forget()
+
+    def forget(self) -> None:
+        self.framework: NumPy = NUMPY
+        self.given: Mapping[str, Any] = {}
+        self.tensors: dict[str, Any] = dict.fromkeys(self.names)
+        self.views: list[View] = []
+        self.fault: BaseException | None = None
+
+    def place(self, _: object, index: int, output: Any) -> int | None:
+        try:
+            port, described = self.ports[index], output[0]
+            shape = tuple(described.dims[: described.rank])
+            if port.name in self.given:
+                self.tensors[port.name], address = self.given[port.name], self.address_of_given(port, shape)
+            else:
+                self.tensors[port.name], address = self.framework.allocate(shape, port.dtype, self.stream)
+            return address or 1  # an empty tensor may have no address, and None gives up
+        except BaseException as fault:  # ctypes would only print it
+            self.fault = fault
+            return None
+
+    def address_of_given(self, port: Port, shape: Shape) -> int:
+        """Two views at different addresses are copies, which would take the result and be thrown away."""
+        self.views += [self.framework.view(self.given[port.name], port.dtype, self.stream) for _ in range(2)]
+        view, again = self.views[-2:]
+        if (view.dtype, tuple(view.shape), view.address) != (port.dtype, shape, again.address):
+            raise UsageError(f'`out["{port.name}"]` must be a contiguous {port.dtype} {shape}, on the inputs\' device')
+        return view.address
+
+
+def read_kernel(kernel: Any) -> KernelTime:
+    nodes = tuple(map(text, kernel.nodes[: kernel.node_count]))
+    return KernelTime(text(kernel.kind), text(kernel.precision), nodes, kernel.milliseconds)
+
+
 class Context:
     """What one call at a time needs. Engines make them."""
 
     def __init__(self, engine: "Engine") -> None:
-        self._inputs, self._outputs, self._gpu = engine.inputs, engine.outputs, engine.gpu
+        self._inputs, self._gpu, self._outputs = engine.inputs, engine.gpu, Outputs(engine.outputs)
         self._handle = Handle(library().kiln_context_destroy, engine._handle)
         call(library().kiln_context_create, engine._handle.pointer, ctypes.byref(self._handle.pointer))
-        self._types = engine._input_types
+        # Making these costs more than the rest of a call, so they last.
+        self._lock, self._error = threading.Lock(), _library.Error()
+        self._dims = [(ctypes.c_int64 * MOST_AXES)() for _ in engine.inputs]
+        array = (_library.Tensor * len(self._dims))(
+            *map(_library.Tensor, engine._types, itertools.repeat(0), self._dims)
+        )
+        self._tensors = list(array)
+        self._request = _library.Call(array, len(array), 0, _library.PlaceOutput(self._outputs.place))
+        self._enqueue = functools.partial(
+            library().kiln_context_enqueue, self._handle.pointer, ctypes.byref(self._request), self._error
+        )
 
-    def _in_order(self, inputs: Any) -> list[Any]:
+    def _in_order(self, inputs: Any) -> Sequence[Any]:
+        if isinstance(inputs, (list, tuple)) and len(inputs) == len(self._inputs):
+            return inputs
         names = [port.name for port in self._inputs]
         if isinstance(inputs, Mapping):
             if set(inputs) != set(names):
                 raise UsageError(f"the inputs are {names}, but {list(inputs)} were given")
             return [inputs[name] for name in names]
-        given = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
-        if len(given) != len(names):
-            raise UsageError(f"the inputs are {names}, but {len(given)} were given")
-        return given
+        count = len(inputs) if isinstance(inputs, (list, tuple)) else 1
+        if count != len(names):
+            raise UsageError(f"the inputs are {names}, but {count} were given")
+        return [inputs]
 
-    def _pack(self, shapes: Sequence[Shape], addresses: Sequence[int]) -> Any:
-        tensors = (_library.Tensor * len(shapes))()
-        for index, (shape, address) in enumerate(zip(shapes, addresses, strict=True)):
-            dims = (ctypes.c_int64 * len(shape))(*shape)
-            tensors[index] = _library.Tensor(self._types[index], len(shape), dims, address)
-        return tensors
+    def _set_input(self, index: int, shape: Sequence[int], address: int) -> None:
+        if len(shape) > MOST_AXES:
+            raise UsageError(f'input "{self._inputs[index].name}" has more than {MOST_AXES} axes')
+        self._dims[index][: len(shape)] = shape  # type: ignore[call-overload]
+        self._tensors[index].rank, self._tensors[index].data = len(shape), address
 
-    def _views(self, framework: NumPy, tensors: list[Any], stream: int) -> list[View]:
-        if framework.gpu not in (None, self._gpu):
+    def _take_lock(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            raise UsageError("the context is in use; give each thread its own")
+
+    def _queue(self, framework: NumPy, tensors: Sequence[Any], stream: int, graph: bool) -> None:
+        request, is_host = self._request, framework.gpu is None
+        if not is_host and framework.gpu != self._gpu:
             place = "the CPU" if self._gpu is None else f"cuda:{self._gpu}"
             raise UsageError(f"the tensors are on cuda:{framework.gpu}, and the engine is on {place}")
-        views = [framework.view(each, port.dtype, stream) for each, port in zip(tensors, self._inputs, strict=True)]
-        for view, port in zip(views, self._inputs, strict=True):
+        for index, port in enumerate(self._inputs):
+            self._outputs.views.append(view := framework.view(tensors[index], port.dtype, stream))
             if view.dtype != port.dtype:
                 raise UsageError(f'input "{port.name}" is {port.dtype}, but {view.dtype} was given')
-        return views
+            self._set_input(index, view.shape, view.address)
+        request.flags = (_library.CALL_HOST if is_host else 0) | (0 if graph else _library.CALL_NO_GRAPH)
+        request.stream = None if is_host else stream
+        if status := self._enqueue():
+            if self._outputs.fault:
+                raise self._outputs.fault
+            _library.check(status, self._error)
+        if is_host and self._gpu is not None:
+            self.wait()
 
     def run(
         self,
@@ -109,54 +176,28 @@ class Context:
         Tensors on the GPU are used where they lie, and the call only queues the work. `stream` is a CUDA stream's
         handle, or else CUDA's default; PyTorch's tensors use its current one. `out` has tensors to write into.
         """
-        tensors = self._in_order(inputs)
+        tensors, outputs = self._in_order(inputs), self._outputs
         framework = framework_of(tensors)
         stream = framework.stream(stream)
-        if out and not set(out) <= {port.name for port in self._outputs}:
-            raise UsageError(f"the outputs are {[port.name for port in self._outputs]}, but `out` has {list(out)}")
-        views = self._views(framework, tensors, stream)
-        results: dict[str, Any] = {}
-        faults: list[BaseException] = []
+        if out and not out.keys() <= outputs.tensors.keys():
+            raise UsageError(f"the outputs are {list(outputs.tensors)}, but `out` has {list(out)}")
         kernels: list[KernelTime] = []
-
-        def place(_: object, index: int, output: Any) -> int | None:
-            try:
-                port, described = self._outputs[index], output.contents
-                shape = tuple(described.dims[: described.rank])
-                is_given = out is not None and port.name in out
-                results[port.name] = out[port.name] if out and is_given else framework.empty(shape, port.dtype)
-                views.append(view := framework.view(results[port.name], port.dtype, stream))
-                if is_given:
-                    check_room(port, shape, view, framework.view(results[port.name], port.dtype, stream))
-                return view.address or 1  # an empty tensor may have no address, and None gives up
-            except BaseException as fault:  # ctypes would only print it
-                faults.append(fault)
-                return None
-
-        def note(_: object, pointer: Any) -> None:
-            kernel = pointer.contents
-            nodes = tuple(map(text, kernel.nodes[: kernel.node_count]))
-            kernels.append(KernelTime(text(kernel.kind), text(kernel.precision), nodes, kernel.milliseconds))
-
-        is_host = framework.gpu is None
-        request = _library.Call(
-            self._pack([view.shape for view in views], [view.address for view in views]),
-            len(views),
-            (_library.CALL_HOST if is_host else 0) | (0 if graph else _library.CALL_NO_GRAPH),
-            _library.PlaceOutput(place),
-            _library.Profile(note) if profiler else _library.Profile(),
-            stream=None if is_host else stream,
-        )
-        error = _library.Error()
-        status = library().kiln_context_enqueue(self._handle.pointer, ctypes.byref(request), error)
-        if faults:
-            raise faults[0]
-        _library.check(status, error)
-        if is_host:
-            self.wait()
-        for kernel in kernels if profiler else ():
-            profiler(kernel)  # type: ignore[misc]
-        return {port.name: results[port.name] for port in self._outputs}
+        self._take_lock()
+        try:
+            outputs.framework, outputs.stream, outputs.given = framework, stream, out or {}
+            if profiler:
+                self._request.profile = _library.Profile(lambda _, kernel: kernels.append(read_kernel(kernel[0])))
+            self._queue(framework, tensors, stream, graph)
+            results = outputs.tensors
+        finally:
+            outputs.forget()
+            if profiler:
+                self._request.profile = _library.Profile()
+            self._lock.release()
+        if profiler:
+            for kernel in kernels:
+                profiler(kernel)
+        return results
 
     def wait(self) -> None:
         """For all that this context has queued."""
@@ -164,15 +205,13 @@ class Context:
 
     def warm_up(self, shapes: Mapping[str, Shape] | Sequence[Shape]) -> None:
         """Plans, compiles and allocates for the shape of each input."""
-        ordered = self._in_order(shapes)
-        tensors = self._pack(ordered, [0] * len(ordered))
-        call(library().kiln_context_warm_up, self._handle.pointer, tensors, len(ordered))
-
-
-def check_room(port: Port, shape: Shape, view: View, again: View) -> None:
-    """Two views at different addresses are copies, which would take the result and be thrown away."""
-    if (view.dtype, tuple(view.shape), view.address) != (port.dtype, shape, again.address):
-        raise UsageError(f'`out["{port.name}"]` must be a contiguous {port.dtype} {shape}, on the inputs\' device')
+        self._take_lock()
+        try:
+            for index, shape in enumerate(self._in_order(shapes)):
+                self._set_input(index, shape, 0)
+            call(library().kiln_context_warm_up, self._handle.pointer, self._request.inputs, len(self._inputs))
+        finally:
+            self._lock.release()
 
 
 class Engine:
@@ -192,7 +231,7 @@ class Engine:
         self.outputs = tuple(map(describe, read_ports(library().kiln_engine_output, self._handle)))
         self.device = text(library().kiln_engine_device(self._handle.pointer))
         self.gpu: int | None = gpu if gpu >= 0 else None
-        self._input_types = [port.type for port in inputs]
+        self._types = [port.type for port in inputs]
         self._of_thread = threading.local()
 
     def create_context(self) -> Context:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln._data import save_batch
-from kiln.errors import UnsupportedError, UsageError
+from kiln.errors import UnsupportedError
 from kiln.pytorch.export import Axes, example_values, trace, write_onnx
 from kiln.pytorch.partition import Cutter, Piece
 from kiln.pytorch.pipeline import Wiring
@@ -110,7 +110,8 @@ class Capture:
             self.extents = list(map(extents_of, fake_inputs, examples))
             names, outputs = signature.names, signature.output_names
             bounds = [bounds_of(exported, extents) for extents in self.extents]
-            self.wiring = Wiring(signature, bounds, names, [(names, outputs)], outputs)
+            config = module.config if hasattr(module, "save_pretrained") else None
+            self.wiring = Wiring(signature, bounds, names, [(names, outputs)], outputs, config)
             try:
                 if how.torch_executed_ops:
                     raise UnsupportedError("torch_executed_ops is set")
@@ -196,14 +197,11 @@ class Capture:
 
         for stage in self.stages:
             stage.data = self.folder.new() if stage.onnx and stage.inputs else None
-        number = -1
         with for_inference(self.module):
             for number, batch in enumerate(batches):
-                tensors = [torch.as_tensor(a).to(b, copy=True) for a, b in zip(batch, self.examples, strict=True)]
+                tensors = [a.to(b, copy=True) for a, b in zip(batch, self.examples, strict=True)]
                 self.wiring.check([tensor.shape for tensor in tensors])
                 self.wiring.run([functools.partial(save_and_run, stage, number) for stage in self.stages], tensors)
-        if number < 0:
-            raise UsageError("the data has no batches; an iterator that was read before is empty")
 
 
 def names_of(nodes: Iterable[torch.fx.Node]) -> list[str]:

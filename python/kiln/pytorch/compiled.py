@@ -1,6 +1,5 @@
 """What kiln.compile gives."""
 
-import functools
 import mmap
 import tempfile
 import time
@@ -29,33 +28,31 @@ def save_whole(path: File, write: Callable[[Path], object]) -> Path:
 class EngineStage(nn.Module):
     """Runs on `device`, or else wherever its inputs are."""
 
-    def __init__(self, path: Path, output_types: list[torch.dtype], device: str | None) -> None:
+    def __init__(self, path: Path, output_types: list[torch.dtype], truncates: bool, device: str | None) -> None:
         super().__init__()
         with path.open("rb") as file:  # a mapping outlasts the file's name, and needs no memory of its own
             self.contents: Any = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.output_types, self.device = output_types, device
+        self.output_types, self.truncates, self.device = output_types, truncates, device
         self.engines: dict[Any, Engine] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"contents": bytes(self.contents), "engines": {}}
 
     def engine_for(self, tensors: Sequence[Tensor]) -> Engine:
-        place = self.device or next((tensor.device for tensor in tensors if tensor.is_cuda), "cpu")
+        place = self.device or max([tensor.get_device() for tensor in tensors], default=-1)
         if place not in self.engines:
-            self.engines[place] = Engine(bytes(self.contents), device=str(place))
+            device = self.device or ("cpu" if place == -1 else f"cuda:{place}")
+            self.engines[place] = Engine(bytes(self.contents), device=device)
         return self.engines[place]
 
     def forward(self, *tensors: Tensor, graph: bool = True, profiler: Profiler | None = None) -> list[Tensor]:
         engine = self.engine_for(tensors)
-        inputs = [
-            tensor.float() if tensor.dtype is torch.float64 and port.dtype == "float32" else tensor
-            for tensor, port in zip(tensors, engine.inputs, strict=True)
-        ]
-        outputs = engine.context.run(inputs, graph=graph, profiler=profiler).values()
-        return [
-            output if output.dtype is dtype else torch.as_tensor(output, dtype=dtype)
-            for output, dtype in zip(outputs, self.output_types, strict=True)
-        ]
+        if self.truncates:
+            tensors = tuple(tensor.float() if tensor.dtype is torch.float64 else tensor for tensor in tensors)
+        outputs = list(engine.context.run(tensors, graph=graph, profiler=profiler).values())
+        if self.truncates or not tensors:
+            return [torch.as_tensor(a, dtype=b) for a, b in zip(outputs, self.output_types, strict=True)]
+        return outputs
 
 
 def run_timed(stage: nn.Module, profiler: Profiler, *tensors: Any) -> Sequence[Any]:
@@ -86,16 +83,11 @@ class CompiledModule(Pipeline):
     def disable_profiling(self) -> None:
         self._profiler = None
 
-    def runner_of(self, stage: nn.Module) -> Callable[..., Sequence[Any]]:
+    def run_stage(self, stage: nn.Module, *tensors: Any) -> Sequence[Any]:
         if isinstance(stage, EngineStage):
-            return functools.partial(stage.forward, graph=self.use_cuda_graph, profiler=self._profiler)
-        runner: Callable[..., Sequence[Any]] = torch.no_grad()(
-            functools.partial(run_timed, stage, self._profiler) if self._profiler else stage.forward
-        )
-        return runner
-
-    def runners(self) -> Sequence[Callable[..., Sequence[Any]]]:
-        return [self.runner_of(stage) for stage in self.stages]
+            return stage.forward(*tensors, graph=self.use_cuda_graph, profiler=self._profiler)
+        with torch.no_grad():
+            return run_timed(stage, self._profiler, *tensors) if self._profiler else super().run_stage(stage, *tensors)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_profiler": None}

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from kiln import jobs
-from kiln._data import batches_of
 from kiln._options import Options, canonical
 from kiln.errors import Report, UsageError
+from kiln.pytorch.calls import Calls, grown
 from kiln.pytorch.capture import Capture, Partitioning, Stage
 from kiln.pytorch.compiled import CompiledModule, EngineStage
 from kiln.pytorch.examples import Examples, as_arguments, read_examples
@@ -62,7 +62,8 @@ def build_stage(capture: Capture, stage: Stage, examples: Examples, settings: di
     assert stage.onnx
     is_tuned = any(settings.get(name) for name in FOR_TUNING)
     settings = settings | {"data": stage.data}
-    for index, name in enumerate(("min_shapes", "opt_shapes", "max_shapes")):
+    has_range = any(low != high for low, _, high in examples.ranges)
+    for index, name in enumerate(("min_shapes", "opt_shapes", "max_shapes") if has_range else ("shapes",)):
         settings[name] = capture.shapes_at(stage, [shapes[index] for shapes in examples.ranges]) or None
     entry: Report = {}
     if "cache" in settings:
@@ -86,7 +87,7 @@ def build_module(capture: Capture, examples: Examples, settings: dict[str, Any])
         partitions.append({"runs_in": "kiln" if stage.onnx else "pytorch", "operators": stage.operators})
         if stage.onnx:
             engine, entry = build_stage(capture, stage, examples, {"device": place} | settings)
-            runners.append(EngineStage(engine, stage.output_types, settings.get("device")))
+            runners.append(EngineStage(engine, stage.output_types, capture.how.truncate_double, settings.get("device")))
             engine.unlink()
         else:
             entry = {"reasons": stage.reasons}
@@ -98,15 +99,13 @@ def build_module(capture: Capture, examples: Examples, settings: dict[str, Any])
 def compile_examples(module: nn.Module, signature: Signature, examples: Examples, **options: Any) -> CompiledModule:
     how, settings = Partitioning.take_from(options), translate(options)
     data = settings.pop("data", None)
-    if jobs.is_path(data):
-        raise UsageError("a module's data is an iterable of batches; a path goes with kiln.build")
-    capture = Capture(module, signature, examples.tensors, examples.dynamic, how)
-    if data is not None:
-        capture.record(map(signature.flatten_batch, batches_of(data, len(signature.names))))
-    elif examples.are_real:
-        if settings.get("precision") in ("int8", "fp8", "auto") or "recipe" in settings:
+    calls = None if data is None else Calls(module, signature).read(data)
+    axes = calls.varying_axes(examples.tensors, examples.dynamic) if calls else examples.dynamic
+    capture = Capture(module, signature, list(map(grown, examples.tensors, axes)), axes, how)
+    if calls or examples.are_real:
+        if not calls and (settings.get("precision") in ("int8", "fp8", "auto") or "recipe" in settings):
             logger.warning("there is no data, so the example inputs alone calibrate the module")
-        capture.record([examples.tensors])
+        capture.record(calls or [examples.tensors])
     return build_module(capture, examples, settings)
 
 

@@ -26,9 +26,14 @@ def as_arguments(inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> Argumen
     return inputs if isinstance(inputs, (list, tuple)) else () if inputs is None else (inputs,), kwarg_inputs or {}
 
 
+def first_weight(module: nn.Module) -> Tensor:
+    """For its device and its type."""
+    return next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
+
+
 def invent(module: nn.Module, wanted: Input) -> Tensor:
     """Tracing would fix an extent of 0 or 1, and needs no large one."""
-    weight = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
+    weight = first_weight(module)
     low, usual, high = wanted.range
     shape = [b if a == c else max(b, 2) for a, b, c in zip(low, usual, high, strict=True)]
     dtype, values = wanted.dtype or weight.dtype, torch.rand(shape, generator=torch.Generator().manual_seed(0))

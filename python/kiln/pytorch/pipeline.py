@@ -1,5 +1,6 @@
 """A module that passes tensors through stages, with the call and the outputs of another."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ class Wiring:
     inputs: list[str]
     stages: list[tuple[list[str], list[str]]]
     outputs: list[str]
+    config: Any = None
+    """That of a Hugging Face model."""
 
     def check(self, shapes: Sequence[Sequence[int]]) -> None:
         for name, shape, bounds in zip(self.signature.names, shapes, self.bounds, strict=True):
@@ -43,22 +46,28 @@ class Pipeline(nn.Module):
     def __init__(self, wiring: Wiring, runners: Sequence[nn.Module]) -> None:
         super().__init__()
         self.wiring, self.stages = wiring, nn.ModuleList(runners)
+        self._stages = list(runners)  # which is far quicker to read than a ModuleList
         self._last_shapes: list[Any] | None = None
+        if wiring.config is not None:
+            self.config = wiring.config
 
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def runners(self) -> Sequence[Callable[..., Sequence[Any]]]:
-        return [stage.forward for stage in self.stages]
+    def run_stage(self, stage: nn.Module, *tensors: Any) -> Sequence[Any]:
+        outputs: Sequence[Any] = stage(*tensors)
+        return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         wiring = self.wiring
         tensors = wiring.signature.flatten(args, kwargs)
-        if not all(isinstance(tensor, Tensor) for tensor in tensors):
-            raise UsageError(f"the module was compiled for tensors as {', '.join(wiring.signature.names)}")
-        if (shapes := [tensor.shape for tensor in tensors]) != self._last_shapes:
-            wiring.check(shapes)
+        if (shapes := [getattr(tensor, "shape", None) for tensor in tensors]) != self._last_shapes:
+            if not all(isinstance(tensor, Tensor) for tensor in tensors):
+                raise UsageError(f"the module was compiled for tensors as {', '.join(wiring.signature.names)}")
+            wiring.check([tensor.shape for tensor in tensors])
             self._last_shapes = shapes
-        values = wiring.run(self.runners(), tensors)
+        if wiring.stages == [(wiring.inputs, wiring.outputs)]:
+            return wiring.signature.unflatten_outputs(self.run_stage(self._stages[0], *tensors))
+        values = wiring.run([functools.partial(self.run_stage, stage) for stage in self._stages], tensors)
         return wiring.signature.unflatten_outputs([values[name] for name in wiring.outputs])

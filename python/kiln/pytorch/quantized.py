@@ -3,22 +3,22 @@
 import copy
 import dataclasses
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kiln import jobs
-from kiln._data import batches_of
 from kiln.configs import File
 from kiln.errors import Report, UnsupportedError, UsageError
-from kiln.pytorch.capture import Capture, Folder, Partitioning, for_inference
+from kiln.pytorch.calls import Calls, grown
+from kiln.pytorch.capture import Capture, Partitioning
 from kiln.pytorch.compiled import EngineStage, save_whole
-from kiln.pytorch.examples import as_arguments, read_examples
+from kiln.pytorch.examples import as_arguments, first_weight, read_examples
 from kiln.pytorch.pipeline import Pipeline
-from kiln.pytorch.signature import Signature
+from kiln.pytorch.signature import Arguments, Signature
 
 BATCHES_FOR_CHECKS = 8
 FLOAT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -30,7 +30,11 @@ class QuantizedModule(Pipeline):
     def __init__(self, capture: Capture, reports: list[Report]) -> None:
         stages = capture.stages
         super().__init__(
-            capture.wiring, [EngineStage(s.onnx, s.output_types, None) if s.onnx else s.eager for s in stages]
+            capture.wiring,
+            [
+                EngineStage(s.onnx, s.output_types, capture.how.truncate_double, None) if s.onnx else s.eager
+                for s in stages
+            ],
         )
         self.capture, self.reports = capture, reports
 
@@ -47,67 +51,22 @@ class QuantizedModule(Pipeline):
         return save_whole(path, lambda draft: shutil.copyfile(source, draft))
 
 
-class Calls:
-    """The arguments of each call that a loop makes on a module, kept on disk."""
+def capture_calls(module: nn.Module, calls: Calls, given: Arguments | None, how: Partitioning) -> Capture:
+    """The dynamic axes are those that varied, and those with a range; with no inputs given, the first if it can be."""
+    signature, first = calls.signature, next(iter(calls))
 
-    def __init__(self, module: nn.Module, loop: Callable[[nn.Module], object]) -> None:
-        self.folder, self.count = Folder(prefix="kiln-"), 0
-        self.shapes: list[list[torch.Size]] = []
-        with module.register_forward_pre_hook(self.note, with_kwargs=True), for_inference(module):
-            loop(module)
-        if not self.count:
-            raise UsageError("forward_loop never called the module")
-
-    def note(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self.count:
-            self.signature = Signature(module, args, kwargs)
-        self.add(self.signature.flatten(args, kwargs))
-
-    def add(self, tensors: list[Tensor]) -> None:
-        torch.save([tensor.clone() for tensor in tensors], Path(self.folder.name) / str(self.count))
-        self.shapes.append([tensor.shape for tensor in tensors])
-        self.count += 1
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        return (torch.load(Path(self.folder.name) / str(number)) for number in range(self.count))
-
-    def varying_axes(self) -> list[list[int]]:
-        return [
-            [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
-            for shapes in zip(*self.shapes, strict=True)
-        ]
-
-
-def grown(tensor: Tensor, axes: list[int]) -> Tensor:
-    """Tracing would fix an extent of 1."""
-    for axis in axes:
-        tensor = torch.cat([tensor, tensor], axis) if tensor.shape[axis] == 1 else tensor
-    return tensor
-
-
-def capture_calls(module: nn.Module, calls: Calls, inputs: Any, how: Partitioning) -> Capture:
-    """Without `inputs`, the dynamic axes are those that varied, and the first if the module allows it."""
-    signature, first, varying = calls.signature, next(iter(calls)), calls.varying_axes()
-    if inputs is not None:
-        examples = read_examples(module, signature, signature.flatten(*as_arguments(inputs, None)))
-        axes = [sorted({*a, *b}) for a, b in zip(examples.dynamic, varying, strict=True)]
+    def attempt(wanted: list[list[int]]) -> Capture:
+        axes = calls.varying_axes(first, wanted)
         return Capture(module, signature, list(map(grown, first, axes)), axes, how)
-    axes = [sorted({0, *each}) if tensor.ndim else [] for tensor, each in zip(first, varying, strict=True)]
+
+    if given:
+        examples = read_examples(module, signature, signature.flatten(*given))
+        first = [a.to(b) for a, b in zip(first, examples.tensors, strict=True)]
+        return attempt(examples.dynamic)
     try:
-        return Capture(module, signature, list(map(grown, first, axes)), axes, how)
+        return attempt([[0] if tensor.ndim else [] for tensor in first])
     except UnsupportedError:
-        return Capture(module, signature, list(map(grown, first, varying)), varying, how)
-
-
-def call_on_each(data: Any) -> Callable[[nn.Module], None]:
-    """Each batch is a tensor, or all of the module's arguments as a tuple or a mapping."""
-
-    def loop(module: nn.Module) -> None:
-        for batch in batches_of(data, 1):
-            args, kwargs = as_arguments(batch, None)
-            module(*args, **kwargs)
-
-    return loop
+        return attempt([[] for _ in first])
 
 
 def quantize_module(
@@ -124,10 +83,11 @@ def quantize_module(
         raise UsageError("calibrating a module takes either forward_loop or data")
     how = Partitioning.take_from(options)
     precision = precision or jobs.precision_of(recipe) or "int8"
-    calls = Calls(module, forward_loop or call_on_each(data))
-    capture = capture_calls(module, calls, inputs, how)
+    given = None if inputs is None else as_arguments(inputs, None)
+    calls = Calls(module, Signature(module, *given) if given else None)
+    capture = capture_calls(module, calls.watch(forward_loop) if forward_loop else calls.read(data), given, how)
     capture.record(calls)
-    weight = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
+    weight = first_weight(module)
     options = {"rest": FLOAT_NAMES.get(weight.dtype), "device": str(weight.device), "recipe": recipe} | options
     reports: list[Report] = []
     for stage in (stage for stage in capture.stages if stage.onnx):

@@ -1,8 +1,9 @@
 """Between a module's own call, with its keywords and structures, and flat lists of tensors."""
 
+import dataclasses
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from kiln._data import pick
 from kiln.errors import UnsupportedError, UsageError
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
@@ -20,8 +22,44 @@ class Slot:
     """Stands for a tensor among the leaves of a structure."""
 
 
-class SizeSlot(Slot):
-    """Stands for an integer that depends on shapes, and travels as a tensor."""
+class NumberSlot(Slot):
+    """Stands for a number that depends on the inputs, and travels as a tensor."""
+
+
+class Record:
+    """A plain dataclass, as a node of a pytree."""
+
+    def __init__(self, value: Any) -> None:
+        self.kind, self.fields = type(value), with_records(vars(value))
+
+
+def restore(values: Iterable[Any], context: Any) -> Any:
+    kind, names = context
+    value = object.__new__(kind)
+    vars(value).update(zip(names, values, strict=True))
+    return value
+
+
+def with_records(tree: Any) -> Any:
+    leaves = pytree.tree_leaves(tree)
+    if not any(map(dataclasses.is_dataclass, leaves)):
+        return tree
+    return pytree.tree_map(lambda leaf: Record(leaf) if dataclasses.is_dataclass(leaf) else leaf, tree)
+
+
+pytree.register_pytree_node(
+    Record,
+    lambda record: (list(record.fields.values()), (record.kind, list(record.fields))),
+    restore,
+    flatten_with_keys_fn=lambda record: (
+        [(pytree.GetAttrKey(name), value) for name, value in record.fields.items()],
+        (record.kind, list(record.fields)),
+    ),
+)
+
+
+def name_of(path: Any) -> str:
+    return "_".join(re.findall(r"\w+", pytree.keystr(path)))
 
 
 class Signature:
@@ -37,7 +75,7 @@ class Signature:
         paths, self.structure = pytree.tree_flatten_with_path(example)
         self.arguments = list(example)
         self.leaves = [leaf if isinstance(leaf, CONSTANTS) else Slot() for _, leaf in paths]
-        names = ["_".join(re.findall(r"\w+", pytree.keystr(path))) for path, _ in paths]
+        names = [name_of(path) for path, _ in paths]
         self.names = [name for name, leaf in zip(names, self.leaves, strict=True) if isinstance(leaf, Slot)]
         self.is_plain = self.names == self.arguments
         self.output_leaves: list[Any] = []
@@ -78,24 +116,28 @@ class Signature:
 
     def flatten_outputs(self, outputs: Any) -> tuple[Tensor, ...]:
         """Also remembers their structure."""
-        paths, self.output_structure = pytree.tree_flatten_with_path(outputs)
+        paths, self.output_structure = pytree.tree_flatten_with_path(with_records(outputs))
         self.output_leaves, self.output_names, tensors = [], [], []
         for path, leaf in paths:
-            if not isinstance(leaf, (Tensor, torch.SymInt, *CONSTANTS)):
-                raise UnsupportedError(f"the module returns a {type(leaf).__name__}, which is no pytree of tensors")
-            is_size = isinstance(leaf, torch.SymInt)
-            self.output_leaves.append(SizeSlot() if is_size else Slot() if isinstance(leaf, Tensor) else leaf)
-            if isinstance(self.output_leaves[-1], Slot):
-                name = "_".join(re.findall(r"\w+", pytree.keystr(path)))
-                self.output_names.append(name if name.isidentifier() and name not in self.names else f"output{name}")
-                tensors.append(torch.full((), leaf, dtype=torch.int64) if is_size else leaf)
+            if isinstance(leaf, CONSTANTS):
+                self.output_leaves.append(leaf)
+                continue
+            if not isinstance(leaf, (Tensor, *NUMBERS)):
+                advice = "; pass use_cache=False" if "Cache" in type(leaf).__name__ else ""
+                raise UnsupportedError(
+                    f"the module returns a {type(leaf).__name__}, which is no pytree of tensors{advice}"
+                )
+            name, dtype = name_of(path), NUMBERS.get(type(leaf))
+            self.output_leaves.append(NumberSlot() if dtype else Slot())
+            self.output_names.append(name if name.isidentifier() and name not in self.names else f"output{name}")
+            tensors.append(torch.scalar_tensor(leaf, dtype=dtype) if dtype else leaf)
         return tuple(tensors)
 
     def unflatten_outputs(self, tensors: Sequence[Tensor]) -> Any:
         rest = iter(tensors)
         return self.output_structure.unflatten(
             [
-                int(next(rest)) if isinstance(leaf, SizeSlot) else next(rest) if isinstance(leaf, Slot) else leaf
+                next(rest) if type(leaf) is Slot else next(rest).item() if type(leaf) is NumberSlot else leaf
                 for leaf in self.output_leaves
             ]
         )
