@@ -37,6 +37,12 @@ class Case:
         network, precision, batch = text.split(":")
         return cls(network, precision, int(batch))
 
+    def options(self, model: Path) -> list[str]:
+        """Seeded weights amplify rounding as trained ones do not, so no limit may widen their layers."""
+        shape = "x".join(map(str, (self.batch, *subjects.SUBJECTS[self.network].shape)))
+        lowering = [f"--precision={self.precision}", f"--data={model.with_suffix('.npy')}", "--max-error=none"]
+        return [*lowering, f"--shapes={shape}", "--device=cuda"]
+
     def peer(self) -> "Case":
         """PyTorch has no INT8 convolution on the GPU, so its FP16 stands against all but FP8."""
         return Case(self.network, "fp8" if self.precision == "fp8" else "fp16", self.batch)
@@ -55,11 +61,8 @@ def serve_peer(case: Case, connection: Connection) -> None:
 
 def row_for(case: Case, folder: Path, peer_time: float) -> str:
     model, engine = folder / f"{case.network}.onnx", folder / "engine.kiln"
-    shape = "x".join(map(str, (case.batch, *subjects.SUBJECTS[case.network].shape)))
     start = time.perf_counter()
-    # Seeded weights amplify rounding as trained ones do not, so no limit may widen their layers.
-    options = ["--precision", case.precision, "--data", model.with_suffix(".npy"), "--max-error", "none"]
-    built = kiln("build", model, *options, "--shapes", shape, "--device", "cuda", "-o", engine)
+    built = kiln("build", model, *case.options(model), "-o", engine)
     seconds, timing = time.perf_counter() - start, kiln("bench", engine, "--profile")
     ours, floor = timing["latency_ms"]["median"], timing["roofline"]["floor_ms"]
     layers = f"{built['quantized_products']} of {built['products']}" if built["quantized_products"] else ""

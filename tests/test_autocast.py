@@ -1,5 +1,6 @@
 """Converting to 16 bits: the rules, the user's controls, and the files that result."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+import conformance
 from kit import (
     SIXTEEN_BIT,
     element_types,
@@ -250,3 +252,37 @@ def test_converting_twice_changes_nothing(middle, autocast):
     _, once = autocast(model, {"x": X}, "--max-error", "rel=0.04")
     assert narrow_nodes(once)
     assert autocast(once, {"x": X}, "--max-error", "rel=0.04")[1] == once
+
+
+def at_oldest_opset(model):
+    """Node tests have their operator's newest, where it takes the most types."""
+    for opset in range(11, model.opset_import[0].version + 1):
+        model.opset_import[0].version = opset
+        with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            onnx.checker.check_model(model, full_check=True)
+            return model
+    return None
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_every_operator_converts_to_a_valid_file(precision, tmp_path):
+    cases = {}
+    for case in conformance.collect():
+        ports = case.model.graph.input
+        if len(case.model.graph.node) == 1 and case.is_plain and not case.may_be_refused:
+            if any(port.type.tensor_type.elem_type == TensorProto.FLOAT for port in ports):
+                cases.setdefault(case.model.graph.node[0].op_type, case)
+    faults = {}
+    for operator, case in cases.items():
+        if model := at_oldest_opset(case.model):
+            np.savez(tmp_path / "data.npz", **case.data[0][0])
+            options = ["--precision", precision, "--op-types-to-include", operator, "--max-error", "none"]
+            files = [save_model(model, tmp_path / "m.onnx"), "--data", tmp_path / "data.npz", "-o", tmp_path / "o.onnx"]
+            done = kiln("autocast", *files, *options, "--device", "cpu", status=None)
+            try:
+                assert not done.returncode or "NaN" in done.stderr, done.stderr
+                onnx.checker.check_model(tmp_path / "o.onnx", full_check=True)
+            except Exception as fault:
+                faults[operator] = str(fault)[-150:]
+    assert len(cases) > 140
+    assert not faults, "\n".join(f"{operator}: {fault}" for operator, fault in faults.items())

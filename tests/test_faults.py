@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mutants
 import random_graphs
 from kit import FIXTURES, KILN, ROOT, SCALE, SMALL, SMALL_DATA, kiln, refusal, unsanitized
 
@@ -134,3 +135,7 @@ def test_what_fuzzing_found_stays_mended(target):
     files = itertools.chain(FIXTURES.iterdir(), (ROOT / "tests" / "fuzz" / "findings").glob(f"{target}-*"))
     done = subprocess.run([BUILD / target, *files], cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_node_tests_with_odd_attributes_shapes_and_constants_end_nothing():
+    assert [(seed, words) for seed, _, words in mutants.failures(range(2000 * SCALE))] == []

@@ -132,7 +132,7 @@ def test_data_of_every_kind_calibrates_alike(model, tmp_path):
     ]
     files = {kiln.quantize(model, tmp_path / "q.onnx", kiln.QuantizeConfig(), data=d).read_bytes() for d in kinds}
     assert len(files) == 1
-    assert kiln.quantize(model, tmp_path / "q.onnx", precision="int8", data=batches[0]).read_bytes() not in files
+    assert kiln.quantize(model, tmp_path / "q.onnx", data=batches[0]).read_bytes() not in files
     for data, words in ((kinds[2], "no batches"), ([{"x": 1}], "lacks"), (3, "iterable"), ([("a", "b")], "numbers")):
         with pytest.raises(ValueError, match=words):
             kiln.quantize(model, tmp_path / "q.onnx", precision="int8", data=data)

@@ -265,3 +265,53 @@ def test_a_loader_with_labels_and_other_batch_sizes_calibrates():
     loader = torch.utils.data.DataLoader([(row, 0) for row in torch.randn(20, 32, dtype=torch.float64)], 8)
     for lowered in (kiln.quantize(module, data=loader), kiln.compile(module, x, precision="int8", data=loader)):
         assert 1e-5 < error(lowered(x), module(x)) < 0.1
+
+
+# ---- Streams ----
+
+on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="streams need a GPU")
+
+
+def late(x):
+    """A copy that is only right after the current stream has slept."""
+    copy = torch.zeros_like(x)
+    torch.cuda._sleep(10**7)
+    return copy.copy_(x)
+
+
+@on_a_gpu
+def test_calls_keep_their_order_on_any_stream_while_tensors_move():
+    module = mlp().half()
+    compiled, inputs = kiln.compile(module, ROWS), randn(30, 9, 32).half()
+    streams, outputs = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for number, x in enumerate(inputs):
+        with torch.cuda.stream(streams[number // 2 % 3]):
+            outputs.append(compiled(late(x)[number % 5 == 0 :])[-8:] + 0)
+    torch.cuda.synchronize()
+    assert max(map(error, outputs, module(inputs[:, 1:]))) < 0.005
+
+
+@on_a_gpu
+def test_another_librarys_tensors_on_the_callers_stream(tmp_path):
+    cupy, module, x = pytest.importorskip("cupy"), mlp(), randn(4, 32)
+    engine, stream = (
+        kiln.load(kiln.compile(module, x).save_engine(tmp_path / "engine")),
+        cupy.cuda.Stream(non_blocking=True),
+    )
+    room = cupy.zeros((4, 32), cupy.float32)
+    engine.run(given := cupy.from_dlpack(late(x)), out={"output": room}, stream=stream.ptr)
+    stream.synchronize()
+    assert error(torch.from_dlpack(room), module(torch.from_dlpack(given))) < 1e-5
+
+
+@on_a_gpu
+def test_a_call_can_be_part_of_the_callers_graph():
+    module, x, graph = mlp(), randn(4, 32), torch.cuda.CUDAGraph()
+    compiled = kiln.compile(module, x)
+    compiled(x)
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    x.copy_(randn(4, 32))
+    graph.replay()
+    assert error(y, module(x)) < 1e-5

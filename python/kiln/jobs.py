@@ -104,8 +104,9 @@ def autocast(
 def quantize(
     model: File, output: File, config: QuantizeConfig | None = None, *, on_report: OnReport = None, **options: Any
 ) -> Path:
-    """Calibrates, quantizes, checks the accuracy, and writes Q/DQ ONNX."""
-    return write("quantize", model, output, config, on_report, options)
+    """Calibrates, quantizes, checks the accuracy, and writes Q/DQ ONNX. The precision is the recipe's, or int8."""
+    is_open = config is None and options.get("precision") is None and precision_of(options.get("recipe")) is None
+    return write("quantize", model, output, QuantizeConfig() if is_open else config, on_report, options)
 
 
 def repair(model: File, output: File, *, on_report: OnReport = None, **options: Any) -> Path:

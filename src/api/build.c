@@ -126,6 +126,7 @@ Status build_lower(Build *build, Error *err)
     PrecisionOptions options = settings->lowering;
     options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
     options.quantization.stores_codes |= build->is_for_engine;
+    options.is_for_engine = build->is_for_engine;
     options.has_int8_options = given_in_group(settings, "INT8");
     options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
     options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */

@@ -56,7 +56,8 @@ static Status parse_shape(const char *text, Shape *shape, Error *err)
     return KILN_OK;
 }
 
-Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *err)
+/* Reads "name:1x3x224x224,other:...". */
+static Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *err)
 {
     *shapes = (NamedShapes){0};
     char *rest = arena_string(arena, text);

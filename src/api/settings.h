@@ -71,9 +71,6 @@ bool was_given(const Settings *settings, const char *name);
 const char *given_in_group(const Settings *settings, const char *group);
 bool option_names_a_file(const kiln_option_info *option);
 
-/* Reads "name:1x3x224x224,other:...". */
-Status shapes_parse(Arena *arena, const char *text, NamedShapes *shapes, Error *err);
-
 /* Every public call goes through this: it guards `work`, and lets `err` be null. */
 Status public_call(Status (*work)(void *state, Error *err), void *state, Error *err);
 /* And whatever may hold a device is destroyed by this. */

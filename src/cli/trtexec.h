@@ -48,7 +48,6 @@ typedef struct Session {
 kiln_status read_flags(Session *session, int argc, char **argv, kiln_error *err);
 void print_flags(void);
 
-void print_info(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* These take the reports of kiln_bench and kiln_inspect, and print and export what the flags ask for. */
 kiln_status present_timing(const Session *session, const json_t *report, kiln_error *err);
 kiln_status present_layers(const Session *session, const json_t *report, kiln_error *err);

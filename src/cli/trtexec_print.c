@@ -9,7 +9,7 @@
 
 enum { LONGEST_LINE = 2048, MOST_AVERAGES = 100 };
 
-void print_info(const char *format, ...)
+__attribute__((format(printf, 1, 2))) static void print_info(const char *format, ...)
 {
     char stamp[32], line[LONGEST_LINE];
     strftime(stamp, sizeof stamp, "%m/%d/%Y-%H:%M:%S", localtime(&(time_t){time(NULL)}));

@@ -331,8 +331,3 @@ Queue *context_queue(const Context *context)
 {
     return context->queue;
 }
-
-int64_t context_plans_made(const Context *context)
-{
-    return context->stages.made;
-}

@@ -105,6 +105,3 @@ typedef struct Call {
 Status context_enqueue(Context *context, const Call *call, Error *err);
 /* Staging memory that goes with the context. */
 Status context_pin(Context *context, size_t bytes, void **address, Error *err);
-
-/* How many plans the context has had to make so far. */
-int64_t context_plans_made(const Context *context);

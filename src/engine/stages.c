@@ -82,7 +82,6 @@ Status stages_find(Stages *stages, const SegmentStart *start, Stage **found, Err
             discard(stages, arena);
             return status;
         }
-        stages->made++;
         if (stages->kept.count == MOST_KEPT_STAGES)
             discard(stages, take_stage(stages, 0)->arena);
     }

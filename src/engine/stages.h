@@ -23,7 +23,6 @@ typedef struct Stages {
     Engine *engine;
     Queue *queue;
     VEC(Stage *) kept; /* the last used comes last */
-    int64_t made;
 } Stages;
 
 void stages_open(Arena *arena, Engine *engine, Queue *queue, Stages *stages);

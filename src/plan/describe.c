@@ -179,7 +179,7 @@ static json_t *describe_steps(const Kernel *kernel)
     return lines;
 }
 
-json_t *kernel_describe(const Kernel *kernel)
+static json_t *kernel_describe(const Kernel *kernel)
 {
     return json_pack("{ss ss so so sf sf}", "kind", kernel_kind_name(kernel->kind), "precision",
                      kernel_precision(kernel), "nodes", json_names(&kernel->nodes), "shape", json_shape(&kernel->space),

@@ -10,7 +10,8 @@ int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
     return plan->buffers.count - 1;
 }
 
-bool is_single_number(const Prim *prim)
+/* A constant of one element, which is a number in the kernel and not a buffer. */
+static bool is_single_number(const Prim *prim)
 {
     return prim->is_constant && shape_count(&prim->shape) == 1;
 }

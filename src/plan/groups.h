@@ -51,8 +51,6 @@ typedef struct Fusion {
 void form_groups(Fusion *fusion, const Program *program);
 void write_kernels(Fusion *fusion);
 
-/* A constant of one element, which is a number in the kernel and not a buffer. */
-bool is_single_number(const Prim *prim);
 /* How a group reads a reduction's operand, given how it reads the result. */
 bool reduced_access(const Group *group, const Prim *reduce, const Access *result, Access *operand);
 /* Orders and merges the axes of a kernel of steps alone, as plan.h describes. */

@@ -141,7 +141,6 @@ int64_t from_last(const Shape *shape, int back);
 
 uint64_t plan_hash(const Plan *plan, uint64_t seed);
 
-/* The caller owns these. {"kind", "precision", "nodes", "shape", "flops", "bytes"}: */
-json_t *kernel_describe(const Kernel *kernel);
-/* {"kernels", "workspace_bytes", "attention": [{"node", "fused", "precision", "reason"}]}: */
+/* The caller owns it: {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
+ * "attention": [{"node", "fused", "precision", "reason"}]}. */
 json_t *plan_describe(const Plan *plan, bool with_steps);

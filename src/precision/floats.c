@@ -34,7 +34,16 @@ static bool keeps_its_types(const Node *node)
 /* Coordinates and settings, whose types are their own. */
 static bool is_side_input(const Node *node, int index)
 {
-    return index > 0 && node_is_any(node, " Dropout GridSample Resize Upsample ");
+    return node_is(node, "OneHot") ? index < 2 : index > 0 && node_is_any(node, " Dropout GridSample Resize Upsample ");
+}
+
+/* ONNX gave these BF16 late or never, and few runtimes read such opsets. Only a product is worth it in an engine. */
+static bool lacks_type(const Conversion *conversion, const Node *node)
+{
+    if (node_is(node, "MeanVarianceNormalization")) /* whose definition adds an FP32 epsilon */
+        return conversion->how->type;
+    return conversion->how->type == KILN_BF16 && !(conversion->how->is_for_engine && is_product(node)) &&
+           node_is_any(node, " Compress Einsum OneHot ReverseSequence Shrink TopK Unique ");
 }
 
 /* ---- Rewriting ---- */
@@ -110,7 +119,9 @@ static void convert_node(const Conversion *conversion, Graph *graph, Table *copi
     enum { MASK = 3 };
     const Floats *how = conversion->how;
     const char *reason = how->wide ? table_get_name(how->wide, node->name) : NULL;
-    const DType type = reason == KEEPS_ITS_TYPE || keeps_its_types(node) ? KILN_NO_TYPE : reason ? KILN_F32 : how->type;
+    const DType type = reason == KEEPS_ITS_TYPE || keeps_its_types(node) ? KILN_NO_TYPE
+                       : reason || lacks_type(conversion, node)          ? KILN_F32
+                                                                         : how->type;
     for (int i = 0; i < node->inputs.count && !node_is_any(node, " Cast Shape Size "); i++) {
         Value *input = node->inputs.items[i];
         if (!input || !is_convertible(input->type))
@@ -168,12 +179,19 @@ static Status note_node_types(void *types, Graph *graph, Node *node, Error *err)
 static Status find_bf16_opset(void *opset, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
-    if (node_is_any(node, " Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv Elu "
-                          "GRU GlobalAveragePool GlobalLpPool "
-                          "GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization IsInf LSTM "
-                          "LpNormalization LpPool MaxPool MaxRoiPool MaxUnpool "
-                          "Mish RNN RoiAlign Round Selu Sin Sinh Softplus Softsign Tan ThresholdedRelu "))
+    if (node_is_any(node, " Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv Det "
+                          "Dropout Elu EyeLike GRU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid "
+                          "HardSwish InstanceNormalization IsInf LSTM LpNormalization LpPool MaxPool MaxRoiPool "
+                          "MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh Softplus Softsign "
+                          "Tan ThresholdedRelu "))
         *(int *)opset = 22;
+    return KILN_OK;
+}
+
+static Status find_fp16_opset(void *opset, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    *(int *)opset = (int)max_i64(*(int *)opset, node_is(node, "IsInf") ? 20 : node_is(node, "CumSum") ? 14 : 0);
     return KILN_OK;
 }
 
@@ -223,7 +241,7 @@ Status convert_floats(Model *model, const Floats *how, Error *err)
 int floats_opset(const Model *model, DType type)
 {
     int opset = type == KILN_BF16 ? 16 : 13;
-    if (type == KILN_BF16)
-        graph_visit(model->graph, find_bf16_opset, &opset, &(Error){0});
+    if (type == KILN_BF16 || type == KILN_F16)
+        graph_visit(model->graph, type == KILN_BF16 ? find_bf16_opset : find_fp16_opset, &opset, &(Error){0});
     return opset;
 }

@@ -11,6 +11,7 @@ typedef struct Floats {
     const Table *wide;      /* from the names of nodes that compute in FP32 to the reason; may be null */
     bool converts_ports;    /* otherwise inputs and outputs keep their types */
     int64_t largest_weight; /* in bytes; larger ones keep their type, and get a Cast. Zero for no limit. */
+    bool is_for_engine;     /* so no other runtime will read it */
 } Floats;
 
 /* In place, on a typed model. */

@@ -12,7 +12,7 @@ static const char WIDENED[] = "it was widened to meet the limit";
 
 /* ---- Mixes ---- */
 
-bool may_quantize(const Lowerer *lowerer, int layer, DType type)
+static bool may_quantize(const Lowerer *lowerer, int layer, DType type)
 {
     for (int i = 0; i < lowerer->quantizers.count; i++)
         if (lowerer->quantizers.items[i].how.type == type)
@@ -84,7 +84,9 @@ static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Er
     Model *model = lowerer->result->model = model_clone(arena, lowerer->base);
     const Table wide = wide_nodes(arena, lowerer, mix);
     TRY(graph_visit(model->graph, mark, &(Marking){model, &wide}, err));
-    TRY(convert_floats(model, &(Floats){mix->floats, &wide, options->converts_ports, options->largest_weight}, err));
+    TRY(convert_floats(
+        model, &(Floats){mix->floats, &wide, options->converts_ports, options->largest_weight, options->is_for_engine},
+        err));
     for (int which = 0; which < lowerer->quantizers.count; which++) {
         const Quantizers *quantizers = &lowerer->quantizers.items[which];
         Table chosen = {0};

@@ -33,7 +33,6 @@ typedef struct Lowerer {
 /* Every layer that `type` can take has it. That may be a float type. */
 Mix uniform_mix(const Lowerer *lowerer, DType floats, DType type);
 Mix copy_mix(const Lowerer *lowerer, const Mix *mix);
-bool may_quantize(const Lowerer *lowerer, int layer, DType type);
 /* From the names of the mix's FP32 nodes to the reasons. */
 Table wide_nodes(Arena *arena, const Lowerer *lowerer, const Mix *mix);
 

@@ -26,9 +26,10 @@ typedef struct PrecisionOptions {
     Controls controls;
     bool converts_ports;
     int64_t largest_weight; /* as in Floats */
-    int opset;              /* the lowest wanted */
-    bool may_use_tf32;      /* in a mix */
-    double time_limit;      /* of the search for a mix, in seconds; zero for none */
+    bool is_for_engine;
+    int opset;         /* the lowest wanted */
+    bool may_use_tf32; /* in a mix */
+    double time_limit; /* of the search for a mix, in seconds; zero for none */
 
     const Samples *calibration;  /* for the original model */
     const EngineOptions *engine; /* the device that calibrates, and the reporter */

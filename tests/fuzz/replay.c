@@ -1,5 +1,9 @@
 /* Stands in for libFuzzer: gives a target each file that is named. */
+#include <unistd.h>
+
 #include "harness.h"
+
+enum { HUNG_SECONDS = 20 };
 
 int main(int argc, char **argv)
 {
@@ -10,6 +14,7 @@ int main(int argc, char **argv)
         fprintf(stderr, "%s\n", argv[i]);
         if (file_map(arena, argv[i], &input, &err))
             return 1;
+        alarm(HUNG_SECONDS);
         LLVMFuzzerTestOneInput(input.data, input.size);
         arena_destroy(arena);
     }
