@@ -278,6 +278,15 @@ static Status group_norm_21(const Site *site)
     return KILN_OK;
 }
 
+/* From here on it is a function, which ONNX's checker cannot expand without its axes. */
+static Status mean_variance_13(const Site *site)
+{
+    static const int64_t axes[] = {0, 2, 3};
+    if (!node_attribute(site->node, "axes", ATTRIBUTE_INTS))
+        node_set_attribute(site->model, site->node, (Attribute){"axes", ATTRIBUTE_INTS, COUNT_OF(axes), .ints = axes});
+    return KILN_OK;
+}
+
 static Status hamming_29(const Site *site)
 {
     set_float(site, "alpha", 25.0F / 46);
@@ -306,6 +315,7 @@ static const Rule RULES[] = {
     {12, " Dropout ", dropout_12},
     {13, " Hardmax LogSoftmax Softmax ", softmax_13},
     {13, " ReduceSum Squeeze Unsqueeze ", axes_become_input},
+    {13, " MeanVarianceNormalization ", mean_variance_13},
     {13, " Split ", split_13},
     {14, " BatchNormalization ", batch_norm_14},
     {16, " RoiAlign ", roi_align_16},

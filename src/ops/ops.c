@@ -63,7 +63,8 @@ static Status check_counts(void *state, Graph *graph, Node *node, Error *err)
     const Operator *op = operator_find(node);
     if (!op)
         return fail(err, KILN_UNSUPPORTED, "the operator does not exist at this opset");
-    for (int i = 0; i < op->min_inputs; i++)
+    const bool needs_all = op->max_inputs == MANY && op->max_outputs == 1;
+    for (int i = 0; i < op->min_inputs || (needs_all && i < node->inputs.count); i++)
         if (!node_input(node, i))
             return fail(err, KILN_BAD_MODEL, "input %d is missing", i);
     if (node->inputs.count > op->max_inputs || node->outputs.count > op->max_outputs)

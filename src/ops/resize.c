@@ -48,7 +48,7 @@ static Prim *nearest(Op *op, Prim *x, int at, const Axis *axis)
     /* With a whole factor the indices usually form a grid, which needs no gather. */
     const Shape shape = axis->out % axis->in || x->shape.rank >= MAX_MODEL_RANK ? SHAPE(axis->out)
                                                                                 : SHAPE(axis->in, axis->out / axis->in);
-    Tensor indices = tensor_create(op->arena, KILN_I64, &shape);
+    Tensor indices = program_table(op->p, KILN_I64, &shape);
     for (int64_t i = 0; i < axis->out; i++) {
         /* In FP32, as other runtimes have it, a source that should be whole is whole. */
         const double source = (float)source_of(transform, axis, (double)i);
@@ -76,7 +76,7 @@ static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
     const bool excludes_outside = node_int(op->node, "exclude_outside", 0);
     const int64_t reach = (int64_t)ceil((mode == CUBIC ? 2 : 1) / sharpness), taps = 2 * reach;
     const Shape shape = checked_shape(SHAPE(taps, axis->out));
-    Tensor indices = tensor_create(op->arena, KILN_I64, &shape), weights = tensor_create(op->arena, KILN_F64, &shape);
+    Tensor indices = program_table(op->p, KILN_I64, &shape), weights = program_table(op->p, KILN_F64, &shape);
     for (int64_t i = 0; i < axis->out; i++) {
         const double source = source_of(transform, axis, (double)i);
         double *weight = (double *)weights.data + i, total = 0;
@@ -102,7 +102,7 @@ static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
 
 static Prim *extrapolate(Op *op, Prim *y, int at, const Axis *axis)
 {
-    Tensor is_inside = tensor_create(op->arena, KILN_BOOL, &SHAPE(axis->out));
+    Tensor is_inside = program_table(op->p, KILN_BOOL, &SHAPE(axis->out));
     for (int64_t i = 0; i < axis->out; i++) {
         const double source = (float)source_of(CROP, axis, (double)i);
         tensor_set(&is_inside, i, source >= 0 && source <= (double)axis->in - 1);

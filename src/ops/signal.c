@@ -37,7 +37,7 @@ static void lower_mel_weight_matrix(Op *op)
     const double rate = op_number(op, 2, 0), lowest = to_mel(op_number(op, 3, 0)),
                  highest = to_mel(op_number(op, 4, 0));
     const Shape shape = checked_shape(SHAPE(length / 2 + 1, bands));
-    Tensor weights = tensor_create(op->arena, output_datatype(op->node, 0), &shape);
+    Tensor weights = program_table(op->p, output_datatype(op->node, 0), &shape);
     for (int64_t band = 0; band < bands; band++) {
         double edges[3];
         for (int i = 0; i < 3; i++) {

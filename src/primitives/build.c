@@ -32,15 +32,27 @@ static uint64_t fingerprint_of(const Prim *draft, uint64_t contents)
     return hash;
 }
 
+static void check_size(const Program *p, DType type, const Shape *shape)
+{
+    if (shape_count(shape) > p->bounds->tensor_bytes / dtype_size(type))
+        raise_error(KILN_UNSUPPORTED, "%s%s is larger than %" PRId64 " bytes; --max-tensor-bytes allows more",
+                    dtype_name(type), shape_text(shape).chars, p->bounds->tensor_bytes);
+}
+
 static void keep_within_bounds(Program *p, const Prim *draft)
 {
     enum { REQUESTS_A_NODE = 16 };
     if (++p->requests > (int64_t)p->bounds->nodes * REQUESTS_A_NODE)
         raise_error(KILN_UNSUPPORTED, "unrolled, the model is larger than %d nodes; --max-nodes allows more",
                     p->bounds->nodes);
-    if (shape_count(&draft->shape) > p->bounds->tensor_bytes / dtype_size(draft->type))
-        raise_error(KILN_UNSUPPORTED, "%s%s is larger than %" PRId64 " bytes; --max-tensor-bytes allows more",
-                    dtype_name(draft->type), shape_text(&draft->shape).chars, p->bounds->tensor_bytes);
+    check_size(p, draft->type, &draft->shape);
+}
+
+Tensor program_table(Program *p, DType type, const Shape *shape)
+{
+    if (p->bounds)
+        check_size(p, type, shape);
+    return tensor_create(p->arena, type, shape);
 }
 
 static Prim *intern(Program *p, const Prim *draft, uint64_t fingerprint)

@@ -15,6 +15,8 @@
 
 /* The next input. */
 Prim *prim_input(Program *p, DType type, const Shape *shape);
+/* Zeros to fill in for prim_constant, refused before that work if they are too many. */
+Tensor program_table(Program *p, DType type, const Shape *shape);
 /* Copies the tensor, and knows it by its contents. */
 Prim *prim_constant(Program *p, const Tensor *tensor);
 /* Borrows the tensor, which is never read just to build a program. `identity` stands for its contents. */
