@@ -46,6 +46,14 @@ def test_auto_goes_as_far_as_the_limit_allows(limit, quantized, stack, tmp_path)
     assert (recipe["floats"] == "fp32") == (limit == 1e-5)
 
 
+def test_auto_judges_on_batches_that_set_no_scale(stack, tmp_path):
+    for largest, quantizes in ((0, True), (3, False)):
+        batches = [{"x": gaussian(16, WIDTH, seed=i, scale=4 if i == largest else 1)} for i in range(4)]
+        data = save_batches(batches, tmp_path / f"batches{largest}")
+        report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.15")
+        assert (report["check"]["batches"], report["quantized_products"] > 0) == (2, quantizes)
+
+
 def test_a_saved_mix_builds_the_same_engine_with_no_search(stack, tmp_path):
     options = [*stack, *AUTO, "--max-error", "rel=0.04"]
     kiln("build", *options, "--save-recipe", tmp_path / "mix.json")

@@ -106,7 +106,14 @@ Status build_open(Build *build, Error *err)
         fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
              default_rel_limit(precision ? precision : KILN_F32));
     build->lowered = (LoweredModel){job->source.model};
-    return create_judge(job, &build->reference, &build->samples, &build->limits, &build->judge, err);
+    build->judged = build->samples;
+    /* A search goes right up to the limit, and the batches that set the scales flatter them. A user's score and saved
+     * outputs expect every batch. */
+    if (settings->mixes && !settings->limits.score && !settings->reference && samples_count(&build->samples) >= 4) {
+        build->samples.share = EVEN_BATCHES;
+        build->judged.share = ODD_BATCHES;
+    }
+    return create_judge(job, &build->reference, &build->judged, &build->limits, &build->judge, err);
 }
 
 Status build_lower(Build *build, Error *err)

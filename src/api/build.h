@@ -8,7 +8,7 @@ typedef struct Build {
     Job *job;
     bool is_for_engine;
     Source reference;
-    Samples samples;
+    Samples samples, judged; /* the first calibrate */
     Limits limits;
     Judge *judge;
     Engine *engine; /* of the last candidate */

@@ -95,13 +95,15 @@ Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes)
 Samples samples_first(const Samples *samples, int batches)
 {
     Samples few = *samples;
-    few.files.file_count = (int)min_i64(few.files.file_count, (int64_t)batches * few.files.photos_per_batch);
+    few.files.file_count =
+        (int)min_i64(few.files.file_count, (int64_t)batches * (few.share ? 2 : 1) * few.files.photos_per_batch);
     return few;
 }
 
 int samples_count(const Samples *samples)
 {
-    return samples->invented ? 1 : batches_count(&samples->files);
+    const int all = samples->invented ? 1 : batches_count(&samples->files);
+    return samples->share ? (all + (samples->share == EVEN_BATCHES)) / 2 : all;
 }
 
 /* What to do about data of the wrong shape. */
@@ -183,7 +185,8 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     if (samples->invented)
         return KILN_OK;
     Batch batch;
-    TRY(batches_read(arena, &samples->files, index, &batch, err));
+    TRY(batches_read(arena, &samples->files, samples->share ? 2 * index + (samples->share == ODD_BATCHES) : index,
+                     &batch, err));
     const Values *ports = &samples->model->graph->inputs;
     Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
     *sample = (Sample){batch.path, batch.stem, inputs};

@@ -11,6 +11,7 @@ typedef struct Samples {
     const Tensor *invented; /* if set, the only batch, and there are no files */
     const Shape *shapes;    /* of raw files; may be null */
     bool refuses_nan;
+    enum { EVERY_BATCH, EVEN_BATCHES, ODD_BATCHES } share;
 } Samples;
 
 typedef struct Sample {
