@@ -7,6 +7,8 @@
 #include "precision/mix.h"
 
 static const double NOISE = 0.98; /* a narrower mix must take less than this share of the time */
+static const double ROOM =
+    0.75; /* of the limit: the error of 8 bits varies by a quarter from one dozen photos to the next */
 
 typedef struct Tried {
     Mix mix;
@@ -164,7 +166,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
         const int middle = (most + beyond) / 2;
         const Mix mix = with_groups(&narrowing, 0, middle);
         TRY(try_mix(lowerer, &mix, NULL, err));
-        *(passed_with_margin(lowerer) ? &most : &beyond) = middle;
+        *(lowerer->result->verdict.passed && lowerer->result->verdict.excess <= ROOM ? &most : &beyond) = middle;
     }
     bool has_both = false;
     for (int i = 0; i < lowerer->layers.count; i++)
