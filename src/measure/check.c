@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "measure/score.h"
 
-enum { MOST_REMEMBERED_BYTES = 512 << 20 };
+enum { MOST_REMEMBERED_BYTES = 64 << 20 }; /* beyond this, memory does not grow with the data */
 
 typedef struct Expectation {
     NamedTensors tensors;
