@@ -1,6 +1,8 @@
 """Six well-known networks from Hugging Face, as ONNX with dynamic shapes.
 
 python -m benchmarks.networks FOLDER [--seeded] [NAME ...]
+
+The trained DETR needs timm and torchvision.
 """
 
 import argparse
