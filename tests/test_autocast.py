@@ -269,9 +269,9 @@ def test_every_operator_converts_to_a_valid_file(precision, tmp_path):
     cases = {}
     for case in conformance.collect():
         ports = case.model.graph.input
-        if len(case.model.graph.node) == 1 and case.is_plain and not case.may_be_refused:
-            if any(port.type.tensor_type.elem_type == TensorProto.FLOAT for port in ports):
-                cases.setdefault(case.model.graph.node[0].op_type, case)
+        has_floats = any(port.type.tensor_type.elem_type == TensorProto.FLOAT for port in ports)
+        if len(case.model.graph.node) == 1 and case.is_plain and has_floats and not case.may_be_refused:
+            cases.setdefault(case.model.graph.node[0].op_type, case)
     faults = {}
     for operator, case in cases.items():
         if model := at_oldest_opset(case.model):
