@@ -52,6 +52,8 @@ demo: all $(DEMO)/vit.onnx
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
 # These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
 UNSANITIZED = cuda_headers examples install manual python pytorch ray
+# These take minutes under ASan, so only `make sanitize SLOW=` has them.
+SLOW = diagnosis fusion mixes tensorrt tune vit
 
 test: development lint sanitize
 	ctest --test-dir build --output-on-failure --parallel 2
@@ -61,7 +63,7 @@ sanitize: development
 	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null
 	@cmake --build build/sanitize --target all unit_tests fuzzers
 	ctest --test-dir build/sanitize --output-on-failure --parallel 2 --exclude-regex compile
-	KILN=$(CURDIR)/build/sanitize/kiln $(PYTEST) $(UNSANITIZED:%=--ignore tests/test_%.py)
+	KILN=$(CURDIR)/build/sanitize/kiln $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(SLOW))
 
 sanitize-threads:
 	@tools/install-packages build test
