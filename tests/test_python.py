@@ -3,12 +3,8 @@
 import gc
 import json
 import logging
-import os
-import signal
 import subprocess
 import sys
-import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -204,12 +200,18 @@ def test_tuning_benching_and_repairing(model, tmp_path):
 
 
 def test_ctrl_c_stops_a_job_that_other_threads_ran_beside(model):
-    def interrupt():
-        while not any(thread.name.startswith("kiln") for thread in threading.enumerate()):
-            time.sleep(0.01)
-        time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGINT)
+    code = f"""
+import os, signal, threading, time, kiln
 
-    threading.Thread(target=interrupt).start()
-    with pytest.raises(KeyboardInterrupt):
-        kiln.bench(model, duration=86400)
+def interrupt():
+    while not any(thread.name.startswith("kiln") for thread in threading.enumerate()):
+        time.sleep(0.01)
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+threading.Thread(target=interrupt).start()
+kiln.bench({str(model)!r}, duration=86400)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.stderr.endswith("KeyboardInterrupt\n")
