@@ -56,8 +56,9 @@ UNSANITIZED = cuda_headers examples install manual python pytorch ray
 SLOW = diagnosis fusion mixes tensorrt tune vit
 
 test: development lint sanitize
-	ctest --test-dir build --output-on-failure --parallel 2
-	$(PYTEST)
+	@# Each of these two spends most of its time compiling kernels on one core.
+	ctest --test-dir build --output-on-failure --parallel 2 & $(PYTHON) -m pytest tests/test_cuda_headers.py && wait $$!
+	$(PYTEST) --ignore tests/test_cuda_headers.py
 
 sanitize: development
 	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null
