@@ -7,10 +7,8 @@ Exporting and compiling the peers go on side by side. Everything that is timed t
 
 import argparse
 import multiprocessing
-import os
 import re
 import tempfile
-import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,7 +21,7 @@ from benchmarks.command import kiln
 START, END = "<!-- make bench -->", "<!-- end -->"
 USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:fp16:128
            bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1"""
-HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast|Cold build, s"
+HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast"
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,11 @@ def serve_peer(case: Case, connection: Connection) -> None:
 
 def row_for(case: Case, folder: Path, peer_time: float) -> str:
     model, engine = folder / f"{case.network}.onnx", folder / "engine.kiln"
-    start = time.perf_counter()
     built = kiln("build", model, *case.options(model), "-o", engine)
-    seconds, timing = time.perf_counter() - start, kiln("bench", engine, "--profile")
+    timing = kiln("bench", engine, "--profile")
     ours, floor = timing["latency_ms"]["median"], timing["roofline"]["floor_ms"]
     layers = f"{built['quantized_products']} of {built['products']}" if built["quantized_products"] else ""
-    figures = f"{ours:.3f} | {floor:.2f} | {peer_time:.3f} | {peer_time / ours:.2f} | {seconds:.0f}"
+    figures = f"{ours:.3f} | {floor:.2f} | {peer_time:.3f} | {peer_time / ours:.2f}"
     return f"| {case.network} | {case.precision.upper()} | {case.batch} | {layers} | {figures} |"
 
 
@@ -85,7 +82,6 @@ def measure(cases: list[Case], folder: Path) -> str:
         connection.send("go")
         peer_times[case] = connection.recv()
 
-    os.environ["KILN_CACHE_DIR"] = ""
     lines = [f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}.\n", f"| {HEADINGS.replace('|', ' | ')} |"]
     lines.append("|---" * len(HEADINGS.split("|")) + "|")
     print(*lines, sep="\n")

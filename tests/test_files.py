@@ -86,6 +86,24 @@ def test_fields_that_kiln_ignores_survive(tmp_path):
     assert written.metadata_props == model.metadata_props
 
 
+def test_other_encodings_that_protobuf_allows(tmp_path):
+    model = make_model("(float[2,3] x) => (float[3,2] y) { t = Transpose<perm=[1,0]>(x)  y = Add(t, w) }")
+    packed = model.SerializeToString().replace(b"\x40\x01\x40\x00", b"\x42\x02\x01\x00")
+    assert packed != model.SerializeToString()
+    rest = onnx.ModelProto()  # a message that follows another is merged into it
+    rest.graph.initializer.append(helper.make_tensor("w", TensorProto.FLOAT, [2], [10, 20]))
+    (tmp_path / "m.onnx").write_bytes(packed + rest.SerializeToString())
+    x = gaussian(2, 3)
+    assert_close(run(tmp_path / "m.onnx", {"x": x}), {"y": x.T + np.float32([10, 20])})
+
+
+def test_names_that_differ_after_a_nul_are_not_confused(tmp_path):
+    model = make_model("(float[2] x) => (float[2] y) { a = Neg(x)  y = Relu(a) }")
+    model.graph.initializer.append(numpy_helper.from_array(gaussian(2), "x\0other"))
+    model.graph.node[0].input[0] = "x\0other"
+    assert "NUL" in refusal("bench", save_model(model, tmp_path / "m.onnx"))
+
+
 @unsanitized
 def test_large_weights_are_mapped_and_not_copied(tmp_path):
     side, count = 4096, 6

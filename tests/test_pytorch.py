@@ -306,12 +306,12 @@ def test_another_librarys_tensors_on_the_callers_stream(tmp_path):
 
 
 @on_a_gpu
-def test_a_call_can_be_part_of_the_callers_graph():
-    module, x, graph = mlp(), randn(4, 32), torch.cuda.CUDAGraph()
+def test_a_call_refuses_to_be_part_of_the_callers_graph():
+    module, x = mlp(), randn(4, 32)
     compiled = kiln.compile(module, x)
     compiled(x)
-    with torch.cuda.graph(graph):
-        y = compiled(x)
-    x.copy_(randn(4, 32))
-    graph.replay()
-    assert error(y, module(x)) < 1e-5
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = x * 2
+        with pytest.raises(ValueError, match="graphs of its own"):
+            compiled(doubled)
+    assert error(compiled(x), module(x)) < 1e-5

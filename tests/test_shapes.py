@@ -19,6 +19,7 @@ from kit import (
 )
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "flat": ints(-1), "unit": floats(1), "yes": np.array(True)}
+ATTENTION = "k = Transpose<perm=[0,2,1]>(b)  s = MatMul(a, k)  p = Softmax(s)  y = MatMul(p, b)"
 
 
 def assert_all_match(model, batches, *options):
@@ -115,6 +116,23 @@ def test_any_axis_may_be_dynamic_or_empty():
     )
     assert_all_match(model, [{"x": gaussian(n, 4, h, w)} for n, h, w in ((1, 9, 14), (3, 5, 5), (2, 16, 7))])
     assert run(model, {"x": gaussian(0, 4, 5, 5)})["y"].shape == (0, 12, 4)
+
+
+@pytest.mark.parametrize(
+    ("body", "a", "b", "expected"),
+    [
+        ("y = MatMul(a, b)", (2, 3, 0), (2, 0, 4), np.zeros((2, 3, 4))),
+        ("y = MatMul(a, none)", (2, 3, 0), (1, 1, 1), np.zeros((2, 3, 4))),
+        ("y = Conv(a, b, bias)", (2, 0, 5), (4, 0, 3), np.ones((2, 4, 3))),
+        ("y = Conv<pads=[2,2]>(a, b, bias)", (2, 3, 0), (4, 3, 3), np.ones((2, 4, 2))),
+        (ATTENTION, (2, 3, 4), (2, 0, 4), np.zeros((2, 3, 4))),
+        (ATTENTION.replace("(p, b)", "(p, ones)"), (2, 3, 0), (2, 5, 0), np.ones((2, 3, 4))),
+    ],
+)
+def test_a_sum_of_nothing_is_zero(body, a, b, expected):
+    weights = {"none": gaussian(0, 4), "bias": np.ones(4, np.float32), "ones": np.ones((2, 5, 4), np.float32)}
+    model = make_model(f"(float[?,?,?] a, float[?,?,?] b) => (float[?,?,?] y) {{ {body} }}", weights)
+    assert_close(run(model, {"a": gaussian(*a), "b": gaussian(*b)}), {"y": expected.astype(np.float32)})
 
 
 def tokens_as_an_image(batch, square, flat):

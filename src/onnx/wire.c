@@ -66,6 +66,14 @@ static void fill_in_size(Text *out, size_t at)
         out->chars[at + i] = (char)((size >> 7 * i & 0x7f) | (i < 4 ? 0x80 : 0));
 }
 
+/* protobuf-c gives C strings, so two names that differ only after a NUL would be taken for one. */
+static bool goes_on_after_nul(Bytes text)
+{
+    while (text.size && !text.data[text.size - 1])
+        text.size--;
+    return memchr(text.data, 0, text.size) != NULL;
+}
+
 /* Graphs are the only messages of the schema that can hold themselves. `levels` more of them may follow. */
 static Status copy_without_weights(Text *out, const ProtobufCMessageDescriptor *type, Bytes rest, const uint8_t *file,
                                    int levels, Error *err)
@@ -78,6 +86,9 @@ static Status copy_without_weights(Text *out, const ProtobufCMessageDescriptor *
             return fail(err, KILN_BAD_MODEL, "it is not an ONNX model, or it is damaged or cut short (at byte %td)",
                         rest.data - file);
         const ProtobufCFieldDescriptor *known = protobuf_c_message_descriptor_get_field(type, field.number);
+        if (known && known->type == PROTOBUF_C_TYPE_STRING && type != &onnx_property__descriptor &&
+            goes_on_after_nul(field.contents))
+            return fail(err, KILN_BAD_MODEL, "the name at byte %td has a NUL inside it", field.contents.data - file);
         if (known && known->type == PROTOBUF_C_TYPE_MESSAGE && field.wire_type == SIZED) {
             put_varint(out, field.number << 3 | SIZED);
             const size_t size_at = out->length;

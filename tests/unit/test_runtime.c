@@ -1,5 +1,6 @@
 /* The public interface for running an engine: from several threads, for long, and in the caller's memory.
  * KILN_TEST_DEVICE chooses the device. KILN_TEST_SCALE multiplies the numbers of calls; 10 is the soak test. */
+#include <dlfcn.h>
 #include <malloc.h>
 #include <math.h>
 #include <pthread.h>
@@ -7,6 +8,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "cuda/driver.h"
 #include "kiln/kiln.h"
 #include "rig.h"
 
@@ -16,6 +18,7 @@ static const char FIXTURE[] = "tests/fixtures/format-1.kiln";
 static kiln_options *options;
 static kiln_engine *engine;
 static long scale = 1;
+static bool is_on_gpu;
 static _Alignas(16) float input[MOST_ROWS][DEPTH], expected[MOST_ROWS + 1][MOST_ROWS * WIDTH]; /* by rows */
 
 #define ROWS(rows) (&(kiln_tensor){KILN_F32, 2, (int64_t[]){rows, DEPTH}, input})
@@ -73,21 +76,48 @@ static void threads_share_an_engine(void **state)
     }
 }
 
-static size_t bytes_in_use(void)
+/* Of the whole GPU, so no other program may be using it. */
+static size_t device_bytes_in_use(void)
+{
+    Driver driver;
+    size_t free_bytes, all_bytes;
+    if (!is_on_gpu)
+        return 0;
+    assert_int_equal(driver_load(&driver, &(int){0}, &(Error){0}), KILN_OK);
+    assert_int_equal(driver.context_retain(&driver.context, 0), 0);
+    driver_enter(&driver);
+    int (*const measure)(size_t *, size_t *) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetInfo_v2");
+    assert_int_equal(measure(&free_bytes, &all_bytes), 0);
+    driver_restore_context();
+    return all_bytes - free_bytes;
+}
+
+typedef struct Usage {
+    size_t host, device;
+} Usage;
+
+static Usage usage(void)
 {
     const struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
+    return (Usage){heap.uordblks + heap.hblkhd, device_bytes_in_use()};
+}
+
+static void assert_flat(const char *since, Usage settled, size_t slack)
+{
+    const Usage now = usage();
+    print_message("Since %s: from %zu to %zu bytes on the host, and from %zu to %zu on the GPU\n", since, settled.host,
+                  now.host, settled.device, now.device);
+    assert_true(now.host <= settled.host + slack && now.device <= settled.device + (2 << 20));
 }
 
 static void memory_stays_flat(void **state)
 {
-    size_t settled = 0;
+    Usage settled = {0};
     for (long i = 0, count = 10000 * scale; i < count; i++) {
         assert_non_null(run_rows(*state, 1 + i / 10 % MOST_ROWS));
-        settled = i == count / 4 ? bytes_in_use() : settled;
+        settled = i == count / 4 ? usage() : settled;
     }
-    print_message("%zu bytes after a quarter of the runs, and %zu after all\n", settled, bytes_in_use());
-    assert_true(bytes_in_use() <= settled + settled / 50);
+    assert_flat("a quarter of the runs", settled, settled.host / 50);
     for (long i = 0; i < 20 * scale; i++) {
         kiln_engine *another;
         kiln_context *context;
@@ -96,10 +126,9 @@ static void memory_stays_flat(void **state)
         assert_non_null(run_rows(context, 3));
         kiln_context_destroy(context);
         kiln_engine_destroy(another);
-        settled = i == 4 ? bytes_in_use() : settled;
+        settled = i == 4 ? usage() : settled;
     }
-    print_message("%zu bytes after 5 loads, and %zu after all\n", settled, bytes_in_use());
-    assert_true(bytes_in_use() <= settled + (64 << 10));
+    assert_flat("the fifth load", settled, 64 << 10);
 }
 
 static void a_wrong_input_leaves_the_context_usable(void **state)
@@ -176,6 +205,7 @@ static void an_engine_loads_from_memory_and_tells_its_range(void **state)
 static int load_and_run_serially(void **state)
 {
     const char *device = getenv("KILN_TEST_DEVICE");
+    is_on_gpu = device && strcmp(device, "cpu") != 0;
     scale = getenv("KILN_TEST_SCALE") ? strtol(getenv("KILN_TEST_SCALE"), NULL, 10) : 1;
     for (int i = 0; i < MOST_ROWS * DEPTH; i++)
         input[i / DEPTH][i % DEPTH] = sinf((float)i);
