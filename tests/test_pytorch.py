@@ -14,7 +14,7 @@ from torch import nn
 import kiln
 from examples import vit
 from examples.attention import Attention
-from kit import DEVICE, rel
+from kit import DEVICE, FIXTURES, rel
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = kiln.Input(min_shape=(1, 32), opt_shape=(4, 32), max_shape=(16, 32))
@@ -153,6 +153,15 @@ def test_a_partitioned_module_loads_without_its_class(tmp_path):
     torch.save({"kiln_module": 2}, tmp_path / "newer")
     with pytest.raises(kiln.UnsupportedError, match=r"format 2.* up to 1"):
         kiln.load_module(tmp_path / "newer")
+
+
+def test_a_saved_module_of_format_1_still_runs():
+    module, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), randn(3, 8)
+    for number, weights in enumerate(module.parameters()):
+        weights.copy_(torch.arange(weights.numel()).add(number).sin().view_as(weights))
+    saved = kiln.load_module(FIXTURES / "module-1.pt")
+    assert places(saved) == ["kiln", "pytorch", "kiln"]
+    assert error(saved(x), module.to(DEVICE)(x)) < 1e-5
 
 
 def test_state_and_complex_numbers_stay_right():

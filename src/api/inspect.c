@@ -75,7 +75,7 @@ static Status describe_plans(Job *job, Error *err)
     double flops = 0;
     for (int i = 0; i < outline.plans.count; i++) {
         const Plan *plan = outline.plans.items[i];
-        json_t *described = json_owned(job->arena, plan_describe(plan, false));
+        json_t *described = plan_describe(job->arena, plan, false);
         json_array_extend(kernels, json_object_get(described, "kernels"));
         json_array_extend(attention, json_object_get(described, "attention"));
         for (int k = 0; k < plan->kernels.count; k++)

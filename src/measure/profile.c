@@ -20,7 +20,7 @@ typedef struct Profile {
 static json_t *describe_kernels(const Profile *profile, const Plan *plan)
 {
     const EngineOptions *options = engine_options(profile->engine);
-    json_t *kernels = json_object_get(json_owned(profile->arena, plan_describe(plan, false)), "kernels");
+    json_t *kernels = json_object_get(plan_describe(profile->arena, plan, false), "kernels");
     for (int i = 0; options->backend->rates && i < plan->kernels.count; i++) {
         const Rates rates = options->backend->rates(engine_device(profile->engine));
         const Floor least = kernel_floor(&plan->kernels.items[i], &options->device.route, &rates);

@@ -150,10 +150,9 @@ static void print_place(Text *text, int buffer, const Access *access, int64_t ra
         text_format(text, " %" PRId64, access->strides[axis]);
 }
 
-static json_t *describe_steps(const Kernel *kernel)
+static json_t *describe_steps(Arena *scratch, const Kernel *kernel)
 {
     static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store"};
-    Arena *scratch = arena_create(NULL);
     json_t *lines = json_array();
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++) {
         Text text = text_create(scratch);
@@ -175,7 +174,6 @@ static json_t *describe_steps(const Kernel *kernel)
         text_format(&text, "%s", step->rounds ? ", rounded" : "");
         json_array_append_new(lines, json_string(text.chars));
     }
-    arena_destroy(scratch);
     return lines;
 }
 
@@ -186,13 +184,13 @@ static json_t *kernel_describe(const Kernel *kernel)
                      "flops", kernel_flops(kernel), "bytes", kernel_bytes(kernel));
 }
 
-json_t *plan_describe(const Plan *plan, bool with_steps)
+json_t *plan_describe(Arena *arena, const Plan *plan, bool with_steps)
 {
     json_t *kernels = json_array(), *blocks = json_array();
     for (int i = 0; i < plan->kernels.count; i++) {
         json_t *kernel = kernel_describe(&plan->kernels.items[i]);
         if (with_steps)
-            json_object_set_new(kernel, "steps", describe_steps(&plan->kernels.items[i]));
+            json_object_set_new(kernel, "steps", describe_steps(arena, &plan->kernels.items[i]));
         json_array_append_new(kernels, kernel);
     }
     for (int i = 0; i < plan->attention.count; i++) {
@@ -201,6 +199,6 @@ json_t *plan_describe(const Plan *plan, bool with_steps)
                               json_pack("{so sb ss ss?}", "node", json_name(note->node), "fused", !note->why_not_fused,
                                         "precision", dtype_name(note->type), "reason", note->why_not_fused));
     }
-    return json_pack("{so so sI}", "kernels", kernels, "attention", blocks, "workspace_bytes",
-                     (json_int_t)plan->workspace_bytes);
+    return json_owned(arena, json_pack("{so so sI}", "kernels", kernels, "attention", blocks, "workspace_bytes",
+                                       (json_int_t)plan->workspace_bytes));
 }

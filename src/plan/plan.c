@@ -112,7 +112,7 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     if (!options->debug_dir)
         return KILN_OK;
     Text text = text_create(scratch);
-    text_format(&text, "%s\n", json_text(scratch, json_owned(scratch, plan_describe(plan, true)), JSON_INDENT(1)));
+    text_format(&text, "%s\n", json_text(scratch, plan_describe(scratch, plan, true), JSON_INDENT(1)));
     return save(scratch, options, "plan.json", text, err);
 }
 

@@ -141,6 +141,6 @@ int64_t from_last(const Shape *shape, int back);
 
 uint64_t plan_hash(const Plan *plan, uint64_t seed);
 
-/* The caller owns it: {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
+/* The arena owns it: {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
  * "attention": [{"node", "fused", "precision", "reason"}]}. */
-json_t *plan_describe(const Plan *plan, bool with_steps);
+json_t *plan_describe(Arena *arena, const Plan *plan, bool with_steps);

@@ -192,7 +192,8 @@ class Capture:
         def save_and_run(stage: Stage, number: int, *tensors: Tensor) -> Sequence[Any]:
             if stage.onnx and stage.data:
                 save_batch(stage.data, number, stage.inputs, tensors)
-            results: Sequence[Any] = stage.output_types if stage is self.stages[-1] else stage.eager(*tensors)
+            is_read = stage is not self.stages[-1]
+            results: Sequence[Any] = stage.eager(*tensors) if is_read else [None] * len(stage.output_types)
             return results
 
         for stage in self.stages:

@@ -91,23 +91,39 @@ struct Loader {
 
 using Sums = Held<Sum>[SLABS][WARP_N / 2];
 
-DEVICE void multiply_part(Sums &sums, u32 stage, int k, u32 warp_row, u32 warp_column)
-{
-    const u32 lane = threadIdx.x % 32;
+/* What a warp multiplies in 32 bytes of depth. */
+struct Part {
     u32 a[SLABS][4], b[WARP_N / 16][4];
-    EACH(slab, SLABS)
-        load_fragments(a[slab],
-                       AT(stages[stage]) + swizzled(warp_row + lane % 16, 2 * k + lane / 16) + slab * 16 * DEPTH);
-    EACH(pair, WARP_N / 16)
-        load_fragments(b[pair], AT(stages[stage]) + A_BYTES + pair * 16 * DEPTH +
-                                    swizzled(warp_column + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-    EACH(j, WARP_N / 8)
+
+    DEVICE void load(u32 stage, int k, u32 warp_row, u32 warp_column)
+    {
+        const u32 lane = threadIdx.x % 32;
         EACH(slab, SLABS)
-            warp_mma(In{}, &sums[slab][4 * j], a[slab], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+            load_fragments(a[slab],
+                           AT(stages[stage]) + swizzled(warp_row + lane % 16, 2 * k + lane / 16) + slab * 16 * DEPTH);
+        EACH(pair, WARP_N / 16)
+            load_fragments(b[pair], AT(stages[stage]) + A_BYTES + pair * 16 * DEPTH +
+                                        swizzled(warp_column + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+    }
+
+    DEVICE void add_to(Sums &sums) const
+    {
+        EACH(j, WARP_N / 8)
+            EACH(slab, SLABS)
+                warp_mma(In{}, &sums[slab][4 * j], a[slab], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+    }
+};
+
+DEVICE void await_stage()
+{
+    PTX("cp.async.wait_group %0;", "n"(STAGES - 2));
+    __syncthreads();
 }
 
+/* Each part is read while the one before is multiplied, from one stage into the next too. */
 DEVICE void multiply(const Arguments &args, const Tile &tile, Sums &sums, u32 warp_row, u32 warp_column)
 {
+    constexpr int PARTS = DEPTH / 32;
     const Loader loader(args, tile);
     EACH(step, STAGES - 1) {
         if (step < args.steps)
@@ -115,18 +131,24 @@ DEVICE void multiply(const Arguments &args, const Tile &tile, Sums &sums, u32 wa
         PTX("cp.async.commit_group;");
     }
     u32 stage = 0, free = STAGES - 1;
+    Part parts[2];
+    await_stage();
+    parts[0].load(stage, 0, warp_row, warp_column);
 #pragma unroll 1
-    for (int step = 0; step < args.steps; step++, free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-        PTX("cp.async.wait_group %0;", "n"(STAGES - 2));
-        __syncthreads();
-        /* The copies are issued while the first products run. */
-        multiply_part(sums, stage, 0, warp_row, warp_column);
-        if (step + STAGES - 1 < args.steps)
-            loader.load(args, step + STAGES - 1, free);
-        PTX("cp.async.commit_group;");
-        EACH(k, DEPTH / 32 - 1)
-            multiply_part(sums, stage, k + 1, warp_row, warp_column);
-    }
+    for (int step = 0; step < args.steps; step++)
+        EACH(k, PARTS) {
+            if (k == PARTS - 1) {
+                await_stage();
+                free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+            }
+            parts[(k + 1) % 2].load(stage, (k + 1) % PARTS, warp_row, warp_column);
+            parts[k % 2].add_to(sums);
+            if (k == 0) {
+                if (step + STAGES - 1 < args.steps)
+                    loader.load(args, step + STAGES - 1, free);
+                PTX("cp.async.commit_group;");
+            }
+        }
 }
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant__ Arguments args)
