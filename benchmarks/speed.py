@@ -9,6 +9,7 @@ import argparse
 import multiprocessing
 import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,7 +21,8 @@ from benchmarks.command import kiln
 
 START, END = "<!-- make bench -->", "<!-- end -->"
 USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:fp16:128
-           bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1"""
+           bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1
+           resnext-50:fp16:33 mobilenet-v2:fp16:33 dinov2-b:fp16:7 resnet-50:fp16:7 bert-base:fp16:33"""
 HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast"
 
 
@@ -52,9 +54,11 @@ def serve_peer(case: Case, connection: Connection) -> None:
         work = peer.compiled(case.network, case.precision, case.batch)
         work()
         torch.cuda.synchronize()
-        connection.send("ready")
-        connection.recv()
-        connection.send(peer.median_milliseconds(work))
+    connection.send("ready")
+    connection.recv()
+    # Each thread times cuDNN's algorithms anew, and this one has the GPU to itself.
+    with ThreadPoolExecutor(1) as thread:
+        connection.send(thread.submit(torch.no_grad()(peer.median_milliseconds), work).result())
 
 
 def row_for(case: Case, folder: Path, peer_time: float) -> str:
@@ -73,8 +77,9 @@ def measure(cases: list[Case], folder: Path) -> str:
         connections[case], theirs = context.Pipe()
         context.Process(target=serve_peer, args=(case, theirs), daemon=True).start()
         theirs.close()
-    with context.Pool() as pool:
-        pool.starmap(subjects.export, [(network, folder) for network in {case.network for case in cases}])
+    networks = {case.network for case in cases}
+    with context.Pool(len(networks)) as pool:
+        pool.starmap(subjects.export, [(network, folder) for network in networks])
     for connection in connections.values():
         connection.recv()
     peer_times = {}

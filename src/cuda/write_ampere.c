@@ -136,7 +136,7 @@ bool write_ampere_contraction(Draft *draft, int variant)
     draft->blocks = tile_count(&problem, &tile);
     draft->shared_bytes = stages * sides * depth + MOST_TABLES * tile.columns * (int)sizeof(float);
     define(draft, "SHARED_BYTES", draft->shared_bytes);
-    define(draft, "BLOCKS_TOGETHER", sums > 64 ? 256 / draft->threads : sums > 32 ? 3 : 4);
+    define(draft, "BLOCKS_TOGETHER", sums > 64 ? 256 / draft->threads : (sums > 32 ? 3 : 4) - (depth > 64));
     define(draft, "STAGES", stages);
     define(draft, "DEPTH", depth);
     define(draft, "BLOCK_M", tile.rows);
