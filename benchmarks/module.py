@@ -1,6 +1,7 @@
 """What calling a compiled ViT-L from PyTorch adds to `kiln bench`: python -m benchmarks.module
 
-The weights are seeded. A call's added time is the median, with the device idle, of how long the host takes to make it.
+The weights are seeded. A call's time on the host is the median, with the device idle, of how long it takes to return.
+What it adds is that, less what `kiln bench` takes to queue a run.
 """
 
 import argparse
@@ -53,12 +54,13 @@ def main(device: str, is_small: bool) -> None:
             exact = model(photos[:7]).logits.float()
         error = (compiled(photos[:7]).logits - exact).norm() / exact.norm()
         with tempfile.TemporaryDirectory() as folder:
-            bench = kiln.bench(compiled.save_engine(Path(folder) / "vit.kiln"), device=device)["latency_ms"]["median"]
+            bench = kiln.bench(compiled.save_engine(Path(folder) / "vit.kiln"), device=device, trace=True)
+        queuing = statistics.median(run["enqueue_ms"] for run in bench["trace"]) * 1e3
         ours = back_to_back_ms(functools.partial(compiled, photos), 120)
         print(
             f"{'decomposed' if decomposes else 'fused'} attention: rel {error:.3f} from eager; "
-            f"{ours:.3f} ms a batch, against {bench:.3f} in bench; "
-            f"{host_microseconds(functools.partial(compiled, one)):.0f} µs on the host a call"
+            f"{ours:.3f} ms a batch, against {bench['latency_ms']['median']:.3f} in bench; "
+            f"{host_microseconds(functools.partial(compiled, one)):.0f} µs on the host a call, against {queuing:.0f}"
         )
 
 

@@ -34,6 +34,8 @@ enum { BEST_VARIANT = -1 };
 /* With a variant for each kernel. */
 Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
                         Error *err);
+/* Takes one kernel from another executable of the plan. Both must have run last on the bindings that will be used. */
+void adopt_variant(Executable *executable, const Executable *from, int kernel);
 
 uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 Status cuda_tune(Device *device, const Plan *plan, Error *err);

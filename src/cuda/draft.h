@@ -53,7 +53,9 @@ typedef struct Draft {
 
     int64_t blocks;
     int threads, shared_bytes;
-    Packing packing; /* of operand 1 */
+    bool starts_early; /* beside the kernel before it, whose blocks leave it room */
+    Packing packing;   /* of operand 1 */
+    int run;           /* of the epilogue, which decides the order of weights that are packed by row */
 } Draft;
 
 /* Variant 0 is expected to be the fastest; the others will do if it has not been compiled. False past the last. */

@@ -226,6 +226,12 @@ static void drop_graph(Executable *executable)
     executable->graph_arena = NULL;
 }
 
+void adopt_variant(Executable *executable, const Executable *from, int kernel)
+{
+    executable->tasks[kernel] = from->tasks[kernel];
+    drop_graph(executable);
+}
+
 static bool reads_what_moved(const Executable *executable, const Task *task)
 {
     for (int i = 0; i < task->draft.references.count; i++) {

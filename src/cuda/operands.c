@@ -129,7 +129,7 @@ Operand right_operand(const Draft *draft)
     return (Operand){PACKED_WEIGHTS, rows.type, shape, access_dense(&shape)};
 }
 
-/* In each group of 32 rows, row 8j + 2q + e holds column 8q + 2j + e, so that a thread's sums are neighbours. */
+/* In each span of four runs, row 8j + 2q + e holds column 2j + e of run q, so that a thread's sums are neighbours. */
 static Tensor pack_by_row(Arena *arena, const Draft *draft, const void *whole)
 {
     const Kernel *kernel = draft->kernel;
@@ -146,9 +146,10 @@ static Tensor pack_by_row(Arena *arena, const Draft *draft, const void *whole)
         place.offset = i * filters * pitch + i % joined * from_last(&group.shape, 0);
         copy_strided(rows.data, &place, whole, &group.access, &group.shape, size);
     }
-    const Shape blocks = SHAPE(layout.shape.dims[0] / PACKED_GROUP, 4, 4, 2 * pitch);
-    copy_strided(packed.data, &(Access){0, {32 * pitch, 8 * pitch, 2 * pitch, 1}}, rows.data,
-                 &(Access){0, {32 * pitch, 2 * pitch, 8 * pitch, 1}}, &blocks, size);
+    const int64_t run = draft->run, span = 4 * run;
+    const Shape blocks = SHAPE(layout.shape.dims[0] / span, run / 2, 4, 2 * pitch);
+    copy_strided(packed.data, &(Access){0, {span * pitch, 8 * pitch, 2 * pitch, 1}}, rows.data,
+                 &(Access){0, {span * pitch, 2 * pitch, run * pitch, 1}}, &blocks, size);
     return packed;
 }
 
@@ -175,8 +176,9 @@ Tensor pack_weights(Arena *arena, const Draft *draft)
 uint64_t packed_key(const Draft *draft)
 {
     const Kernel *kernel = draft->kernel;
-    return hash_number(kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 0,
-                       operand_key(draft->plan, &kernel->operands[1]) + draft->packing);
+    const uint64_t key = hash_number(kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 0,
+                                     operand_key(draft->plan, &kernel->operands[1]) + draft->packing);
+    return draft->packing == PACKED_BY_ROW ? hash_number(draft->run, key) : key;
 }
 
 /* ---- Windows ---- */

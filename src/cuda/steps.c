@@ -15,7 +15,8 @@ StepWriter step_writer(Draft *draft, int run)
                          .addresses = names,
                          .offsets = names + count,
                          .strides = names + 2L * count,
-                         .numbers = names + 3L * count};
+                         .numbers = names + 3L * count,
+                         .is_packed = NEW_ARRAY(draft->arena, bool, count)};
     for (int i = 0; i < count; i++)
         writer.accesses[i] = draft->kernel->steps.items[i].access;
     writer.axes.shape.dims[writer.axes.shape.rank - 1] /= run;
@@ -155,6 +156,13 @@ void emit_step(StepWriter *writer, int step)
         return;
     if (at->kind == STEP_LOAD) {
         EMIT(draft, "    const auto v%d = %s;\n", step, load_text(writer, step));
+        writer->is_packed[step] = at->type == KILN_I8 && writer->run >= 4 && draft->kernel->kind == KERNEL_MAP;
+        return;
+    }
+    if (at->kind == STEP_SCALAR && at->op == SCALAR_MAX && writer->is_packed[at->in[0]] &&
+        writer->is_packed[at->in[1]]) {
+        EMIT(draft, "    const auto v%d = scalar::packed_max(v%d, v%d);\n", step, at->in[0], at->in[1]);
+        writer->is_packed[step] = true;
         return;
     }
     /* One instruction rounds, saturates and packs. */
@@ -187,6 +195,23 @@ EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
         needs.operations += step->kind == STEP_SCALAR && !scalar_changes_type(step->op);
     }
     return needs;
+}
+
+/* Memory takes about as long for a request of 32 bytes as for one of 64, so bytes go 16 at a time. */
+int longest_run(const Kernel *kernel, int columns, int most_tables)
+{
+    enum { SHORT_RUN = 8, LONG_RUN = 16, LONG_SPAN = 4 * LONG_RUN };
+    const int last = (int)kernel->space.rank - 1;
+    bool suits = columns % LONG_SPAN == 0 && kernel->space.dims[last] % LONG_SPAN == 0;
+    int tables = 0;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (!step_touches_memory(step) || (step_is_column_vector(kernel, step) && tables++ < most_tables))
+            continue;
+        suits &= dtype_size(step->type) == 1 && step->access.strides[last] == 1 && step->access.offset % LONG_RUN == 0;
+        for (int axis = 0; axis < last; axis++)
+            suits &= step->access.strides[axis] % LONG_RUN == 0;
+    }
+    return suits ? LONG_RUN : SHORT_RUN;
 }
 
 /* Merges the axes of the rows, and keeps the columns apart. */
@@ -232,7 +257,7 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     const Kernel *kernel = draft->kernel;
     const Step *steps = kernel->steps.items;
     const DType sum = sum_type(kernel);
-    StepWriter writer = epilogue_writer(draft, run);
+    StepWriter writer = epilogue_writer(draft, draft->run = run);
     int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count), table_count = 0;
     EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
     for (int i = 0; i < kernel->steps.count; i++) {

@@ -13,6 +13,7 @@ typedef struct StepWriter {
     bool is_ragged;                                          /* so that may be less than all of it */
     int64_t last_step;                                       /* how many points the last index counts as one */
     const char **addresses, **offsets, **strides, **numbers; /* by step: its arguments, once it has them */
+    bool *is_packed;                                         /* by step: its values are bytes, four to a register */
 } StepWriter;
 
 StepWriter step_writer(Draft *draft, int run);
@@ -38,3 +39,5 @@ typedef struct EpilogueNeeds {
 } EpilogueNeeds;
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables);
+/* For tiles of that many columns, whose weights are packed. */
+int longest_run(const Kernel *kernel, int columns, int most_tables);

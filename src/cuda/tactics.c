@@ -1,5 +1,6 @@
 /* Choosing among a kernel's variants by timing them. Each round runs the whole plan with other variants, so that every
- * kernel meets the caches, the data and the clock that it will have in use. */
+ * kernel meets the caches, the data and the clock that it will have in use. Short kernels overlap in use, and cannot
+ * while each is timed, so the time of the whole graph then has the last word. */
 #include <math.h>
 #include <string.h>
 
@@ -14,8 +15,9 @@ enum { MOST_CANDIDATES = 16, REPEATS = 7 };
 typedef struct Contest {
     uint64_t key;
     const Kernel *kernel; /* the first of them */
-    int count, members;
+    int count, members, winner;
     const char *tactics[MOST_CANDIDATES];
+    bool starts_early[MOST_CANDIDATES];
     double milliseconds[MOST_CANDIDATES][REPEATS];
 } Contest;
 
@@ -26,6 +28,11 @@ typedef struct Tuning {
     Contest **of_kernel; /* null where there is nothing to choose */
     VEC(Contest *) contests;
     int rounds;
+
+    Queue *queue;
+    Bindings bindings;
+    Executable *of_round[MOST_CANDIDATES], *of_winners;
+    double apart; /* the milliseconds of the first round, kernel by kernel */
 } Tuning;
 
 static int candidate_count(const Route *route)
@@ -103,6 +110,7 @@ static Contest *enter(Tuning *tuning, Table *by_key, const Kernel *kernel)
         return contest;
     contest = arena_copy(tuning->arena, &(Contest){key, kernel}, sizeof *contest);
     do {
+        contest->starts_early[contest->count] = draft.starts_early;
         contest->tactics[contest->count++] = draft.tactic;
         compiler_request(&device->compiler, draft_text(&draft));
     } while (contest->count < candidate_count(device->gpu.route) &&
@@ -115,7 +123,7 @@ static Contest *enter(Tuning *tuning, Table *by_key, const Kernel *kernel)
     return contest;
 }
 
-/* ---- Timing ---- */
+/* ---- Timing each kernel ---- */
 
 static Status invent_bindings(const Tuning *tuning, Queue *queue, Bindings *bindings, Error *err)
 {
@@ -135,54 +143,148 @@ static Status invent_bindings(const Tuning *tuning, Queue *queue, Bindings *bind
     return cuda_backend.allocate(tuning->arena, tuning->device, plan->workspace_bytes + 1, &bindings->workspace, err);
 }
 
-static Status hold_contests(const Tuning *tuning, Error *err)
+static Status prepare_rounds(Tuning *tuning, Error *err)
 {
     const int count = tuning->plan->kernels.count;
-    Executable *executables[MOST_CANDIDATES];
     int *variants = NEW_ARRAY(tuning->arena, int, count);
-    double *milliseconds = NEW_ARRAY(tuning->arena, double, count);
     for (int round = 0; round < tuning->rounds; round++) {
         for (int i = 0; i < count; i++)
             variants[i] = tuning->of_kernel[i] && round < tuning->of_kernel[i]->count ? round : BEST_VARIANT;
-        TRY(prepare_variants(tuning->arena, tuning->device, tuning->plan, variants, &executables[round], err));
+        TRY(prepare_variants(tuning->arena, tuning->device, tuning->plan, variants, &tuning->of_round[round], err));
     }
-    Queue *queue;
-    Bindings bindings;
-    TRY(cuda_backend.create_queue(tuning->arena, tuning->device, &queue, err));
-    TRY(invent_bindings(tuning, queue, &bindings, err));
+    TRY(prepare_variants(tuning->arena, tuning->device, tuning->plan, NULL, &tuning->of_winners, err));
+    TRY(cuda_backend.create_queue(tuning->arena, tuning->device, &tuning->queue, err));
+    return invent_bindings(tuning, tuning->queue, &tuning->bindings, err);
+}
+
+static Status time_apart(Tuning *tuning, Error *err)
+{
+    const int count = tuning->plan->kernels.count;
+    double *milliseconds = NEW_ARRAY(tuning->arena, double, count), totals[REPEATS] = {0};
     /* The first two turns bind each executable and capture its graph, and are not counted. */
     for (int repeat = -2; repeat < REPEATS; repeat++) {
         TRY(report_progress(&tuning->device->options.reporter, "Timing kernels", repeat + 2, REPEATS + 2, err));
         for (int round = 0; round < tuning->rounds; round++) {
-            TRY(cuda_profile(queue, executables[round], &bindings, milliseconds, err));
-            for (int i = 0; repeat >= 0 && i < count; i++)
+            TRY(cuda_profile(tuning->queue, tuning->of_round[round], &tuning->bindings, milliseconds, err));
+            for (int i = 0; repeat >= 0 && i < count; i++) {
+                totals[repeat] += round ? 0 : milliseconds[i];
                 if (tuning->of_kernel[i])
                     tuning->of_kernel[i]->milliseconds[round][repeat] += milliseconds[i];
+            }
         }
     }
+    tuning->apart = percentile(totals, REPEATS, 50);
     return KILN_OK;
 }
 
+static double microseconds_of(Contest *contest, int candidate)
+{
+    return percentile(contest->milliseconds[candidate], REPEATS, 50) * 1e3 / contest->members;
+}
+
 /* The first variant is the estimate's choice, and stays unless it is beaten by more than noise. */
-static Status declare_winner(const Tuning *tuning, Contest *contest, Error *err)
+static int quickest(Contest *contest, bool may_start_early)
 {
     const double margin = 0.985;
-    Device *device = tuning->device;
-    Text results = text_create(tuning->arena);
     int best = 0;
     double least = INFINITY;
     for (int i = 0; i < contest->count; i++) {
-        const double microseconds = percentile(contest->milliseconds[i], REPEATS, 50) * 1e3 / contest->members;
-        text_format(&results, "; %s %.1f", contest->tactics[i], microseconds);
-        if (microseconds < least * (best ? 1 : margin)) {
+        if ((may_start_early || !contest->starts_early[i]) &&
+            microseconds_of(contest, i) < least * (best ? 1 : margin)) {
             best = i;
-            least = microseconds;
+            least = microseconds_of(contest, i);
         }
     }
+    return best;
+}
+
+static void choose(const Tuning *tuning, Contest *contest, int candidate)
+{
+    contest->winner = candidate;
+    for (int i = 0; i < tuning->plan->kernels.count; i++)
+        if (tuning->of_kernel[i] == contest)
+            adopt_variant(tuning->of_winners, tuning->of_round[candidate], i);
+}
+
+static void choose_quickest(const Tuning *tuning, bool may_start_early)
+{
+    for (int i = 0; i < tuning->contests.count; i++)
+        choose(tuning, tuning->contests.items[i], quickest(tuning->contests.items[i], may_start_early));
+}
+
+/* ---- Timing the graph ---- */
+
+static Status time_graph(const Tuning *tuning, double *milliseconds, Error *err)
+{
+    double marks[REPEATS + 1];
+    for (int run = -2; run <= REPEATS; run++) {
+        TRY(cuda_run(tuning->queue, tuning->of_winners, &tuning->bindings, LAUNCH_GRAPH, err));
+        if (run >= 0)
+            TRY(cuda_backend.mark(tuning->queue, err));
+    }
+    TRY(cuda_backend.take_marks(tuning->queue, marks, err));
+    for (int run = 0; run < REPEATS; run++)
+        marks[run] = marks[run + 1] - marks[run];
+    *milliseconds = percentile(marks, REPEATS, 50);
+    return KILN_OK;
+}
+
+static Status replay_contest(const Tuning *tuning, Contest *contest, double *least, Error *err)
+{
+    const double hopeless = 1.4, noise_milliseconds = 1e-4;
+    const int holder = contest->winner;
+    int best = holder;
+    TRY(time_graph(tuning, least, err));
+    for (int i = 0; i < contest->count; i++) {
+        if (i == holder || microseconds_of(contest, i) > hopeless * microseconds_of(contest, holder))
+            continue;
+        double milliseconds;
+        choose(tuning, contest, i);
+        TRY(time_graph(tuning, &milliseconds, err));
+        if (milliseconds < *least - noise_milliseconds) {
+            best = i;
+            *least = milliseconds;
+        }
+    }
+    choose(tuning, contest, best);
+    return KILN_OK;
+}
+
+/* Kernels that start early pay only beside others that do, so the search starts from the better of all or none. */
+static Status settle_by_graph(const Tuning *tuning, Error *err)
+{
+    const double little_overlap = 0.8;
+    const Reporter *reporter = &tuning->device->options.reporter;
+    double first, late, least = 0;
+    TRY(time_graph(tuning, &first, err));
+    if (first >= little_overlap * tuning->apart)
+        return KILN_OK;
+    choose_quickest(tuning, false);
+    TRY(time_graph(tuning, &late, err));
+    choose_quickest(tuning, first <= late);
+    for (int i = 0; i < tuning->contests.count; i++) {
+        TRY(report_progress(reporter, "Timing the graph", i, tuning->contests.count, err));
+        TRY(replay_contest(tuning, tuning->contests.items[i], &least, err));
+    }
+    report(reporter, KILN_LOG_DEBUG, "the graph took %.4f ms, %.4f with no early start, and %.4f in the end", first,
+           late, least);
+    return KILN_OK;
+}
+
+/* ---- The result ---- */
+
+static Status declare_winner(const Tuning *tuning, Contest *contest, Error *err)
+{
+    Device *device = tuning->device;
+    Text results = text_create(tuning->arena);
+    for (int i = 0; i < contest->count; i++)
+        text_format(&results, "; %s %.1f%s", contest->tactics[i], microseconds_of(contest, i),
+                    i == contest->winner ? " (chosen)" : "");
     report(&device->options.reporter, KILN_LOG_DEBUG, "timed %d %s %s by %s, in microseconds%s", contest->members,
            kernel_precision(contest->kernel), shape_text(&contest->kernel->space).chars,
            shape_text(&contest->kernel->operands[1].shape).chars, results.chars);
-    TRY(timing_cache_add(&device->timings, contest->key, contest->tactics[best], least, err));
+    TRY(timing_cache_add(&device->timings, contest->key, contest->tactics[contest->winner],
+                         microseconds_of(contest, contest->winner), err));
     compiler_keep_note(&device->compiler, contest->key, timing_cache_find(&device->timings, contest->key));
     return KILN_OK;
 }
@@ -198,7 +300,12 @@ static Status tune(Tuning *tuning, Error *err)
         return KILN_OK;
     report(&tuning->device->options.reporter, KILN_LOG_INFO, "Timing the tactics of %d kernel(s)",
            tuning->contests.count);
-    TRY(hold_contests(tuning, err));
+    TRY(prepare_rounds(tuning, err));
+    TRY(time_apart(tuning, err));
+    /* This binds it, as adopt_variant needs. */
+    TRY(cuda_run(tuning->queue, tuning->of_winners, &tuning->bindings, LAUNCH_EACH_KERNEL, err));
+    choose_quickest(tuning, true);
+    TRY(settle_by_graph(tuning, err));
     for (int i = 0; i < tuning->contests.count; i++)
         TRY(declare_winner(tuning, tuning->contests.items[i], err));
     return KILN_OK;

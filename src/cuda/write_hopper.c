@@ -122,6 +122,7 @@ static void write_tile(Draft *draft, const Problem *problem, const Tile *tile)
     draft->template = "hopper_contraction.cu";
     draft->tactic = arena_format(draft->arena, "wgmma %s%s", tile->splits ? "small " : "", tile->name);
     draft->threads = tile->splits ? 160 : 384;
+    draft->starts_early = tile->splits;
     draft->blocks = tile->splits ? tiles * splits : min_i64(tiles, draft->gpu->multiprocessors);
     define(draft, "SHARED_BYTES", draft->shared_bytes = stages * stage_bytes + other_bytes);
     define(draft, "STAGES", stages);
@@ -139,7 +140,8 @@ static void write_tile(Draft *draft, const Problem *problem, const Tile *tile)
     add_problem(draft, problem, tile, steps);
     add_index(draft, "tiles", tiles);
     add_tile_sources(draft, depth, tile->rows, tile->columns);
-    write_epilogue(draft, RUN, MOST_TABLES);
+    write_epilogue(draft, draft->packing && prefetches ? longest_run(draft->kernel, tile->columns, MOST_TABLES) : RUN,
+                   MOST_TABLES);
 }
 
 bool write_hopper_contraction(Draft *draft, int variant)

@@ -108,6 +108,6 @@ bool write_patches(Draft *draft, int variant)
     add_index(draft, "y_first", p.down.lower);
     add_extent(draft, "x_patches", ceil_div(p.across.outputs, SIDE));
     add_extent(draft, "y_patches", ceil_div(p.down.outputs, SIDE));
-    write_epilogue(draft, 8, MOST_TABLES);
+    write_epilogue(draft, longest_run(kernel, (int)p.filters, MOST_TABLES), MOST_TABLES);
     return variant == 0;
 }

@@ -72,7 +72,7 @@ static const char *hopper_turns(const Draft *draft)
     if (!route_is(route, KNOB_TILE, "auto"))
         return "HHHHHHHH";
     if (ceil_div(rows, UNIT_TILE) * ceil_div(columns, UNIT_TILE) <= draft->gpu->multiprocessors)
-        return has_patches ? "SSPSHSSSHHHHHHH" : "SSSHSSSHHHHHHH";
+        return has_patches ? "SSPHSHSSSHHHHHH" : "SSHSHSSSHHHHHH";
     const int64_t *dims = kernel->space.dims;
     if (has_patches && 5 * dims[1] * dims[2] >= 4 * round_up(dims[1], PATCH) * round_up(dims[2], PATCH))
         return "PHHASHAHHSAHHHAA";

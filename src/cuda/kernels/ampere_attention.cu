@@ -146,13 +146,14 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
             if (!has_queries)
                 continue;
             float scores[KEYS / 2];
-            u32 weights[VALUES / 4] = {};
+            u32 weights[VALUES / 4];
             multiply_keys(scores, AT(queries[item_parity]) + warp / 4 * 64 * 128, AT(keys[parity]));
             mask(args, scores, item.head, query(), first_key);
-            exponentiate(args, running, scores, weights, first_key == 0);
+            exponentiate(args, running, scores, weights, args.queries - item.first_query - 16 * Index(warp),
+                         first_key == 0);
             multiply_values(running, weights, AT(values[parity]), first_key != 0);
         }
         if (has_queries)
-            conclude(args, running, item.head, query());
+            conclude<true>(args, running, item.head, query());
     }
 }

@@ -2,6 +2,8 @@
  * 8j + 2 (lane % 4) + e of row 8r + lane / 4. */
 #pragma once
 
+constexpr int SPAN = 4 * RUN; /* the columns of four lanes' runs */
+
 /* The shuffle tells ptxas that it is the same throughout the warp. */
 DEVICE u32 warp_number()
 {
@@ -9,21 +11,22 @@ DEVICE u32 warp_number()
 }
 
 /* Volatile, or ptxas would load every run's columns at once, and spill. */
-DEVICE void read_table(float (&to)[8], u32 from)
+DEVICE void read_table(float (&to)[RUN], u32 from)
 {
-    EACH(i, 2)
+    EACH(i, RUN / 4)
         asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                      : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])
                      : "r"(from + 16 * i)
                      : "memory");
 }
 
-/* Takes a thread's share of one row and 32 columns. With `SHUFFLES`, four lanes trade theirs so that each has eight
- * neighbouring columns; without, the weights were put in the order that gives the same. */
-template <bool SHUFFLES, int N> DEVICE void take_run(Held<Sum> (&run)[8], const Held<Sum> (&d)[N], int group, int row)
+/* Takes a thread's share of one row of a span. With `SHUFFLES`, four lanes trade theirs so that each has eight
+ * neighbouring columns; without, the right operand was put in the order that gives a run. */
+template <bool SHUFFLES, int N> DEVICE void take_run(Held<Sum> (&run)[RUN], const Held<Sum> (&d)[N], int span, int row)
 {
-    EACH(i, 8)
-        run[i] = d[16 * group + i / 2 * 4 + 2 * row + i % 2];
+    static_assert(!SHUFFLES || RUN == 8);
+    EACH(i, RUN)
+        run[i] = d[2 * RUN * span + i / 2 * 4 + 2 * row + i % 2];
     _Pragma("unroll") for (int bit = 1; SHUFFLES && bit <= 2; bit *= 2)
     {
         const bool is_upper = threadIdx.x & bit;

@@ -62,24 +62,28 @@ DEVICE void load_items(const Arguments &args)
     }
 }
 
-/* From rows of 64 bytes to rows of 128, each with the swizzle of its length. */
+/* From rows of 64 bytes to rows of 128, each with the swizzle of its length, and in the order that take_run needs. */
+DEVICE void widen_span(u32 stage, u32 row, u32 span)
+{
+    Piece<16> narrow[2], wide;
+    EACH(i, 2)
+        narrow[i] = ((const Piece<16> *)shared->narrow_values[stage])[4 * row + ((2 * span + i) ^ row / 2 % 4)];
+    EACH(j, 4) {
+        EACH(q, 4)
+            wide.words[q] = e4m3_to_f16(narrow[q / 2].words[q % 2 * 2 + j / 2] >> j % 2 * 16);
+        ((Piece<16> *)shared->stages[stage].values)[8 * row + ((4 * span + j) ^ row % 8)] = wide;
+    }
+}
+
 DEVICE void widen_values(const Arguments &args, u32 thread)
 {
     Ring<STAGES> ring;
     for (Index number = blockIdx.x; number < args.items; number += gridDim.x) {
         for (int key = 0; key < args.keys; key += KEYS, ring.next()) {
             barrier_wait(AT(full[ring.stage]), ring.parity);
-#pragma unroll 2
-            for (u32 piece = thread; piece < WIDTH_PANELS * VALUES * 4; piece += WIDENERS) {
-                const u32 row = piece / 4, column = piece % 4 ^ row / 2 % 4;
-                const auto narrow = ((const Piece<16> *)shared->narrow_values[ring.stage])[piece];
-                EACH(part, 2) {
-                    Piece<16> wide;
-                    EACH(i, 4)
-                        wide.words[i] = e4m3_to_f16(narrow.words[2 * part + i / 2] >> i % 2 * 16);
-                    ((Piece<16> *)shared->stages[ring.stage].values)[8 * row + ((2 * column + part) ^ row % 8)] = wide;
-                }
-            }
+#pragma unroll 1
+            for (u32 span = thread; span < WIDTH_PANELS * VALUES * 2; span += WIDENERS)
+                widen_span(ring.stage, span / 2, span % 2);
             publish();
             barrier_arrive(AT(widened[ring.stage]));
         }
@@ -136,10 +140,11 @@ DEVICE void answer_items(const Arguments &args, u32 warp)
             barrier_wait(AT(full[ring.stage]), ring.parity);
             if (has_queries) {
                 float scores[KEYS / 2];
-                u32 weights[VALUES / 4] = {};
+                u32 weights[VALUES / 4];
                 multiply_keys(scores, AT(queries[items.stage]) + warp / 4 * 64 * ROW, AT(stages[ring.stage].keys));
                 mask(args, scores, item.head, query(), first_key);
-                exponentiate(args, running, scores, weights, first_key == 0);
+                exponentiate(args, running, scores, weights, args.queries - item.first_query - 16 * Index(warp),
+                             first_key == 0);
                 if (WIDENS)
                     barrier_wait(AT(widened[ring.stage]), ring.parity);
                 multiply_values(running, weights, AT(stages[ring.stage].values), first_key != 0);
@@ -150,7 +155,7 @@ DEVICE void answer_items(const Arguments &args, u32 warp)
         if (is_elected())
             barrier_arrive(AT(answered[items.stage]));
         if (item.first_query + 16 * warp < args.queries)
-            conclude(args, running, item.head, query());
+            conclude<!WIDENS>(args, running, item.head, query());
     }
 }
 

@@ -17,7 +17,7 @@
  *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
 #include "hopper.cuh"
 
-constexpr int TN = MMA_N, SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / 32;
+constexpr int TN = MMA_N, SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / SPAN;
 constexpr int BLOCK_M = TAKES_TURNS ? TM : GROUPS * TM;
 constexpr int A_BYTES = BLOCK_M * DEPTH, STAGE_BYTES = A_BYTES + TN * DEPTH;
 
@@ -246,10 +246,10 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
          number += (1 + TAKES_TURNS) * gridDim.x, parity ^= GROUPS - 1) {
         const Tile tile(args, number);
         const Index first_row = tile.row + (TAKES_TURNS ? 0 : group * TM) + warp % 4 * 16 + lane / 4;
-        const Index first_column = tile.column + lane % 4 * 8, batch_row = tile.batch * args.rows;
+        const Index first_column = tile.column + lane % 4 * RUN, batch_row = tile.batch * args.rows;
         auto row_of = [&](int r) { return first_row + r / 2 * 64 + r % 2 * 8; };
         auto fetch_run = [&](int r, int run) {
-            const Index column = first_column + 32 * run < args.columns ? first_column + 32 * run : 0;
+            const Index column = first_column + SPAN * run < args.columns ? first_column + SPAN * run : 0;
             return fetch(args, batch_row + min(row_of(r), args.rows - 1), column);
         };
 
@@ -280,14 +280,14 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
         /* Without a branch for each run, the arithmetic of several can overlap. */
         auto finish_tile = [&](bool is_whole) {
             EACH(run, RUNS) {
-                float columns[TABLE_ROOM][8];
+                float columns[TABLE_ROOM][RUN];
                 EACH(table, TABLES)
-                    read_table(columns[table], AT(tables[group][parity][table][32 * run + lane % 4 * 8]));
+                    read_table(columns[table], AT(tables[group][parity][table][SPAN * run + lane % 4 * RUN]));
                 EACH(r, ROWS) {
-                    Held<Sum> results[8];
+                    Held<Sum> results[RUN];
                     take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
-                    if (is_whole || (row_of(r) < args.rows && first_column + 32 * run < args.columns))
-                        finish(args, batch_row + row_of(r), first_column + 32 * run, results, columns,
+                    if (is_whole || (row_of(r) < args.rows && first_column + SPAN * run < args.columns))
+                        finish(args, batch_row + row_of(r), first_column + SPAN * run, results, columns,
                                PREFETCHES ? fetched[run][r] : fetch_run(r, run));
                 }
             }

@@ -9,7 +9,7 @@
  *   GROUPS, STAGES           warpgroups, and patches in the ring; each warpgroup has stages of its own */
 #include "hopper.cuh"
 
-constexpr int RUNS = MMA_N / 32, PATCH_BYTES = PATCH_PITCH * PATCH_ROWS, STEP_BYTES = MMA_N * 32;
+constexpr int RUNS = MMA_N / SPAN, PATCH_BYTES = PATCH_PITCH * PATCH_ROWS, STEP_BYTES = MMA_N * 32;
 
 struct Shared {
     char weights[Y_TAPS * ROW_STEPS][STEP_BYTES];
@@ -66,7 +66,7 @@ DEVICE void compute_patches(const Arguments &args, u32 warp)
     for (Index number = blockIdx.x + group * gridDim.x; number < args.patches;
          number += GROUPS * gridDim.x, ring.skip(GROUPS)) {
         const Patch patch(args, number);
-        const Index x = patch.x + lane / 4, y = patch.y + warp % 4 * 2, first_column = lane % 4 * 8;
+        const Index x = patch.x + lane / 4, y = patch.y + warp % 4 * 2, first_column = lane % 4 * RUN;
         auto row_of = [&](int r) {
             return (patch.image * args.height + min(y + r, args.height - 1)) * args.width + min(x, args.width - 1);
         };
@@ -74,7 +74,7 @@ DEVICE void compute_patches(const Arguments &args, u32 warp)
         EACH(run, RUNS)
             EACH(r, 2)
                 fetched[run][r] =
-                    fetch(args, row_of(r), first_column + 32 * run < args.columns ? first_column + 32 * run : 0);
+                    fetch(args, row_of(r), first_column + SPAN * run < args.columns ? first_column + SPAN * run : 0);
 
         Held<Sum> sums[MMA_N / 2];
         const u64 a = patch_descriptor(AT(patches[ring.stage])), b = descriptor<32>(AT(weights));
@@ -89,14 +89,14 @@ DEVICE void compute_patches(const Arguments &args, u32 warp)
             barrier_arrive(AT(empty[ring.stage]));
 
         EACH(run, RUNS) {
-            float columns[TABLE_ROOM][8];
+            float columns[TABLE_ROOM][RUN];
             EACH(table, TABLES)
-                read_table(columns[table], AT(tables[table][32 * run + first_column]));
+                read_table(columns[table], AT(tables[table][SPAN * run + first_column]));
             EACH(r, 2) {
-                Held<Sum> results[8];
+                Held<Sum> results[RUN];
                 take_run<false>(results, sums, run, r);
-                if (x < args.width && y + r < args.height && first_column + 32 * run < args.columns)
-                    finish(args, row_of(r), first_column + 32 * run, results, columns, fetched[run][r]);
+                if (x < args.width && y + r < args.height && first_column + SPAN * run < args.columns)
+                    finish(args, row_of(r), first_column + SPAN * run, results, columns, fetched[run][r]);
             }
         }
     }

@@ -179,6 +179,14 @@ BINARY(pow)
 EXTREME(min, <)
 EXTREME(max, >)
 
+/* Of bytes that stay packed. In a comparison of 16 bits, the high byte decides. */
+template <int N> DEVICE Run<I8, N> packed_max(Run<I8, N> a, const Run<I8, N> &b)
+{
+    EACH(i, N / 4)
+        a.words[i] = __byte_perm(__vmaxs2(a.words[i] << 8, b.words[i] << 8), __vmaxs2(a.words[i], b.words[i]), 0x7351);
+    return a;
+}
+
 /* ---- Bits and comparisons. C++ reserves the names of the logical four. ---- */
 
 UNARY(not_)

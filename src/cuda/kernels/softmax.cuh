@@ -53,50 +53,54 @@ DEVICE float weight_of(const Arguments &args, float score, float highest)
     return scalar::quick_exp2(HAS_MASK ? (score - highest) * scalar::LOG2_E : fmaf(score, slope, -highest * slope));
 }
 
-DEVICE void exponentiate(const Arguments &args, Running &running, const float (&scores)[KEYS / 2],
-                         u32 (&weights)[VALUES / 4], bool is_first)
+/* `queries_left` counts from the warp's first. A class token often leaves it few or none, and rows that do not exist
+ * may hold anything. Packing inside the branch would make ptxas spill. */
+DEVICE void exponentiate(const Arguments &args, Running &running, float (&scores)[KEYS / 2], u32 (&weights)[VALUES / 4],
+                         Index queries_left, bool is_first)
 {
-    float bases[2];
     EACH(r, 2) {
+        if (queries_left <= 8 * r)
+            break;
+        auto score = [&](int i) -> float & { return scores[i / 2 * 4 + 2 * r + i % 2]; };
         float high[2] = {is_first ? -INFINITY : running.highest[r], -INFINITY};
         EACH(i, KEYS / 4)
-            high[i % 2] = fmaxf(high[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
+            high[i % 2] = fmaxf(high[i % 2], score(i));
         float highest = fmaxf(high[0], high[1]);
         EACH(bit, 2)
             highest = fmaxf(highest, __shfl_xor_sync(~0U, highest, 1 << bit));
-        bases[r] = highest == -INFINITY ? 0 : highest;
-        const float decay = is_first ? 0 : weight_of(args, running.highest[r], bases[r]);
+        const float base = highest == -INFINITY ? 0 : highest, decay = weight_of(args, running.highest[r], base);
         running.highest[r] = highest;
         running.total[r] = is_first ? 0 : running.total[r] * decay;
-        EACH(panel, WIDTH_PANELS)
-            EACH(i, 16)
-                running.sums[panel][i / 2 * 4 + 2 * r + i % 2] *= decay;
+        EACH(i, KEYS / 4)
+            running.total[r] += score(i) = weight_of(args, score(i), base);
+        if (!is_first)
+            EACH(i, 16 * WIDTH_PANELS)
+                running.sums[i / 16][i % 16 / 2 * 4 + 2 * r + i % 2] *= decay;
     }
-    EACH(i, KEYS / 4) {
-        const float low = weight_of(args, scores[2 * i], bases[i % 2]),
-                    high = weight_of(args, scores[2 * i + 1], bases[i % 2]);
-        running.total[i % 2] += low + high;
-        weights[i] = Half::narrow(low, high);
-    }
+    EACH(i, VALUES / 4)
+        weights[i] = i < KEYS / 4 ? Half::narrow(scores[2 * i], scores[2 * i + 1]) : 0;
 }
 
-DEVICE void conclude(const Arguments &args, Running &running, Index head, Index first_query)
+template <bool SHUFFLES> DEVICE void conclude(const Arguments &args, Running &running, Index head, Index first_query)
 {
-    const u32 lane = thread_afresh() % 32;
+    constexpr int RUNS = (WIDTH + SPAN - 1) / SPAN;
+    const Index first_column = thread_afresh() % 4 * RUN;
     EACH(r, 2) {
-        float total = running.total[r];
+        float total = running.total[r], results[RUNS][RUN];
         EACH(bit, 2)
             total += __shfl_xor_sync(~0U, total, 1 << bit);
+        EACH(run, RUNS)
+            take_run<SHUFFLES>(results[run], running.sums[run / 2], run % 2, r);
         const float share = scalar::quick_reciprocal(total);
-        const Index query = first_query + 8 * r;
-        EACH(run, (WIDTH + 31) / 32) {
-            float results[8];
-            take_run<true>(results, running.sums[run / 2], run % 2, r);
-            EACH(i, 8)
-                results[i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[i] * share;
-            const Index row = head * args.queries + query, column = 32 * run + lane % 4 * 8;
-            if (query < args.queries && column < WIDTH)
-                finish(args, row, column, results, {}, fetch(args, row, column));
+        const Index query = first_query + 8 * r, row = head * args.queries + query;
+        if (query >= args.queries)
+            continue;
+        EACH(run, RUNS) {
+            const Index column = first_column + SPAN * run;
+            EACH(i, RUN)
+                results[run][i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[run][i] * share;
+            if (column < WIDTH)
+                finish(args, row, column, results[run], {}, fetch(args, row, column));
         }
     }
 }
