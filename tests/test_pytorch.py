@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.modeling_outputs import ImageClassifierOutput
 
 import kiln
 from examples import vit
@@ -267,6 +268,27 @@ def test_dataclasses_numbers_unused_inputs_and_shapes_that_data_decides():
     x = randn(20)
     [actual], [expected] = kiln.compile(Selecting(), [x, x])(-x, x), Selecting()(-x, x)
     assert (error(actual.values, expected.values), actual.total) == (0, pytest.approx(expected.total, abs=1e-5))
+
+
+@pytest.mark.parametrize("has_layers", [False, True])
+def test_hugging_faces_outputs_are_whole_and_keywords_may_come_in_any_order(has_layers):
+    class Scoring(nn.Module):
+        def forward(self, x, y):
+            return ImageClassifierOutput(loss=x.sum(), logits=x - y, hidden_states=(x * y,) if has_layers else None)
+
+    x, y = randn(2, 4), randn(2, 4)
+    compiled, expected = kiln.compile(Scoring(), [x, y], min_block_size=1), Scoring()(x, y)
+    for actual in [compiled(x, y), compiled(x, y=y), compiled(x=x, y=y), compiled(y=y, x=x), compiled(x, y)]:
+        assert (type(actual), list(actual), list(vars(actual))) == (
+            type(expected),
+            list(expected),
+            list(vars(expected)),
+        )
+        assert actual.logits is actual["logits"] is actual[1]
+        assert (error(actual.logits, expected.logits), actual.attentions) == (0, None)
+    assert compiled(x, y).logits is not compiled(x, y).logits
+    with pytest.raises(ValueError, match="takes 2 positional"):
+        compiled(x, y, x)
 
 
 def test_a_loader_with_labels_and_other_batch_sizes_calibrates():

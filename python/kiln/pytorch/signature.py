@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -58,12 +59,39 @@ pytree.register_pytree_node(
 )
 
 
+class Mould:
+    """Makes more of one of Hugging Face's outputs, whose constructor takes as long as the rest of a call."""
+
+    def __init__(self, example: OrderedDict[str, Tensor]) -> None:
+        self.kind, self.keys, self.blank = type(example), list(example), dict.fromkeys(vars(example))
+
+    @staticmethod
+    def fits(value: Any) -> bool:
+        """It holds tensors alone, each both as an item and as an attribute."""
+        return (
+            isinstance(value, OrderedDict)
+            and dataclasses.is_dataclass(value)
+            and list(value) == [name for name, field in vars(value).items() if field is not None]
+            and all(isinstance(item, Tensor) and item is vars(value)[name] for name, item in value.items())
+        )
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        value = self.kind.__new__(self.kind)
+        (fields := vars(value)).update(self.blank)
+        for key, tensor in zip(self.keys, tensors, strict=True):
+            fields[key] = tensor
+            OrderedDict.__setitem__(value, key, tensor)
+        return value
+
+
 def name_of(path: Any) -> str:
     return "_".join(re.findall(r"\w+", pytree.keystr(path)))
 
 
 class Signature:
     """Arguments that are not tensors are fixed at their values in the example."""
+
+    mould: Mould | None = None
 
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         parameters = inspect.signature(module.forward).parameters.values()
@@ -88,8 +116,9 @@ class Signature:
         return dict(zip(self.positional, args, strict=False), **kwargs)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        if self.is_plain and not kwargs and len(args) == self.positional_count == len(self.names):
-            return list(args)
+        tensors = [*args, *kwargs.values()]
+        if self.is_plain and len(tensors) == len(self.names) and [*self.positional[: len(args)], *kwargs] == self.names:
+            return tensors
         given = self.bind(args, kwargs)
         for name in given.keys() - self.arguments:
             if not isinstance(given[name], CONSTANTS) or given[name] != self.defaults.get(name):
@@ -131,9 +160,12 @@ class Signature:
             self.output_leaves.append(NumberSlot() if dtype else Slot())
             self.output_names.append(name if name.isidentifier() and name not in self.names else f"output{name}")
             tensors.append(torch.scalar_tensor(leaf, dtype=dtype) if dtype else leaf)
+        self.mould = Mould(outputs) if Mould.fits(outputs) else None
         return tuple(tensors)
 
     def unflatten_outputs(self, tensors: Sequence[Tensor]) -> Any:
+        if self.mould:
+            return self.mould.fill(tensors)
         rest = iter(tensors)
         return self.output_structure.unflatten(
             [
