@@ -231,7 +231,7 @@ static Status time_graph(const Tuning *tuning, double *milliseconds, Error *err)
 
 static Status replay_contest(const Tuning *tuning, Contest *contest, double *least, Error *err)
 {
-    const double hopeless = 1.4, noise_milliseconds = 1e-4;
+    const double hopeless = 1.4, least_gain = 1e-4, noise = 2e-4; /* in milliseconds, and as a share */
     const int holder = contest->winner;
     int best = holder;
     TRY(time_graph(tuning, least, err));
@@ -241,7 +241,7 @@ static Status replay_contest(const Tuning *tuning, Contest *contest, double *lea
         double milliseconds;
         choose(tuning, contest, i);
         TRY(time_graph(tuning, &milliseconds, err));
-        if (milliseconds < *least - noise_milliseconds) {
+        if (milliseconds < *least - fmax(least_gain, noise * *least)) {
             best = i;
             *least = milliseconds;
         }
@@ -254,10 +254,11 @@ static Status replay_contest(const Tuning *tuning, Contest *contest, double *lea
 static Status settle_by_graph(const Tuning *tuning, Error *err)
 {
     const double little_overlap = 0.8;
+    const double long_kernel = 0.015; /* in milliseconds; under such a load the clock wanders by more than is won */
     const Reporter *reporter = &tuning->device->options.reporter;
     double first, late, least = 0;
     TRY(time_graph(tuning, &first, err));
-    if (first >= little_overlap * tuning->apart)
+    if (first >= fmin(little_overlap * tuning->apart, long_kernel * tuning->plan->kernels.count))
         return KILN_OK;
     choose_quickest(tuning, false);
     TRY(time_graph(tuning, &late, err));
