@@ -41,12 +41,13 @@ def with_test_route(words):
     return [*words[:place], f"{ROUTE} {words[place]}", *words[place + 1 :]]
 
 
-def kiln(*arguments, status=0, env=None):
+def kiln(*arguments, status=0, env=None, has_route=True):
     """Runs the command on the test device, asserts its exit status (unless None) and returns the finished process."""
     words = [str(argument) for argument in arguments]
     if words and words[0] in COMMANDS_WITH_A_DEVICE and not {"--device", "--target"} & set(words):
         words += ["--device", DEVICE]
-    if ROUTE and words[1:] and words[0] in ("build", "run", "bench") and words[1].endswith(".onnx"):
+    takes_route = words[1:] and words[0] in ("build", "run", "bench") and words[1].endswith(".onnx")
+    if ROUTE and takes_route and has_route:
         words = with_test_route(words)
     environment = os.environ | (env or {})
     done = subprocess.run([KILN, *words], capture_output=True, text=True, errors="replace", env=environment)

@@ -165,7 +165,7 @@ def test_every_knob_changes_some_plan(tmp_path):
     models = [save_model(model, tmp_path / "fp32.onnx")]
     for precision in ("fp16", "int8", "fp8"):
         models.append(tmp_path / precision)
-        kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1])
+        kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1], has_route=False)
 
     text = "(float[1,99,99,8] x) => (float[1,1,1,8] y) { y = ReduceMean<axes=[1,2]>(x) }"
     models.append(save_model(make_model(text), tmp_path / "long.onnx"))
@@ -234,7 +234,7 @@ def test_the_winner_can_be_pinned_and_engines_kept(bench):
     bench.environment = {}
     report = bench.tune("--routes", "-attention=decomposed -fuse=[on|off]", "--precision", "fp16", "--keep-engines")
     options = ["--data", bench.data, "--precision", "fp16", "--route", report["route"]]
-    kiln("build", bench.model, *options, "-o", bench.folder / "pinned.kiln")
+    kiln("build", bench.model, *options, "-o", bench.folder / "pinned.kiln", has_route=False)
     assert (bench.folder / "pinned.kiln").read_bytes() == bench.engine.read_bytes()
     assert "-fuse=off" in kiln_json("inspect", f"{bench.engine}.iter1")["route"]
 
