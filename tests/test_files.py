@@ -104,6 +104,14 @@ def test_names_that_differ_after_a_nul_are_not_confused(tmp_path):
     assert "NUL" in refusal("bench", save_model(model, tmp_path / "m.onnx"))
 
 
+def test_an_absent_output_is_not_an_unnamed_initializer(tmp_path):
+    model = make_model("(float[2] x) => (float[2] y) { y = Dropout(x) }")
+    model.graph.node[0].output.append("")
+    model.graph.initializer.append(numpy_helper.from_array(gaussian(2), ""))
+    x = gaussian(2)
+    assert (run(save_model(model, tmp_path / "m.onnx"), {"x": x})["y"] == x).all()
+
+
 @unsanitized
 def test_large_weights_are_mapped_and_not_copied(tmp_path):
     side, count = 4096, 6

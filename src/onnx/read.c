@@ -64,9 +64,10 @@ static Value *new_value(Scope *scope, const char *name)
     return model_add_value(model, arena_format(model->arena, "%s%s", scope->prefix, name), KILN_NO_TYPE);
 }
 
+/* An empty name stands for an absent value, even if the file gives it to an input or an initializer. */
 static Value *own_value(const Scope *scope, const char *name)
 {
-    const Definition *definition = table_get_name(&scope->definitions, name);
+    const Definition *definition = *name ? table_get_name(&scope->definitions, name) : NULL;
     return definition ? definition->value : NULL;
 }
 
