@@ -27,6 +27,7 @@ from kit import (
 )
 
 DATA = ["--data", SMALL_DATA, "--device", "cpu"]
+LINEAR = FIXTURES / "linear"
 FAKE = {"LD_LIBRARY_PATH": Path(KILN).parent / "fake_cuda"}
 ON_GPU = ["--precision", "fp16", "--shapes", "32x32x64x64", "--device", "cuda", "--max-error", "none", "--effort", 2]
 
@@ -46,11 +47,18 @@ def test_a_recipe_of_format_1_gives_its_mix(tmp_path):
     assert [kernel["precision"] for kernel in kernels if kernel["kind"] == "matmul"] == ["int8", "fp8", "fp32"]
 
 
-def test_a_calibration_cache_is_used(tmp_path):
-    [fixture] = FIXTURES.glob("*.ranges.npz")
+@pytest.mark.parametrize(
+    ("folder", "arguments"),
+    [
+        (FIXTURES, [SMALL, *DATA]),
+        (LINEAR, [LINEAR / "model.onnx", "--data", LINEAR / "x.npy", "--calibrator", "mse", "--smoothing", 0.65]),
+    ],
+)
+def test_a_calibration_cache_is_used(tmp_path, folder, arguments):
+    [fixture] = folder.glob("*.ranges.npz")
     shutil.copy(fixture, tmp_path)
     before = (tmp_path / fixture.name).stat().st_ino
-    kiln("quantize", SMALL, *DATA, "--precision", "int8", "-o", tmp_path / "q.onnx", env={"KILN_CACHE_DIR": tmp_path})
+    kiln("quantize", *arguments, "--precision", "int8", "-o", tmp_path / "q.onnx", env={"KILN_CACHE_DIR": tmp_path})
     assert [path.stat().st_ino for path in tmp_path.rglob("*.ranges.npz")] == [before]
 
 

@@ -128,7 +128,18 @@ def test_calibrators_clip_a_heavy_tail_each_in_its_way(lower):
     assert limit("--calibrator", "max") == pytest.approx(np.abs(x).max())
     assert limit("--percentile", 99.9) == pytest.approx(np.percentile(np.abs(x), 99.9), rel=0.01)
     assert 4 < limit("--calibrator", "entropy") < np.abs(x).max()
-    assert squared_error(limit()) < 1.02 * min(map(squared_error, np.linspace(5, np.abs(x).max(), 40)))
+    assert squared_error(limit("--calibrator", "mse")) < 1.02 * min(map(squared_error, np.linspace(5, np.abs(x).max(), 40)))
+
+
+def test_by_default_only_convolutions_are_clipped(lower):
+    x = np.random.default_rng(0).laplace(size=(8192, 32)).astype(np.float32)
+    convolution = make_model("(float[N,32,1] x) => (float[N,8,1] y) { y = Conv(x, w) }", {"w": gaussian(8, 32, 1)})
+    of_linear, of_convolution = (
+        127 * activation_scale(lower("quantize", model, "--smoothing", 0, batches=[{"x": batch}])[1])
+        for model, batch in ((linear(gaussian(32, 8)), x), (convolution, x[..., None]))
+    )
+    assert of_linear == pytest.approx(np.abs(x).max())
+    assert of_convolution < 0.9 * np.abs(x).max()
 
 
 def test_smoothing_saves_channels_that_are_far_apart(lower):
@@ -325,7 +336,7 @@ def test_layers_that_fit_no_8_bit_kernel_are_named(tmp_path, lower):
     assert "fit no 8-bit kernel" not in kiln("inspect", lower("quantize", detector())[1]).stderr
 
 
-def test_a_layer_whose_input_has_rare_outliers_is_left_in_float(lower):
+def test_a_layer_whose_input_has_rare_outliers_is_left_in_float_unless_a_saved_mix_names_it(tmp_path, lower):
     model = make_model(
         """(float[N,32] x) => (float[N,32] y) {
             [first] a = MatMul(x, w)  p = Pow(a, ninth)  [uneven] b = MatMul(p, w)  t = Tanh(b)  y = MatMul(t, w) }""",
@@ -334,6 +345,10 @@ def test_a_layer_whose_input_has_rare_outliers_is_left_in_float(lower):
     report, _ = lower("quantize", model, batches=[{"x": gaussian(60000, 32)}])
     assert report["left_in_float"]["its input is too uneven for one scale"] == ["uneven"]
     assert report["quantized_products"] == 1
+    recipe = tmp_path / "mix.json"
+    recipe.write_text('{"kiln_recipe": 1, "floats": "fp32", "layers": {"first": "int8", "uneven": "int8"}}')
+    options = ["--precision", "auto", "--recipe", recipe, "--max-error", "none"]
+    assert lower("build", model, *options, batches=[{"x": gaussian(60000, 32)}])[0]["quantized_products"] == 2
 
 
 @pytest.mark.parametrize(

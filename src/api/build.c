@@ -116,6 +116,16 @@ Status build_open(Build *build, Error *err)
     return create_judge(job, &build->reference, &build->judged, &build->limits, &build->judge, err);
 }
 
+/* One token can decide a transformer's answer, where an image's pixels are averaged. So by default linear layers are
+ * not clipped, and are smoothed less, which leaves room in the channels that the data hardly lit. */
+static Fitting linear_fitting(const Settings *settings)
+{
+    const Fitting *given = &settings->lowering.quantization.fitting;
+    return (Fitting){was_given(settings, "calibrator") || was_given(settings, "percentile") ? given->calibrator
+                                                                                            : BY_MAX,
+                     was_given(settings, "smoothing") ? given->smoothing : 0.5};
+}
+
 Status build_lower(Build *build, Error *err)
 {
     Job *job = build->job;
@@ -134,6 +144,7 @@ Status build_lower(Build *build, Error *err)
     options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
     options.quantization.stores_codes |= build->is_for_engine;
     options.is_for_engine = build->is_for_engine;
+    options.quantization.linear_fitting = linear_fitting(settings);
     options.has_int8_options = given_in_group(settings, "INT8");
     options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
     options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */

@@ -28,7 +28,7 @@ Settings settings_or_defaults(const kiln_options *options)
                                 .bounds = DEFAULT_BOUNDS,
                                 .photo = photo_default_options(),
                                 .limits = {.atol = 1e-5, .rtol = 1e-5},
-                                .lowering.quantization = {.percentile = 99.99, .smoothing = 0.65},
+                                .lowering.quantization = {.fitting = {BY_SQUARED_ERROR, 0.65}, .percentile = 99.99},
                                 .tuning = {.trial_seconds = 0.4, .trial_limit = 900},
                                 .timing = {1, 2, .streams = 1}};
 }

@@ -98,7 +98,7 @@ Status set_choice(const Setting *s, Error *err)
 
 Status set_percentile(const Setting *s, Error *err)
 {
-    s->settings->lowering.quantization.calibrator = BY_PERCENTILE;
+    s->settings->lowering.quantization.fitting.calibrator = BY_PERCENTILE;
     return parse_number(s->text, NULL, 50, 100, s->field, err);
 }
 

@@ -22,8 +22,9 @@ static const Reporter *reporter_of(const Lowerer *lowerer)
 
 /* ---- Preparing ---- */
 
-/* Most inputs lose 1% or 2% to INT8. One that loses several times that has outliers which smoothing cannot even out. */
-static void spare_uneven_inputs(Arena *arena, Sites *sites)
+/* Most inputs lose 1% or 2% to INT8. One that loses several times that has outliers which smoothing cannot even out.
+ * The layers that a saved mix names are quantized on any data. */
+static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
 {
     const float most_noise = 0.06F;
     Table uneven = {0};
@@ -31,7 +32,7 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites)
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         if (site->is_shortcut && site->range && site->range->noise > most_noise / 2)
             site->is_enabled = false;
-        if (site->is_enabled && site->range && site->range->noise > most_noise)
+        if (site->is_enabled && site->range && site->range->noise > most_noise && !json_object_get(named, site->layer))
             table_set_name(arena, &uneven, site->layer, arena);
         is_any_left |= site->is_enabled && !table_get_name(&uneven, site->layer);
     }
@@ -43,15 +44,15 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites)
     }
 }
 
-static Status prepare_quantizers(Lowerer *lowerer, DType type, const char *recipe_name, const Pins *pins, Error *err)
+static Status prepare_quantizers(Lowerer *lowerer, DType type, const json_t *mix, const Pins *pins, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
     const Recipe *recipe;
-    TRY(recipe_load(lowerer->arena, recipe_name, type, &recipe, err));
+    TRY(recipe_load(lowerer->arena, mix ? NULL : options->recipe, type, &recipe, err));
     Quantizers quantizers = {options->quantization, find_sites(lowerer->base, type)};
     /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
     if (!recipe_is_default(recipe) && !options->has_int8_options)
-        quantizers.how = (Quantization){.calibrator = BY_MAX, .keeps_biases = true};
+        quantizers.how = (Quantization){.fitting = {BY_MAX}, .linear_fitting = {BY_MAX}, .keeps_biases = true};
     quantizers.how.type = type;
     Sites *sites = &quantizers.sites;
     TRY(recipe_apply(recipe, sites, reporter_of(lowerer), err));
@@ -65,7 +66,7 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const char *recip
     if (type == KILN_I8)
         TRY(find_ranges(lowerer->base, sites, &quantizers.how, options->calibration, options->engine, err));
     if (recipe_is_default(recipe))
-        spare_uneven_inputs(lowerer->arena, sites);
+        spare_uneven_inputs(lowerer->arena, sites, json_object_get(mix, "layers"));
     TRY(calibrate(lowerer->base, sites, options->calibration, options->engine, err));
     for (const Site *site = sites->items; site < sites->items + sites->count; site++)
         if (site->is_enabled)
@@ -106,7 +107,7 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
     if (wanted->codes[0])
         TRY(warn_of_noise(lowerer->arena, options->calibration, reporter_of(lowerer), err));
     for (int i = 0; i < 2 && wanted->codes[i]; i++)
-        TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipe ? NULL : options->recipe, &pins, err));
+        TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipe, &pins, err));
     for (const Node *node = base->graph->first; node; node = node->next) {
         if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
             !table_get_name(&pins.included, node->name))

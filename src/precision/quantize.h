@@ -5,18 +5,24 @@
 #include "precision/histogram.h"
 #include "precision/sites.h"
 
+/* How an activation is fitted to one scale. */
+typedef struct Fitting {
+    Calibrator calibrator;
+    double smoothing; /* how much of the difference between its channels moves into the weights, from 0 to 1 */
+} Fitting;
+
 typedef struct Quantization {
     DType type;        /* KILN_E4M3 or KILN_I8 */
     bool stores_codes; /* weights in 8 bits behind DQ; otherwise in floats behind Q and DQ */
 
     /* For INT8: */
-    Calibrator calibrator;
+    Fitting fitting, linear_fitting; /* the second is for the inputs of MatMul and Gemm layers */
     double percentile;
-    double smoothing; /* how much of the difference between an input's channels moves into the weights, from 0 to 1 */
     bool keeps_biases;
     bool is_asymmetric; /* activations are UINT8, with zero points */
 } Quantization;
 
+const Fitting *fitting_for(const Quantization *how, const Site *site);
 /* For INT8: gives the enabled sites that have one scale their `range`. */
 Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Samples *samples,
                    const EngineOptions *options, Error *err);

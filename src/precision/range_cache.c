@@ -13,10 +13,15 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
     if (!(*path = cache_folder(arena)))
         return KILN_OK;
     Text text = text_create(arena);
-    text_format(&text, "%d %d %a %a %d\n", METHOD, how->calibrator, how->percentile, how->smoothing,
+    text_format(&text, "%d %d %a %a %d\n", METHOD, how->fitting.calibrator, how->percentile, how->fitting.smoothing,
                 how->is_asymmetric);
-    for (int i = 0; i < sites->count; i++)
-        text_format(&text, "%d", sites->items[i].is_enabled + 2 * sites->items[i].has_axis);
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+        text_format(&text, "%d", site->is_enabled + 2 * site->has_axis);
+        const Fitting *own = fitting_for(how, site);
+        if (site->is_enabled &&
+            (own->calibrator != how->fitting.calibrator || own->smoothing != how->fitting.smoothing))
+            text_format(&text, "(%d %a)", own->calibrator, own->smoothing);
+    }
     uint64_t hash = model_hash(arena, model, text.chars);
     for (int i = 0; i < samples_count(samples); i++) {
         Arena *scratch = arena_create(arena);

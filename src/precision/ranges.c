@@ -2,6 +2,7 @@
  * a histogram of the smoothed tensor, which decides where it is clipped. A third measures how far that moves the means.
  */
 #include <math.h>
+#include <string.h>
 
 #include "precision/probe.h"
 #include "precision/range_cache.h"
@@ -17,6 +18,11 @@ typedef struct Study {
 } Study;
 
 typedef VEC(Study) Studies;
+
+const Fitting *fitting_for(const Quantization *how, const Site *site)
+{
+    return site->input == 0 && !strcmp(site->module_class, "nn.Linear") ? &how->linear_fitting : &how->fitting;
+}
 
 static Site *weight_after(const Sites *sites, Site *site)
 {
@@ -128,8 +134,8 @@ static float *smoothing_factors(Arena *arena, const Study *study, float strength
 static void smooth(Arena *arena, Study *study, const Quantization *how)
 {
     Range *range = study->range;
-    range->factors =
-        study->weights.count && how->smoothing > 0 ? smoothing_factors(arena, study, (float)how->smoothing) : NULL;
+    const float strength = (float)fitting_for(how, range->site)->smoothing;
+    range->factors = study->weights.count && strength > 0 ? smoothing_factors(arena, study, strength) : NULL;
     range->means = NEW_ARRAY(arena, float, range->channels);
     range->drifts = NEW_ARRAY(arena, float, range->channels);
     for (int64_t i = 0; i < range->channels; i++) {
@@ -161,23 +167,28 @@ static Status observe_values(void *state, const NamedTensors *outputs, Error *er
     return KILN_OK;
 }
 
-static Status clip_ranges(Arena *arena, const Model *model, Studies *studies, const Quantization *how,
+static Status clip_ranges(Arena *arena, const Model *model, const Studies *all, const Quantization *how,
                           const Samples *samples, const EngineOptions *options, Error *err)
 {
+    Studies studies = {0};
+    for (int i = 0; i < all->count; i++)
+        if (fitting_for(how, all->items[i].range->site)->calibrator != BY_MAX)
+            PUSH(arena, studies, all->items[i]);
     Probe probe;
     TRY(probe_create(arena, model, &probe, err));
-    for (Study *study = studies->items; study < studies->items + studies->count; study++) {
+    for (Study *study = studies.items; study < studies.items + studies.count; study++) {
         const Range *range = study->range;
         study->histogram = NEW(arena, Histogram);
         study->histogram->top = fmaxf(range->highest, -range->lowest);
         probe_output(&probe, probe_thinned(&probe, smoothed(&probe, range), ENOUGH_FOR_A_HISTOGRAM));
     }
-    TRY(probe_run(&probe, samples, options, "Choosing scales", observe_values, studies, err));
-    for (const Study *study = studies->items; study < studies->items + studies->count; study++) {
+    TRY(probe_run(&probe, samples, options, "Choosing scales", observe_values, &studies, err));
+    for (const Study *study = studies.items; study < studies.items + studies.count; study++) {
         Range *range = study->range;
         const double spread = fmax(1, (range->highest - range->lowest) / study->histogram->top);
         const int levels = how->is_asymmetric ? (int)(UINT8_MAX / spread) : INT8_MAX;
-        const float limit = (float)histogram_threshold(study->histogram, how->calibrator, how->percentile, levels);
+        const Calibrator calibrator = fitting_for(how, range->site)->calibrator;
+        const float limit = (float)histogram_threshold(study->histogram, calibrator, how->percentile, levels);
         range->lowest = fmaxf(range->lowest, -limit);
         range->highest = fminf(range->highest, limit);
     }
@@ -241,8 +252,7 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
         TRY(study_channels(scratch, model, &studies, samples, options, err));
         for (int i = 0; i < studies.count; i++)
             smooth(model->arena, &studies.items[i], how);
-        if (how->calibrator != BY_MAX)
-            TRY(clip_ranges(scratch, model, &studies, how, samples, options, err));
+        TRY(clip_ranges(scratch, model, &studies, how, samples, options, err));
         TRY(measure_drifts(scratch, model, &studies, how, samples, options, err));
         range_cache_write(scratch, cache, &ranges);
     }
