@@ -128,7 +128,8 @@ def test_calibrators_clip_a_heavy_tail_each_in_its_way(lower):
     assert limit("--calibrator", "max") == pytest.approx(np.abs(x).max())
     assert limit("--percentile", 99.9) == pytest.approx(np.percentile(np.abs(x), 99.9), rel=0.01)
     assert 4 < limit("--calibrator", "entropy") < np.abs(x).max()
-    assert squared_error(limit("--calibrator", "mse")) < 1.02 * min(map(squared_error, np.linspace(5, np.abs(x).max(), 40)))
+    least = min(map(squared_error, np.linspace(5, np.abs(x).max(), 40)))
+    assert squared_error(limit("--calibrator", "mse")) < 1.02 * least
 
 
 def test_by_default_only_convolutions_are_clipped(lower):
