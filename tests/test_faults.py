@@ -132,7 +132,7 @@ def test_damaged_caches_are_rebuilt(tmp_path):
 
 @pytest.mark.parametrize("target", sorted(path.stem for path in (ROOT / "tests" / "fuzz").glob("fuzz_*.c")))
 def test_what_fuzzing_found_stays_mended(target):
-    files = itertools.chain(FIXTURES.iterdir(), (ROOT / "tests" / "fuzz" / "findings").glob(f"{target}-*"))
+    files = itertools.chain(FIXTURES.rglob("*.*"), (ROOT / "tests" / "fuzz" / "findings").glob(f"{target}-*"))
     done = subprocess.run([BUILD / target, *files], cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-3000:]
 

@@ -12,8 +12,11 @@ int main(int argc, char **argv)
         Arena *arena = arena_create(NULL);
         Bytes input;
         fprintf(stderr, "%s\n", argv[i]);
-        if (file_map(arena, argv[i], &input, &err))
+        if (file_map(arena, argv[i], &input, &err)) {
+            fprintf(stderr, "%s\n", err.message);
+            arena_destroy(arena);
             return 1;
+        }
         alarm(HUNG_SECONDS);
         LLVMFuzzerTestOneInput(input.data, input.size);
         arena_destroy(arena);
