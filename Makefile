@@ -11,7 +11,8 @@ export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>
 # The Python package of the checkout uses the build beside it.
 export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
 
-.PHONY: all install wheel demo test sanitize sanitize-threads test-packages lint format bench docs clean development
+.PHONY: all install wheel demo test sanitize sanitize-threads test-packages lint lint-c lint-python
+.PHONY: format bench docs clean development programs
 
 all:
 	@tools/install-packages build
@@ -34,7 +35,9 @@ wheel: .venv/ready
 	$(PYTHON) -m pip install --quiet --config-settings wheel.cmake=false --editable .
 	@touch $@
 
-development: .venv/ready
+development: .venv/ready programs
+
+programs:
 	@tools/install-packages build test
 	@cmake -S . -B build -G Ninja -DKILN_WERROR=ON >/dev/null
 	@cmake --build build --target all unit_tests fuzzers operator_table
@@ -55,7 +58,8 @@ UNSANITIZED = cuda_headers examples install manual python pytorch ray
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
 SLOW = diagnosis fusion mixes tensorrt tune vit
 
-test: development lint sanitize
+test: lint
+	@$(MAKE) --no-print-directory sanitize
 	@# Each of these two spends most of its time compiling kernels on one core.
 	ctest --test-dir build --output-on-failure --parallel 2 & $(PYTHON) -m pytest tests/test_cuda_headers.py && wait $$!
 	$(PYTEST) --ignore tests/test_cuda_headers.py
@@ -63,8 +67,8 @@ test: development lint sanitize
 sanitize: development
 	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null
 	@cmake --build build/sanitize --target all unit_tests fuzzers
-	ctest --test-dir build/sanitize --output-on-failure --parallel 2 --exclude-regex compile
-	KILN=$(CURDIR)/build/sanitize/kiln $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(SLOW))
+	ctest --test-dir build/sanitize --output-on-failure --exclude-regex compile & KILN=$(CURDIR)/build/sanitize/kiln \
+	    $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(SLOW)) && wait $$!
 
 sanitize-threads:
 	@tools/install-packages build test
@@ -75,10 +79,17 @@ sanitize-threads:
 test-packages: wheel
 	$(PYTHON) -m pytest tests/packages.py
 
-lint: development
+# The C is built and linted while pip installs. Debian's packages come first, since apt cannot run twice at once.
+lint:
+	@tools/install-packages build python test
+	@$(MAKE) --no-print-directory --jobs 2 lint-python lint-c
+
+lint-c: programs
 	clang-format --dry-run --Werror $(C_FILES)
 	echo $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(shell nproc) clang-tidy -p build --quiet 2>&1 | \
 	    awk '!/warnings? generated/ { print; failed = 1 } END { exit failed }'
+
+lint-python: .venv/ready
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
