@@ -6,7 +6,6 @@
 #include "base/json.h"
 #include "precision/mix.h"
 
-static const double NOISE = 0.98; /* a narrower mix must take less than this share of the time */
 static const double ROOM =
     0.75; /* of the limit: the error of 8 bits varies by a quarter from one dozen photos to the next */
 
@@ -20,6 +19,7 @@ typedef struct Tried {
 typedef struct Search {
     Lowerer *lowerer;
     json_t *table;
+    double noise; /* a narrower mix must take less than this share of the time */
     Tried best;
     size_t best_row;
 } Search;
@@ -40,7 +40,7 @@ static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, 
     int quantized = 0;
     for (int i = 0; i < lowerer->layers.count; i++)
         quantized += mix.layers[i] != KILN_NO_TYPE;
-    if (tried->passes && (!search->best.passes || tried->times.total < NOISE * search->best.times.total)) {
+    if (tried->passes && (!search->best.passes || tried->times.total < search->noise * search->best.times.total)) {
         search->best = *tried;
         search->best_row = json_array_size(search->table);
     }
@@ -73,7 +73,7 @@ static Status search_floats(Search *search, Error *err)
         half = !i || tried.passes ? tried : half;
     }
     bool has_helped = false;
-    if (!half.passes && half.times.total < NOISE * search->best.times.total && !is_out_of_time(lowerer))
+    if (!half.passes && half.times.total < search->noise * search->best.times.total && !is_out_of_time(lowerer))
         TRY(widen_mix(lowerer, &half.mix, &has_helped, err));
     return has_helped ? time_mix(search, "fp16, widened", half.mix, &tried, err) : KILN_OK;
 }
@@ -157,7 +157,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
     double gain = 0;
     for (int i = 0; i < narrowing.count; i++)
         gain += narrowing.groups[i].gain;
-    if (start->times.total - gain > NOISE * search->best.times.total || is_out_of_time(lowerer))
+    if (start->times.total - gain > search->noise * search->best.times.total || is_out_of_time(lowerer))
         return KILN_OK;
     if (!uniform->passes)
         TRY(rank_groups(&narrowing, err));
@@ -197,12 +197,14 @@ static Status search_eight_bits(Search *search, Error *err)
 
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
 {
-    Search search = {lowerer, tried};
+    const EngineOptions *engine = lowerer->options->engine;
+    const bool times_a_gpu = !engine->backend->is_host && !engine->device.target;
+    Search search = {lowerer, tried, times_a_gpu ? 0.997 : 0.98};
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));
     if (is_out_of_time(lowerer))
-        report(&lowerer->options->engine->device.reporter, KILN_LOG_WARNING,
+        report(&engine->device.reporter, KILN_LOG_WARNING,
                "the time limit ended the search; this is the best mix so far");
     json_object_set_new(json_array_get(tried, search.best_row), "chosen", json_true());
     *best = search.best.mix;
