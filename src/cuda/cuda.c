@@ -177,12 +177,21 @@ static Status create_queue(Arena *arena, Device *device, Queue **created, Error 
     return KILN_OK;
 }
 
-/* What the queue does next waits for all that it has done. */
+Status enter_queue(Queue *queue, Error *err)
+{
+    const Driver *driver = driver_enter(queue->driver);
+    if (queue->is_behind)
+        TRY(driver_check(driver, driver->stream_follow(queue->stream, queue->handover, 0), "order two streams", err));
+    queue->is_behind = false;
+    return KILN_OK;
+}
+
+/* What the queue does next will wait for all that it has done. A caller who keeps to one stream never involves ours. */
 static Status move_to_stream(Queue *queue, Handle stream, Error *err)
 {
     const Driver *driver = driver_enter(queue->driver);
-    int result = driver->event_record(queue->handover, queue->stream);
-    result = result ? result : driver->stream_follow(stream, queue->handover, 0);
+    const int result = queue->is_behind ? 0 : driver->event_record(queue->handover, queue->stream);
+    queue->is_behind = !result;
     queue->stream = result ? queue->own_stream : stream;
     return driver_check(driver, result, "use the caller's stream", err);
 }
@@ -204,30 +213,33 @@ static Status return_stream(Queue *queue, Error *err)
 
 static Status copy(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
 {
-    return driver_check(queue->driver, driver_enter(queue->driver)->copy(to, from, bytes, queue->stream),
-                        "copy on the GPU", err);
+    TRY(enter_queue(queue, err));
+    return driver_check(queue->driver, queue->driver->copy(to, from, bytes, queue->stream), "copy on the GPU", err);
 }
 
 static Status upload(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
 {
-    return driver_check(queue->driver, driver_enter(queue->driver)->upload(to, from, bytes, queue->stream),
-                        "copy to the GPU", err);
+    TRY(enter_queue(queue, err));
+    return driver_check(queue->driver, queue->driver->upload(to, from, bytes, queue->stream), "copy to the GPU", err);
 }
 
 static Status download(Queue *queue, void *to, const void *from, size_t bytes, Error *err)
 {
-    return driver_check(queue->driver, driver_enter(queue->driver)->download(to, from, bytes, queue->stream),
-                        "copy from the GPU", err);
+    TRY(enter_queue(queue, err));
+    return driver_check(queue->driver, queue->driver->download(to, from, bytes, queue->stream), "copy from the GPU",
+                        err);
 }
 
 static Status finish(Queue *queue, Error *err)
 {
-    return driver_check(queue->driver, driver_enter(queue->driver)->stream_wait(queue->stream), "finish its work", err);
+    TRY(enter_queue(queue, err));
+    return driver_check(queue->driver, queue->driver->stream_wait(queue->stream), "finish its work", err);
 }
 
 static Status mark(Queue *queue, Error *err)
 {
-    const Driver *driver = driver_enter(queue->driver);
+    const Driver *driver = queue->driver;
+    TRY(enter_queue(queue, err));
     if (queue->marks == queue->events.count) {
         Handle event;
         TRY(driver_check(driver, driver->event_create(&event, 0), "create an event", err));

@@ -24,9 +24,13 @@ struct Queue {
     const Driver *driver;
     Handle stream, own_stream; /* the first may be the caller's */
     Handle handover;           /* an event, to order one after the other */
+    bool is_behind;            /* `stream` has yet to be told to wait for it */
     VEC(Handle) events;
     int marks;
 };
+
+/* Before anything is put on the queue's stream. */
+Status enter_queue(Queue *queue, Error *err);
 
 /* The variant that won its timing, or else the first. */
 void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);

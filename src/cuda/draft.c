@@ -52,6 +52,11 @@ const char *add_extent(Draft *draft, const char *name, int64_t size)
     return add_argument(draft, "Extent", name, extent, sizeof extent, 4);
 }
 
+void add_mirror(Draft *draft, int64_t count)
+{
+    add_index(draft, "mirror", draft->kernel->goes_backward ? count - 1 : 0);
+}
+
 const char *add_number(Draft *draft, const char *name, DType type, Scalar value)
 {
     const bool is_single = dtype_is_float(type) && type != KILN_F64;

@@ -54,6 +54,7 @@ typedef struct Draft {
     int64_t blocks;
     int threads, shared_bytes;
     bool starts_early; /* beside the kernel before it, whose blocks leave it room */
+    bool starts_late;  /* on an empty GPU, with no dependent launch */
     Packing packing;   /* of operand 1 */
     int run;           /* of the epilogue, which decides the order of weights that are packed by row */
 } Draft;
@@ -65,8 +66,8 @@ const char *draft_text(const Draft *draft);
 /* ---- The writers, one for each kind of kernel ---- */
 
 typedef bool Writer(Draft *draft, int variant);
-Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_hopper_small, write_patches,
-    write_ampere_contraction, write_depthwise, write_attention, write_whole;
+Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_hopper_small,
+    write_hopper_resident, write_patches, write_ampere_contraction, write_depthwise, write_attention, write_whole;
 
 bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route);
 bool suits_patches(const Plan *plan, const Kernel *kernel);
@@ -76,6 +77,8 @@ bool ends_by_quantizing(const Kernel *kernel);
 WantsCopy gpu_wants_copy, attention_wants_copy, depthwise_wants_copy;
 /* The instruction for a type, as the macros of hopper.cuh. */
 void define_mma(Draft *draft, DType type, int width);
+/* Of each thread, where that many warpgroups multiply. */
+int registers_among(int groups);
 const char *mma_kind(DType type);
 
 /* ---- What writers call. An argument with a null name gets a number; each returns how to spell it. ---- */
@@ -87,6 +90,8 @@ const char *type_name(DType type);
 
 const char *add_index(Draft *draft, const char *name, int64_t value);
 const char *add_extent(Draft *draft, const char *name, int64_t size);
+/* args.mirror, for `count` pieces of work. */
+void add_mirror(Draft *draft, int64_t count);
 const char *add_number(Draft *draft, const char *name, DType type, Scalar value);
 const char *add_address(Draft *draft, const char *name, int buffer, DType type, int64_t offset);
 void add_tiles(Draft *draft, const char *name, int buffer, int64_t offset, TileSource tiles);

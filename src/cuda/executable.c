@@ -267,7 +267,6 @@ static Status bind(Executable *executable, const Bindings *bindings, bool *is_sa
 {
     const Plan *plan = executable->plan;
     bool has_any_moved = false;
-    driver_enter(&executable->device->driver);
     *is_same = executable->is_bound;
     executable->is_bound = false;
     for (int i = 0; i < plan->buffers.count; i++) {
@@ -320,9 +319,10 @@ static Status launch_each(const Queue *queue, const Executable *executable, bool
     const Gpu *gpu = &executable->device->gpu;
     const bool overlaps = gpu->has_dependent_launch && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
     for (int i = 0; i < executable->plan->kernels.count; i++) {
-        TRY(launch_task(queue, &executable->tasks[i], overlaps && i > 0, err));
+        Task *task = &executable->tasks[i];
+        TRY(launch_task(queue, task, overlaps && i > 0 && !task->draft.starts_late, err));
         if (notes_nodes)
-            executable->tasks[i].node = last_node(queue);
+            task->node = last_node(queue);
     }
     return KILN_OK;
 }
@@ -357,6 +357,7 @@ static Status capture(Queue queue, Executable *executable, bool will_change, Err
 Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err)
 {
     bool is_same;
+    TRY(enter_queue(queue, err));
     TRY(bind(executable, bindings, &is_same, err));
     if (launch == LAUNCH_EACH_KERNEL || !is_same)
         return launch_each(queue, executable, false, err);

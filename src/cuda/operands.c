@@ -251,3 +251,37 @@ void add_tile_sources(Draft *draft, int depth, int rows, int columns)
     else
         add_extent(draft, "inner_batches", inner_batches(kernel));
 }
+
+static bool describe_residual(const Kernel *kernel, const Step *step, int axes, TileSource *tiles)
+{
+    const int last = (int)kernel->space.rank - 1;
+    const int64_t size = dtype_size(step->type);
+    Operand rows = {step->buffer, step->type, kernel->space, step->access};
+    rows.shape.rank = last;
+    rows = axes == 1 ? merged_axes(&rows, 0, last) : rows;
+    bool suits = step->kind == STEP_LOAD && rows.shape.rank == axes && step->access.strides[last] == 1 && size <= 4 &&
+                 step->access.offset * size % ALIGNMENT == 0;
+    *tiles = (TileSource){step->type, {kernel->space.dims[last]}, .is_unswizzled = true};
+    for (int i = 0; suits && i < COUNT_OF(tiles->pitches); i++) {
+        const int64_t axis = max_i64(axes - 1 - i, 0), pitch = rows.access.strides[axis] * size;
+        suits &= pitch > 0 && pitch % ALIGNMENT == 0;
+        tiles->extents[i + 1] = i < axes ? rows.shape.dims[axis] : 1;
+        tiles->pitches[i] = pitch;
+    }
+    return suits;
+}
+
+void add_residual(Draft *draft, int axes, int rows, int columns)
+{
+    const Step *step = draft->kernel->steps.items, *store = kernel_store(draft->kernel);
+    TileSource tiles;
+    while (step < store && (!rows || !describe_residual(draft->kernel, step, axes, &tiles)))
+        step++;
+    text_format(&draft->constants, "#define HAS_RESIDUAL %d\n", step < store);
+    if (step >= store)
+        return;
+    tiles.box_bytes = columns * dtype_size(step->type);
+    tiles.box_rows = rows;
+    tiles.box_layers = axes > 1 ? rows : 1;
+    add_tiles(draft, "residual", step->buffer, step->access.offset, tiles);
+}

@@ -24,3 +24,6 @@ bool find_tiles(const Kernel *kernel, int which, TileSource *tiles);
 int64_t inner_batches(const Kernel *kernel);
 /* What the loader of hopper_contraction.cu needs, for stages `depth` bytes deep. */
 void add_tile_sources(Draft *draft, int depth, int rows, int columns);
+/* HAS_RESIDUAL and args.residual: the first whole tensor that the epilogue reads, if the copy engine can fetch it and
+ * `rows` is not 0. With one axis of rows a box has that many; with an image's three it is a square of that side. */
+void add_residual(Draft *draft, int axes, int rows, int columns);

@@ -25,19 +25,3 @@ void emit_step(StepWriter *writer, int step);
 /* How to spell a step's value at `e`. */
 const char *value_text(StepWriter *writer, int step);
 const char *scalar_function(Draft *draft, ScalarOp op);
-
-/* What a contraction's template calls, with `row` counting through all axes but the last:
- *   read_columns(args, column, values)  the TABLES floats that depend on the column alone, such as a scale and a bias
- *   fetch(args, row, column)            loads the epilogue's other tensors for one run, into a Fetched
- *   finish(args, row, column, results, columns, fetched)  does the rest, and stores the run
- * It also defines Sum, TABLES and TABLE_ROOM, which is at least 1. */
-void write_epilogue(Draft *draft, int run, int most_tables);
-
-typedef struct EpilogueNeeds {
-    int tables, fetched_bytes; /* the second is for each point */
-    int operations;
-} EpilogueNeeds;
-
-EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables);
-/* For tiles of that many columns, whose weights are packed. */
-int longest_run(const Kernel *kernel, int columns, int most_tables);

@@ -83,7 +83,7 @@ uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan)
              variant < candidate_count(route) && draft_kernel(scratch, &device->gpu, plan, kernel, variant, &draft);
              variant++) {
             const char *text = draft_text(&draft);
-            id = hash_bytes(text, strlen(text), id);
+            id = hash_bytes(text, strlen(text), id + kernel->goes_backward);
             if (!is_worth_timing(&draft))
                 break;
         }

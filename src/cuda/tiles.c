@@ -54,6 +54,7 @@ void add_problem(Draft *draft, const Problem *problem, const Tile *tile, int64_t
     add_index(draft, "rows", problem->rows);
     add_index(draft, "columns", problem->columns);
     add_index(draft, "steps", steps);
+    add_mirror(draft, tile_count(problem, tile));
     add_extent(draft, "row_tiles", ceil_div(problem->rows, tile->rows));
     add_extent(draft, "column_tiles", ceil_div(problem->columns, tile->columns));
 }

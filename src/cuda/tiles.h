@@ -1,7 +1,7 @@
 /* What the writers of products and convolutions on tensor cores share: the problem, and the choice of a tile. */
 #pragma once
 
-#include "cuda/steps.h"
+#include "cuda/epilogue.h"
 
 typedef struct Problem {
     int64_t batches, rows, columns;
@@ -15,7 +15,8 @@ typedef struct Tile {
     double speed;      /* of its products, relative to the template's best */
     bool takes_turns;  /* on Hopper */
     int warp_rows, warp_columns;
-    int splits; /* of the depth, on Hopper; zero for a block that stays */
+    int splits;    /* of the depth, on Hopper; zero for a block that stays */
+    int residents; /* on Hopper, the warpgroups that share weights which stay in shared memory */
     double cost;
 } Tile;
 

@@ -1,6 +1,6 @@
 /* Writes fused attention, for tensor cores or plain. */
+#include "cuda/epilogue.h"
 #include "cuda/operands.h"
-#include "cuda/steps.h"
 
 enum { QUERIES, KEYS, VALUES, BIAS, KEEP };
 enum { PLAIN_QUERIES = 16, PLAIN_KEYS = 32 };
@@ -64,6 +64,11 @@ static int64_t even_keys(const Kernel *kernel, int64_t most)
     return min_i64(most, round_up(ceil_div(keys, ceil_div(keys, most)), 16));
 }
 
+static bool share_a_factor(int64_t a, int64_t b)
+{
+    return b ? share_a_factor(b, a % b) : a > 1;
+}
+
 static void share_out(Draft *draft, int64_t queries, int64_t keys, int together)
 {
     const Kernel *kernel = draft->kernel;
@@ -71,6 +76,9 @@ static void share_out(Draft *draft, int64_t queries, int64_t keys, int together)
     const int64_t tiles = ceil_div(from_last(&kernel->space, 1), queries),
                   items = shape_span(&kernel->space, 0, kernel->space.rank - 2) * tiles;
     draft->blocks = min_i64(items, (int64_t)together * draft->gpu->multiprocessors);
+    /* A head's last tile may be nearly empty, and no block should get only those. */
+    while (draft->blocks < items && from_last(&kernel->space, 1) % queries && share_a_factor(draft->blocks, tiles))
+        draft->blocks--;
     define(draft, "QUERIES", queries);
     define(draft, "KEYS", keys);
     define(draft, "BLOCKS_TOGETHER", together);
@@ -78,6 +86,7 @@ static void share_out(Draft *draft, int64_t queries, int64_t keys, int together)
     define_type(draft, "Half", half);
     text_format(&draft->constants, "#define HALF_KIND \"%s\"\n", mma_kind(half));
     add_index(draft, "items", items);
+    add_mirror(draft, items);
     add_extent(draft, "query_tiles", tiles);
     write_epilogue(draft, 8, 0);
 }

@@ -1,6 +1,6 @@
 /* Writes depthwise convolutions, which tensor cores cannot speed up. */
+#include "cuda/epilogue.h"
 #include "cuda/operands.h"
-#include "cuda/steps.h"
 #include "plan/sharing.h"
 
 enum { THREADS = 128, MOST_TAPS = 15, LONGEST_SPAN = 24 };
@@ -51,6 +51,7 @@ bool write_depthwise(Draft *draft, int variant)
     draft->tactic = arena_format(draft->arena, "%d pixels", choices[variant]);
     draft->threads = THREADS;
     draft->blocks = ceil_div(threads, THREADS);
+    add_mirror(draft, draft->blocks);
     draft->packing = PACKED_BY_TAP;
     define_type(draft, "In", x->type);
     define(draft, "PIXELS", choices[variant]);

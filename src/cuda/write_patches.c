@@ -1,8 +1,9 @@
 /* Writes convolutions of few channels for Hopper, whose weights stay in shared memory. */
+#include "cuda/epilogue.h"
 #include "cuda/operands.h"
-#include "cuda/steps.h"
 
 enum { SIDE = 8, STEP = 32, ALIGNMENT = 1024, MOST_SHARED = 224 << 10, MOST_FILTERS = 128, MOST_TABLES = 4 };
+enum { MOST_GROUPS = 4 };
 
 typedef struct Patches {
     Window across, down;
@@ -12,7 +13,7 @@ typedef struct Patches {
 } Patches;
 
 /* A stem's taps have been folded into pixels that overlap, and are then read as they lie. */
-static Patches lay_out(const Kernel *kernel)
+static Patches lay_out(const Kernel *kernel, int most_groups)
 {
     const Operand *x = &kernel->operands[0];
     const int64_t size = dtype_size(x->type), bytes = from_last(&x->shape, 0) * size,
@@ -26,7 +27,7 @@ static Patches lay_out(const Kernel *kernel)
     p.stage_bytes = round_up(p.pitch * p.rows, ALIGNMENT);
     p.count = x->shape.dims[0] * ceil_div(p.across.outputs, SIDE) * ceil_div(p.down.outputs, SIDE);
     const int64_t room = (MOST_SHARED - p.weight_bytes) / max_i64(p.stage_bytes, 1);
-    p.groups = (int)min_i64(4, room / 2);
+    p.groups = (int)min_i64(most_groups, room / 2);
     p.stages = p.groups < 2 ? 0 : p.groups * (int)min_i64(4, room / p.groups);
     return p;
 }
@@ -37,7 +38,7 @@ bool suits_patches(const Plan *plan, const Kernel *kernel)
     if (kernel->kind != KERNEL_CONV || kernel->space.rank != 4 || !is_packable(plan, kernel) ||
         kernel->attr.conv.groups > 1)
         return false;
-    const Patches p = lay_out(kernel);
+    const Patches p = lay_out(kernel, MOST_GROUPS);
     const Operand *x = &kernel->operands[0];
     const bool overlaps = p.pixel * p.across.taps < p.row_bytes;
     const bool is_dense = x->access.strides[2] * dtype_size(x->type) == p.pixel;
@@ -78,14 +79,22 @@ static void add_sources(Draft *draft, const Patches *p)
                            p->filters});
 }
 
+/* The first variant has as many warpgroups as have registers enough, and the later ones have fewer. */
 bool write_patches(Draft *draft, int variant)
 {
     const Kernel *kernel = draft->kernel;
-    const Patches p = lay_out(kernel);
+    const Patches most = lay_out(kernel, MOST_GROUPS);
+    const EpilogueNeeds needs = epilogue_needs(kernel, MOST_TABLES);
+    const int run = longest_run(kernel, (int)most.filters, MOST_TABLES);
+    const int64_t registers = most.filters * (4 + needs.fetched_bytes) / 8 + (int64_t)run * needs.tables + 24;
+    const Patches p =
+        lay_out(kernel, most.groups - (registers > registers_among(most.groups) && most.groups > 2) - variant);
+    if (!p.stages)
+        return false;
     draft->template = "hopper_patches.cu";
-    draft->tactic = "wgmma patches";
+    draft->tactic = arena_format(draft->arena, "wgmma patches by %d", p.groups);
     draft->packing = PACKED_BY_ROW;
-    draft->threads = 128 * p.groups + 32;
+    draft->threads = 128 * (p.groups + 1);
     draft->blocks = min_i64(p.count, draft->gpu->multiprocessors);
     draft->shared_bytes = (int)(p.weight_bytes + p.stages * p.stage_bytes + MOST_TABLES * p.filters * 4 + 512);
     define(draft, "SHARED_BYTES", draft->shared_bytes);
@@ -96,11 +105,15 @@ bool write_patches(Draft *draft, int variant)
     define(draft, "PATCH_PITCH", p.pitch);
     define(draft, "PATCH_ROWS", p.rows);
     define(draft, "GROUPS", p.groups);
+    define(draft, "REGISTERS", registers_among(p.groups));
     define(draft, "STAGES", p.stages);
     define_type(draft, "In", kernel->operands[0].type);
     define_mma(draft, kernel->operands[0].type, (int)p.filters);
+    define(draft, "HOLDS_TABLES", registers + (p.filters / 4 - run) * needs.tables + 8 <= registers_among(p.groups));
     add_sources(draft, &p);
+    add_residual(draft, 3, SIDE, (int)p.filters);
     add_index(draft, "patches", p.count);
+    add_mirror(draft, p.count);
     add_index(draft, "width", p.across.outputs);
     add_index(draft, "height", p.down.outputs);
     add_index(draft, "columns", from_last(&kernel->space, 0));
@@ -108,6 +121,6 @@ bool write_patches(Draft *draft, int variant)
     add_index(draft, "y_first", p.down.lower);
     add_extent(draft, "x_patches", ceil_div(p.across.outputs, SIDE));
     add_extent(draft, "y_patches", ceil_div(p.down.outputs, SIDE));
-    write_epilogue(draft, longest_run(kernel, (int)p.filters, MOST_TABLES), MOST_TABLES);
-    return variant == 0;
+    write_epilogue(draft, run, MOST_TABLES);
+    return true;
 }

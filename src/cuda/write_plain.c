@@ -1,4 +1,5 @@
 /* Writes the kernels that have one form for every GPU: the plain contraction, and those without steps. */
+#include "cuda/epilogue.h"
 #include "cuda/steps.h"
 
 typedef struct Sizes {

@@ -19,18 +19,40 @@ static int run_length(const Kernel *kernel, int variant)
     return 1 << __builtin_ctzll(offsets) >> variant;
 }
 
+/* One element to a thread leaves too few loads in flight. So a run goes down a few rows, as one more axis. */
+static int run_down_rows(Draft *draft)
+{
+    enum { ROWS = 4, MANY_POINTS = 1 << 19 };
+    const int rank = (int)draft->kernel->space.rank;
+    if (rank < 2 || rank == MAX_RANK || from_last(&draft->kernel->space, 1) % ROWS ||
+        shape_count(&draft->kernel->space) < MANY_POINTS)
+        return 1;
+    Kernel *kernel = arena_copy(draft->arena, draft->kernel, sizeof *kernel);
+    kernel->steps.items = arena_copy(draft->arena, kernel->steps.items, kernel->steps.count * sizeof(Step));
+    kernel->space.dims[rank - 2] /= ROWS;
+    kernel->space.dims[kernel->space.rank++] = ROWS;
+    for (Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        step->access.strides[rank] = step->access.strides[rank - 2];
+        step->access.strides[rank - 2] *= ROWS;
+    }
+    draft->kernel = kernel;
+    return ROWS;
+}
+
 bool write_map(Draft *draft, int variant)
 {
-    const Kernel *kernel = draft->kernel;
-    const int run = run_length(kernel, variant);
-    if (!run)
+    int run = run_length(draft->kernel, variant);
+    if (variant && !run_length(draft->kernel, variant - 1))
         return false;
+    run = run == 1 ? run_down_rows(draft) : run ? run : 1;
+    const Kernel *kernel = draft->kernel;
     StepWriter writer = step_writer(draft, run);
     const int64_t runs = shape_count(&writer.axes.shape);
     draft->template = "map.cu";
     define(draft, "THREADS", draft->threads = 256);
     draft->blocks = ceil_div(runs, draft->threads);
     add_index(draft, "runs", runs);
+    add_mirror(draft, draft->blocks);
     EMIT(draft, "DEVICE void at_run(const Arguments &args, Index run)\n{\n");
     emit_indices(draft, &writer.axes, 0, (int)kernel->space.rank, "run");
     for (int i = 0; i < kernel->steps.count; i++)
@@ -133,6 +155,7 @@ bool write_reduce(Draft *draft, int variant)
     define(draft, "TURNS", teams.turns);
     define(draft, "ACROSS", teams.is_across);
     add_index(draft, "rows", rows);
+    add_mirror(draft, draft->blocks);
     add_index(draft, "runs", shape_span(&writer.axes.shape, kept, kernel->space.rank));
     EMIT(draft, "#include \"team.cuh\"\n\nDEVICE void at_row(const Arguments &args, Index row, const Team &team)\n{\n");
     emit_indices(draft, &writer.axes, 0, kept, "row");

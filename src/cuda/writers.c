@@ -55,8 +55,8 @@ static Draft blank_draft(Arena *arena, const Gpu *gpu, const Plan *plan, const K
                    .arguments = text_create(arena)};
 }
 
-/* The order in which Hopper's templates take turns to offer a variant: H for blocks that stay, S for small ones, P for
- * patches, and A for Ampere's. */
+/* The order in which Hopper's templates take turns to offer a variant: H for blocks that stay, R for those whose
+ * weights stay too, S for small ones, P for patches, and A for Ampere's. */
 static const char *hopper_turns(const Draft *draft)
 {
     enum { FEW_BYTES = 64, UNIT_TILE = 128, PATCH = 8 };
@@ -68,18 +68,19 @@ static const char *hopper_turns(const Draft *draft)
     if (!route_is(route, KNOB_SCHEDULE, "auto"))
         return route_is(route, KNOB_SCHEDULE, "small")                    ? "SSSSSSSSSSSS"
                : route_is(route, KNOB_SCHEDULE, "patches") && has_patches ? "P"
+               : route_is(route, KNOB_SCHEDULE, "resident")               ? "RRRRHHHHHHHH"
                                                                           : "HHHHHHHH";
     if (!route_is(route, KNOB_TILE, "auto"))
         return "HHHHHHHH";
     if (ceil_div(rows, UNIT_TILE) * ceil_div(columns, UNIT_TILE) <= draft->gpu->multiprocessors)
-        return has_patches ? "SSPHSHSSSHHHHHH" : "SSHSHSSSHHHHHH";
+        return has_patches ? "SSPHSHSSSSSSHHHHHH" : "SSHSHSSSSSSHHHHHH";
     const int64_t *dims = kernel->space.dims;
     if (has_patches && 5 * dims[1] * dims[2] >= 4 * round_up(dims[1], PATCH) * round_up(dims[2], PATCH))
-        return "PHHASHAHHSAHHHAA";
+        return "PRHPRHRHASHAHSAHHHAA";
     if (has_patches)
-        return "HPHHSAHHAHSHHAAA";
+        return "HRPHRHRHSAHAHSHHAAA";
     const bool is_shallow = from_last(&left->shape, 0) * dtype_size(left->type) < FEW_BYTES;
-    return is_shallow && kernel->kind == KERNEL_CONV ? "AAHASHAHHHSHHHAA" : "HHHSAHHSHAHHSAAA";
+    return is_shallow && kernel->kind == KERNEL_CONV ? "AAHRASHAHHHSHHHAA" : "HRHRRHHHSARSHAHHSAAA";
 }
 
 static bool write_contraction(Draft *draft, int variant)
@@ -97,6 +98,7 @@ static bool write_contraction(Draft *draft, int variant)
     for (int turn = 0; turns[turn]; turn++) {
         Writer *const writer = turns[turn] == 'H'   ? write_hopper_contraction
                                : turns[turn] == 'S' ? write_hopper_small
+                               : turns[turn] == 'R' ? write_hopper_resident
                                : turns[turn] == 'P' ? write_patches
                                                     : write_ampere_contraction;
         int earlier = 0;

@@ -58,18 +58,18 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                            1 << 2},
     [KNOB_TILE] = {"tile",
                    {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128", "128x32",
-                    "32x64", "64x32", "64x32/4", "64x64/2", "64x128/3"},
+                    "32x64", "64x32", "64x32/4", "64x64/2", "64x128/3", "128x128/4"},
                    "The tile of the tensor-core product, where its kernel has that one, and into how many parts its "
                    "depth is split."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
                                {"on", "off"},
                                "Let each GPU kernel set itself up while the one before it finishes.",
                                1 << 1},
-    [KNOB_SCHEDULE] =
-        {"schedule",
-         {"auto", "persistent", "small", "patches"},
-         "On Hopper: blocks that stay, small ones that may split the depth, or patches of an image where those fit.",
-         1 << 1 | 1 << 2},
+    [KNOB_SCHEDULE] = {"schedule",
+                       {"auto", "persistent", "small", "patches", "resident"},
+                       "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
+                       "of an image or weights that stay in shared memory.",
+                       1 << 1 | 1 << 2},
     [KNOB_NARROW_TO_SLICES] = {"narrow-to-slices",
                                {"on", "off"},
                                "Compute only the slice of a tensor that is read, such as a class token."},
@@ -86,6 +86,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                                {"on", "off"},
                                "Reduce a few long rows in pieces, side by side.",
                                1 << 1},
+    [KNOB_ALTERNATE] =
+        {"alternate",
+         {"on", "off"},
+         "Let large GPU kernels go forward and backward in turn, each starting with what is still in L2."},
 };
 
 const KnobInfo *knob_info(Knob knob)

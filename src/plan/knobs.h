@@ -28,10 +28,11 @@ typedef enum Knob {
     KNOB_DEPTHWISE,
     KNOB_EFFORT,
     KNOB_SPLIT_REDUCTIONS,
+    KNOB_ALTERNATE,
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 16 };
+enum { MOST_VALUES = 17 };
 
 typedef struct KnobInfo {
     const char *name;

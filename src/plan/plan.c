@@ -97,6 +97,16 @@ static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *optio
     }
 }
 
+/* A cache keeps the end of what the last large kernel wrote, so the next one starts there. */
+static void alternate_directions(Plan *plan)
+{
+    const double large = 8 << 20; /* in bytes */
+    bool is_backward = true;
+    for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        if (kernel_bytes(kernel) >= large)
+            kernel->goes_backward = is_backward = !is_backward;
+}
+
 static Status make_plan(Arena *arena, Arena *scratch, const Program *program, const PlanOptions *options, Plan *plan,
                         Error *err)
 {
@@ -108,6 +118,8 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     write_kernels(&fusion);
     if (options->wants_copy)
         add_wanted_copies(arena, plan, options);
+    if (route_is(&options->route, KNOB_ALTERNATE, "on"))
+        alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
     if (!options->debug_dir)
         return KILN_OK;

@@ -82,7 +82,8 @@ typedef struct Kernel {
     Operand result;
     PrimAttributes attr;
     VEC(Step) steps;
-    Names nodes; /* the ONNX nodes that it covers */
+    Names nodes;        /* the ONNX nodes that it covers */
+    bool goes_backward; /* is best begun at the end of its space */
 } Kernel;
 
 /* What became of one block that looked like attention. */

@@ -24,6 +24,7 @@ typedef struct Launch {
 struct CudaObject {
     void *context;
     double time;
+    long follows; /* the last of this thread's kernels that is sure to be over first */
     Launch *nodes;
     int node_count;
     Handle source, last; /* of an instance, its graph; of a stream, the graph and the node that it is capturing */
@@ -34,6 +35,7 @@ static _Thread_local void *current;
 static _Thread_local FakeCounts counts;
 static _Thread_local uintptr_t *seen;
 static _Thread_local int seen_count;
+static _Thread_local long kernels_run, kernels_awaited;
 static atomic_long objects, bytes;
 
 static long setting(const char *name, long usual)
@@ -70,6 +72,8 @@ static int destroy(Handle object)
 static void execute(const Launch *launch, Handle stream)
 {
     counts.last_stream = stream;
+    counts.races += stream->follows < kernels_run && kernels_awaited < kernels_run;
+    stream->follows = ++kernels_run;
     for (int i = 0; seen && i < WORDS && seen_count < MOST_SEEN; i++)
         seen[seen_count++] = launch->words[i];
 }
@@ -112,8 +116,6 @@ int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t size, Handle stream)
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size, Handle stream) { memcpy(to, from, size); return 0; }
 int cuStreamCreate(void **stream, unsigned flags) { return create((Handle *)stream); }
 int cuStreamDestroy_v2(void *stream) { return destroy(stream); }
-int cuStreamSynchronize(Handle stream) { counts.waits++; return 0; }
-int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) { return 0; }
 int cuStreamIsCapturing(Handle stream, int *status) { *status = stream->source != NULL; return 0; }
 int cuStreamEndCapture(Handle stream, Handle *graph) { *graph = stream->source; stream->source = NULL; return 0; }
 int cuGraphDestroy(Handle graph) { return destroy(graph); }
@@ -168,11 +170,28 @@ int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t size, Handle stream)
     return 0;
 }
 
+int cuStreamSynchronize(Handle stream)
+{
+    counts.waits++;
+    if (stream && stream->follows > kernels_awaited)
+        kernels_awaited = stream->follows;
+    return 0;
+}
+
+int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags)
+{
+    counts.handovers++;
+    if (event->follows > stream->follows)
+        stream->follows = event->follows;
+    return 0;
+}
+
 int cuEventRecord(Handle event, Handle stream)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     event->time = (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+    event->follows = stream->follows;
     return 0;
 }
 

@@ -12,7 +12,8 @@
 typedef struct FakeCounts {
     long objects, bytes; /* that are alive */
     long launches, graph_launches, captures, device_copies, waits;
-    void *last_stream; /* that ran a kernel */
+    long handovers, races; /* waits for an event, and kernels that might have overtaken the one before */
+    void *last_stream;     /* that ran a kernel */
 } FakeCounts;
 
 FakeCounts fake_counts(void);

@@ -76,6 +76,34 @@ static void one_graph_follows_the_callers_buffers(void **state)
     cuStreamDestroy_v2(stream);
 }
 
+static void calls_stay_in_order_across_streams(void **state)
+{
+    (void)state;
+    void *context, *streams[3] = {NULL};
+    cuDevicePrimaryCtxRetain(&context, 0);
+    cuCtxSetCurrent(context);
+    cuStreamCreate(&streams[1], 0);
+    cuStreamCreate(&streams[2], 0);
+    const Loaded loaded = load_on("cuda");
+    const long races = fake_counts().races;
+    for (const char *turn = "0112210200"; *turn; turn++) {
+        const long handovers = fake_counts().handovers;
+        assert_int_equal(enqueue(loaded, 2, inputs[0], outputs[0], streams[*turn - '0'], 0), KILN_OK);
+        assert_in_range(fake_counts().handovers - handovers, 0, 1);
+    }
+    enqueue(loaded, 2, inputs[0], outputs[0], streams[1], 0);
+    assert_int_equal(kiln_context_wait(loaded.context, NULL), KILN_OK);
+    const Loaded other = load_on("cuda");
+    enqueue(other, 2, inputs[0], outputs[0], streams[2], 0);
+    assert_int_equal(fake_counts().races, races);
+    enqueue(loaded, 2, inputs[0], outputs[0], NULL, 0); /* nothing orders two contexts */
+    assert_int_equal(fake_counts().races, races + 1);
+    unload(other);
+    unload(loaded);
+    cuStreamDestroy_v2(streams[1]);
+    cuStreamDestroy_v2(streams[2]);
+}
+
 static void other_buffers_are_copied(void **state)
 {
     (void)state;
@@ -129,10 +157,10 @@ static void nothing_stays_on_the_device(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(one_graph_follows_the_callers_buffers),
-                                       cmocka_unit_test(other_buffers_are_copied),
-                                       cmocka_unit_test(engines_on_two_gpus_leave_the_threads_own_current),
-                                       cmocka_unit_test(nothing_stays_on_the_device)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(one_graph_follows_the_callers_buffers), cmocka_unit_test(calls_stay_in_order_across_streams),
+        cmocka_unit_test(other_buffers_are_copied), cmocka_unit_test(engines_on_two_gpus_leave_the_threads_own_current),
+        cmocka_unit_test(nothing_stays_on_the_device)};
     setenv("KILN_CACHE_DIR", "build/test-cache", true);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,7 +2,7 @@
  * takes one tile, and its threads gather the operands into a ring, 16 bytes at a time. Those pieces run on from one tap
  * into the next, so on Hopper too this is the faster kernel for images of few channels.
  *
- * Generated: the epilogue (see cuda/steps.h), and
+ * Generated: the epilogue (see cuda/epilogue.h), and
  *   In                        the operands' type
  *   BLOCK_M, BLOCK_N          a block's tile, and WARP_M, WARP_N, a warp's
  *   STAGES, DEPTH             the ring's length, and a stage's depth in bytes (64 or 128)
@@ -37,7 +37,7 @@ DEVICE u32 swizzled(u32 row, u32 piece)
 struct Tile {
     Index batch, column, row;
 
-    DEVICE Tile(const Arguments &args) : batch(blockIdx.x)
+    DEVICE Tile(const Arguments &args) : batch(mirrored(blockIdx.x, args.mirror))
     {
         column = peel(batch, args.column_tiles) * BLOCK_N;
         row = peel(batch, args.row_tiles) * BLOCK_M;
@@ -178,13 +178,13 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
 
     EACH(table, TABLES)
         if (threadIdx.x < BLOCK_N)
-            shared->tables[table][threadIdx.x] = own_columns[table];
+            shared->tables[table][table_place(threadIdx.x)] = own_columns[table];
     if (TABLES)
         __syncthreads();
     EACH(run, RUNS) {
         float columns[TABLE_ROOM][8];
         EACH(table, TABLES)
-            read_table(columns[table], AT(tables[table][warp_column + 32 * run + lane % 4 * 8]));
+            read_table(columns[table], AT(tables[table][warp_column]), run);
         EACH(r, !PREFETCHES * ROWS)
             fetched[run][r] = fetch_run(r, run);
         EACH(r, ROWS) {

@@ -52,6 +52,12 @@ DEVICE Index peel(Index &rest, const Extent &extent)
     return whole - rest * extent.size;
 }
 
+/* Work is numbered from 0, or with a `mirror` down from that. */
+DEVICE Index mirrored(Index number, Index mirror)
+{
+    return abs(mirror - number);
+}
+
 /* And not negative. */
 DEVICE bool is_below(Index index, Index end)
 {

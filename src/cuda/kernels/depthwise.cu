@@ -1,7 +1,7 @@
 /* Depthwise convolutions in one or two dimensions. A thread takes a run of channels of a few neighbouring pixels, so
  * that it loads each input once for all the taps of a row.
  *
- * Generated: the epilogue (see cuda/steps.h), In, PIXELS, and X_TAPS, X_STRIDE and X_DILATION for the width.
+ * Generated: the epilogue (see cuda/epilogue.h), In, PIXELS, and X_TAPS, X_STRIDE and X_DILATION for the width.
  * The weights are packed as [taps, channels]. */
 constexpr int THREADS = 128, SPAN = (PIXELS - 1) * X_STRIDE + (X_TAPS - 1) * X_DILATION + 1;
 
@@ -28,7 +28,7 @@ DEVICE void add_row(const Arguments &args, Held<Sum> (&sums)[PIXELS][RUN], Index
 
 KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
 {
-    const u64 number = u64(blockIdx.x) * THREADS + threadIdx.x;
+    const u64 number = u64(mirrored(blockIdx.x, args.mirror)) * THREADS + threadIdx.x;
     allow_next_kernel();
     await_last_kernel();
     if (number >= args.threads)

@@ -10,13 +10,19 @@ DEVICE u32 warp_number()
     return __shfl_sync(~0U, threadIdx.x / 32, 0);
 }
 
-/* Volatile, or ptxas would load every run's columns at once, and spill. */
-DEVICE void read_table(float (&to)[RUN], u32 from)
+/* Where a column lies in a table in shared memory. Four lanes read four floats each at a time, from different banks. */
+DEVICE u32 table_place(u32 column)
+{
+    return column / SPAN * SPAN + column % RUN / 4 * 16 + column / RUN % 4 * 4 + column % 4;
+}
+
+/* A thread's run of a span. Volatile, or ptxas would load every run's columns at once, and spill. */
+DEVICE void read_table(float (&to)[RUN], u32 table, int span)
 {
     EACH(i, RUN / 4)
         asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                      : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])
-                     : "r"(from + 16 * i)
+                     : "r"(table + threadIdx.x % 4 * 16 + span * SPAN * 4 + 64 * i)
                      : "memory");
 }
 

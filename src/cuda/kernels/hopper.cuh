@@ -66,10 +66,10 @@ DEVICE void load_box(u32 to, const TensorMap &map, u32 barrier, int k, int row, 
 }
 
 /* Into L2. */
-DEVICE void fetch_box(const TensorMap &map, int k, int row, int batch)
+DEVICE void fetch_box(const TensorMap &map, int k, int row, int inner_batch = 0, int outer_batch = 0)
 {
-    PTX("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];", "l"(&map), "r"(k), "r"(row), "r"(batch),
-        "r"(0));
+    PTX("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];", "l"(&map), "r"(k), "r"(row),
+        "r"(inner_batch), "r"(outer_batch));
 }
 
 /* True in one lane of the warp. Unlike a test of the lane, it lets ptxas issue a copy without a loop. */
@@ -78,6 +78,17 @@ DEVICE bool is_elected()
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
+}
+
+/* The loader's warpgroup hands its registers to those that multiply. */
+template <int KEPT = 24> DEVICE void give_up_registers()
+{
+    PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(KEPT));
+}
+
+template <int COUNT> DEVICE void take_registers()
+{
+    PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(COUNT));
 }
 
 /* ---- Matrix products ---- */

@@ -178,14 +178,14 @@ KERNEL __launch_bounds__(128 * (GROUPS + 1), BLOCKS_TOGETHER) kernel(const __gri
     allow_next_kernel();
     if (warp >= 4 * GROUPS) {
         if constexpr (REGISTERS)
-            PTX("setmaxnreg.dec.sync.aligned.u32 32;");
+            give_up_registers<32>();
         if (warp == 4 * GROUPS && is_elected())
             load_items(args);
         else if (WIDENS && warp > 4 * GROUPS)
             widen_values(args, threadIdx.x % 128 - 32);
     } else {
         if constexpr (REGISTERS)
-            PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(REGISTERS));
+            take_registers<REGISTERS>();
         answer_items(args, warp);
     }
 }

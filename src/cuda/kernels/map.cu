@@ -3,7 +3,7 @@
 
 KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
 {
-    const u64 run = u64(blockIdx.x) * THREADS + threadIdx.x;
+    const u64 run = u64(mirrored(blockIdx.x, args.mirror)) * THREADS + threadIdx.x;
     allow_next_kernel();
     await_last_kernel();
     if (run < args.runs)

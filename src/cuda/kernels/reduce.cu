@@ -4,7 +4,7 @@
 KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
 {
     const int number = ACROSS ? threadIdx.x % TEAMS : threadIdx.x / LANES;
-    const u64 row = u64(blockIdx.x) * TEAMS + number;
+    const u64 row = u64(mirrored(blockIdx.x, args.mirror)) * TEAMS + number;
     const Team team = {number, int(ACROSS ? threadIdx.x / TEAMS : threadIdx.x % LANES), row < args.rows};
     allow_next_kernel();
     await_last_kernel();

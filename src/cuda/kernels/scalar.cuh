@@ -59,6 +59,12 @@ template <class To, class From> DEVICE Held<To> cast(Held<From> a)
         return To::wrap(a);
 }
 
+/* The same for a byte that is still packed: it goes straight into the mantissa of 2^23. */
+template <int N> DEVICE float float_at(const Run<I8, N> &run, int i)
+{
+    return __uint_as_float(__byte_perm(run.words[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4)) - 0x1.0001p23F;
+}
+
 template <class To, class From> DEVICE Held<To> bit_cast(Held<From> a)
 {
     return To::widen(From::narrow(a));
@@ -101,6 +107,12 @@ UNARY(sigmoid)
     if constexpr (IS_QUICK<T> && STORES_INT8)
         return 0.5F * quick_tanh(0.5F * a) + 0.5F;
     return IS_QUICK<T> ? quick_reciprocal(1 + quick_exp2(a * -LOG2_E)) : 1 / (1 + ::exp(-a));
+}
+
+/* 2a sigmoid(2a), in two instructions. */
+UNARY(swish_of_half)
+{
+    return IS_QUICK<T> && STORES_INT8 ? fmaf(a, quick_tanh(a), a) : 2 * a * sigmoid<T>(2 * a);
 }
 
 /* The polynomial is a minimax fit, within 4e-5 before the error of tanh itself. */

@@ -1,6 +1,6 @@
 /* The running softmax of fused attention, on the sums of either generation of tensor cores.
  *
- * Generated: the epilogue (see cuda/steps.h), masked_score, and
+ * Generated: the epilogue (see cuda/epilogue.h), masked_score, and
  *   In, Half       the operands' type, and that of the probabilities. FP8 values are widened to it in shared memory.
  *   DEPTH, WIDTH   the head sizes of Q and K, and of V
  *   QUERIES, KEYS  how many a block takes at a time
@@ -12,7 +12,7 @@ constexpr bool WIDENS = SIZE<In> == 1;
 struct Item {
     Index head, first_query;
 
-    DEVICE Item(const Arguments &args, Index number) : head(number)
+    DEVICE Item(const Arguments &args, Index number) : head(mirrored(number, args.mirror))
     {
         first_query = peel(head, args.query_tiles) * QUERIES;
     }

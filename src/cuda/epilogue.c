@@ -1,0 +1,162 @@
+#include "cuda/epilogue.h"
+
+#include "cuda/steps.h"
+
+EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
+{
+    EpilogueNeeds needs = {0};
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (step_is_column_vector(kernel, step) && needs.tables < most_tables)
+            needs.tables++;
+        else if (step->kind == STEP_LOAD)
+            needs.fetched_bytes += dtype_size(step->type);
+        needs.operations += step->kind == STEP_SCALAR && !scalar_changes_type(step->op);
+    }
+    return needs;
+}
+
+/* Memory takes about as long for a request of 32 bytes as for one of 64, so bytes go 16 at a time. */
+int longest_run(const Kernel *kernel, int columns, int most_tables)
+{
+    enum { SHORT_RUN = 8, LONG_RUN = 16, LONG_SPAN = 4 * LONG_RUN };
+    const int last = (int)kernel->space.rank - 1;
+    bool suits = columns % LONG_SPAN == 0 && kernel->space.dims[last] % LONG_SPAN == 0;
+    int tables = 0;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (!step_touches_memory(step) || (step_is_column_vector(kernel, step) && tables++ < most_tables))
+            continue;
+        suits &= dtype_size(step->type) == 1 && step->access.strides[last] == 1 && step->access.offset % LONG_RUN == 0;
+        for (int axis = 0; axis < last; axis++)
+            suits &= step->access.strides[axis] % LONG_RUN == 0;
+    }
+    return suits ? LONG_RUN : SHORT_RUN;
+}
+
+/* Merges the axes of the rows, and keeps the columns apart. */
+static StepWriter epilogue_writer(Draft *draft, int run)
+{
+    const Kernel *kernel = draft->kernel;
+    const int last = (int)kernel->space.rank - 1;
+    StepWriter writer = step_writer(draft, run);
+    Access **all = NEW_ARRAY(draft->arena, Access *, kernel->steps.count);
+    for (int i = 0; i < kernel->steps.count; i++)
+        all[i] = &writer.accesses[i];
+    Shape *shape = &writer.axes.shape;
+    shape->rank = last;
+    access_coalesce(shape, all, kernel->steps.count);
+    for (int i = 0; i < kernel->steps.count; i++)
+        all[i]->strides[shape->rank] = kernel->steps.items[i].access.strides[last];
+    shape->dims[shape->rank++] = kernel->space.dims[last];
+    writer.last_step = 1;
+    writer.is_ragged = kernel->space.dims[last] % run;
+    if (writer.is_ragged)
+        writer.count = arena_format(draft->arena, "min(Index(RUN), %s - column)",
+                                    add_index(draft, NULL, kernel->space.dims[last]));
+    return writer;
+}
+
+static void emit_position(StepWriter *writer)
+{
+    const int last = (int)writer->axes.shape.rank - 1;
+    emit_indices(writer->draft, &writer->axes, 0, last, "row");
+    EMIT(writer->draft, "    const Index i%d = column;\n", last);
+}
+
+static DType sum_type(const Kernel *kernel)
+{
+    const Step *result = kernel_result(kernel);
+    if (dtype_is_float(result->type))
+        return result->type == KILN_F64 ? KILN_F64 : KILN_F32;
+    return dtype_size(result->type) == 8 ? KILN_I64 : KILN_I32;
+}
+
+/* x sigmoid(x), where x is the product's result times a table plus a table. Halving those is exact, and free. */
+typedef struct Swish {
+    int product, scale, bias; /* steps, or -1 */
+} Swish;
+
+static bool is_scalar(const Step *step, ScalarOp op)
+{
+    return step->kind == STEP_SCALAR && step->op == op && !step->rounds && dtype_is_float(step->type) &&
+           step->type != KILN_F64;
+}
+
+static Swish find_swish(Arena *arena, const Kernel *kernel, const int *tables)
+{
+    const Step *steps = kernel->steps.items;
+    int *reads = NEW_ARRAY(arena, int, kernel->steps.count);
+    for (const Step *step = steps; step <= kernel_store(kernel); step++)
+        for (int i = 0; i < step->in_count; i++)
+            reads[step->in[i]]++;
+    for (int i = 0; ends_by_quantizing(kernel) && i < kernel->steps.count; i++) {
+        int x = steps[i].in[0];
+        const int gate = steps[i].in[1];
+        if (!is_scalar(&steps[i], SCALAR_MUL) || !is_scalar(&steps[gate], SCALAR_SIGMOID) || steps[gate].in[0] != x ||
+            reads[gate] != 1 || reads[x] != 2)
+            continue;
+        while (is_scalar(&steps[x], SCALAR_CAST) && reads[steps[x].in[0]] == 1)
+            x = steps[x].in[0];
+        const int scaled = steps[x].in[0], bias = steps[x].in[1], scale = steps[scaled].in[1];
+        if (is_scalar(&steps[x], SCALAR_ADD) && is_scalar(&steps[scaled], SCALAR_MUL) && tables[scale] >= 0 &&
+            tables[bias] >= 0 && reads[scaled] + reads[scale] + reads[bias] == 3)
+            return (Swish){i, scale, bias};
+    }
+    return (Swish){-1, -1, -1};
+}
+
+void write_epilogue(Draft *draft, int run, int most_tables)
+{
+    const Kernel *kernel = draft->kernel;
+    const Step *steps = kernel->steps.items;
+    const DType sum = sum_type(kernel);
+    StepWriter writer = epilogue_writer(draft, draft->run = run);
+    int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count), table_count = 0;
+    for (int i = 0; i < kernel->steps.count; i++)
+        tables[i] = step_is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
+    const Swish swish = find_swish(draft->arena, kernel, tables);
+    EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
+    for (int i = 0; i < kernel->steps.count; i++) {
+        if (tables[i] < 0)
+            continue;
+        const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);
+        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s)%s;\n", tables[i], type_name(steps[i].type), address,
+             add_index(draft, NULL, steps[i].access.strides[kernel->space.rank - 1]),
+             i == swish.scale || i == swish.bias ? " / 2" : "");
+    }
+    define_type(draft, "Sum", sum);
+    define(draft, "TABLES", table_count);
+    define(draft, "TABLE_ROOM", max_i64(table_count, 1));
+
+    EMIT(draft, "}\n\nstruct Fetched {\n");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+            EMIT(draft, "    Run<%s, RUN> v%d;\n", type_name(steps[i].type), i);
+    EMIT(draft, "};\n\nDEVICE Fetched fetch(const Arguments &args, Index row, Index column)\n{\n");
+    emit_position(&writer);
+    EMIT(draft, "    return {\n");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+            EMIT(draft, "        %s,\n", load_text(&writer, i));
+
+    EMIT(draft, "    };\n}\n\nDEVICE void finish(const Arguments &args, Index row, Index column, const Held<Sum> "
+                "(&results)[RUN],\n"
+                "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n");
+    emit_position(&writer);
+    for (int i = 0; i < kernel->steps.count; i++) {
+        const char *type = type_name(steps[i].type);
+        if (steps[i].kind == STEP_RESULT)
+            EMIT(draft,
+                 "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(scalar::cast<%s, Sum>(results[e]));\n",
+                 type, i, i, steps[i].rounds || sum != KILN_F32 ? type : "Sum", type);
+        else if (tables[i] >= 0)
+            EMIT(draft, "    const auto &v%d = columns[%d];\n", i, tables[i]);
+        else if (steps[i].kind == STEP_LOAD)
+            EMIT(draft, "    const auto &v%d = fetched.v%d;\n", i, i);
+        else if (i == swish.product)
+            EMIT(draft, "    float v%d[RUN];\n    EACH(e, RUN) v%d[e] = scalar::swish_of_half<F32>(v%d[e]);\n", i, i,
+                 steps[i].in[0]);
+        else
+            emit_step(&writer, i);
+    }
+    EMIT(draft, "}\n\n");
+}
