@@ -232,7 +232,7 @@ static void add_operand(Draft *draft, const char *name, int which, int depth, in
 {
     const Kernel *kernel = draft->kernel;
     const Operand rows = which ? right_operand(draft) : kernel->operands[0];
-    TileSource tiles;
+    TileSource tiles = {0};
     describe_tiles(kernel, which, &rows, &tiles);
     tiles.box_bytes = depth;
     tiles.box_rows = box_rows;
@@ -274,7 +274,7 @@ static bool describe_residual(const Kernel *kernel, const Step *step, int axes, 
 void add_residual(Draft *draft, int axes, int rows, int columns)
 {
     const Step *step = draft->kernel->steps.items, *store = kernel_store(draft->kernel);
-    TileSource tiles;
+    TileSource tiles = {0};
     while (step < store && (!rows || !describe_residual(draft->kernel, step, axes, &tiles)))
         step++;
     text_format(&draft->constants, "#define HAS_RESIDUAL %d\n", step < store);
