@@ -39,6 +39,7 @@ def test_auto_goes_as_far_as_the_limit_allows(limit, quantized, stack, tmp_path)
     validation = save_batches([{"x": gaussian(512, WIDTH, seed=1)}], tmp_path / "other")
     report = kiln_json("build", *stack, *AUTO, "--max-error", f"rel={limit}", "--validate", validation)
     assert report["quantized_products"] in quantized
+    assert {mix["mix"] for mix in report["mixes"]} >= {"fp32", "fp16", "bf16", "int8", "fp8"}
     chosen = next(mix for mix in report["mixes"] if mix.get("chosen"))
     assert chosen["milliseconds"] <= 1.03 * min(mix["milliseconds"] for mix in report["mixes"] if mix["passed"])
     recipe = json.loads((tmp_path / "engine.kiln.recipe.json").read_text())

@@ -171,6 +171,8 @@ def test_every_knob_changes_some_plan(tmp_path):
     models.append(save_model(make_model(text), tmp_path / "long.onnx"))
     text = "(float[4,9,64] x) => (float[4,64] y) { h = MatMul(x, w)  y = Gather<axis=1>(h, first) }"
     models.append(save_model(make_model(text, {"w": gaussian(64, 64), "first": np.int64(0)}), tmp_path / "token.onnx"))
+    text = "(float[65536,64] x) => (float[65536,64] y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
+    models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "large.onnx"))
 
     def plans(route):
         return [kiln_json("inspect", path, "--target", "sm_90a", "--route", route)["plan_id"] for path in models]

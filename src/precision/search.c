@@ -22,6 +22,7 @@ typedef struct Search {
     double noise; /* a narrower mix must take less than this share of the time */
     Tried best;
     size_t best_row;
+    bool has_tf32, has_tried_bf16;
 } Search;
 
 static double squared_error(const Verdict *verdict)
@@ -54,6 +55,14 @@ static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, 
 
 /* ---- Floats ---- */
 
+static Status time_sixteen_bits(Search *search, DType type, Tried *tried, Error *err)
+{
+    Mix mix = uniform_mix(search->lowerer, type, KILN_F32);
+    mix.has_tf32 = search->has_tf32;
+    search->has_tried_bf16 |= type == KILN_BF16;
+    return time_mix(search, dtype_name(type), mix, tried, err);
+}
+
 static Status search_floats(Search *search, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
@@ -65,11 +74,9 @@ static Status search_floats(Search *search, Error *err)
     mix.has_tf32 = true;
     if (lowerer->options->may_use_tf32)
         TRY(time_mix(search, "tf32", mix, &tried, err));
-    const bool has_tf32 = search->best.mix.has_tf32;
+    search->has_tf32 = search->best.mix.has_tf32;
     for (int i = 0; i < 2 && !half.passes && !is_out_of_time(lowerer); i++) {
-        mix = uniform_mix(lowerer, i ? KILN_BF16 : KILN_F16, KILN_F32);
-        mix.has_tf32 = has_tf32;
-        TRY(time_mix(search, dtype_name(mix.floats), mix, &tried, err));
+        TRY(time_sixteen_bits(search, i ? KILN_BF16 : KILN_F16, &tried, err));
         half = !i || tried.passes ? tried : half;
     }
     bool has_helped = false;
@@ -203,6 +210,9 @@ Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));
+    /* Last, since FP16 leaves more of the limit to the 8-bit layers. */
+    if (!search.has_tried_bf16 && !is_out_of_time(lowerer))
+        TRY(time_sixteen_bits(&search, KILN_BF16, &(Tried){0}, err));
     if (is_out_of_time(lowerer))
         report(&engine->device.reporter, KILN_LOG_WARNING,
                "the time limit ended the search; this is the best mix so far");
