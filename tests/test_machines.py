@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kit import FIXTURES, KILN, SMALL, kiln, refusal
+from kit import FIXTURES, KILN, SMALL, gaussian, kiln, make_model, refusal, save_batches, save_model
 
 FAKE = {"LD_LIBRARY_PATH": Path(KILN).parent / "fake_cuda"}
 BARE = FAKE | {"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": "/proc/read-only"}
@@ -39,6 +39,16 @@ def test_each_lack_has_its_own_message(machine, options, words, engine):
 def test_an_engine_for_this_gpu_needs_no_compiler_and_no_cache(engine):
     options = [*BRIEF, "--device", "cuda:1", "--no-compile", "--shapes", "3x32x4x4", "--streams", 2, "--json"]
     assert json.loads(kiln("bench", engine, *options, env=BARE).stdout)["device"].startswith("cuda:1")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp8"])
+def test_measuring_a_deep_model_keeps_few_of_its_tensors(precision, tmp_path):
+    depth, x = 32, gaussian(16384, 64)
+    layers = " ".join(f"p{i} = MatMul(x{i}, w)  x{i + 1} = Tanh(p{i})" for i in range(depth))
+    model = make_model(f"(float[N,64] x0) => (float[N,64] x{depth}) {{ {layers} }}", {"w": gaussian(64, 64)})
+    files = [save_model(model, tmp_path / "deep.onnx"), "--data", save_batches([{"x0": x}], tmp_path / "data")]
+    options = ["--precision", precision, "--max-error", "none", "--device", "cuda", "--effort", 0]
+    kiln("build", *files, *options, "-o", tmp_path / "deep.kiln", env=FAKE | {"FAKE_CUDA_BYTES": str(16 * x.nbytes)})
 
 
 def test_fp8_on_an_older_gpu_says_that_it_is_fp16():

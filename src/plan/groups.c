@@ -306,15 +306,19 @@ void form_groups(Fusion *fusion, const Program *program)
         add_buffer(fusion->arena, fusion->plan, (Buffer){BUFFER_INPUT, input->type, shape_count(&input->shape), i});
     }
     for (int i = 0; i < program->outputs.count; i++) {
-        Prim *output = program->outputs.items[i];
+        const Prim *output = program->outputs.items[i];
         const int buffer = add_buffer(fusion->arena, fusion->plan,
                                       (Buffer){BUFFER_OUTPUT, output->type, shape_count(&output->shape), i});
         if (shape_count(&output->shape))
-            new_group(fusion, (Group){.root = output, .place = {buffer, access_dense(&output->shape)}});
+            PUSH(fusion->scratch, fusion->fates[output->id].output_buffers, buffer);
     }
     for (int id = program->prims.count - 1; id >= 0; id--) {
         Prim *prim = program->prims.items[id];
         const Fate *fate = &fusion->fates[id];
+        /* An output is written here and not at the end, so that what it comes from need not stay in memory. */
+        for (int i = 0; i < fate->output_buffers.count; i++)
+            new_group(fusion,
+                      (Group){.root = prim, .place = {fate->output_buffers.items[i], access_dense(&prim->shape)}});
         if (fate->demands.count && !computes_in_place(fusion, prim))
             store(fusion, prim);
         for (int i = 0; !fate->is_stored && i < fate->demands.count; i++) {

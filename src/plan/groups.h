@@ -34,6 +34,7 @@ typedef struct Demand {
 
 typedef struct Fate {
     VEC(Demand) demands;
+    VEC(int) output_buffers;
     bool is_stored; /* otherwise it is computed wherever it is demanded */
     Place place;
     const Prim *anchor;     /* the contraction that it is part of the epilogue of */

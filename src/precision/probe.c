@@ -12,6 +12,7 @@ Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
     probe->model = model_clone(arena, model);
     TRY(onnx_upgrade(probe->model, AXES_AS_INPUT, err));
     probe->nodes = graph_nodes_by_name(arena, probe->model->graph);
+    probe->last_own = probe->model->graph->last;
     probe->model->graph->outputs = (Values){0};
     return KILN_OK;
 }
@@ -94,10 +95,37 @@ Table probe_floats_by_name(const Probe *probe)
     return by_name;
 }
 
+/* Left at the end, the added nodes would keep every tensor that they measure in memory until then. */
+static void measure_at_once(Arena *arena, const Probe *probe)
+{
+    Graph *graph = probe->model->graph;
+    const Node *first_added = probe->last_own ? probe->last_own->next : graph->first;
+    int *ready_after = NEW_ARRAY(arena, int, probe->model->value_count); /* so many of the model's own nodes */
+    VEC(Node *) own = {0};
+    bool is_added = false;
+    for (Node *node = graph->first, *next; node; node = next) {
+        next = node->next;
+        is_added |= node == first_added;
+        if (!is_added)
+            PUSH(arena, own, node);
+        int place = is_added ? 0 : own.count;
+        for (int i = 0; i < node->inputs.count; i++)
+            place = node->inputs.items[i] ? (int)max_i64(place, ready_after[node->inputs.items[i]->id]) : place;
+        for (int i = 0; i < node->outputs.count; i++)
+            if (node->outputs.items[i])
+                ready_after[node->outputs.items[i]->id] = place;
+        if (place < own.count) {
+            graph_remove_node(graph, node);
+            graph_insert_node(graph, own.items[place], node);
+        }
+    }
+}
+
 Status probe_start(Arena *arena, const Probe *probe, const Samples *samples, const EngineOptions *options,
                    Runner *runner, Error *err)
 {
     Engine *engine;
+    measure_at_once(arena, probe);
     TRY(engine_create(arena, probe->model, options, &engine, err));
     return runner_create(arena, engine, samples, runner, err);
 }

@@ -5,7 +5,8 @@
 
 typedef struct Probe {
     Model *model;
-    Table nodes; /* by name */
+    Table nodes;    /* by name */
+    Node *last_own; /* those after it were added */
 } Probe;
 
 /* The clone has no outputs yet, and an opset at which reductions take their axes as an input. */
