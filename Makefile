@@ -31,7 +31,7 @@ wheel: .venv/ready
 .venv/ready: requirements.txt pyproject.toml
 	@tools/install-packages python
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet -r requirements.txt
+	$(PYTHON) -m pip install --quiet --no-compile -r requirements.txt
 	$(PYTHON) -m pip install --quiet --config-settings wheel.cmake=false --editable .
 	@touch $@
 
