@@ -70,11 +70,12 @@ sanitize: development
 	ctest --test-dir build/sanitize --output-on-failure --exclude-regex compile & KILN=$(CURDIR)/build/sanitize/kiln \
 	    $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(SLOW)) && wait $$!
 
+# ThreadSanitizer cannot see libgomp's barriers, and would take each parallel loop for a race.
 sanitize-threads:
 	@tools/install-packages build test
 	@cmake -S . -B build/threads -G Ninja -DKILN_SANITIZE=thread >/dev/null
 	@cmake --build build/threads --target test_runtime test_streams
-	ctest --test-dir build/threads --output-on-failure --tests-regex 'runtime|streams'
+	OMP_NUM_THREADS=1 ctest --test-dir build/threads --output-on-failure --tests-regex 'runtime|streams'
 
 test-packages: wheel
 	$(PYTHON) -m pytest tests/packages.py
