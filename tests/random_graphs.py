@@ -138,8 +138,9 @@ class Builder:
         filters = self.leaf([shape[1], shape[1] // groups, taps, taps], (shape[1] // groups) ** -0.5 / taps)
         return self.node("Conv", x, filters, self.leaf([shape[1]]), group=groups, pads=[taps // 2] * 4), shape
 
-    def graph(self):
-        shape = [self.pick([1, 2, 3, 4, 6, 16]) for _ in range(self.pick([2, 3, 4, 4]))]
+    def graph(self, rank=None):
+        extents = [1, 2, 2, 2, 3] if rank else [1, 2, 3, 4, 6, 16]
+        shape = [self.pick(extents) for _ in range(rank or self.pick([2, 3, 4, 4]))]
         self.inputs["x0"] = self.noise(shape)
         self.values.append(("x0", shape))
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")] + [self.add_binary] * 3
@@ -159,21 +160,21 @@ def replaced(shape, axis, extent):
     return [*shape[:axis], extent, *shape[axis + 1 :]]
 
 
-def make(seeds):
+def make(seeds, rank=None):
     """Several graphs side by side in one model, since starting a process costs more than running one."""
     graph, inputs = helper.make_graph([], "random", [], []), {}
     for seed in seeds:
         builder = Builder(seed)
-        graph.MergeFrom(onnx.compose.add_prefix_graph(builder.graph(), f"seed{seed}."))
+        graph.MergeFrom(onnx.compose.add_prefix_graph(builder.graph(rank), f"seed{seed}."))
         inputs |= {f"seed{seed}.{name}": array for name, array in builder.inputs.items()}
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)]), inputs
 
 
-def check(seeds):
-    model, inputs = make(seeds)
+def check(seeds, rank=None):
+    model, inputs = make(seeds, rank)
     expected = kit.referee(model, inputs)
     for route in ("", UNFUSED):
-        actual = kit.run(model, inputs, "--threads", 1, "--route", route)
+        actual = kit.run(model, inputs, "--threads", 1, "--route", route, "--max-rank", 12)
         for name, want in expected.items():
             assert actual[name].shape == want.shape, name
             np.testing.assert_allclose(

@@ -89,6 +89,22 @@ def test_each_call_of_a_build_fails_in_turn(kind, tmp_path):
     print(f"{len(numbers)} of {calls} calls failed in turn")
 
 
+@unsanitized
+def test_a_build_that_runs_out_of_memory_anywhere_says_so(tmp_path):
+    """This reaches OpenMP and oneDNN too, which would end the process."""
+
+    def attempt(kilobytes):
+        (engine := tmp_path / str(kilobytes)).write_text("old")
+        done = limited(f"-v {kilobytes}", "build", SMALL, *INT8[:-1], 4, "-o", engine)
+        is_clear = done.returncode == 1 and "kiln: error: " in done.stderr and "memory" in done.stderr
+        assert done.returncode == 0 or (is_clear and engine.read_text() == "old"), (kilobytes, done.stderr)
+        return done.returncode
+
+    least = next(size for size in range(20_000, 1 << 20, 2000) if not limited(f"-v {size}", "--version").returncode)
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(attempt, range(least, least + 200_000, 2000 // SCALE))) == {0, 1}
+
+
 def test_a_file_that_cannot_grow_leaves_the_old_one(tmp_path):
     (tmp_path / "engine").write_text("old")
     done = limited("-f 1", "build", SMALL, "--device", "cpu", "-o", tmp_path / "engine")

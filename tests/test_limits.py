@@ -5,6 +5,7 @@ import onnx
 import pytest
 from PIL import Image
 
+import random_graphs
 from kit import SMALL, assert_close, floats, gaussian, ints, kiln, layer, make_model, referee, refusal, run, save_model
 
 LOOP = """(float[1] x, int64 n) => (float[1] y) { y = Loop(n, , x) <body = turn (int64 i, bool c, float[1] a) =>
@@ -44,13 +45,74 @@ def test_the_default_limits_refuse_what_no_machine_has(tmp_path):
     np.save(tmp_path / "n.npy", ints(1 << 45))
     model = save_model(make_model(FILL), tmp_path / "fill.onnx")
     assert "--max-tensor-bytes" in refusal("run", model, "--data", tmp_path / "n.npy", "-o", tmp_path / "out")
-    ninefold = make_model("(float[1,1,1,1,1,1,1,1,1] x) => (float[1,1,1,1,1,1,1,1,1] y) { y = Neg(x) }")
-    assert "rank" in refusal("inspect", save_model(ninefold, tmp_path / "rank.onnx"))
     Image.new("1", (4000, 4000)).save(tmp_path / "large.png")
     photo = save_model(make_model("(float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }"), tmp_path / "photo.onnx")
     assert "--max-unpacked-bytes" in refusal(
         "bench", photo, "--data", tmp_path / "large.png", "--max-unpacked-bytes", "1M"
     )
+
+
+TWELVE = (2, 1, 2, 3, 1, 2, 2, 1, 2, 2, 3, 2)
+
+
+def shapeless(body, weights):
+    model = make_model(f"(float[{np.prod(TWELVE)}] x) => (float[] y) {{ {body} }}", weights, opset=20)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.mark.parametrize("place", ["input", "weight", "result"])
+def test_the_rank_is_limited_wherever_it_shows(place, tmp_path):
+    model = {
+        "input": make_model(f"(float{list(TWELVE)} x) => (float{list(TWELVE)} y) {{ y = Neg(x) }}"),
+        "weight": shapeless("s = ReduceSum(x)  y = Add(s, w)", {"w": gaussian(*TWELVE)}),
+        "result": shapeless("y = Reshape(x, s)", {"s": ints(*TWELVE)}),
+    }[place]
+    command = ["bench", save_model(model, tmp_path / "m.onnx"), "--duration", 0, "--warm-up", 0]
+    assert "rank 12, and --max-rank is 10" in refusal(*command)
+    assert "12" in refusal(*command, "--max-rank", 13, status=2)
+    kiln(*command, "--max-rank", 12)
+
+
+def test_operators_are_right_at_the_highest_rank():
+    calls = [
+        "Tile(a, twos)",
+        "Pad(a, pads)",
+        'Pad<mode="reflect">(a, last_pads)',
+        'Resize<mode="nearest">(a, , scales)',
+        "LayerNormalization<axis=-1>(a, pair)",
+        "InstanceNormalization(a, single, single)",
+        'Einsum<equation="...ij,...kj->...ik">(a, a)',
+        "ReduceLogSumExp(a, odd)",
+        "ReduceSum(a)",
+        "ArgMax<axis=3>(a)",
+        "Trilu(a)",
+        "NonZero(a)",
+    ]
+    weights = {
+        "s": ints(*TWELVE),
+        "twos": ints(*[2, 1, 1] * 4),
+        "pads": ints(*[1, 0, 0] * 8),
+        "last_pads": ints(*[0] * 23, 1),
+        "scales": floats(*[1] * 10, 2, 3),
+        "pair": floats(2, 3),
+        "single": floats(2),
+        "odd": ints(1, 3, 5, 7, 9, 11),
+    }
+    body = " ".join(f"y{i} = {call}" for i, call in enumerate(calls))
+    model = shapeless(f"a = Reshape(x, s)  y = Neg(a)  {body}", weights)
+    model.graph.output.extend(onnx.ValueInfoProto(name=f"y{i}") for i in range(len(calls)))
+    inputs = {"x": gaussian(np.prod(TWELVE))}
+    assert_close(run(model, inputs, "--max-rank", 12), referee(model, inputs))
+    random_graphs.check(range(20), rank=12)
+
+
+@pytest.mark.parametrize(
+    "call", ["Conv(a, a)", "ConvTranspose(a, a)", "GridSample(a, a)", f"MaxPool<kernel_shape={[1] * 10}>(a)"]
+)
+def test_windows_refuse_more_than_six_axes(call, tmp_path):
+    model = save_model(shapeless(f"a = Reshape(x, s)  y = {call}", {"s": ints(*TWELVE)}), tmp_path / "m.onnx")
+    assert "rank" in refusal("bench", model, "--max-rank", 12).replace(str(model), "")
 
 
 def test_the_workspace_can_be_bounded():

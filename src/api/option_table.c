@@ -155,6 +155,7 @@ static const Option OPTIONS[] = {
            "Do not run the machine code that an engine holds; compile afresh."),
 
     OPTION("max-nesting", "N", "Limits", ALL, set_small_count, AT(bounds.nesting), "Of graphs. The default is 64."),
+    OPTION("max-rank", "N", "Limits", ALL, set_rank, AT(bounds.rank), "Of a tensor, up to 12. The default is 10."),
     OPTION("max-nodes", "N", "Limits", ALL, set_count, AT(bounds.nodes), "The default is a million."),
     OPTION("max-turns", "N", "Limits", ALL, set_count, AT(bounds.turns), "Of a loop. The default is a million."),
     OPTION("max-tensor-bytes", "BYTES", "Limits", ALL, set_bytes, AT(bounds.tensor_bytes), "The default is 256G."),

@@ -187,6 +187,11 @@ Status set_small_count(const Setting *s, Error *err)
     return parse_whole(s->text, 1, 1024, s->field, err);
 }
 
+Status set_rank(const Setting *s, Error *err)
+{
+    return parse_whole(s->text, 1, MAX_MODEL_RANK, s->field, err);
+}
+
 Status set_seconds(const Setting *s, Error *err)
 {
     return parse_number(s->text, NULL, 0, 86400, s->field, err);

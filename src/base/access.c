@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "base/tensor.h"
 
 Access access_dense(const Shape *shape)
@@ -152,7 +153,7 @@ void copy_strided(void *to, const Access *to_access, const void *from, const Acc
     const int64_t down = ceil_div(shape.dims[major], height), across = ceil_div(shape.dims[minor], width);
     const int64_t patches = shape_span(&shape, 0, row_axis) * down * across;
 
-#pragma omp parallel for if (count > 1 << 16)
+#pragma omp parallel for if (with_threads(count > 1 << 16))
     for (int64_t patch = 0; patch < patches; patch++) {
         const int64_t column = patch % across * width, row = patch / across % down * height;
         int64_t to_at = write.offset + row * write.strides[major] + column * write.strides[minor];

@@ -6,6 +6,7 @@
 
 typedef struct Bounds {
     int nesting;            /* of graphs */
+    int rank;               /* of any one tensor; at most MAX_MODEL_RANK */
     int nodes;              /* with functions inlined */
     int turns;              /* of any one loop */
     int64_t tensor_bytes;   /* of any one tensor, stored or not */
@@ -13,4 +14,4 @@ typedef struct Bounds {
     bool trusts_paths;      /* external data may lie anywhere */
 } Bounds;
 
-#define DEFAULT_BOUNDS ((Bounds){64, 1000000, 1000000, INT64_C(256) << 30, INT64_C(16) << 30})
+#define DEFAULT_BOUNDS ((Bounds){64, 10, 1000000, 1000000, INT64_C(256) << 30, INT64_C(16) << 30})

@@ -4,7 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/containers.h"
 #include "base/file.h"
+#include "base/resources.h"
 
 bool shape_is_valid(const Shape *shape)
 {
@@ -36,6 +38,22 @@ int64_t shape_count(const Shape *shape)
 bool shape_equal(const Shape *a, const Shape *b)
 {
     return a->rank == b->rank && !memcmp(a->dims, b->dims, a->rank * sizeof *a->dims);
+}
+
+static size_t hashed_bytes(const Shape *shape)
+{
+    enum { FEWEST_AXES = 12 };
+    return max_i64(shape->rank, FEWEST_AXES) * sizeof *shape->dims;
+}
+
+uint64_t shape_hash(const Shape *shape, uint64_t seed)
+{
+    return hash_bytes(shape, sizeof shape->rank + hashed_bytes(shape), seed);
+}
+
+uint64_t strides_hash(const Access *access, const Shape *shape, uint64_t seed)
+{
+    return hash_bytes(access->strides, hashed_bytes(shape), seed);
 }
 
 ShapeText shape_text(const Shape *shape)
@@ -75,7 +93,7 @@ Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type)
     enum { BLOCK = 1 << 16 };
     const Tensor result = tensor_create(arena, type, &tensor->shape);
     const int64_t count = shape_count(&tensor->shape);
-#pragma omp parallel for if (count > BLOCK)
+#pragma omp parallel for if (with_threads(count > BLOCK))
     for (int64_t first = 0; first < count; first += BLOCK)
         dtype_convert(element(&result, first), type, element(tensor, first), tensor->type,
                       min_i64(BLOCK, count - first), false);

@@ -4,8 +4,8 @@
 #include "base/arena.h"
 #include "base/dtype.h"
 
-/* Models may use rank 8. The rest is room for lowerings, which split axes. */
-enum { MAX_MODEL_RANK = 8, MAX_RANK = 12 };
+/* As far as --max-rank goes. The rest is room for lowerings, which split axes. */
+enum { MAX_MODEL_RANK = 12, MAX_RANK = 16 };
 
 /* Dimensions past `rank` are kept zero, so shapes can be hashed and compared as bytes. */
 typedef struct Shape {
@@ -55,6 +55,9 @@ int64_t shape_count(const Shape *shape);
 /* The product of the extents from axis `first` up to, not including, `end`. */
 int64_t shape_span(const Shape *shape, int64_t first, int64_t end);
 bool shape_equal(const Shape *a, const Shape *b);
+/* These two go into the keys of stored caches, so what they give must never change. */
+uint64_t shape_hash(const Shape *shape, uint64_t seed);
+uint64_t strides_hash(const Access *access, const Shape *shape, uint64_t seed);
 
 /* Such as "[1, 3, 224, 224]". Returned by value, so `shape_text(&s).chars` can be an argument. */
 typedef struct ShapeText {

@@ -3,6 +3,7 @@
 #include <dnnl.h>
 #include <dnnl_debug.h>
 
+#include "base/resources.h"
 #include "cpu/prefix.h"
 #include "cpu/steps.h"
 #include "primitives/evaluate.h"
@@ -52,6 +53,7 @@ OWNER(primitive_attr, dnnl_primitive_attr_t)
 Library *library_open(Arena *arena)
 {
     Library *library = NEW(arena, Library);
+    require_spare_memory();
     check(dnnl_engine_create(&library->engine, dnnl_cpu, 0));
     arena_own(arena, release_engine, library->engine);
     return library;
@@ -163,11 +165,13 @@ static dnnl_primitive_t instantiate(Arena *arena, const_dnnl_primitive_desc_t de
 
 static dnnl_memory_t pack_weights(Arena *arena, Arena *scratch, const Primitive *primitive, const float *weights)
 {
+    require_spare_memory();
     const Layout plain = layout_of(scratch, &primitive->weight_dims, primitive->weight_layout.strides);
     const Layout wanted = queried(primitive, dnnl_query_weights_md);
     dnnl_memory_t packed =
         memory_for(arena, primitive, wanted, arena_alloc(arena, dnnl_memory_desc_get_size(wanted), 1));
     dnnl_primitive_desc_t reorder;
+    require_spare_memory();
     check(dnnl_reorder_primitive_desc_create(&reorder, plain, primitive->engine, wanted, primitive->engine, NULL));
     arena_own(scratch, release_primitive_desc, reorder);
     const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_FROM, memory_for(scratch, primitive, plain, weights)},
@@ -294,6 +298,7 @@ bool prepare_convolution(const Preparation *with, Task *task)
     Problem problem;
     if (!problem_of(with->plan, task->kernel, &problem))
         return false;
+    require_spare_memory();
     Primitive *primitive = task->state = NEW(arena, Primitive);
     primitive->engine = with->library->engine;
     primitive->prefix = take_prefix(arena, task->kernel);

@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "cpu/integers.h"
 #include "cpu/steps.h"
 #include "primitives/blocks.h"
@@ -182,6 +183,8 @@ static Arena *borrow_threads(Arena *parent, int threads)
     Arena *loan = arena_create(parent);
     arena_own(loan, restore_threads, arena_copy(loan, &(int){omp_get_max_threads()}, sizeof(int)));
     omp_set_num_threads(threads);
+    with_threads(true);
+    require_spare_memory();
     return loan;
 }
 

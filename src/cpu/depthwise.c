@@ -1,4 +1,5 @@
 /* A direct depthwise convolution. Each row of the result gets its epilogue while it is still in the cache. */
+#include "base/resources.h"
 #include "base/vector.h"
 #include "cpu/steps.h"
 #include "primitives/evaluate.h"
@@ -68,7 +69,7 @@ static Status run_depthwise(const Task *task, const Run *run, Error *err)
                   *out = kernel->space.dims;
     const float *input = operand_floats(run, &kernel->operands[0], (float *)run->scratch), *weights = task->state;
     const int64_t channels = in[3], row_size = out[2] * channels;
-#pragma omp parallel for
+#pragma omp parallel for if (with_threads(true))
     for (int64_t y = 0; y < out[0] * out[1]; y++) {
         const int64_t start = y % out[1] * conv->strides[0] - conv->pads_before[0], dilation = conv->dilations[0];
         const int64_t first = first_inside(start, dilation);

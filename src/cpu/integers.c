@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "base/vector.h"
 #include "cpu/steps.h"
 #include "primitives/blocks.h"
@@ -96,7 +97,7 @@ static Status run_integers(const Task *task, const Run *run, Error *err)
     const int64_t columns = from_last(&kernel->space, 0), rows = shape_count(&kernel->space) / columns;
     const int64_t channels = from_last(x_shape, 0), taps = shape_count(w_shape) / columns / channels;
     const Tensor sums = tensor_create(run->arena, KILN_I32, &kernel->space);
-#pragma omp parallel for
+#pragma omp parallel for if (with_threads(true))
     for (int64_t first = 0; first < rows; first += BAND) {
         for (int64_t tap = 0; tap < taps; tap++) {
             int64_t sources[BAND];

@@ -2,6 +2,7 @@
 #include <dnnl.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "cpu/steps.h"
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
@@ -66,7 +67,7 @@ static Status run_bands(const Task *task, const Run *run, BandWork *work, Error 
     const int64_t rows = from_last(space, 1), bands = ceil_div(rows, BAND), height = ceil_div(rows, bands);
     const int64_t count = shape_span(space, 0, space->rank - 2) * bands;
     bool succeeded = true;
-#pragma omp parallel for if (count > 1) reduction(&& : succeeded)
+#pragma omp parallel for if (with_threads(count > 1)) reduction(&& : succeeded)
     for (int64_t band = 0; band < count; band++) {
         const int64_t row = band % bands * height;
         succeeded =

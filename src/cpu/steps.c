@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
 
@@ -399,7 +400,7 @@ void steps_run(const Steps *steps, const Run *run, const void *results)
     tiles.dims[steps->row_axis] = ceil_div(tiles.dims[steps->row_axis], steps->rows);
     tiles.dims[steps->column_axis] = ceil_div(tiles.dims[steps->column_axis], steps->columns);
     const int64_t count = shape_span(&tiles, 0, steps->kept_rank);
-#pragma omp parallel if (count > 1 && shape_count(&steps->space) > WORTH_THREADS)
+#pragma omp parallel if (with_threads(count > 1 && shape_count(&steps->space) > WORTH_THREADS))
     {
         const Worker worker = start_worker(steps, run, results);
         const int64_t share = ceil_div(count, omp_get_num_threads()), first = share * omp_get_thread_num();

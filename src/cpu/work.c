@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include "base/resources.h"
 #include "cpu/steps.h"
 
 char *thread_scratch(const Run *run)
@@ -41,7 +42,7 @@ const float *as_floats(const char *buffer, const Operand *operand, float *room)
     }
     if (operand->type == KILN_F32)
         return (const float *)from;
-#pragma omp parallel for if (count > BLOCK)
+#pragma omp parallel for if (with_threads(count > BLOCK))
     for (int64_t first = 0; first < count; first += BLOCK)
         dtype_convert(room + first, KILN_F32, from + first * size, operand->type, min_i64(BLOCK, count - first), false);
     return room;

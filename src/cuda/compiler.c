@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "base/tensor.h"
 
 /* ---- The templates ---- */
@@ -232,7 +233,7 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
     for (Job *first = jobs; status == KILN_OK && first < jobs + count; first += TOGETHER) {
         const int64_t some = min_i64(TOGETHER, jobs + count - first);
         TRY(report_progress(compiler->reporter, "Compiling", first - jobs, count, err));
-#pragma omp parallel for schedule(dynamic)
+#pragma omp parallel for schedule(dynamic) if (with_threads(true))
         for (int64_t i = 0; i < some; i++)
             first[i].result = nvrtc.create(&first[i].program, first[i].binary->text, "kernel.cu", COUNT_OF(TEMPLATES),
                                            TEMPLATES, TEMPLATE_NAMES) ||

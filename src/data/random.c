@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/containers.h"
+#include "base/resources.h"
 
 /* Four uniform numbers add up to something near enough to a bell, and need no rounding that could vary. */
 static double bell(uint64_t bits)
@@ -17,7 +18,7 @@ Tensor random_tensor(Arena *arena, DType type, const Shape *shape, uint64_t seed
     const Tensor tensor = tensor_create(arena, type, shape);
     const int64_t count = shape_count(shape);
     const uint64_t choices = (uint64_t)fmax(1, fmin((double)limit, dtype_highest(type) + 1));
-#pragma omp parallel for if (count > 1 << 16)
+#pragma omp parallel for if (with_threads(count > 1 << 16))
     for (int64_t first = 0; first < count; first += BLOCK) {
         double values[BLOCK];
         const int64_t size = min_i64(BLOCK, count - first);

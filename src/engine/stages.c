@@ -6,7 +6,7 @@ enum { MOST_KEPT_STAGES = 64 };
 
 static uint64_t tensor_signature(const Tensor *tensor, uint64_t seed)
 {
-    seed = hash_bytes(&tensor->shape, sizeof tensor->shape, hash_number(tensor->type << 1 | !tensor->data, seed));
+    seed = shape_hash(&tensor->shape, hash_number(tensor->type << 1 | !tensor->data, seed));
     return tensor->data ? hash_bytes(tensor->data, tensor_bytes(tensor), seed) : seed;
 }
 

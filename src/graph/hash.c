@@ -4,7 +4,7 @@
 
 void hash_tensor(uint64_t *hash, const Tensor *tensor)
 {
-    *hash = hash_bytes(tensor->data, tensor_bytes(tensor), hash_bytes(&tensor->shape, sizeof tensor->shape, *hash));
+    *hash = hash_bytes(tensor->data, tensor_bytes(tensor), shape_hash(&tensor->shape, *hash));
     tensor_drop_pages(tensor);
 }
 

@@ -303,7 +303,7 @@ static Status read_node(Scope *scope, PendingNode *pending)
 
 /* ---- Graphs ---- */
 
-static Status declare(Value *value, const OnnxValue *message, Error *err)
+static Status declare(const Reader *reader, Value *value, const OnnxValue *message)
 {
     const OnnxTensorType *type = message->type ? message->type->tensor : NULL;
     if (!value || value->constant)
@@ -313,9 +313,9 @@ static Status declare(Value *value, const OnnxValue *message, Error *err)
         value->type = type->element_type;
     if (!type || !type->shape)
         return KILN_OK;
-    if (type->shape->n_extents > MAX_MODEL_RANK)
-        return fail(err, KILN_UNSUPPORTED, "\"%s\" has rank %zu, and kiln takes up to %d", value->name,
-                    type->shape->n_extents, MAX_MODEL_RANK);
+    if (type->shape->n_extents > (size_t)reader->store.bounds.rank)
+        return fail(reader->err, KILN_UNSUPPORTED, "\"%s\" has rank %zu, and --max-rank is %d", value->name,
+                    type->shape->n_extents, reader->store.bounds.rank);
     value->declared = (DeclaredShape){.has_rank = true, .shape.rank = (int64_t)type->shape->n_extents};
     for (size_t axis = 0; axis < type->shape->n_extents; axis++) {
         const OnnxExtent *extent = type->shape->extents[axis];
@@ -359,13 +359,13 @@ static Status read_graph(Reader *reader, Scope *outer, const OnnxGraph *message,
             continue;
         input = new_value(&scope, message->inputs[i]->name);
         TRY(bind(&scope, message->inputs[i]->name, input, NULL));
-        TRY(declare(input, message->inputs[i], reader->err));
+        TRY(declare(reader, input, message->inputs[i]));
         PUSH(reader->model->arena, graph->inputs, input);
     }
     TRY(read_nodes(&scope, message->nodes, message->n_nodes));
     for (size_t i = 0; i < message->n_values; i++) {
         Value *value = own_value(&scope, message->values[i]->name);
-        TRY(declare(value && value->producer ? value : NULL, message->values[i], reader->err));
+        TRY(declare(reader, value && value->producer ? value : NULL, message->values[i]));
     }
     for (size_t i = 0; i < message->n_outputs; i++) {
         Value *output;
@@ -373,7 +373,7 @@ static Status read_graph(Reader *reader, Scope *outer, const OnnxGraph *message,
         if (!output)
             return fail(reader->err, KILN_BAD_MODEL, "an output of the graph has no name");
         if (output->producer && own_value(&scope, message->outputs[i]->name))
-            TRY(declare(output, message->outputs[i], reader->err));
+            TRY(declare(reader, output, message->outputs[i]));
         PUSH(reader->model->arena, graph->outputs, output);
     }
     return KILN_OK;

@@ -34,10 +34,10 @@ static void spread_pairs(Arena *arena, Tensor *tensor)
         ((uint8_t *)tensor->data)[i] = ((pairs[i / 2] >> i % 2 * 4 & 0xf) ^ sign) - sign;
 }
 
-static Status read_shape(const int64_t *dims, size_t rank, Shape *shape, Error *err)
+static Status read_shape(const TensorStore *store, const int64_t *dims, size_t rank, Shape *shape, Error *err)
 {
-    if (rank > MAX_MODEL_RANK)
-        return fail(err, KILN_UNSUPPORTED, "it has rank %zu, and kiln takes up to %d", rank, MAX_MODEL_RANK);
+    if (rank > (size_t)store->bounds.rank)
+        return fail(err, KILN_UNSUPPORTED, "it has rank %zu, and --max-rank is %d", rank, store->bounds.rank);
     *shape = (Shape){(int64_t)rank};
     for (size_t axis = 0; axis < rank; axis++)
         shape->dims[axis] = dims[axis];
@@ -146,7 +146,7 @@ Status tensor_read(TensorStore *store, const OnnxTensor *stored, Tensor *tensor,
         return fail(err, KILN_UNSUPPORTED, "it has the type %s, which kiln does not support",
                     dtype_name(stored->element_type));
     *tensor = (Tensor){stored->element_type};
-    TRY(read_shape(stored->dims, stored->n_dims, &tensor->shape, err));
+    TRY(read_shape(store, stored->dims, stored->n_dims, &tensor->shape, err));
     Bytes raw = {store->message.data + stored->raw_offset, stored->raw_size};
     if (stored->is_external)
         TRY(find_external(store, stored, raw_size(tensor), &raw, err));
@@ -189,7 +189,7 @@ Status sparse_tensor_read(TensorStore *store, const OnnxSparseTensor *stored, Te
     Shape shape;
     TRY(tensor_read(store, stored->values, &values, err));
     TRY(tensor_read(store, stored->indices, &indices, err));
-    TRY(read_shape(stored->dims, stored->n_dims, &shape, err));
+    TRY(read_shape(store, stored->dims, stored->n_dims, &shape, err));
     const int64_t count = shape_count(&values.shape), size = dtype_size(values.type);
     if (shape_count(&indices.shape) != count * (indices.shape.rank == 1 ? 1 : shape.rank))
         return fail(err, KILN_BAD_MODEL, "a sparse tensor's indices do not fit its values");

@@ -34,7 +34,7 @@ static Window transposed_window(const Op *op, const Prim *x, const Prim *w)
     Window window = window_attributes(op, spatial_axes(x), spatial_axes(w));
     const int rank = (int)window.in.rank, given = op_attribute_ints(op, "output_shape").count;
     const int skipped = given == rank + 2 ? 2 : 0; /* some exporters give the batch and the channels too */
-    int64_t extra[MAX_SPATIAL_RANK], wanted[MAX_MODEL_RANK];
+    int64_t extra[MAX_SPATIAL_RANK], wanted[MAX_IMAGE_RANK];
     read_per_axis(op, "output_padding", rank, 0, extra);
     read_per_axis(op, "output_shape", rank + skipped, 0, wanted);
     for (int i = 0; i < rank; i++) {

@@ -121,9 +121,9 @@ void op_output(Op *op, int index, Prim *result)
     if (result->type != output->type)
         raise_error(KILN_BAD_MODEL, "its inputs' types give %s, where %s was expected", dtype_name(result->type),
                     dtype_name(output->type));
-    if (result->shape.rank > MAX_MODEL_RANK)
-        raise_error(KILN_UNSUPPORTED, "its result has rank %d, and kiln takes up to %d", (int)result->shape.rank,
-                    MAX_MODEL_RANK);
+    if (result->shape.rank > op->p->bounds->rank)
+        raise_error(KILN_UNSUPPORTED, "its result has rank %d, and --max-rank is %d", (int)result->shape.rank,
+                    op->p->bounds->rank);
     bind(op->lowering, output, result);
 }
 

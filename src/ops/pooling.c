@@ -105,7 +105,7 @@ static Prim *places_of_maxima(const Op *op, Prim *x, const Window *window)
 static void lower_pool(Op *op)
 {
     Program *p = op->p;
-    Prim *x = op_input_of_rank(op, 0, 3, MAX_MODEL_RANK), *y;
+    Prim *x = op_input_of_rank(op, 0, 3, MAX_IMAGE_RANK), *y;
     const Window window = window_read(op, spatial_axes(x), read_kernel_shape(op, x->shape.rank - 2));
     const double order = (double)node_int(op->node, "p", 2);
     x = channels_last(p, x);
@@ -138,7 +138,7 @@ static void lower_global_pool(Op *op)
 static void lower_max_unpool(Op *op)
 {
     Program *p = op->p;
-    Prim *x = op_input_of_rank(op, 0, 3, MAX_MODEL_RANK);
+    Prim *x = op_input_of_rank(op, 0, 3, MAX_IMAGE_RANK);
     const Window window = window_attributes(op, spatial_axes(x), read_kernel_shape(op, x->shape.rank - 2));
     Shape shape = x->shape;
     for (int i = 0; i < window.in.rank; i++)

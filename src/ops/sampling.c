@@ -92,7 +92,7 @@ static void lower_grid_sample(Op *op)
     static const char *const borders[] = {"zeros", "border", "reflection", NULL};
     enum { LINEAR, NEAREST, CUBIC };
     Program *p = op->p;
-    Prim *x = op_input_of_rank(op, 0, 3, MAX_MODEL_RANK);
+    Prim *x = op_input_of_rank(op, 0, 3, MAX_IMAGE_RANK);
     const int last = (int)x->shape.rank - 1, mode = op_choice(op, "mode", modes);
     const Border border = op_choice(op, "padding_mode", borders);
     const bool aligns = node_int(op->node, "align_corners", 0);

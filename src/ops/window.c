@@ -138,9 +138,9 @@ Prim *window_slide(Program *p, Prim *x, int axis, const Window *window, int i, P
 
 Window convolution_window(const Op *op, const Prim *x, const Prim *w)
 {
-    if (x->shape.rank < 3 || x->shape.rank != w->shape.rank)
-        raise_error(KILN_BAD_MODEL, "the input %s and the filters %s must have one rank, of 3 or more",
-                    shape_text(&x->shape).chars, shape_text(&w->shape).chars);
+    if (x->shape.rank < 3 || x->shape.rank > MAX_IMAGE_RANK || x->shape.rank != w->shape.rank)
+        raise_error(KILN_BAD_MODEL, "the input %s and the filters %s must have one rank, from 3 to %d",
+                    shape_text(&x->shape).chars, shape_text(&w->shape).chars, MAX_IMAGE_RANK);
     const Window window = window_read(op, spatial_axes(x), spatial_axes(w));
     const int64_t groups = window.steps.groups;
     divide_evenly(w->shape.dims[0], "the number of filters", groups, "group");

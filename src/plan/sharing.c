@@ -29,8 +29,7 @@ Shared *share(Arena *holder, Sharing *sharing, uint64_t key)
 uint64_t operand_key(const Plan *plan, const Operand *operand)
 {
     const uint64_t contents = plan->buffers.items[operand->buffer].constant->fingerprint;
-    return hash_bytes(&operand->access, sizeof operand->access,
-                      hash_bytes(&operand->shape, sizeof operand->shape, contents));
+    return hash_bytes(&operand->access, sizeof operand->access, shape_hash(&operand->shape, contents));
 }
 
 bool operand_is_constant(const Plan *plan, const Operand *operand)

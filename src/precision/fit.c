@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/resources.h"
 #include "base/vector.h"
 
 /* ---- Gathering ---- */
@@ -107,7 +108,7 @@ static bool factorise(Arena *arena, const Moments *moments, System *system)
         row[j] = sqrt(system->inputs[j].energy + system->damping[j] - dot(row, row, j));
         if (!(row[j] > 0))
             return false;
-#pragma omp parallel for if ((depth - j) * j > 1 << 16)
+#pragma omp parallel for if (with_threads((depth - j) * j > 1 << 16))
         for (int64_t i = j + 1; i < depth; i++)
             system->lower[i * depth + j] =
                 (covariance(moments, system->inputs[i].index, own) - dot(system->lower + i * depth, row, j)) / row[j];
@@ -196,7 +197,7 @@ bool fit_layer(Arena *arena, const Moments *moments, const Fit *fit)
         is_finite &= isfinite(moments->yx[i]) != 0;
     const bool is_solved = is_finite && factorise(scratch, moments, &system);
     double *room = NEW_ARRAY(scratch, double, 2 * moments->depth * moments->width);
-#pragma omp parallel for if (moments->width > 1)
+#pragma omp parallel for if (with_threads(moments->width > 1))
     for (int64_t row = 0; row < (is_solved ? moments->width : 0); row++)
         fit_row(&system, moments, fit, row, room + 2 * moments->depth * row);
     arena_destroy(scratch);

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "precision/probe.h"
 #include "precision/range_cache.h"
 #include "precision/weights.h"
@@ -159,7 +160,7 @@ static Status observe_values(void *state, const NamedTensors *outputs, Error *er
 {
     (void)err;
     const Studies *studies = state;
-#pragma omp parallel for schedule(dynamic)
+#pragma omp parallel for schedule(dynamic) if (with_threads(true))
     for (int i = 0; i < studies->count; i++) {
         const Tensor *values = &outputs->items[i].tensor;
         histogram_add(studies->items[i].histogram, values->data, shape_count(&values->shape));

@@ -7,7 +7,7 @@
 #include "primitives/rules.h"
 
 /* Enough for a shape, or for the pads of every axis. */
-enum { FEW_ELEMENTS = 2 * MAX_MODEL_RANK };
+enum { FEW_ELEMENTS = 2 * MAX_IMAGE_RANK };
 
 /* ---- From a draft on the stack to a primitive of the program ---- */
 
@@ -424,6 +424,11 @@ Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes)
     infer(&draft);
     if (shape_equal(&draft.shape, &x->shape))
         return x;
+    /* A kernel's space has the result's axes and then the reduced ones, so too many are taken one at a time. */
+    if (x->shape.rank + __builtin_popcount(axes) > MAX_RANK && axes & (axes - 1)) {
+        Prim *wide = dtype_is_float(x->type) && x->type != KILN_F64 ? prim_cast(p, x, KILN_F32) : x;
+        return prim_cast(p, prim_reduce(p, op, prim_reduce(p, op, wide, axes & (axes - 1)), axes & -axes), x->type);
+    }
     if (!is_empty(x))
         return finish(p, &draft);
     const Scalar identity = scalar_identity(op, x->type);

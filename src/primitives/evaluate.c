@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "primitives/blocks.h"
 #include "primitives/routines.h"
 
@@ -116,7 +117,7 @@ static void evaluate_map(Evaluation *e, Arena *scratch, const Prim *prim, const 
         space = SHAPE(1);
     const int64_t count = shape_count(&space), length = space.dims[space.rank - 1];
     const int64_t across = ceil_div(length, BLOCK), size = dtype_size(prim->type);
-#pragma omp parallel for if (count > WORTH_THREADS)
+#pragma omp parallel for if (with_threads(count > WORTH_THREADS))
     for (int64_t block = 0; block < count / length * across; block++) {
         const int64_t column = block % across * BLOCK, first = block / across * length + column;
         map_block(prim, in, &space, first, min_i64(BLOCK, length - column), (char *)out->data + first * size);

@@ -54,7 +54,7 @@ typedef enum PrimKind {
     PRIM_ATTENTION,
 } PrimKind;
 
-enum { MAX_SPATIAL_RANK = MAX_MODEL_RANK - 2 };
+enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
 
 typedef struct Convolution {
     int64_t groups;

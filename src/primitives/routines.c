@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/resources.h"
+
 enum { WORTH_THREADS = 1 << 16 };
 
 static Scalar *widen(Arena *scratch, const Tensor *tensor)
@@ -39,7 +41,7 @@ void routine_reduce(Arena *scratch, const PrimAttributes *attr, const Tensor *in
     for (int64_t j = 0; j < length; j++)
         offsets[j] = access_offset(&dense, &reduced, j);
     Scalar *results = zeros_for(scratch, out);
-#pragma omp parallel for if (count * length > WORTH_THREADS)
+#pragma omp parallel for if (with_threads(count * length > WORTH_THREADS))
     for (int64_t i = 0; i < count; i++) {
         const Scalar *first = x + access_offset(&dense, &out->shape, i);
         Scalar result = *first;
@@ -66,7 +68,7 @@ void routine_gather(Arena *scratch, const PrimAttributes *attr, const Tensor *in
     const int64_t *offsets = in[1].data;
     const int64_t count = shape_count(&out->shape), size = dtype_size(out->type);
     const uint64_t limit = shape_count(&in->shape);
-#pragma omp parallel for if (count > WORTH_THREADS)
+#pragma omp parallel for if (with_threads(count > WORTH_THREADS))
     for (int64_t i = 0; i < count; i++) {
         const uint64_t at = (uint64_t)access_offset(&attr->view, &out->shape, i) + (uint64_t)offsets[i];
         if (at < limit)
@@ -111,7 +113,7 @@ void routine_matmul(Arena *scratch, const PrimAttributes *attr, const Tensor *in
     const int64_t depth = from_end(&in[0], 1), columns = from_end(out, 1), rows = shape_count(&out->shape) / columns;
     const int64_t rows_per_matrix = rows / shape_span(&in[1].shape, 0, in[1].shape.rank - 2);
     const bool is_float = dtype_is_float(out->type);
-#pragma omp parallel for if (rows * columns > WORTH_THREADS / depth)
+#pragma omp parallel for if (with_threads(rows * columns > WORTH_THREADS / depth))
     for (int64_t row = 0; row < rows; row++) {
         const Scalar *matrix = b + row / rows_per_matrix * depth * columns;
         for (int64_t k = 0; k < depth; k++)
@@ -145,7 +147,7 @@ void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, 
     const int64_t channels = from_end(&in[0], 1), depth = from_end(&in[1], 1), filters = from_end(out, 1);
     const int64_t pixels = shape_count(&out->shape) / filters, taps = shape_count(&in[1].shape) / filters / depth;
     const bool is_float = dtype_is_float(out->type);
-#pragma omp parallel for if (pixels * filters > WORTH_THREADS / depth)
+#pragma omp parallel for if (with_threads(pixels * filters > WORTH_THREADS / depth))
     for (int64_t pixel = 0; pixel < pixels; pixel++) {
         for (int64_t tap = 0; tap < taps; tap++) {
             const int64_t source = convolution_source(&attr->conv, &in[0].shape, &in[1].shape, &out->shape, pixel, tap);
@@ -189,7 +191,7 @@ void routine_argsort(Arena *scratch, const PrimAttributes *attr, const Tensor *i
     const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
     Ranked *ranked = NEW_ARRAY(scratch, Ranked, count);
     int64_t *indices = out->data;
-#pragma omp parallel for if (count > WORTH_THREADS)
+#pragma omp parallel for if (with_threads(count > WORTH_THREADS))
     for (int64_t first = 0; first < count; first += length) {
         for (int64_t i = 0; i < length; i++) {
             const uint64_t key = sort_key(x[first + i], in->type);

@@ -1,8 +1,8 @@
 /* Loaded before the command, this fails one allocation or one write, and counts what is never freed.
  *
  * FAULT_KIND is "allocation" or "write", and FAULT_AT says which, from 1. Only the calls of kiln, Jansson and libzip
- * count: oneDNN and OpenMP end the process instead. FAULT_LOG names a file that gets how many there were, and how many
- * blocks were left. */
+ * count: oneDNN and OpenMP are tested under `ulimit -v`. FAULT_LOG names a file that gets how many there were, and how
+ * many blocks were left. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
