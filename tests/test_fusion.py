@@ -25,6 +25,14 @@ def test_random_graphs(first):
     random_graphs.check(range(first, first + 20))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_pooling_counts_its_input_once_in_the_roofline(stride, plan_of):
+    pool = f"y = MaxPool<kernel_shape=[3,3], strides=[{stride},{stride}]>(x)"
+    side = 62 // stride + 1
+    [kernel] = plan_of(make_model(f"(float[2,8,65,65] x) => (float[2,8,{side},{side}] y) {{ {pool} }}"))["kernels"]
+    assert kernel["bytes"] == pytest.approx(2 * 8 * (65**2 + side**2) * 4, rel=0.06)
+
+
 def test_every_knob_leaves_the_result_alone():
     model, inputs = random_graphs.make(range(1000, 1010))
     for knob in kiln_json("knobs")["tuner_options"]:

@@ -1,6 +1,7 @@
 /* Facts about kernels, for people and for back ends. */
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/json.h"
 #include "plan/plan.h"
@@ -101,6 +102,20 @@ static double bytes_touched(const Shape *space, const Access *access, DType type
     return fmin(count, span) * dtype_size(type);
 }
 
+/* Whether one load is the other moved by a few steps, as the taps of a pooling are, and so reads the same elements. */
+static bool is_shifted(const Shape *space, const Step *load, const Step *other)
+{
+    if (other->kind != STEP_LOAD || other->buffer != load->buffer)
+        return false;
+    int64_t apart = load->access.offset - other->access.offset;
+    for (int axis = 0; axis < space->rank; axis++) {
+        const int64_t stride = load->access.strides[axis];
+        const int64_t steps = stride ? llround((double)apart / (double)stride) : 0;
+        apart -= llabs(steps) < space->dims[axis] ? steps * stride : 0;
+    }
+    return apart == 0;
+}
+
 double kernel_bytes(const Kernel *kernel)
 {
     double bytes = kernel->steps.count ? 0 : bytes_touched(&kernel->space, &kernel->result.access, kernel->result.type);
@@ -109,10 +124,10 @@ double kernel_bytes(const Kernel *kernel)
     const Access everywhere = access_dense(&kernel->space);
     for (int i = 0; i < kernel->steps.count; i++) {
         const Step *step = &kernel->steps.items[i];
-        bool is_shifted = false; /* as the taps of a pooling are, which read the same elements again */
+        bool is_read_already = false;
         for (const Step *other = kernel->steps.items; step->kind == STEP_LOAD && other < step; other++)
-            is_shifted |= other->kind == STEP_LOAD && other->buffer == step->buffer;
-        if (step_touches_memory(step) && !is_shifted)
+            is_read_already |= is_shifted(&kernel->space, step, other);
+        if (step_touches_memory(step) && !is_read_already)
             bytes += bytes_touched(&kernel->space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
     }
     return bytes;
@@ -129,8 +144,7 @@ static uint64_t place_hash(const Plan *plan, int number, const Access *access, u
 uint64_t plan_hash(const Plan *plan, uint64_t seed)
 {
     for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
-        seed = hash_bytes(&kernel->space, sizeof kernel->space,
-                          hash_bytes(&kernel->attr, sizeof kernel->attr, seed + kernel->kind));
+        seed = shape_hash(&kernel->space, hash_bytes(&kernel->attr, sizeof kernel->attr, seed + kernel->kind));
         for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
             seed = place_hash(plan, operand->buffer, &operand->access, seed + operand->type);
         for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
