@@ -2,6 +2,7 @@
  * kernel meets the caches, the data and the clock that it will have in use. Short kernels overlap in use, and cannot
  * while each is timed, so the time of the whole graph then has the last word. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/statistics.h"
@@ -53,10 +54,9 @@ static uint64_t tactic_key(const Device *device, const Draft *first)
     const Kernel *kernel = first->kernel;
     const char *text = draft_text(first);
     uint64_t key = hash_bytes(text, strlen(text), device->compiler.seed + candidate_count(device->gpu.route));
-    key = hash_bytes(&kernel->space, sizeof kernel->space, key);
+    key = shape_hash(&kernel->space, key);
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
-        key = hash_bytes(operand->access.strides, sizeof operand->access.strides,
-                         hash_bytes(&operand->shape, sizeof operand->shape, key));
+        key = strides_hash(&operand->access, &operand->shape, shape_hash(&operand->shape, key));
     return kernel->kind == KERNEL_CONV ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
 }
 
@@ -250,10 +250,18 @@ static Status replay_contest(const Tuning *tuning, Contest *contest, double *lea
     return KILN_OK;
 }
 
+static int costliest_first(const void *a, const void *b)
+{
+    Contest *left = *(Contest *const *)a, *right = *(Contest *const *)b;
+    const double more =
+        microseconds_of(right, right->winner) * right->members - microseconds_of(left, left->winner) * left->members;
+    return more != 0 ? (more > 0) - (more < 0) : (int)(left->kernel - right->kernel);
+}
+
 /* Kernels that start early pay only beside others that do, so the search starts from the better of all or none. */
 static Status settle_by_graph(const Tuning *tuning, Error *err)
 {
-    const double little_overlap = 0.8;
+    const double little_overlap = 0.8, seconds_a_round = 2;
     const double long_kernel = 0.015; /* in milliseconds; under such a load the clock wanders by more than is won */
     const Reporter *reporter = &tuning->device->options.reporter;
     double first, late, least = 0;
@@ -263,7 +271,10 @@ static Status settle_by_graph(const Tuning *tuning, Error *err)
     choose_quickest(tuning, false);
     TRY(time_graph(tuning, &late, err));
     choose_quickest(tuning, first <= late);
-    for (int i = 0; i < tuning->contests.count; i++) {
+    /* Each candidate needs a new graph, which is slow for thousands of kernels. */
+    qsort(tuning->contests.items, tuning->contests.count, sizeof(Contest *), costliest_first);
+    const double deadline = clock_seconds() + seconds_a_round * tuning->rounds;
+    for (int i = 0; i < tuning->contests.count && clock_seconds() < deadline; i++) {
         TRY(report_progress(reporter, "Timing the graph", i, tuning->contests.count, err));
         TRY(replay_contest(tuning, tuning->contests.items[i], &least, err));
     }
