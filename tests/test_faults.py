@@ -90,8 +90,9 @@ def test_each_call_of_a_build_fails_in_turn(kind, tmp_path):
 
 
 @unsanitized
-def test_a_build_that_runs_out_of_memory_anywhere_says_so(tmp_path):
+def test_a_build_that_runs_out_of_memory_anywhere_says_so(tmp_path, monkeypatch):
     """This reaches OpenMP and oneDNN too, which would end the process."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
 
     def attempt(kilobytes):
         (engine := tmp_path / str(kilobytes)).write_text("old")
