@@ -163,7 +163,6 @@ def run_as_one(cases: list[Case], device: str) -> list[Verdict]:
             inputs: dict[str, Any] = {key: array for case in cases for key, array in case.data[i][0].items()}
             np.savez(folder / "in" / file, **inputs)
         command = [KILN, "run", "model.onnx", "--data", "in", "-o", "out", "--device", device, "--threads", "1"]
-        command += ["--route", os.environ["KILN_TEST_ROUTE"]] if os.environ.get("KILN_TEST_ROUTE") else []
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode == 0:
             results = [dict(np.load(folder / "out" / file)) for file in files]

@@ -14,6 +14,13 @@ os.environ |= {
 }
 
 
+def pytest_configure():
+    from kit import forcing  # only once its asserts are registered
+
+    if route := os.environ.get("KILN_TEST_ROUTE"):
+        os.environ |= forcing(route)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache, unless KILN_CACHE_DIR names one."""

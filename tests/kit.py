@@ -1,7 +1,7 @@
 """What the tests share: running the command, making small models, and ONNX Runtime as the referee.
 
 KILN names the command (default build/kiln) and KILN_TEST_DEVICE the device (default cpu). KILN_TEST_SCALE=10 makes the
-random and the repeated tests ten times as long. KILN_TEST_ROUTE goes under the route of each model built or run.
+random and the repeated tests ten times as long. KILN_TEST_ROUTE goes under every route.
 """
 
 import json
@@ -22,7 +22,6 @@ KILN = os.environ.get("KILN", str(ROOT / "build" / "kiln"))
 DEVICE = os.environ.get("KILN_TEST_DEVICE", "cpu")
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL, SMALL_DATA = FIXTURES / "small.onnx", FIXTURES / "small.npy"
-ROUTE = os.environ.get("KILN_TEST_ROUTE")
 SCALE = int(os.environ.get("KILN_TEST_SCALE", 1))
 SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "autocast", "quantize", "compare")
@@ -34,21 +33,17 @@ onnxruntime.set_default_logger_severity(4)
 # ---- The command ----
 
 
-def with_test_route(words):
-    if "--route" not in words:
-        return [*words, "--route", ROUTE]
-    place = words.index("--route") + 1
-    return [*words[:place], f"{ROUTE} {words[place]}", *words[place + 1 :]]
+def forcing(route):
+    """The environment that puts a route under all that the command or the Python package does."""
+    library = str(Path(KILN).with_name("libforced_route.so").resolve())
+    return {"KILN_TEST_ROUTE": route, "LD_PRELOAD": library, "KILN_LIBRARY": library}
 
 
-def kiln(*arguments, status=0, env=None, has_route=True):
+def kiln(*arguments, status=0, env=None):
     """Runs the command on the test device, asserts its exit status (unless None) and returns the finished process."""
     words = [str(argument) for argument in arguments]
     if words and words[0] in COMMANDS_WITH_A_DEVICE and not {"--device", "--target"} & set(words):
         words += ["--device", DEVICE]
-    takes_route = words[1:] and words[0] in ("build", "run", "bench") and words[1].endswith(".onnx")
-    if ROUTE and takes_route and has_route:
-        words = with_test_route(words)
     environment = os.environ | (env or {})
     done = subprocess.run([KILN, *words], capture_output=True, text=True, errors="replace", env=environment)
     assert status in (None, done.returncode), f"kiln {' '.join(words)} exited {done.returncode}:\n{done.stderr}"

@@ -165,7 +165,7 @@ def test_every_knob_changes_some_plan(tmp_path):
     models = [save_model(model, tmp_path / "fp32.onnx")]
     for precision in ("fp16", "int8", "fp8"):
         models.append(tmp_path / precision)
-        kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1], has_route=False)
+        kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1])
 
     text = "(float[1,99,99,8] x) => (float[1,1,1,8] y) { y = ReduceMean<axes=[1,2]>(x) }"
     models.append(save_model(make_model(text), tmp_path / "long.onnx"))
@@ -175,7 +175,8 @@ def test_every_knob_changes_some_plan(tmp_path):
     models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "large.onnx"))
 
     def plans(route):
-        return [kiln_json("inspect", path, "--target", "sm_90a", "--route", route)["plan_id"] for path in models]
+        hopper = ["--target", "sm_90a", "--route", f"-tensor-cores=on {route}"]  # some knobs are Hopper's alone
+        return [kiln_json("inspect", path, *hopper)["plan_id"] for path in models]
 
     usual, knobs = plans("-fuse=on"), kiln_json("knobs")["tuner_options"]
     assert len(knobs) >= 10
@@ -236,7 +237,7 @@ def test_the_winner_can_be_pinned_and_engines_kept(bench):
     bench.environment = {}
     report = bench.tune("--routes", "-attention=decomposed -fuse=[on|off]", "--precision", "fp16", "--keep-engines")
     options = ["--data", bench.data, "--precision", "fp16", "--route", report["route"]]
-    kiln("build", bench.model, *options, "-o", bench.folder / "pinned.kiln", has_route=False)
+    kiln("build", bench.model, *options, "-o", bench.folder / "pinned.kiln")
     assert (bench.folder / "pinned.kiln").read_bytes() == bench.engine.read_bytes()
     assert "-fuse=off" in kiln_json("inspect", f"{bench.engine}.iter1")["route"]
 
