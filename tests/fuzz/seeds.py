@@ -11,6 +11,7 @@ from PIL import Image
 
 import conformance
 import random_graphs
+import rare_models
 from kit import FIXTURES, gaussian, kiln
 
 LARGEST = 16 << 10
@@ -26,6 +27,7 @@ def models():
     yield (FIXTURES / "small.onnx").read_bytes()
     yield from (random_graphs.make([seed])[0].SerializeToString() for seed in range(100))
     yield from (case.model.SerializeToString() for case in conformance.collect())
+    yield from (model.SerializeToString() for model in rare_models.models())
 
 
 def engines(folder):
