@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from kit import gaussian, kiln, kiln_json, make_model, referee, rel, run, save_batches, save_model
+from kit import DEVICE, gaussian, kiln, kiln_json, make_model, referee, rel, run, save_batches, save_model
 
 WIDTH = 512
 
@@ -45,6 +45,14 @@ def test_auto_goes_as_far_as_the_limit_allows(limit, quantized, stack, tmp_path)
     recipe = json.loads((tmp_path / "engine.kiln.recipe.json").read_text())
     assert ("delicate" in recipe["layers"]) == (limit == 0.3)
     assert (recipe["floats"] == "fp32") == (limit == 1e-5)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU races close mixes")
+def test_auto_on_a_gpu_chooses_the_fastest_mix_that_passed(stack):
+    report = kiln_json("build", *stack, *AUTO[:2], "--shapes", f"512x{WIDTH}", "--max-error", "rel=0.3")
+    chosen = next(mix for mix in report["mixes"] if mix.get("chosen"))
+    assert 0.999 * chosen["milliseconds"] <= min(mix["milliseconds"] for mix in report["mixes"] if mix["passed"])
+    assert report["check"]["passed"]
 
 
 def test_auto_judges_on_batches_that_set_no_scale(stack, tmp_path):

@@ -31,14 +31,34 @@ static Status time_candidate(Arena *arena, const Build *build, const Candidate *
 
 /* An engine is measured as it ships. ONNX is measured with every node's result rounded, as another runtime may run it.
  */
-static Status check_candidate(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err)
+static Status create_for_candidate(Arena *arena, const Build *build, const Candidate *candidate, Engine **engine,
+                                   Error *err)
 {
-    Build *build = state;
     EngineOptions options = build->job->source.options;
     if (!build->is_for_engine)
         options.device.route = route_reference();
     TRY(route_parse(&options.device.route, candidate->has_tf32 ? "-tf32=on" : "", err));
-    TRY(engine_create(arena, candidate->model, &options, &build->engine, err));
+    return engine_create(arena, candidate->model, &options, engine, err);
+}
+
+static Status race_candidate(void *state, Arena *arena, const Candidate *rival, double *ratio, Error *err)
+{
+    const double seconds = 0.4;
+    const Build *build = state;
+    Engine *engines[2] = {build->engine};
+    double milliseconds[2];
+    TRY(create_for_candidate(arena, build, rival, &engines[1], err));
+    TRY(engine_compile(engines[1], err));
+    const Samples random = samples_invent(arena, rival->model, build->job->source.options.shapes.opt);
+    TRY(time_in_turn(arena, engines, 2, random.invented, seconds, milliseconds, err));
+    *ratio = milliseconds[0] / milliseconds[1];
+    return KILN_OK;
+}
+
+static Status check_candidate(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err)
+{
+    Build *build = state;
+    TRY(create_for_candidate(arena, build, candidate, &build->engine, err));
     if (!build->device)
         build->device = arena_string(build->job->arena, announce_device(build->engine));
     if (build->is_for_engine && !build->job->settings.target && (candidate->is_final || candidate->timing))
@@ -153,6 +173,7 @@ Status build_lower(Build *build, Error *err)
     options.calibration = &build->samples;
     options.engine = &calibrating;
     options.check = check_candidate;
+    options.race = calibrating.backend == &cuda_backend && !settings->target ? race_candidate : NULL;
     options.check_state = build;
     TRY(advise_on_shapes(&job->source, precision_lower(job->arena, job->source.model, &options, &build->lowered, err),
                          err));

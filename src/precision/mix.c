@@ -76,12 +76,10 @@ static Status mark(void *state, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
-static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err)
+static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, bool recovers, Model **made, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
-    arena_destroy(lowerer->candidate_arena);
-    Arena *arena = lowerer->candidate_arena = arena_create(lowerer->arena);
-    Model *model = lowerer->result->model = model_clone(arena, lowerer->base);
+    Model *model = *made = model_clone(arena, lowerer->base);
     const Table wide = wide_nodes(arena, lowerer, mix);
     TRY(graph_visit(model->graph, mark, &(Marking){model, &wide}, err));
     TRY(convert_floats(
@@ -104,6 +102,13 @@ static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Er
     return model_verify(model, err);
 }
 
+static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err)
+{
+    arena_destroy(lowerer->candidate_arena);
+    lowerer->candidate_arena = arena_create(lowerer->arena);
+    return make_model(lowerer->candidate_arena, lowerer, mix, recovers, &lowerer->result->model, err);
+}
+
 static Status judge(Lowerer *lowerer, const Mix *mix, bool is_final, NodeTimes *timing, Error *err)
 {
     const Candidate candidate = {lowerer->result->model, mix->has_tf32, is_final, timing};
@@ -115,6 +120,17 @@ Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err)
 {
     TRY(make_candidate(lowerer, mix, false, err));
     return judge(lowerer, mix, false, timing, err);
+}
+
+Status race_mix(const Lowerer *lowerer, const Mix *rival, double *ratio, Error *err)
+{
+    Arena *scratch = arena_create(lowerer->arena);
+    Model *model;
+    TRY(make_model(scratch, lowerer, rival, false, &model, err));
+    TRY(lowerer->options->race(lowerer->options->check_state, scratch, &(Candidate){model, rival->has_tf32}, ratio,
+                               err));
+    arena_destroy(scratch);
+    return KILN_OK;
 }
 
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err)

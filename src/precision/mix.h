@@ -39,6 +39,8 @@ Table wide_nodes(Arena *arena, const Lowerer *lowerer, const Mix *mix);
 /* These leave the candidate and its verdict in the lowerer's result. A final one is recovered, if that is wanted. */
 Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err);
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err);
+/* The last candidate's time over that of `rival`. It needs the options' `race`. */
+Status race_mix(const Lowerer *lowerer, const Mix *rival, double *ratio, Error *err);
 /* Whether the last candidate met its limits with enough to spare for other data. */
 bool passed_with_margin(const Lowerer *lowerer);
 bool is_out_of_time(const Lowerer *lowerer);

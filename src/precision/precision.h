@@ -16,6 +16,8 @@ typedef struct Candidate {
 
 /* Judges a candidate. `arena` is the candidate's own, so what is made there lasts exactly as long as it does. */
 typedef Status CandidateCheck(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err);
+/* The time of the candidate that was judged last, over that of `rival`, with the two run in turn. */
+typedef Status CandidateRace(void *state, Arena *arena, const Candidate *rival, double *ratio, Error *err);
 
 typedef struct PrecisionOptions {
     DType precision; /* KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3 or KILN_I8; KILN_NO_TYPE to choose the fastest mix */
@@ -35,6 +37,7 @@ typedef struct PrecisionOptions {
     const EngineOptions *engine; /* the device that calibrates, and the reporter */
     /* Called once if the first candidate passes. If not, layers go back to wider types until one does. */
     CandidateCheck *check;
+    CandidateRace *race; /* null where times are estimates, or are the CPU's */
     void *check_state;
 } PrecisionOptions;
 

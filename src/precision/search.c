@@ -9,6 +9,8 @@
 static const double ROOM =
     0.75; /* of the limit: the error of 8 bits varies by a quarter from one dozen photos to the next */
 
+static const double CLOSE = 0.03; /* a GPU's clock drifts by less than this from one timing to the next */
+
 typedef struct Tried {
     Mix mix;
     NodeTimes times;
@@ -30,6 +32,19 @@ static double squared_error(const Verdict *verdict)
     return pow(verdict->smooth_excess > 0 ? verdict->smooth_excess : verdict->worst_rel, 2);
 }
 
+/* Times taken apart cannot order two close mixes, so the new one's is set from a race with the best. */
+static Status retime_if_close(const Search *search, Tried *tried, Error *err)
+{
+    const Tried *best = &search->best;
+    double ratio = tried->times.total / best->times.total;
+    if (!search->lowerer->options->race || !tried->passes || !best->passes || fabs(ratio - 1) > CLOSE ||
+        is_out_of_time(search->lowerer))
+        return KILN_OK;
+    TRY(race_mix(search->lowerer, &best->mix, &ratio, err));
+    tried->times.total = ratio * best->times.total;
+    return KILN_OK;
+}
+
 static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
@@ -38,6 +53,7 @@ static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, 
     TRY(try_mix(lowerer, &mix, &tried->times, err));
     tried->error = squared_error(verdict);
     tried->passes = verdict->passed;
+    TRY(retime_if_close(search, tried, err));
     int quantized = 0;
     for (int i = 0; i < lowerer->layers.count; i++)
         quantized += mix.layers[i] != KILN_NO_TYPE;
@@ -204,9 +220,7 @@ static Status search_eight_bits(Search *search, Error *err)
 
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
 {
-    const EngineOptions *engine = lowerer->options->engine;
-    const bool times_a_gpu = !engine->backend->is_host && !engine->device.target;
-    Search search = {lowerer, tried, times_a_gpu ? 0.997 : 0.98};
+    Search search = {lowerer, tried, lowerer->options->race ? 0.999 : 0.98};
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));
@@ -214,7 +228,7 @@ Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
     if (!search.has_tried_bf16 && !is_out_of_time(lowerer))
         TRY(time_sixteen_bits(&search, KILN_BF16, &(Tried){0}, err));
     if (is_out_of_time(lowerer))
-        report(&engine->device.reporter, KILN_LOG_WARNING,
+        report(&lowerer->options->engine->device.reporter, KILN_LOG_WARNING,
                "the time limit ended the search; this is the best mix so far");
     json_object_set_new(json_array_get(tried, search.best_row), "chosen", json_true());
     *best = search.best.mix;
