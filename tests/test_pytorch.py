@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from transformers.modeling_outputs import ImageClassifierOutput
 
@@ -254,7 +255,7 @@ def test_fake_quantization_is_what_kiln_builds(make, precision, tmp_path):
     assert kiln.inspect(tmp_path / "a.onnx", tensorrt=True)["tensorrt"] == []
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Selection:
     values: torch.Tensor
     total: float
@@ -289,6 +290,57 @@ def test_hugging_faces_outputs_are_whole_and_keywords_may_come_in_any_order(has_
     assert compiled(x, y).logits is not compiled(x, y).logits
     with pytest.raises(ValueError, match="takes 2 positional"):
         compiled(x, y, x)
+
+
+def parts_of(value, path=""):
+    """Every class, tensor and constant in it, by path."""
+    if isinstance(value, (torch.Tensor, type)) or not (isinstance(value, (list, dict)) or hasattr(value, "__dict__")):
+        return {path: value}
+    items = enumerate(value) if isinstance(value, list) else (value if isinstance(value, dict) else vars(value)).items()
+    return {path: type(value)} | {a: b for key, item in items for a, b in parts_of(item, f"{path}.{key}").items()}
+
+
+def windowed_decoder():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(vocab_size=99, num_hidden_layers=1, sliding_window=4, **sizes)
+    return transformers.MistralForCausalLM(config), ["input_ids"]
+
+
+def encoder_and_decoder():
+    config = transformers.T5Config(vocab_size=99, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    return transformers.T5ForConditionalGeneration(config), ["input_ids", "decoder_input_ids"]
+
+
+@pytest.mark.parametrize("make", [windowed_decoder, encoder_and_decoder])
+def test_a_decoder_returns_its_cache_whole(make, tmp_path):
+    model, names = make()
+    model.eval().to(DEVICE)
+    tokens = kiln.Input(min_shape=(1, 4), opt_shape=(2, 8), max_shape=(4, 16), dtype=torch.int64)
+    compiled = kiln.load_module(kiln.compile(model, dict.fromkeys(names, tokens)).save(tmp_path / "decoder.pt"))
+    given = {name: torch.randint(99, (3, 11)).to(DEVICE) for name in names}
+    actual, expected = parts_of(compiled(**given)), parts_of(model(**given))
+    assert actual.keys() == expected.keys()
+    assert any(path.endswith("layers.0.keys") for path in expected)
+    for path, part in expected.items():
+        assert error(actual[path], part.to(DEVICE)) < 1e-4 if torch.is_tensor(part) else actual[path] == part, path
+
+
+def test_an_output_that_cannot_be_made_again_is_named():
+    class Lazy(nn.Module):
+        def forward(self, x):
+            return {"rows": (row for row in x)}
+
+    with pytest.raises(RuntimeError, match=r"generator as \['rows'\]"):
+        kiln.compile(Lazy(), [randn(2, 4)])
+
+
+def test_the_report_holds_the_chosen_mix_and_names_no_file_that_is_gone():
+    module, data = mlp(), [randn(4, 32)]
+    [searched] = kiln.compile(module, data, precision="auto", data=data).report["partitions"]
+    assert "/kiln-" not in json.dumps(searched)
+    [again] = kiln.compile(module, data, precision="auto", data=data, recipe=searched["recipe"]).report["partitions"]
+    assert ("mixes" in searched, "mixes" in again) == (True, False)
+    assert again["product_types"] == searched["product_types"]
 
 
 def test_a_loader_with_labels_and_other_batch_sizes_calibrates():

@@ -1,6 +1,7 @@
 """kiln.compile: building an engine for each of a module's stages."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -75,7 +76,12 @@ def build_stage(capture: Capture, stage: Stage, examples: Examples, settings: di
         logger.info("A sweep would try:\n%s", "\n".join(entry["routes"]))
     job = jobs.tune if is_tuned else jobs.build
     settings = {name: value for name, value in settings.items() if is_tuned or name not in FOR_TUNING}
-    return job(stage.onnx, capture.folder.new(".kiln"), on_report=entry.update, **settings), entry
+    engine = job(stage.onnx, capture.folder.new(".kiln"), on_report=entry.update, **settings)
+    # The report outlasts the folder that the job wrote to.
+    entry["output"] = None
+    if "recipe" in entry and not settings.get("save_recipe"):
+        entry["recipe"] = json.loads(Path(entry["recipe"]).read_text())
+    return engine, entry
 
 
 def build_module(capture: Capture, examples: Examples, settings: dict[str, Any]) -> CompiledModule:

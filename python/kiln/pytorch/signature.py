@@ -1,6 +1,7 @@
 """Between a module's own call, with its keywords and structures, and flat lists of tensors."""
 
 import dataclasses
+import enum
 import inspect
 import re
 from collections import OrderedDict
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 from kiln._data import pick
 from kiln.errors import UnsupportedError, UsageError
 
-CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+CONSTANTS = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch.device)
 NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -28,24 +29,29 @@ class NumberSlot(Slot):
 
 
 class Record:
-    """A plain dataclass, as a node of a pytree."""
+    """An object that is no more than its attributes, such as a dataclass or a decoder's cache, as a pytree's node."""
 
     def __init__(self, value: Any) -> None:
-        self.kind, self.fields = type(value), with_records(vars(value))
+        state: Any = object.__getstate__(value)
+        in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+        self.kind, self.fields = type(value), with_records((in_dict or {}) | in_slots)
+
+    @staticmethod
+    def fits(value: Any) -> bool:
+        has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+        return has_attributes and type(value).__new__ is object.__new__ and type(value) not in NUMBERS
 
 
 def restore(values: Iterable[Any], context: Any) -> Any:
     kind, names = context
     value = object.__new__(kind)
-    vars(value).update(zip(names, values, strict=True))
+    for name, field in zip(names, values, strict=True):
+        object.__setattr__(value, name, field)
     return value
 
 
 def with_records(tree: Any) -> Any:
-    leaves = pytree.tree_leaves(tree)
-    if not any(map(dataclasses.is_dataclass, leaves)):
-        return tree
-    return pytree.tree_map(lambda leaf: Record(leaf) if dataclasses.is_dataclass(leaf) else leaf, tree)
+    return pytree.tree_map_only(Record.fits, Record, tree) if pytree.tree_any(Record.fits, tree) else tree
 
 
 pytree.register_pytree_node(
@@ -152,9 +158,9 @@ class Signature:
                 self.output_leaves.append(leaf)
                 continue
             if not isinstance(leaf, (Tensor, *NUMBERS)):
-                advice = "; pass use_cache=False" if "Cache" in type(leaf).__name__ else ""
+                where = f" as {pytree.keystr(path)}" if path else ""
                 raise UnsupportedError(
-                    f"the module returns a {type(leaf).__name__}, which is no pytree of tensors{advice}"
+                    f"the module returns a {type(leaf).__name__}{where}, which is no tensor or constant"
                 )
             name, dtype = name_of(path), NUMBERS.get(type(leaf))
             self.output_leaves.append(NumberSlot() if dtype else Slot())
