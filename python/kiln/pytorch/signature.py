@@ -38,8 +38,10 @@ class Record:
 
     @staticmethod
     def fits(value: Any) -> bool:
+        kind: Any = type(value)
         has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-        return has_attributes and type(value).__new__ is object.__new__ and type(value) not in NUMBERS
+        is_plain = has_attributes and kind.__new__ is object.__new__ and kind not in NUMBERS
+        return is_plain or dataclasses.is_dataclass(kind)
 
 
 def restore(values: Iterable[Any], context: Any) -> Any:
