@@ -3,6 +3,7 @@
 python -m benchmarks.models [--device cuda] [--time] [--networks FOLDER [--seeded]] [MODEL[@SHAPES]...]
 
 SHAPES is as for --shapes, and may be repeated: yolo.onnx@images:1x3x416x416@images:2x3x320x320.
+An .npz file in its place gives the inputs themselves.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -76,6 +78,12 @@ o.InferenceSession({str(path)!r}, s).run(None, dict(numpy.load({str(data)!r})))"
     return f" | {ours:.1f} ms | {theirs:.1f} ms | {ours / theirs:.2f} | {our_peak:.0f} MB | {their_peak:.0f} MB"
 
 
+def error_of(actual: Any, expected: Any) -> str:
+    size = float(np.linalg.norm(expected))
+    distance = float(np.linalg.norm(actual.astype(float) - expected))
+    return f"{distance / size:.1e}" if size else f"{distance:.1e} from all zeros, which calls for other inputs"
+
+
 def compare(path: Path, inputs: Arrays, device: str, times: bool) -> None:
     session = session_for(path)
     expected = dict(zip((port.name for port in session.get_outputs()), session.run(None, inputs), strict=True))
@@ -84,10 +92,7 @@ def compare(path: Path, inputs: Arrays, device: str, times: bool) -> None:
         np.savez(data, allow_pickle=False, **inputs)
         kiln("run", path, "--data", data, "-o", f"{folder}/out", "--device", device)
         actual = np.load(f"{folder}/out/data.npz")
-        errors = [
-            f"{np.linalg.norm(actual[name].astype(float) - want) / max(float(np.linalg.norm(want)), 1e-30):.1e}"
-            for name, want in expected.items()
-        ]
+        errors = [error_of(actual[name], want) for name, want in expected.items()]
         shape = "x".join(map(str, next(iter(inputs.values())).shape))
         print(
             f"| {path.stem} | {shape} | {', '.join(errors)}{compare_costs(path, inputs, data) if times else ''} |",
@@ -106,7 +111,8 @@ if __name__ == "__main__":
     for model in arguments.models:
         file, *variants = model.split("@")
         for variant in variants or [""]:
-            compare(Path(file), smooth_inputs(Path(file), variant), arguments.device, arguments.time)
+            given = dict(np.load(variant)) if variant.endswith(".npz") else smooth_inputs(Path(file), variant)
+            compare(Path(file), given, arguments.device, arguments.time)
     for name, network in networks.NETWORKS.items() if arguments.networks else ():
         for batch in network.batches():
             compare(
