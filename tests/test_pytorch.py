@@ -255,13 +255,13 @@ def test_fake_quantization_is_what_kiln_builds(make, precision, tmp_path):
     assert kiln.inspect(tmp_path / "a.onnx", tensorrt=True)["tensorrt"] == []
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Selection:
-    values: torch.Tensor
-    total: float
+@pytest.mark.parametrize("has_slots", [False, True])
+def test_dataclasses_numbers_unused_inputs_and_shapes_that_data_decides(has_slots):
+    @dataclasses.dataclass(frozen=True, slots=has_slots)
+    class Selection:
+        values: torch.Tensor
+        total: float
 
-
-def test_dataclasses_numbers_unused_inputs_and_shapes_that_data_decides():
     class Selecting(nn.Module):
         def forward(self, x, unused):
             return [Selection(x[x > 0] * 2, x.sum().item())]
