@@ -84,8 +84,8 @@ void driver_own(Arena *arena, const Driver *driver, int (*release)(void *), void
 Status driver_allocate(Arena *arena, const Driver *driver, size_t bytes, void **address, Error *err)
 {
     driver_enter(driver);
-    /* Whole words, since a scatter swaps those. */
-    const Status status = driver_check(driver, driver->allocate(address, (bytes + 7) & ~(size_t)7), "allocate", err);
+    /* A scatter swaps whole words, and cp.async touches all 16 bytes of a piece that it takes only part of. */
+    const Status status = driver_check(driver, driver->allocate(address, (bytes + 15) & ~(size_t)15), "allocate", err);
     TRY(add_context(err, status, "%zu bytes of GPU memory were needed; try smaller shapes", bytes));
     driver_own(arena, driver, driver->free, *address);
     return KILN_OK;
