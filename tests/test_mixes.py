@@ -48,10 +48,15 @@ def test_auto_goes_as_far_as_the_limit_allows(limit, quantized, stack, tmp_path)
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU races close mixes")
-def test_auto_on_a_gpu_chooses_the_fastest_mix_that_passed(stack):
-    report = kiln_json("build", *stack, *AUTO[:2], "--shapes", f"512x{WIDTH}", "--max-error", "rel=0.3")
+@pytest.mark.parametrize("limit", [0.3, 0.04])
+@pytest.mark.parametrize("rows", [512, 65536])
+def test_auto_on_a_gpu_takes_a_blend_only_if_it_clearly_wins(rows, limit, stack):
+    report = kiln_json("build", *stack, *AUTO[:2], "--shapes", f"{rows}x{WIDTH}", "--max-error", f"rel={limit}")
     chosen = next(mix for mix in report["mixes"] if mix.get("chosen"))
-    assert 0.999 * chosen["milliseconds"] <= min(mix["milliseconds"] for mix in report["mixes"] if mix["passed"])
+    times = {mix["mix"]: mix["milliseconds"] for mix in report["mixes"] if mix["passed"]}
+    singles = {name: times[name] for name in times.keys() & {"fp32", "tf32", "fp16", "bf16", "int8", "fp8"}}
+    assert chosen["milliseconds"] <= min(singles.values()) * (1 / 0.999 if chosen["mix"] in singles else 0.981)
+    assert 0.98**2 * chosen["milliseconds"] <= min(times.values())
     assert report["check"]["passed"]
 
 

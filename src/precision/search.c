@@ -11,8 +11,13 @@ static const double ROOM =
 
 static const double CLOSE = 0.03; /* a GPU's clock drifts by less than this from one timing to the next */
 
+static const double CLEAR_WIN = 0.98; /* an engine's time moves by up to 2% from one load to the next */
+
+typedef enum Makeup { ONE_PRECISION, BLEND } Makeup;
+
 typedef struct Tried {
     Mix mix;
+    Makeup makeup;
     NodeTimes times;
     double error; /* squared, since the errors of separate layers add up that way */
     bool passes;
@@ -21,7 +26,7 @@ typedef struct Tried {
 typedef struct Search {
     Lowerer *lowerer;
     json_t *table;
-    double noise; /* a narrower mix must take less than this share of the time */
+    double narrow_win; /* a single precision must take less than this share of another's time */
     Tried best;
     size_t best_row;
     bool has_tf32, has_tried_bf16;
@@ -32,24 +37,34 @@ static double squared_error(const Verdict *verdict)
     return pow(verdict->smooth_excess > 0 ? verdict->smooth_excess : verdict->worst_rel, 2);
 }
 
+/* What a mix must take less than, to be the best. A blend is fitted to the data and to one timing, so a single
+ * precision wins every near tie with it. */
+static double time_to_beat(const Search *search, Makeup makeup)
+{
+    const Tried *best = &search->best;
+    if (makeup == BLEND)
+        return best->times.total * CLEAR_WIN;
+    return best->makeup == BLEND ? best->times.total / CLEAR_WIN : best->times.total * search->narrow_win;
+}
+
 /* Times taken apart cannot order two close mixes, so the new one's is set from a race with the best. */
 static Status retime_if_close(const Search *search, Tried *tried, Error *err)
 {
     const Tried *best = &search->best;
-    double ratio = tried->times.total / best->times.total;
-    if (!search->lowerer->options->race || !tried->passes || !best->passes || fabs(ratio - 1) > CLOSE ||
-        is_out_of_time(search->lowerer))
+    if (!search->lowerer->options->race || !tried->passes || !best->passes ||
+        fabs(tried->times.total / time_to_beat(search, tried->makeup) - 1) > CLOSE || is_out_of_time(search->lowerer))
         return KILN_OK;
+    double ratio;
     TRY(race_mix(search->lowerer, &best->mix, &ratio, err));
     tried->times.total = ratio * best->times.total;
     return KILN_OK;
 }
 
-static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, Error *err)
+static Status time_mix(Search *search, const char *name, Mix mix, Makeup makeup, Tried *tried, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
     const Verdict *verdict = &lowerer->result->verdict;
-    *tried = (Tried){mix, {lowerer->arena}};
+    *tried = (Tried){mix, makeup, {lowerer->arena}};
     TRY(try_mix(lowerer, &mix, &tried->times, err));
     tried->error = squared_error(verdict);
     tried->passes = verdict->passed;
@@ -57,7 +72,7 @@ static Status time_mix(Search *search, const char *name, Mix mix, Tried *tried, 
     int quantized = 0;
     for (int i = 0; i < lowerer->layers.count; i++)
         quantized += mix.layers[i] != KILN_NO_TYPE;
-    if (tried->passes && (!search->best.passes || tried->times.total < search->noise * search->best.times.total)) {
+    if (tried->passes && (!search->best.passes || tried->times.total < time_to_beat(search, makeup))) {
         search->best = *tried;
         search->best_row = json_array_size(search->table);
     }
@@ -76,7 +91,7 @@ static Status time_sixteen_bits(Search *search, DType type, Tried *tried, Error 
     Mix mix = uniform_mix(search->lowerer, type, KILN_F32);
     mix.has_tf32 = search->has_tf32;
     search->has_tried_bf16 |= type == KILN_BF16;
-    return time_mix(search, dtype_name(type), mix, tried, err);
+    return time_mix(search, dtype_name(type), mix, ONE_PRECISION, tried, err);
 }
 
 static Status search_floats(Search *search, Error *err)
@@ -84,21 +99,21 @@ static Status search_floats(Search *search, Error *err)
     Lowerer *lowerer = search->lowerer;
     Tried tried, half = {0};
     Mix mix = uniform_mix(lowerer, KILN_F32, KILN_F32);
-    TRY(time_mix(search, "fp32", mix, &tried, err));
+    TRY(time_mix(search, "fp32", mix, ONE_PRECISION, &tried, err));
     if (!search->best.passes)
         search->best = tried;
     mix.has_tf32 = true;
     if (lowerer->options->may_use_tf32)
-        TRY(time_mix(search, "tf32", mix, &tried, err));
+        TRY(time_mix(search, "tf32", mix, ONE_PRECISION, &tried, err));
     search->has_tf32 = search->best.mix.has_tf32;
     for (int i = 0; i < 2 && !half.passes && !is_out_of_time(lowerer); i++) {
         TRY(time_sixteen_bits(search, i ? KILN_BF16 : KILN_F16, &tried, err));
         half = !i || tried.passes ? tried : half;
     }
     bool has_helped = false;
-    if (!half.passes && half.times.total < search->noise * search->best.times.total && !is_out_of_time(lowerer))
+    if (!half.passes && half.times.total < time_to_beat(search, BLEND) && !is_out_of_time(lowerer))
         TRY(widen_mix(lowerer, &half.mix, &has_helped, err));
-    return has_helped ? time_mix(search, "fp16, widened", half.mix, &tried, err) : KILN_OK;
+    return has_helped ? time_mix(search, "fp16, widened", half.mix, BLEND, &tried, err) : KILN_OK;
 }
 
 /* ---- 8 bits ---- */
@@ -180,7 +195,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
     double gain = 0;
     for (int i = 0; i < narrowing.count; i++)
         gain += narrowing.groups[i].gain;
-    if (start->times.total - gain > search->noise * search->best.times.total || is_out_of_time(lowerer))
+    if (start->times.total - gain > time_to_beat(search, BLEND) || is_out_of_time(lowerer))
         return KILN_OK;
     if (!uniform->passes)
         TRY(rank_groups(&narrowing, err));
@@ -196,7 +211,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
         has_both |= start->mix.layers[i] != KILN_NO_TYPE;
     const char *name = arena_format(lowerer->arena, "%s%s and %s", has_both ? "int8, " : "", dtype_name(type),
                                     dtype_name(start->mix.floats));
-    return most ? time_mix(search, name, with_groups(&narrowing, 0, most), result, err) : KILN_OK;
+    return most ? time_mix(search, name, with_groups(&narrowing, 0, most), BLEND, result, err) : KILN_OK;
 }
 
 static Status search_eight_bits(Search *search, Error *err)
@@ -208,7 +223,7 @@ static Status search_eight_bits(Search *search, Error *err)
     for (int i = 0; i < 2 && !is_out_of_time(lowerer); i++) {
         Mix mix = copy_mix(lowerer, &floats.mix);
         mix.layers = uniform_mix(lowerer, mix.floats, types[i]).layers;
-        TRY(time_mix(search, dtype_name(types[i]), mix, &uniform[i], err));
+        TRY(time_mix(search, dtype_name(types[i]), mix, floats.makeup, &uniform[i], err));
     }
     for (int i = 0; i < 2 && uniform[i].mix.layers; i++)
         TRY(narrow(search, &floats, &uniform[i], types[i], &mixed[i], err));
@@ -220,7 +235,7 @@ static Status search_eight_bits(Search *search, Error *err)
 
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
 {
-    Search search = {lowerer, tried, lowerer->options->race ? 0.999 : 0.98};
+    Search search = {lowerer, tried, lowerer->options->race ? 0.999 : CLEAR_WIN};
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));
