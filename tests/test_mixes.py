@@ -60,12 +60,30 @@ def test_auto_on_a_gpu_takes_a_blend_only_if_it_clearly_wins(rows, limit, stack)
     assert report["check"]["passed"]
 
 
-def test_auto_judges_on_batches_that_set_no_scale(stack, tmp_path):
-    for largest, quantizes in ((0, True), (3, False)):
+def test_auto_judges_8_bits_on_batches_that_set_no_scale_and_floats_on_all(stack, tmp_path):
+    for largest, judges, quantizes in ((0, 2, True), (3, 4, False)):
         batches = [{"x": gaussian(16, WIDTH, seed=i, scale=4 if i == largest else 1)} for i in range(4)]
         data = save_batches(batches, tmp_path / f"batches{largest}")
         report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.15")
-        assert (report["check"]["batches"], report["quantized_products"] > 0) == (2, quantizes)
+        assert (report["check"]["batches"], report["quantized_products"] > 0) == (judges, quantizes)
+
+
+def test_auto_leaves_more_room_where_few_batches_hold_the_error(stack, tmp_path):
+    shares = []
+    for rows in [128] * 8, [512] * 2 + [1] * 6:
+        batches = [{"x": gaussian(count, WIDTH, seed=i)} for i, count in enumerate(rows)]
+        data = save_batches(batches, tmp_path / f"batches{rows[0]}")
+        report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.06")
+        assert report["quantized_products"] > 0
+        shares.append(next(mix["share_of_limit"] for mix in report["mixes"] if mix.get("chosen")))
+    assert shares[1] < 0.36 < shares[0] <= 0.75
+
+
+def test_auto_warns_of_a_choice_with_no_room(stack):
+    mixes = kiln_json("build", *stack, *AUTO, "--max-error", "rel=0.005")["mixes"]
+    error = next(mix["rel"] for mix in mixes if mix["mix"] == "fp16")
+    for share, warns in (0.9, True), (0.6, False):
+        assert ("narrowly" in kiln("build", *stack, *AUTO, "--max-error", f"rel={error / share}").stderr) == warns
 
 
 def test_a_saved_mix_builds_the_same_engine_with_no_search(stack, tmp_path):

@@ -8,6 +8,11 @@
 
 /* ---- Candidates ---- */
 
+static bool is_eight_bit(DType type)
+{
+    return type == KILN_E4M3 || type == KILN_I8;
+}
+
 static Status create_for_target(Arena *arena, const Build *build, const Model *model, EngineOptions options,
                                 Engine **engine, Error *err)
 {
@@ -41,17 +46,29 @@ static Status create_for_candidate(Arena *arena, const Build *build, const Candi
     return engine_create(arena, candidate->model, &options, engine, err);
 }
 
+/* A load of a small engine can be 2% slower than the next, so each side has several, and its best counts. */
 static Status race_candidate(void *state, Arena *arena, const Candidate *rival, double *ratio, Error *err)
 {
-    const double seconds = 0.4;
+    enum { MOST_ENGINES = 6, SMALL_BYTES = 256 << 20 };
+    const double seconds = 0.8;
     const Build *build = state;
-    Engine *engines[2] = {build->engine};
-    double milliseconds[2];
-    TRY(create_for_candidate(arena, build, rival, &engines[1], err));
-    TRY(engine_compile(engines[1], err));
-    const Samples random = samples_invent(arena, rival->model, build->job->source.options.shapes.opt);
-    TRY(time_in_turn(arena, engines, 2, random.invented, seconds, milliseconds, err));
-    *ratio = milliseconds[0] / milliseconds[1];
+    const Shape *shapes = build->job->source.options.shapes.opt;
+    Outline outline;
+    TRY(engine_outline(arena, build->engine, shapes, &outline, err));
+    const Memory memory = outline_memory(&outline);
+    const int count = memory.weights + memory.ports + memory.workspace <= SMALL_BYTES ? MOST_ENGINES : 2;
+    Engine *engines[MOST_ENGINES] = {build->engine};
+    for (int i = 1; i < count; i++) {
+        TRY(i % 2 ? create_for_candidate(arena, build, rival, &engines[i], err)
+                  : engine_create(arena, engine_model(build->engine), engine_options(build->engine), &engines[i], err));
+        TRY(engine_compile(engines[i], err));
+    }
+    double milliseconds[MOST_ENGINES], least[] = {INFINITY, INFINITY};
+    TRY(time_in_turn(arena, engines, count, samples_invent(arena, rival->model, shapes).invented, seconds / count,
+                     milliseconds, err));
+    for (int i = 0; i < count; i++)
+        least[i % 2] = fmin(least[i % 2], milliseconds[i]);
+    *ratio = least[0] / least[1];
     return KILN_OK;
 }
 
@@ -65,7 +82,8 @@ static Status check_candidate(void *state, Arena *arena, const Candidate *candid
         TRY(engine_compile(build->engine, err));
     if (candidate->timing)
         TRY(time_candidate(arena, build, candidate, err));
-    return judge_engine(arena, build->judge, build->engine, verdict, err);
+    const bool holds_out = build->judge_of_scales && is_eight_bit(narrowest_type(candidate->model, &(Route){0}));
+    return judge_engine(arena, holds_out ? build->judge_of_scales : build->judge, build->engine, verdict, err);
 }
 
 Status build_check(Build *build, Error *err)
@@ -75,11 +93,6 @@ Status build_check(Build *build, Error *err)
 }
 
 /* ---- Lowering ---- */
-
-static bool is_eight_bit(DType type)
-{
-    return type == KILN_E4M3 || type == KILN_I8;
-}
 
 static Status check_usage(const Build *build, Error *err)
 {
@@ -131,7 +144,9 @@ Status build_open(Build *build, Error *err)
      * outputs expect every batch. */
     if (settings->mixes && !settings->limits.score && !settings->reference && samples_count(&build->samples) >= 4) {
         build->samples.share = EVEN_BATCHES;
-        build->judged.share = ODD_BATCHES;
+        build->held_out = build->judged;
+        build->held_out.share = ODD_BATCHES;
+        TRY(create_judge(job, &build->reference, &build->held_out, &build->limits, &build->judge_of_scales, err));
     }
     return create_judge(job, &build->reference, &build->judged, &build->limits, &build->judge, err);
 }

@@ -8,10 +8,10 @@ typedef struct Build {
     Job *job;
     bool is_for_engine;
     Source reference;
-    Samples samples, judged; /* the first calibrate */
+    Samples samples, judged, held_out; /* the first calibrate */
     Limits limits;
-    Judge *judge;
-    Engine *engine; /* of the last candidate */
+    Judge *judge, *judge_of_scales; /* the second is null unless batches are held out */
+    Engine *engine;                 /* of the last candidate */
     const char *device;
     LoweredModel lowered;
 } Build;

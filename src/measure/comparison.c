@@ -239,8 +239,10 @@ static json_t *judge_tensor(Court *court, const Judged *judged, const Limits *li
                              : is_by_part            ? part_sums_rel(&worst->sums)
                                                      : error_sums_metric(&judged->sums, metric);
         json_object_set_new(report, metric_name(metric), json_measure(error));
-        if (metric == METRIC_REL && !is_excused)
-            court->verdict.worst_rel = fmax(court->verdict.worst_rel, error);
+        if (metric == METRIC_REL && !is_excused && error > court->verdict.worst_rel) {
+            court->verdict.worst_rel = error;
+            court->verdict.spread = worst ? part_sums_spread(&worst->sums) : 0;
+        }
         const Limit *chosen = limits_find(limits, name, metric);
         const bool has_default = metric == METRIC_REL && !has_own_limit && limits->default_rel > 0 && !limits->score;
         if (!counts || (chosen ? is_excused && !chosen->output : is_excused || !has_default))

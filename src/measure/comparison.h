@@ -15,6 +15,7 @@ typedef struct Verdict {
     double smooth_excess; /* the same, over the limits on distances alone */
     /* The largest `rel` of any part of any judged tensor, limited or not: a smooth measure for ranking candidates. */
     double worst_rel;
+    double spread;       /* of that part, as part_sums_spread gives it */
     const char *summary; /* one line: the worst miss, or the nearest thing to one */
     json_t *report;      /* belongs to the arena */
 } Verdict;

@@ -138,6 +138,17 @@ static void add_to_channel(ChannelSums *channel, double actual, double reference
     channel->reference_squares += reference * reference;
 }
 
+static ChannelSums all_channels(const PartSums *sums)
+{
+    ChannelSums all = {0};
+    for (int i = 0; i < sums->channels.count; i++) {
+        all.count += sums->channels.items[i].count;
+        all.squared_error += sums->channels.items[i].squared_error;
+        all.reference_squares += sums->channels.items[i].reference_squares;
+    }
+    return all;
+}
+
 void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Tensor *reference)
 {
     const Shape *shape = &reference->shape;
@@ -150,6 +161,7 @@ void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Ten
     sums->has_channels |= has_channels;
     while (sums->channels.count < channel_count)
         PUSH(arena, sums->channels, (ChannelSums){0});
+    const ChannelSums before = all_channels(sums);
     int64_t channel = 0, in_run = 0;
     Block block;
     for (int64_t first = 0; first < count; first += BLOCK) {
@@ -162,23 +174,30 @@ void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Ten
             }
         }
     }
-}
-
-static ChannelSums all_channels(const PartSums *sums)
-{
-    ChannelSums all = {0};
-    for (int i = 0; i < sums->channels.count; i++) {
-        all.count += sums->channels.items[i].count;
-        all.squared_error += sums->channels.items[i].squared_error;
-        all.reference_squares += sums->channels.items[i].reference_squares;
-    }
-    return all;
+    const ChannelSums after = all_channels(sums);
+    sums->batches++;
+    sums->error_moment += pow(after.squared_error - before.squared_error, 2);
+    sums->reference_moment += pow(after.reference_squares - before.reference_squares, 2);
 }
 
 double part_sums_rel(const PartSums *sums)
 {
     const ChannelSums all = all_channels(sums);
     return relative_error(all.squared_error, all.reference_squares);
+}
+
+static double relative_variance(double sum, double moment, int terms)
+{
+    return sum > 0 ? fmax(0, moment / (sum * sum) - 1.0 / terms) : 0;
+}
+
+/* The two sums count as independent, or one batch that made up both would look like certainty. */
+double part_sums_spread(const PartSums *sums)
+{
+    const ChannelSums all = all_channels(sums);
+    return sqrt(relative_variance(all.squared_error, sums->error_moment, sums->batches) +
+                relative_variance(all.reference_squares, sums->reference_moment, sums->batches)) /
+           2;
 }
 
 double part_sums_worst_channel(const PartSums *sums, int *channel)

@@ -42,11 +42,15 @@ typedef struct ChannelSums {
 typedef struct PartSums {
     VEC(ChannelSums) channels;
     bool has_channels;
+    int batches;
+    double error_moment, reference_moment; /* sums over the batches, of the square of each one's sum of squares */
 } PartSums;
 
 #define COLLAPSED_REL 0.7
 
 void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Tensor *reference);
 double part_sums_rel(const PartSums *sums);
+/* The standard error of `rel`, as a share of it: zero if the batches are alike, and near 0.7 if one holds all. */
+double part_sums_spread(const PartSums *sums);
 /* The largest `rel` of a channel, leaving out those under a tenth of the part's root mean square. */
 double part_sums_worst_channel(const PartSums *sums, int *channel);

@@ -1,5 +1,6 @@
 #include "precision/mix.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/json.h"
@@ -153,9 +154,13 @@ Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err)
     return judge(lowerer, mix, true, NULL, err);
 }
 
+/* A search tries many mixes and keeps the one that came nearest the limit, so it leaves more room. The error of 8 bits
+ * varies by a quarter from one dozen photos to the next, and by far more where a few photos hold most of it. */
 bool passed_with_margin(const Lowerer *lowerer)
 {
-    return lowerer->result->verdict.passed && lowerer->result->verdict.excess <= 0.85;
+    const Verdict *verdict = &lowerer->result->verdict;
+    const double room = lowerer->options->precision ? 0.85 : fmin(0.75, 1 / (1 + 3 * verdict->spread));
+    return verdict->passed && verdict->excess <= room;
 }
 
 bool is_out_of_time(const Lowerer *lowerer)

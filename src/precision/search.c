@@ -6,12 +6,8 @@
 #include "base/json.h"
 #include "precision/mix.h"
 
-static const double ROOM =
-    0.75; /* of the limit: the error of 8 bits varies by a quarter from one dozen photos to the next */
-
-static const double CLOSE = 0.03; /* a GPU's clock drifts by less than this from one timing to the next */
-
-static const double CLEAR_WIN = 0.98; /* an engine's time moves by up to 2% from one load to the next */
+static const double CLOSE = 0.05;     /* two times taken apart can be this far from their true ratio */
+static const double CLEAR_WIN = 0.98; /* a share of the time that no luck in a race explains */
 
 typedef enum Makeup { ONE_PRECISION, BLEND } Makeup;
 
@@ -20,7 +16,7 @@ typedef struct Tried {
     Makeup makeup;
     NodeTimes times;
     double error; /* squared, since the errors of separate layers add up that way */
-    bool passes;
+    bool passes, has_margin;
 } Tried;
 
 typedef struct Search {
@@ -67,7 +63,8 @@ static Status time_mix(Search *search, const char *name, Mix mix, Makeup makeup,
     *tried = (Tried){mix, makeup, {lowerer->arena}};
     TRY(try_mix(lowerer, &mix, &tried->times, err));
     tried->error = squared_error(verdict);
-    tried->passes = verdict->passed;
+    tried->has_margin = passed_with_margin(lowerer);
+    tried->passes = makeup == BLEND ? tried->has_margin : verdict->passed;
     TRY(retime_if_close(search, tried, err));
     int quantized = 0;
     for (int i = 0; i < lowerer->layers.count; i++)
@@ -105,7 +102,8 @@ static Status search_floats(Search *search, Error *err)
     mix.has_tf32 = true;
     if (lowerer->options->may_use_tf32)
         TRY(time_mix(search, "tf32", mix, ONE_PRECISION, &tried, err));
-    search->has_tf32 = search->best.mix.has_tf32;
+    /* TF32 rounds as FP16 does, so widening into it cannot win a margin that it lacks itself. */
+    search->has_tf32 = search->best.mix.has_tf32 && search->best.has_margin;
     for (int i = 0; i < 2 && !half.passes && !is_out_of_time(lowerer); i++) {
         TRY(time_sixteen_bits(search, i ? KILN_BF16 : KILN_F16, &tried, err));
         half = !i || tried.passes ? tried : half;
@@ -204,7 +202,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
         const int middle = (most + beyond) / 2;
         const Mix mix = with_groups(&narrowing, 0, middle);
         TRY(try_mix(lowerer, &mix, NULL, err));
-        *(lowerer->result->verdict.passed && lowerer->result->verdict.excess <= ROOM ? &most : &beyond) = middle;
+        *(passed_with_margin(lowerer) ? &most : &beyond) = middle;
     }
     bool has_both = false;
     for (int i = 0; i < lowerer->layers.count; i++)
@@ -242,9 +240,12 @@ Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
     /* Last, since FP16 leaves more of the limit to the 8-bit layers. */
     if (!search.has_tried_bf16 && !is_out_of_time(lowerer))
         TRY(time_sixteen_bits(&search, KILN_BF16, &(Tried){0}, err));
+    const Reporter *reporter = &lowerer->options->engine->device.reporter;
     if (is_out_of_time(lowerer))
-        report(&lowerer->options->engine->device.reporter, KILN_LOG_WARNING,
-               "the time limit ended the search; this is the best mix so far");
+        report(reporter, KILN_LOG_WARNING, "the time limit ended the search; this is the best mix so far");
+    if (search.best.passes && !search.best.has_margin)
+        report(reporter, KILN_LOG_WARNING,
+               "the choice meets the limit narrowly, and other data may miss it; --validate will tell");
     json_object_set_new(json_array_get(tried, search.best_row), "chosen", json_true());
     *best = search.best.mix;
     return KILN_OK;
