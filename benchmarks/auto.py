@@ -9,13 +9,15 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.command import kiln
 from examples.shell import KILN
 
-SINGLES = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+SINGLES = ("tf32", "fp16", "bf16", "int8", "fp8")
 TURNS = 3
 
 
@@ -30,38 +32,50 @@ def times_in_turn(engines: list[Path]) -> list[str]:
     return [f"{statistics.median(each):.4f} ({min(each):.4f} to {max(each):.4f})" for each in zip(*turns, strict=True)]
 
 
-def build_single(build: list[str], compare: list[str], precision: str, engine: Path) -> str:
-    built = kiln(*build, "--precision", precision, "--max-error=none", "-o", engine)
-    validated = kiln("compare", engine, *compare, "--max-error=none")
-    return f"| {precision} | | | {worst_rel(built):.3g} | {worst_rel(validated):.3g} |"
+@dataclass
+class Row:
+    cells: str
+    engine: Path
+    validation: list[str]  # the command that judges the engine on other data, less that data's path
 
 
-def search(build: list[str], limit: str, validation: Path, engine: Path) -> str:
+def build_single(model: str, options: list[str], precision: str, folder: Path) -> Row:
+    engine, unlimited = folder / f"{precision}.kiln", [*options, "--max-error=none"]
+    built = kiln("build", model, *unlimited, "--precision", precision, "-o", engine)
+    return Row(
+        f"| {precision} | | | {worst_rel(built):.3g}", engine, ["compare", str(engine), model, *unlimited, "--data"]
+    )
+
+
+def search(model: str, options: list[str], limit: str, folder: Path) -> Row:
     """A build that misses on validation writes no engine to time, so the saved choice is validated in a second one."""
-    build, start = [*build, "--precision=auto", f"--max-error=rel={limit}"], time.perf_counter()
+    engine, build = folder / f"{limit}.kiln", ["build", model, *options, "--precision=auto", f"--max-error=rel={limit}"]
+    start = time.perf_counter()
     found = kiln(*build, "-o", engine)
-    seconds = time.perf_counter() - start
-    again = [KILN, *build, f"--recipe={found['recipe']}", f"--validate={validation}", f"--output={engine}.validated"]
-    validated = subprocess.run([*again, "--json", "--quiet"], stdout=subprocess.PIPE, check=False)
     name = next(mix["mix"] for mix in found["mixes"] if mix.get("chosen"))
     choice = f"{name}, {found['quantized_products']} of {found['products']} products in 8 bits"
-    outcome = f"{worst_rel(json.loads(validated.stdout)):.3g}, status {validated.returncode}"
-    return f"| auto at {limit} | {choice} | {seconds:.0f} s | {worst_rel(found):.3g} | {outcome} |"
+    cells = f"| auto at {limit} | {choice} | {time.perf_counter() - start:.0f} s | {worst_rel(found):.3g}"
+    return Row(cells, engine, [*build, f"--recipe={found['recipe']}", f"--output={engine}.validated", "--validate"])
+
+
+def validate(row: Row, data: str) -> str:
+    done = subprocess.run([KILN, *row.validation, data, "--json", "--quiet"], stdout=subprocess.PIPE, check=False)
+    return f"{worst_rel(json.loads(done.stdout)):.3g}, status {done.returncode}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for argument in ("model", "data", "validation"):
-        parser.add_argument(argument, type=Path)
+        parser.add_argument(argument)
     parser.add_argument("--limits", default="0.01,0.05,0.15")
     parser.add_argument("--folder", type=Path, help="where the engines and recipes are kept")
-    arguments, options = parser.parse_known_args()
-    command, limits = ["build", str(arguments.model), f"--data={arguments.data}", *options], arguments.limits.split(",")
-    comparison = [str(arguments.model), f"--data={arguments.validation}", *options]
-    with tempfile.TemporaryDirectory() as scratch:
-        files = {name: (arguments.folder or Path(scratch)) / f"{name}.kiln" for name in (*SINGLES, *limits)}
-        rows = [build_single(command, comparison, precision, files[precision]) for precision in SINGLES]
-        rows += [search(command, limit, arguments.validation, files[limit]) for limit in limits]
+    arguments, others = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        given, kept = [f"--data={arguments.data}", *others], arguments.folder or Path(scratch)
+        rows = [build_single(arguments.model, given, precision, kept) for precision in SINGLES]
+        rows += [search(arguments.model, given, limit, kept) for limit in arguments.limits.split(",")]
+        times = times_in_turn([row.engine for row in rows])
+        errors = pool.map(lambda row: validate(row, arguments.validation), rows)
         print("| Precision | Choice | Search | rel | rel on validation | ms |\n" + "|---" * 6 + "|")
-        for row, milliseconds in zip(rows, times_in_turn(list(files.values())), strict=True):
-            print(f"{row} {milliseconds} |")
+        for row, error, milliseconds in zip(rows, errors, times, strict=True):
+            print(f"{row.cells} | {error} | {milliseconds} |")
