@@ -14,11 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.command import kiln
+from benchmarks.command import kiln, latencies_in_turn
 from examples.shell import KILN
 
 SINGLES = ("tf32", "fp16", "bf16", "int8", "fp8")
-TURNS = 3
 
 
 def worst_rel(report: Any) -> float:
@@ -26,10 +25,8 @@ def worst_rel(report: Any) -> float:
     return max(float("inf") if output["rel"] is None else output["rel"] for output in report["check"]["outputs"])
 
 
-def times_in_turn(engines: list[Path]) -> list[str]:
-    brief = ["--warm-up=0.1", "--duration=0.25"]
-    turns = [[kiln("bench", engine, *brief)["latency_ms"]["median"] for engine in engines] for _ in range(TURNS)]
-    return [f"{statistics.median(each):.4f} ({min(each):.4f} to {max(each):.4f})" for each in zip(*turns, strict=True)]
+def median_and_range(times: tuple[float, ...]) -> str:
+    return f"{statistics.median(times):.4f} ({min(times):.4f} to {max(times):.4f})"
 
 
 @dataclass
@@ -74,8 +71,8 @@ if __name__ == "__main__":
         given, kept = [f"--data={arguments.data}", *others], arguments.folder or Path(scratch)
         rows = [build_single(arguments.model, given, precision, kept) for precision in SINGLES]
         rows += [search(arguments.model, given, limit, kept) for limit in arguments.limits.split(",")]
-        times = times_in_turn([row.engine for row in rows])
+        times = latencies_in_turn([row.engine for row in rows], "--warm-up=0.1", "--duration=0.25")
         errors = pool.map(lambda row: validate(row, arguments.validation), rows)
         print("| Precision | Choice | Search | rel | rel on validation | ms |\n" + "|---" * 6 + "|")
         for row, error, milliseconds in zip(rows, errors, times, strict=True):
-            print(f"{row.cells} | {error} | {milliseconds} |")
+            print(f"{row.cells} | {error} | {median_and_range(milliseconds)} |")

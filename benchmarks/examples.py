@@ -8,15 +8,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.command import kiln
+from benchmarks.command import kiln, latency
 from benchmarks.peer import median_milliseconds
 from examples import attention, defom, stereo
 
 HEIGHT, WIDTH, ITERATIONS = 480, 640, 32
-
-
-def latency(engine: Path) -> float:
-    return float(kiln("bench", engine)["latency_ms"]["median"])
 
 
 def time_attention(folder: Path) -> None:

@@ -14,12 +14,11 @@ import numpy as np
 import onnx
 
 from benchmarks import subjects
-from benchmarks.command import kiln
+from benchmarks.command import kiln, latencies_in_turn
 from benchmarks.speed import Case
 from examples.shell import KILN
 
 USUAL = "vit-l:fp8:1 vit-l:fp8:128 yolox-l:int8:1 yolox-l:int8:32"
-TURNS = 3
 
 
 def with_other_weights(model: Path) -> Path:
@@ -45,9 +44,7 @@ def row_for(case: Case, folder: Path, sweep: list[str]) -> str:
     kiln("build", model, *case.options(model), "-o", engines[0])
     second = second_build(model, case.options(model))
     tuned = kiln("tune", model, *case.options(model), *sweep, "-o", engines[1])
-    brief = ["--warm-up=0.3", "--duration=0.7"]
-    turns = [[kiln("bench", engine, *brief)["latency_ms"]["median"] for engine in engines] for _ in range(TURNS)]
-    before, after = map(statistics.median, zip(*turns, strict=True))
+    before, after = map(statistics.median, latencies_in_turn(engines, "--warm-up=0.3", "--duration=0.7"))
     changes = " ".join(knob for knob in tuned["route"].split() if knob not in tuned["default_build_route"].split())
     figures = f"{len(tuned['trials'])} | {changes or 'the default'} | {before:.3f} | {after:.3f} | {second}"
     return f"| {case.network} | {case.precision.upper()} | {case.batch} | {figures} |"
