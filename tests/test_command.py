@@ -89,7 +89,7 @@ def test_folders_depend_one_way():
     table = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0], re.M)
     layers = [" ".join(re.findall(r"\w+", row)) for row in table if row != "`cli`"]
     height = {folder: number for number, names in enumerate(layers) for folder in names.split()}
-    for source in (ROOT / "src").glob("*/*.[ch]"):
-        own = source.parent.name
+    for source in (ROOT / "src").rglob("*.[ch]"):
+        own = source.relative_to(ROOT / "src").parts[0]
         for used in set(re.findall(r'#include "(\w+)/', source.read_text())) - {"kiln", own}:
             assert height[used] < height.get(own, 0), f"{source} includes {used}"

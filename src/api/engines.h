@@ -1,7 +1,8 @@
 /* What kiln/runtime.h leaves opaque. */
 #pragma once
 
-#include "api/source.h"
+#include "api/call.h"
+#include "jobs/source.h"
 #include "kiln/runtime.h"
 
 struct kiln_engine {

@@ -5,9 +5,9 @@
 #include "onnx/onnx.h"
 #include "onnx/qoperators.h"
 #include "ops/ops.h"
-#include "precision/floats.h"
-#include "precision/mix.h"
-#include "precision/scales.h"
+#include "precision/floats/floats.h"
+#include "precision/quantize/scales.h"
+#include "precision/search/mix.h"
 
 /* The types that the job may use. */
 typedef struct Wanted {

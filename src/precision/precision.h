@@ -3,9 +3,9 @@
 
 #include "measure/comparison.h"
 #include "measure/timing.h"
-#include "precision/quantize.h"
-#include "precision/recipe.h"
-#include "precision/wide.h"
+#include "precision/floats/wide.h"
+#include "precision/quantize/quantize.h"
+#include "precision/quantize/recipe.h"
 
 typedef struct Candidate {
     const Model *model;

@@ -4,7 +4,7 @@
 
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
-#include "precision/floats.h"
+#include "precision/floats/floats.h"
 
 Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
 {

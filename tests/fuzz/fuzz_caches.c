@@ -2,7 +2,7 @@
 #include "cuda/compiler.h"
 #include "cuda/timing_cache.h"
 #include "harness.h"
-#include "precision/range_cache.h"
+#include "precision/quantize/range_cache.h"
 #include "tune/cache.h"
 
 Status fuzz(Arena *arena, Bytes input, Error *err)

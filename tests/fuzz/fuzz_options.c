@@ -1,6 +1,7 @@
 /* Text as a route expression, as a file of options, and as the value of each option that is no path. */
-#include "api/settings.h"
 #include "harness.h"
+#include "options/settings.h"
+#include "tune/routes.h"
 
 Status fuzz(Arena *arena, Bytes input, Error *err)
 {

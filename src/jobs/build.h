@@ -1,0 +1,28 @@
+/* The steps of the jobs that rewrite a model and check it: build, autocast, quantize, repair and tune. */
+#pragma once
+
+#include "jobs/job.h"
+#include "precision/precision.h"
+
+typedef struct Build {
+    Job *job;
+    bool is_for_engine;
+    Source reference;
+    Samples samples, judged, held_out; /* the first calibrate */
+    Limits limits;
+    Judge *judge, *judge_of_scales; /* the second is null unless batches are held out */
+    Engine *engine;                 /* of the last candidate */
+    const char *device;
+    LoweredModel lowered;
+} Build;
+
+Status build_open(Build *build, Error *err);
+/* Leaves a verdict, which may be a miss. */
+Status build_lower(Build *build, Error *err);
+/* Judges the lowered model again, with the source's route as it is now. */
+Status build_check(Build *build, Error *err);
+/* Validates and reports, and fails with KILN_CHECK_MISSED unless it has passed. */
+Status build_conclude(Build *build, Error *err);
+Status build_write_engine(Build *build, const char *path, Error *err);
+/* Writes the job's output, and the recipe of a mix. */
+Status build_write(Build *build, Error *err);

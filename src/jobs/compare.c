@@ -1,0 +1,123 @@
+/* Comparing two versions of a model: as a job, layer by layer, and as a page. */
+#include <math.h>
+#include <string.h>
+
+#include "diagnose/page.h"
+#include "jobs/job.h"
+#include "precision/floats/floats.h"
+#include "precision/quantize/scales.h"
+
+Status open_reference(Job *job, const char *path, Source *reference, Error *err)
+{
+    const char *dot = strrchr(path, '.');
+    const bool is_arrays =
+        file_exists(path) ? dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")) : !!strchr(path, ':');
+    if (!is_folder(path) && !is_arrays)
+        return source_open(job->arena, path, &job->settings, reference, err);
+    *reference = job->source;
+    reference->saved_outputs = path;
+    return KILN_OK;
+}
+
+/* A model in true FP32 and unfused, or an engine as it is. */
+static Status as_reference(Job *job, const Source *source, Version *version, Error *err)
+{
+    *version = (Version){source->model, source->options};
+    version->options.device.debug_dir = NULL;
+    version->options.warns_outside_range = false;
+    TRY(spare_device_memory(job, source->model, &version->options, err));
+    if (source->record)
+        return KILN_OK;
+    version->options.device.route = route_reference();
+    if (narrowest_type(source->model, &version->options.device.route) == KILN_F32)
+        return KILN_OK;
+    Model *wide = model_clone(job->arena, source->model);
+    version->model = wide;
+    return convert_floats(wide, &(Floats){KILN_F32}, err);
+}
+
+Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
+                    Error *err)
+{
+    Version version;
+    TRY(as_reference(job, reference, &version, err));
+    return judge_create(job->arena, version.model, &version.options, reference->saved_outputs, samples, limits, judge,
+                        err);
+}
+
+static Status add_layers(Job *job, const Version *lowered, const Version *reference, const Samples *samples,
+                         json_t *report, Error *err)
+{
+    json_t *bad_scales, *layers;
+    TRY(find_bad_scales(job->arena, lowered->model, samples, &lowered->options, &bad_scales, err));
+    TRY(compare_layers(job->arena, lowered, reference, samples, bad_scales, &layers, err));
+    json_object_update(report, layers);
+    return KILN_OK;
+}
+
+static Version version_of(const Model *model, const Engine *engine)
+{
+    Version version = {model, *engine_options(engine)};
+    version.options.device.debug_dir = NULL;
+    version.options.warns_outside_range = false;
+    return version;
+}
+
+Status write_page(Job *job, const Model *model, Engine *engine, const Source *reference, const Samples *samples,
+                  Error *err)
+{
+    enum { MOST_BATCHES = 8 };
+    json_t *report = json_owned(job->arena, json_copy(job->report)), *maps;
+    const Samples few = samples_first(samples, MOST_BATCHES);
+    const Version lowered = version_of(model, engine);
+    Version exact;
+    TRY(as_reference(job, reference, &exact, err));
+    if (!reference->saved_outputs) {
+        TRY(json_object_get(report, "layers") ? KILN_OK : add_layers(job, &lowered, &exact, &few, report, err));
+        TRY(map_errors(job->arena, &lowered, &exact, &few, &maps, err));
+        json_object_set(report, "error_maps", maps);
+    }
+    /* An ONNX file was judged unfused, which is not how it would run. */
+    TRY(engine_create(job->arena, model, &job->source.options, &engine, err));
+    TRY(engine_compile(engine, err));
+    const Samples random = samples_invent(job->arena, model, job->source.options.shapes.opt);
+    TRY(time_engine(job->arena, engine, random.invented, &(TimingOptions){0.2, 0.5, true, true}, report, err));
+    json_object_set_new(report, "model", json_name(basename(job->model)));
+    const char *page = report_page(job->arena, report);
+    return file_write(job->arena, job->settings.page, page, strlen(page), err);
+}
+
+Status compare_job(Job *job, Error *err)
+{
+    Samples samples;
+    Engine *engine;
+    Judge *judge;
+    Source reference;
+    Limits limits = job->settings.limits;
+    TRY(protect_inputs(job, NULL, err));
+    TRY(open_samples(job, &samples, err));
+    TRY(open_reference(job, job->other, &reference, err));
+    if (job->settings.compares_layers && reference.saved_outputs)
+        return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is saved outputs", job->other);
+    const Route usual = job->source.options.device.route;
+    if (job->settings.compares_layers && !job->source.record) /* fusion would hide another runtime's rounding */
+        job->source.options.device.route = route_reference();
+    TRY(open_engine(job, &engine, err));
+    job->source.options.device.route = usual;
+    limits.default_rel = fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
+                              default_rel_limit(narrowest_type(reference.model, &reference.options.device.route)));
+    TRY(create_judge(job, &reference, &samples, &limits, &judge, err));
+    Verdict verdict;
+    TRY(advise_on_shapes(&job->source, judge_engine(job->arena, judge, engine, &verdict, err), err));
+    if (!job->source.record || !verdict.passed) /* an engine that is right should need no compiler */
+        TRY(note_bad_scales(job, &samples, err));
+    if (job->settings.compares_layers) {
+        const Version lowered = version_of(job->source.model, engine);
+        Version exact;
+        TRY(as_reference(job, &reference, &exact, err));
+        TRY(add_layers(job, &lowered, &exact, &samples, job->report, err));
+    }
+    const Status status = conclude(job, &verdict, err);
+    TRY(job->settings.page ? write_page(job, job->source.model, engine, &reference, &samples, err) : KILN_OK);
+    return status;
+}

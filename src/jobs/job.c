@@ -1,0 +1,113 @@
+#include "jobs/job.h"
+
+#include <string.h>
+
+#include "cpu/cpu.h"
+#include "diagnose/tensorrt.h"
+#include "graph/rewrite.h"
+#include "precision/quantize/scales.h"
+
+static Status note_narrowest(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    DType *narrowest = state;
+    const bool is_quantized =
+        node_is_any(node, " ConvInteger DequantizeLinear MatMulInteger QLinearConv QLinearMatMul ");
+    const DType type = is_quantized ? KILN_I8 : node_output(node, 0) ? node_output(node, 0)->type : KILN_NO_TYPE;
+    if ((is_quantized || dtype_is_float(type)) && default_rel_limit(type) > default_rel_limit(*narrowest))
+        *narrowest = type;
+    return KILN_OK;
+}
+
+DType narrowest_type(const Model *model, const Route *route)
+{
+    DType narrowest = route_is(route, KNOB_TF32, "on") ? KILN_F16 : KILN_F32; /* which have the same mantissa */
+    graph_visit(model->graph, note_narrowest, &narrowest, &(Error){0});
+    return narrowest;
+}
+
+Status open_samples(Job *job, Samples *samples, Error *err)
+{
+    if (!job->settings.data)
+        report(&job->settings.reporter, KILN_LOG_WARNING,
+               "there is no --data, so random inputs stand in and the result is unverified");
+    return source_samples(&job->source, job->settings.data, samples, err);
+}
+
+Status conclude(Job *job, const Verdict *verdict, Error *err)
+{
+    json_object_set(job->report, "check", verdict->report);
+    return verdict->passed ? KILN_OK
+                           : fail(err, KILN_CHECK_MISSED, "the accuracy check was missed: %s", verdict->summary);
+}
+
+Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err)
+{
+    options->device.most_workspace = 0;
+    if (!job->settings.most_workspace || options->backend == &cpu_backend)
+        return KILN_OK;
+    Arena *scratch = arena_create(job->arena);
+    EngineOptions lavish = *options;
+    Engine *engine;
+    Outline outline;
+    TRY(route_parse(&lavish.device.route, "-attention=decomposed -fuse=off -reuse-memory=off", err));
+    TRY(engine_create(scratch, model, &lavish, &engine, err));
+    TRY(engine_outline(scratch, engine, options->shapes.max, &outline, err));
+    if (outline_memory(&outline).workspace > job->settings.most_workspace)
+        options->backend = &cpu_backend;
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+Status note_bad_scales(Job *job, const Samples *samples, Error *err)
+{
+    if (narrowest_type(job->source.model, &(Route){0}) != KILN_I8)
+        return KILN_OK;
+    json_t *found;
+    EngineOptions options = job->source.options;
+    options.device.debug_dir = NULL;
+    options.warns_outside_range = false;
+    TRY(spare_device_memory(job, job->source.model, &options, err));
+    TRY(find_bad_scales(job->arena, job->source.model, samples, &options, &found, err));
+    json_object_set(job->report, "bad_scales", found);
+    return KILN_OK;
+}
+
+Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Error *err)
+{
+    json_t *refusals = tensorrt_refusals(job->arena, model);
+    json_object_set(job->report, "tensorrt", refusals);
+    if (!json_array_size(refusals))
+        return KILN_OK;
+    return fail(err, KILN_CHECK_MISSED, "TensorRT's rules are broken %zu time(s); %s", json_array_size(refusals),
+                remedy);
+}
+
+Status open_engine(Job *job, Engine **engine, Error *err)
+{
+    TRY(source_engine(job->arena, &job->source, engine, err));
+    json_object_set_new(job->report, "device", json_name(announce_device(*engine)));
+    return KILN_OK;
+}
+
+Status protect_inputs(const Job *job, const char *output, Error *err)
+{
+    const Settings *settings = &job->settings;
+    const Names *weights = &job->source.model->data_files;
+    const char *const outputs[] = {output, settings->page, settings->saved_recipe, settings->tuning.cache};
+    const char *const inputs[] = {
+        job->model,         output ? NULL : job->other, settings->reference,          settings->data,
+        settings->validate, settings->lowering.recipe,  settings->tuning.routes_file, settings->timing_cache};
+    for (int i = 0; i < COUNT_OF(outputs); i++) {
+        for (int j = 0; outputs[i] && j < COUNT_OF(inputs) + weights->count; j++) {
+            const char *input = j < COUNT_OF(inputs) ? inputs[j] : weights->items[j - COUNT_OF(inputs)];
+            if (input && is_same_file(outputs[i], input))
+                return fail(err, KILN_BAD_USAGE, "writing %s would overwrite the input %s; choose another name",
+                            outputs[i], input);
+        }
+        for (int j = 0; outputs[i] && j < i; j++)
+            if (outputs[j] && !strcmp(outputs[i], outputs[j]))
+                return fail(err, KILN_BAD_USAGE, "%s is named for two outputs; choose another name", outputs[i]);
+    }
+    return KILN_OK;
+}

@@ -1,0 +1,53 @@
+/* What the jobs of kiln/jobs.h share. */
+#pragma once
+
+#include "base/json.h"
+#include "jobs/source.h"
+#include "measure/check.h"
+
+typedef struct Job {
+    Arena *arena;
+    Settings settings;
+    const char *model, *other; /* the second is an output, or a reference */
+    Source source;             /* of the model */
+    json_t *report;
+} Job;
+
+typedef Status JobWork(Job *job, Error *err);
+
+JobWork build_job, autocast_job, quantize_job, repair_job;
+JobWork run_job, bench_job, compare_job, inspect_job;
+JobWork doctor_job, knobs_job, recipe_job;
+
+/* Refuses to write over anything that the job reads. `output` is null if the job's other file is a reference. */
+Status protect_inputs(const Job *job, const char *output, Error *err);
+
+/* A model, or saved outputs. */
+Status open_reference(Job *job, const char *path, Source *reference, Error *err);
+/* Of the job's model. It says which device that is on. */
+Status open_engine(Job *job, Engine **engine, Error *err);
+/* Writes the job's report, with what more there is to show of `model`, to the file of the option "report". */
+Status write_page(Job *job, const Model *model, Engine *engine, const Source *reference, const Samples *samples,
+                  Error *err);
+
+/* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
+Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
+                    Error *err);
+
+/* For runs that only serve the job, and may keep any tensor: moves them to the CPU if on the GPU they could pass
+ * the option "max-workspace". */
+Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err);
+
+/* Warns if there is no data. */
+Status open_samples(Job *job, Samples *samples, Error *err);
+
+/* Puts the verdict in the report, and fails with KILN_CHECK_MISSED if it has not passed. */
+Status conclude(Job *job, const Verdict *verdict, Error *err);
+
+/* Puts the scales of the job's model that do not suit the samples in the report. */
+Status note_bad_scales(Job *job, const Samples *samples, Error *err);
+/* Puts what TensorRT would refuse in the report, and fails with KILN_CHECK_MISSED if there is any. */
+Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Error *err);
+
+/* The narrowest float or quantized type that a model or its route computes in. */
+DType narrowest_type(const Model *model, const Route *route);

@@ -1,0 +1,47 @@
+/* The job that mends another tool's quantized model. */
+#include "diagnose/repair.h"
+
+#include "jobs/build.h"
+
+/* The stripped model takes the place of the one given, as what is quantized and as the reference. */
+static Status quantize_afresh(Build *build, Model *mended, Error *err)
+{
+    Job *job = build->job;
+    Samples samples;
+    TRY(open_samples(job, &samples, err));
+    TRY(note_bad_scales(job, &samples, err));
+    json_object_set(job->report, "replaced_bad_scales", json_object_get(job->report, "bad_scales"));
+    json_object_del(job->report, "bad_scales");
+    TRY(strip_quantization(mended, &job->source.options, err));
+    job->source.model = mended;
+    job->source.record = NULL;
+    if (!job->settings.lowering.precision)
+        job->settings.lowering.precision = KILN_I8;
+    return build_lower(build, err);
+}
+
+static Status check_mended(Build *build, Model *mended, Error *err)
+{
+    TRY(build_open(build, err));
+    build->lowered.model = mended;
+    return advise_on_shapes(&build->job->source, build_check(build, err), err);
+}
+
+/* What the exact rewrites achieve is written even if rules are still broken. */
+Status repair_job(Job *job, Error *err)
+{
+    const Settings *settings = &job->settings;
+    const DType precision = settings->lowering.precision;
+    const bool has_choices = precision || given_in_group(settings, "INT8") || settings->lowering.recovers;
+    if (settings->mixes || (precision && dtype_size(precision) > 1) || (has_choices && !settings->data))
+        return fail(err, KILN_BAD_USAGE, "to quantize afresh, repair needs --data, and a precision of int8 or fp8");
+    Build build = {job};
+    Model *mended = model_clone(job->arena, job->source.model);
+    TRY(repair_exactly(mended, &job->source.options, err));
+    TRY((settings->data ? quantize_afresh : check_mended)(&build, mended, err));
+    TRY(build_conclude(&build, err));
+    TRY(build_write(&build, err));
+    return conclude_on_tensorrt(job, build.lowered.model,
+                                settings->data ? "those nodes could not be stripped" : "give --data to quantize afresh",
+                                err);
+}

@@ -1,0 +1,244 @@
+#include "jobs/source.h"
+
+#include <string.h>
+
+#include "base/json.h"
+#include "cpu/cpu.h"
+#include "cuda/cuda.h"
+#include "jobs/frames.h"
+#include "onnx/onnx.h"
+#include "precision/floats/floats.h"
+
+/* ---- Shapes ---- */
+
+json_t *describe_shapes(const Model *model, const Shape *shapes)
+{
+    json_t *described = json_object();
+    for (int i = 0; i < model->graph->inputs.count; i++)
+        json_object_set_new_nocheck(described, model->graph->inputs.items[i]->name, json_shape(&shapes[i]));
+    return described;
+}
+
+/* A shape that is not known has rank -1. */
+static Status read_given(const Source *source, const NamedShapes *given, Shape *shapes, Error *err)
+{
+    const Values *inputs = &source->model->graph->inputs;
+    for (int i = 0; i < inputs->count; i++)
+        shapes[i].rank = -1;
+    for (const NamedShape *named = given->items; named < given->items + given->count; named++) {
+        const int i = !*named->name && inputs->count == 1 ? 0 : values_find(inputs, named->name);
+        if (i < 0) {
+            Text names = text_create(source->arena);
+            for (int j = 0; j < inputs->count; j++)
+                text_format(&names, "%s\"%s\"", j ? ", " : "", inputs->items[j]->name);
+            return fail(err, KILN_BAD_USAGE, "a shape is given for \"%s\", but the inputs of %s are %s", named->name,
+                        source->model->path, names.chars);
+        }
+        const DeclaredShape *declared = &inputs->items[i]->declared;
+        if (declared->has_rank && declared->shape.rank != named->shape.rank)
+            return fail(err, KILN_BAD_USAGE, "the shape %s does not suit \"%s\", which is %s",
+                        shape_text(&named->shape).chars, inputs->items[i]->name, declared_shape_text(declared).chars);
+        const int64_t *dims = named->shape.dims;
+        const bool is_in_planes = source->record && source->settings->takes_frames &&
+                                  inputs->items[i]->type == KILN_U8 && named->shape.rank == 4 &&
+                                  dims[3] != declared->shape.dims[3];
+        shapes[i] = is_in_planes ? SHAPE(dims[0], dims[2], dims[3], dims[1]) : named->shape;
+    }
+    return KILN_OK;
+}
+
+static Shape recorded_shape(const Source *source, const char *which, const char *input)
+{
+    const json_t *list = json_object_get(json_object_get(json_object_get(source->record, "shapes"), which), input);
+    Shape shape = {list && json_array_size(list) <= MAX_MODEL_RANK ? (int64_t)json_array_size(list) : -1};
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = json_integer_value(json_array_get(list, axis));
+    return shape_is_valid(&shape) ? shape : (Shape){-1};
+}
+
+static Shape first_known(Shape a, Shape b)
+{
+    return a.rank >= 0 ? a : b;
+}
+
+static Shape smallest_declared(Source *source, const Value *input)
+{
+    Shape shape = input->declared.shape;
+    source->has_open_shapes |= !input->declared.has_rank;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        source->has_open_shapes |= shape.dims[axis] < 0;
+        shape.dims[axis] = shape.dims[axis] < 0 ? 1 : shape.dims[axis];
+    }
+    return shape;
+}
+
+static Status resolve_shapes(Source *source, Error *err)
+{
+    const Settings *settings = source->settings;
+    const Values *inputs = &source->model->graph->inputs;
+    Shape *min = NEW_ARRAY(source->arena, Shape, 4 * (size_t)inputs->count), *opt = min + inputs->count,
+          *max = opt + inputs->count, *all = max + inputs->count;
+    TRY(read_given(source, &settings->min_shapes, min, err));
+    TRY(read_given(source, &settings->opt_shapes, opt, err));
+    TRY(read_given(source, &settings->max_shapes, max, err));
+    TRY(read_given(source, &settings->shapes, all, err));
+    for (int i = 0; i < inputs->count; i++) {
+        const char *name = inputs->items[i]->name;
+        opt[i] = first_known(first_known(opt[i], all[i]),
+                             first_known(max[i], first_known(min[i], recorded_shape(source, "opt", name))));
+        if (opt[i].rank < 0)
+            opt[i] = smallest_declared(source, inputs->items[i]);
+        const Shape low = first_known(min[i], opt[i]), high = first_known(max[i], opt[i]);
+        bool is_ordered = low.rank == opt[i].rank && high.rank == opt[i].rank && shape_is_valid(&high);
+        for (int axis = 0; axis < low.rank; axis++)
+            is_ordered &= low.dims[axis] <= opt[i].dims[axis] && opt[i].dims[axis] <= high.dims[axis];
+        if (!is_ordered)
+            return fail(err, KILN_BAD_USAGE,
+                        "the shapes of \"%s\" must rise from min to opt to max, but are %s, %s and %s", name,
+                        shape_text(&low).chars, shape_text(&opt[i]).chars, shape_text(&high).chars);
+        min[i] = first_known(first_known(min[i], recorded_shape(source, "min", name)), low);
+        max[i] = first_known(first_known(max[i], recorded_shape(source, "max", name)), high);
+    }
+    source->options.shapes = (ShapeRange){min, opt, max};
+    source->options.warns_outside_range = source->record ? json_is_true(json_object_get(source->record, "has_range"))
+                                                         : settings->min_shapes.count || settings->max_shapes.count;
+    return source->record ? KILN_OK : model_fit_shapes(source->model, &source->options.shapes, err);
+}
+
+Status advise_on_shapes(const Source *source, Status status, Error *err)
+{
+    return source->has_open_shapes && status == KILN_BAD_MODEL
+               ? add_context(err, status, "with every dynamic extent taken as 1 (give --shapes)")
+               : status;
+}
+
+/* ---- Opening ---- */
+
+static Status choose_device(Source *source, Error *err)
+{
+    const Settings *settings = source->settings;
+    const bool uses_gpu =
+        settings->device == ANY_DEVICE ? !settings->target && cuda_is_present() : settings->device == CUDA_DEVICE;
+    DeviceOptions *device = &source->options.device;
+    source->options.backend = uses_gpu ? &cuda_backend : &cpu_backend;
+    *device = (DeviceOptions){settings->ordinal,
+                              settings->threads,
+                              .reporter = settings->reporter,
+                              .timing_cache = settings->timing_cache,
+                              .most_workspace = settings->most_workspace,
+                              .never_compiles = settings->never_compiles};
+    const char *recorded = json_string_value(json_object_get(source->record, "route"));
+    if (route_parse(&device->route, recorded ? recorded : "", err) != KILN_OK)
+        return add_context(err, KILN_UNSUPPORTED, "%s was built by a later kiln", source->model->path);
+    TRY(route_parse(&device->route, settings->wants_tf32 ? "-tf32=on" : "", err));
+    TRY(route_parse(&device->route, settings->route, err));
+    if (!settings->debug_dir)
+        return KILN_OK;
+    device->debug_dir = arena_string(source->arena, settings->debug_dir);
+    return folder_create(source->arena, device->debug_dir, err);
+}
+
+Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err)
+{
+    ModelFile file = {path, .is_on_disk = true, settings->bounds};
+    TRY(file_map(arena, path, &file.contents, err));
+    return source_read(arena, &file, settings, source, err);
+}
+
+Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err)
+{
+    *source = (Source){arena, settings};
+    if (engine_file_is_engine(file->contents)) {
+        EngineFile read;
+        TRY(engine_file_read(arena, file, &read, err));
+        *source =
+            (Source){arena, settings, read.model, read.record, settings->ignores_kernels ? (Bytes){0} : read.kernels};
+    } else {
+        TRY(onnx_read(arena, file, &source->model, err));
+    }
+    TRY(add_context(err, model_check(source->model, err), "%s", file->name));
+    TRY(choose_device(source, err));
+    TRY(resolve_shapes(source, err));
+    return settings->takes_frames && !source->record
+               ? take_frames(source->model, &settings->photo, &source->options.shapes, err)
+               : KILN_OK;
+}
+
+Status source_samples(Source *source, const char *path, Samples *samples, Error *err)
+{
+    const Shape *opt = source->options.shapes.opt;
+    if (!path) {
+        *samples = samples_invent(source->arena, source->model, opt);
+        return KILN_OK;
+    }
+    PhotoOptions photo = source->settings->photo;
+    photo.bgr &= !source->settings->takes_frames; /* the model turns them round */
+    TRY(samples_open(source->arena, source->model, path, &photo, source->has_open_shapes ? NULL : opt, samples, err));
+    if (!source->has_open_shapes || source->options.warns_outside_range)
+        return KILN_OK;
+    Arena *scratch = arena_create(source->arena);
+    Sample first;
+    TRY(samples_read(scratch, samples, 0, &first, err));
+    const Shape *shapes = sample_shapes(source->arena, samples, &first);
+    source->options.shapes = (ShapeRange){shapes, shapes, shapes};
+    source->has_open_shapes = false;
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+static bool is_quantized_layer(const Node *node)
+{
+    if (node_is_any(node, " ConvInteger MatMulInteger QLinearConv QLinearMatMul "))
+        return true;
+    return is_product(node) && node->inputs.count > 1 && node_is(node->inputs.items[1]->producer, "DequantizeLinear");
+}
+
+void warn_of_slow_layers(Arena *arena, Engine *engine)
+{
+    const EngineOptions *options = engine_options(engine);
+    Arena *scratch = arena_create(arena);
+    Table quantized = {0};
+    for (Node *node = engine_model(engine)->graph->first; node; node = node->next)
+        if (is_quantized_layer(node))
+            table_set_name(scratch, &quantized, node->name, node);
+    Outline outline = {0};
+    if (quantized.count && !route_is(&options->device.route, KNOB_NARROW_PRODUCTS, "off"))
+        (void)engine_outline(scratch, engine, options->shapes.opt, &outline, &(Error){0});
+    const char *first = NULL, *type = NULL;
+    int count = 0;
+    for (int i = 0; i < outline.plans.count; i++) {
+        const Kernels *kernels = &outline.plans.items[i]->kernels;
+        for (const Kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
+            const bool is_wide = (kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_CONV) &&
+                                 dtype_size(kernel->operands[0].type) > 1;
+            for (int j = 0; is_wide && j < kernel->nodes.count; j++) {
+                if (table_get_name(&quantized, kernel->nodes.items[j]) && !count++) {
+                    first = kernel->nodes.items[j];
+                    type = kernel_precision(kernel);
+                }
+            }
+        }
+    }
+    if (count)
+        report(&options->device.reporter, KILN_LOG_WARNING,
+               "%d quantized layer(s) fit no 8-bit kernel, which needs symmetric operands and one scale for the "
+               "activation; \"%s\", for one, runs more slowly in %s. kiln repair --data mends that",
+               count, first, type);
+    arena_destroy(scratch);
+}
+
+Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err)
+{
+    TRY(engine_create(arena, source->model, &source->options, engine, err));
+    engine_import_cache(*engine, source->kernels);
+    if (!source->record)
+        warn_of_slow_layers(arena, *engine);
+    return KILN_OK;
+}
+
+const char *announce_device(const Engine *engine)
+{
+    const char *description = engine_options(engine)->backend->describe(engine_device(engine));
+    report(&engine_options(engine)->device.reporter, KILN_LOG_INFO, "Device: %s", description);
+    return description;
+}

@@ -1,0 +1,37 @@
+/* A model as a user gives it, ONNX or an engine, with the options resolved against it. */
+#pragma once
+
+#include "engine/file.h"
+#include "measure/samples.h"
+#include "options/settings.h"
+
+typedef struct Source {
+    Arena *arena;
+    const Settings *settings;
+    Model *model;   /* typed, and fitted to the shapes */
+    json_t *record; /* null unless it is an engine */
+    Bytes kernels;
+    EngineOptions options;     /* the device, the route and the range, with the engine's own as defaults */
+    bool has_open_shapes;      /* some extents were not given, and are taken as 1 */
+    const char *saved_outputs; /* of a reference: if set, the model only describes those */
+} Source;
+
+Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
+Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err);
+
+/* The samples of `path`, or seeded random ones if that is null. The first of them stands in for shapes not given. */
+Status source_samples(Source *source, const char *path, Samples *samples, Error *err);
+
+/* With the engine's compiled kernels, if it has them. */
+Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err);
+
+/* Says where a quantized layer has to multiply in a wider type. */
+void warn_of_slow_layers(Arena *arena, Engine *engine);
+/* Tells the user which device was chosen, and returns its description. */
+const char *announce_device(const Engine *engine);
+
+/* Adds advice to a failure that may come from extents of 1. */
+Status advise_on_shapes(const Source *source, Status status, Error *err);
+
+/* {"name": [1, 3, 8, 8], ...} */
+json_t *describe_shapes(const Model *model, const Shape *shapes);

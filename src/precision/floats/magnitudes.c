@@ -1,0 +1,71 @@
+/* How large each float value of a model is on the data. */
+#include <math.h>
+
+#include "precision/floats/floats.h"
+#include "precision/floats/wide.h"
+#include "precision/probe.h"
+
+typedef struct Survey {
+    Magnitude *found;
+    Values values; /* two outputs each */
+    int batches;
+} Survey;
+
+static Status observe(void *state, const NamedTensors *outputs, Error *err)
+{
+    (void)err;
+    Survey *survey = state;
+    survey->batches++;
+    for (int i = 0; i < survey->values.count; i++) {
+        Magnitude *magnitude = &survey->found[survey->values.items[i]->id];
+        const Tensor *some = &outputs->items[2 * i + 1].tensor;
+        const int64_t count = shape_count(&some->shape);
+        double sum = 0;
+        for (int64_t j = 0; j < count; j++)
+            sum += fabsf(((const float *)some->data)[j]);
+        magnitude->largest = fmax(magnitude->largest, tensor_get(&outputs->items[2L * i].tensor, 0));
+        magnitude->mean += (sum / fmax((double)count, 1) - magnitude->mean) / survey->batches;
+    }
+    return KILN_OK;
+}
+
+static Status find_shapes(Arena *arena, Arena *scratch, const Model *model, const EngineOptions *options,
+                          Magnitude *found, Error *err)
+{
+    Engine *engine;
+    Outline outline;
+    TRY(engine_create(scratch, model, options, &engine, err));
+    TRY(engine_outline(scratch, engine, options->shapes.opt, &outline, err));
+    for (int id = 0; id < model->value_count; id++)
+        found[id].shape = outline.shapes[id] ? arena_copy(arena, outline.shapes[id], sizeof(Shape)) : NULL;
+    return KILN_OK;
+}
+
+Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
+                       bool with_shapes, Magnitude **found, Error *err)
+{
+    enum { FOR_THE_MEAN = 1024 };
+    Arena *scratch = arena_create(arena);
+    Probe probe;
+    TRY(probe_create(scratch, model, &probe, err));
+    Survey survey = { *found = NEW_ARRAY(arena, Magnitude, model->value_count)};
+    const Values values = probe_floats(&probe);
+    for (int i = 0; i < values.count; i++) {
+        Value *value = values.items[i];
+        /* These only move their input's elements about. */
+        if (value->id >= model->value_count ||
+            node_is_any(value->producer, " Flatten Identity Reshape Squeeze Transpose Unsqueeze "))
+            continue;
+        PUSH(scratch, survey.values, value);
+        probe_output(&probe, probe_largest(&probe, value));
+        probe_output(&probe, probe_thinned(&probe, value, FOR_THE_MEAN));
+    }
+    TRY(probe_run(&probe, samples, options, "Measuring ranges", observe, &survey, err));
+    for (const Node *node = model->graph->first; node; node = node->next)
+        if (node_is_any(node, " Flatten Identity Reshape Squeeze Transpose Unsqueeze ") && node_output(node, 0))
+            (*found)[node_output(node, 0)->id] = (*found)[node_input(node, 0)->id];
+    if (with_shapes)
+        TRY(find_shapes(arena, scratch, model, options, *found, err));
+    arena_destroy(scratch);
+    return KILN_OK;
+}

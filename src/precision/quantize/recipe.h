@@ -1,0 +1,22 @@
+/* Recipes say which sites are quantized, and along which axis. They have the form of ModelOpt's configs. */
+#pragma once
+
+#include "base/json.h"
+#include "base/report.h"
+#include "precision/quantize/sites.h"
+
+typedef struct Recipe Recipe;
+
+/* `name` is a built-in recipe, or the path of a JSON file; null for the default. Fails with KILN_BAD_USAGE. */
+Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err);
+/* As it would stand in a file. */
+json_t *recipe_config(const Recipe *recipe);
+
+/* Later rules win. Warns of a user's rule that matches nothing. */
+Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err);
+bool recipe_is_default(const Recipe *recipe);
+
+/* The other kind of recipe is a mix that a search chose. It has this key, with the version of its format. */
+#define MIX_KEY "kiln_recipe"
+enum { MIX_VERSION = 1 };
+Status mix_recipe_load(Arena *arena, const char *path, const json_t **loaded, Error *err);

@@ -1,0 +1,241 @@
+#include "precision/quantize/sites.h"
+
+#include <string.h>
+
+#include "graph/rewrite.h"
+#include "ops/op.h"
+#include "precision/floats/floats.h"
+
+typedef struct Search {
+    Model *model;
+    UseIndex uses;
+    DType type;
+    bool *reaches_product; /* by Value.id */
+    Sites sites;
+} Search;
+
+Value *site_value(const Site *site, const Node *node)
+{
+    return site->input < 0 ? node->outputs.items[0] : node->inputs.items[site->input];
+}
+
+static bool fold_weight(void *state, Model *model, Graph *graph, Node *node, const UseIndex *uses)
+{
+    (void)state;
+    const Tensor *weight = node_is_any(node, " Cast Identity Transpose ") ? node->inputs.items[0]->constant : NULL;
+    Value *result = node_output(node, 0);
+    if (!weight || !result || weight->shape.rank < 2 || !dtype_is_float(weight->type) ||
+        values_contain(&graph->outputs, result))
+        return false;
+    const Attribute *perm = node_attribute(node, "perm", ATTRIBUTE_INTS);
+    if (node_is(node, "Transpose") && (weight->shape.rank != 2 || (perm && perm->count && perm->ints[0] != 1)))
+        return false;
+    Program *p = program_create(model->arena);
+    Prim *folded = prim_cast(p, prim_weight(p, weight, 0), result->type);
+    if (node_is(node, "Transpose"))
+        folded = prim_move_axis(p, folded, 0, 1);
+    value_replace_uses(uses, result, graph_add_initializer(model, graph, result->name, prim_value(p, folded)));
+    graph_remove_node(graph, node);
+    return true;
+}
+
+/* ---- Names ---- */
+
+/* PyTorch's newer exporter lists a node's modules in its metadata, from the outermost to the node itself. */
+static const char *path_from_scopes(Arena *arena, const char *scopes)
+{
+    const char *names[2] = {"", ""};
+    for (const char *open = strchr(scopes, '\''), *close; open && (close = strchr(open + 1, '\''));
+         open = strchr(close + 1, '\'')) {
+        names[0] = names[1];
+        names[1] = arena_format(arena, "%.*s", (int)(close - open - 1), open + 1);
+    }
+    return names[0];
+}
+
+/* The older one names the node "/vit/encoder/layer.0/output/dense/MatMul". */
+static const char *module_path(Arena *arena, const Node *node)
+{
+    for (int i = 0; i < node->metadata.count; i++)
+        if (!strcmp(node->metadata.items[i].key, "pkg.torch.onnx.name_scopes"))
+            return path_from_scopes(arena, node->metadata.items[i].value);
+    char *path = arena_string(arena, node->name + (*node->name == '/')), *last = strrchr(path, '/');
+    if (last)
+        *last = '\0';
+    for (char *slash = strchr(path, '/'); slash; slash = strchr(slash, '/'))
+        *slash = '.';
+    return path;
+}
+
+static Site *add_site(Search *search, const Node *layer, const char *module_class, const char *role, const Node *node,
+                      int input)
+{
+    Arena *arena = search->model->arena;
+    const char *path = module_path(arena, layer);
+    PUSH(arena, search->sites,
+         (Site){arena_format(arena, "%s%s%s_quantizer", path, *path ? "." : "", role), module_class, layer->name, node,
+                input, -1});
+    return &search->sites.items[search->sites.count - 1];
+}
+
+/* ---- Layers ---- */
+
+static bool is_dequantized(const Value *value)
+{
+    return node_is(value->producer, "DequantizeLinear");
+}
+
+static const Node *with_bias(const Search *search, const Node *product)
+{
+    const Uses uses = value_uses(&search->uses, product->outputs.items[0]);
+    const bool has_bias = node_is(product, "MatMul") && uses.count == 1 && node_is(uses.items[0].node, "Add") &&
+                          node_input(uses.items[0].node, 1 - uses.items[0].index)->constant;
+    return has_bias ? uses.items[0].node : product;
+}
+
+static const char HEAD[] = "it is a head, whose errors no later layer averages out";
+static const char SMALL[] = "it has too few channels to gain speed";
+
+/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
+static const char *drawback_of(const Search *search, const Node *node, const Shape *weight)
+{
+    enum { FEW_CHANNELS = 16 };
+    const bool is_conv = node_is(node, "Conv");
+    if (search->type == KILN_E4M3)
+        return is_conv && weight->dims[1] < FEW_CHANNELS ? SMALL : NULL;
+    if (node_int(node, "group", 1) > 1)
+        return "it is a grouped convolution, which gains no speed";
+    if (!search->reaches_product[node->outputs.items[0]->id])
+        return HEAD;
+    return weight->dims[is_conv || node_int(node, "transB", 0)] <= FEW_CHANNELS ? SMALL : NULL;
+}
+
+static bool *find_what_reaches_products(Model *model)
+{
+    bool *reaches = NEW_ARRAY(model->arena, bool, model->value_count);
+    for (const Node *node = model->graph->last; node; node = node->previous) {
+        bool does = is_product(node);
+        for (int i = 0; i < node->outputs.count; i++)
+            does |= node->outputs.items[i] && reaches[node->outputs.items[i]->id];
+        for (int i = 0; does && i < node->inputs.count; i++)
+            if (node->inputs.items[i])
+                reaches[node->inputs.items[i]->id] = true;
+    }
+    return reaches;
+}
+
+/* Whoever asks for INT8 wants some, so a model of small layers or of heads alone gets them after all. */
+static void forgive_if_nothing_is_left(Sites *sites, const char *drawback)
+{
+    for (int i = 0; i < sites->count; i++)
+        if (sites->items[i].channel_axis >= 0 && !sites->items[i].drawback)
+            return;
+    for (int i = 0; i < sites->count; i++)
+        sites->items[i].drawback = sites->items[i].drawback == drawback ? NULL : sites->items[i].drawback;
+}
+
+static bool is_shortcut(const Search *search, const Node *conv)
+{
+    const Uses uses = value_uses(&search->uses, conv->outputs.items[0]);
+    const Node *other = uses.count == 1 && node_is(uses.items[0].node, "Add")
+                            ? node_input(uses.items[0].node, !uses.items[0].index)->producer
+                            : NULL;
+    const Node *later = node_is(other, "Conv") ? conv->next : NULL;
+    while (later && later != other)
+        later = later->next;
+    return later && search->reaches_product[uses.items[0].node->outputs.items[0]->id];
+}
+
+static void add_layer(Search *search, const Node *node)
+{
+    const Tensor *weight = node->inputs.items[1]->constant;
+    const bool is_conv = node_is(node, "Conv");
+    if (!weight || (is_conv ? weight->shape.rank < 3 : weight->shape.rank != 2) || node->inputs.items[0]->constant ||
+        !shape_count(&weight->shape))
+        return;
+    const char *module_class =
+        is_conv ? arena_format(search->model->arena, "nn.Conv%dd", (int)weight->shape.rank - 2) : "nn.Linear";
+    const char *drawback = drawback_of(search, node, &weight->shape);
+    if (!is_dequantized(node->inputs.items[0]))
+        add_site(search, node, module_class, "input", node, 0)->drawback = drawback;
+    Site *site = add_site(search, node, module_class, "weight", node, 1);
+    site->channel_axis = !is_conv && !node_int(node, "transB", 0);
+    site->drawback = drawback;
+    site->biased = with_bias(search, node);
+    add_site(search, node, module_class, "output", with_bias(search, node), -1)->is_shortcut =
+        is_conv && !drawback && is_shortcut(search, node);
+}
+
+/* ---- Attention ---- */
+
+static bool multiplies_activations(const Node *node)
+{
+    return node_is(node, "MatMul") && !node->inputs.items[0]->constant && !node->inputs.items[1]->constant;
+}
+
+static const Node *product_before(const Value *value, int depth)
+{
+    const Node *node = value ? value->producer : NULL, *found = NULL;
+    if (multiplies_activations(node))
+        return node;
+    for (int i = 0; depth && !found && node_is_any(node, " Add Cast Div Identity Mul Reshape Sub Where ") &&
+                    i < node->inputs.count;
+         i++)
+        found = product_before(node->inputs.items[i], depth - 1);
+    return found;
+}
+
+static const Node *product_after(const Search *search, const Value *value, int depth)
+{
+    const Uses uses = value_uses(&search->uses, value);
+    const Node *found = NULL;
+    for (const Use *use = uses.items; !found && use < uses.items + uses.count; use++) {
+        if (multiplies_activations(use->node) && use->index == 0)
+            return use->node;
+        if (depth && node_is_any(use->node, " Cast Dropout Identity Reshape Where "))
+            found = product_after(search, use->node->outputs.items[0], depth - 1);
+    }
+    return found;
+}
+
+static void add_attention(Search *search, const Node *layer, const Node *scores, const Node *output)
+{
+    if (is_dequantized(scores->inputs.items[0]))
+        return;
+    add_site(search, layer, "", "q_bmm", scores, 0);
+    add_site(search, layer, "", "k_bmm", scores, 1);
+    add_site(search, layer, "", "v_bmm", output, output == scores ? 2 : 1);
+    /* As in ModelOpt, the probabilities are out of reach inside a fused attention call, which a NaN guard betrays. */
+    if (output != scores && !node_is(output->inputs.items[0]->producer, "Where"))
+        add_site(search, layer, "", "softmax", output, 0)->is_probability = true;
+    add_site(search, layer, "", "bmm2_output", output, -1);
+}
+
+Sites find_sites(Model *model, DType quantized)
+{
+    enum { LONGEST_CHAIN = 6 };
+    model_rewrite(model, fold_weight, NULL);
+    Search search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
+    for (const Node *node = model->graph->first; node; node = node->next) {
+        const DType type = node_input(node, 0) ? node_input(node, 0)->type : KILN_NO_TYPE;
+        if ((type != KILN_F32 && type != KILN_F16 && type != KILN_BF16) || !node_output(node, 0))
+            continue;
+        if (node_is_any(node, " Conv Gemm MatMul "))
+            add_layer(&search, node);
+        if (node_is(node, "LayerNormalization")) {
+            add_site(&search, node, "nn.LayerNorm", "input", node, 0);
+            add_site(&search, node, "nn.LayerNorm", "output", node, -1);
+        }
+        if (node_is(node, "Attention") && !node_input(node, 4))
+            add_attention(&search, node, node, node);
+        const Node *scores = node_is(node, "Softmax") ? product_before(node->inputs.items[0], LONGEST_CHAIN) : NULL;
+        const Node *output = scores ? product_after(&search, node->outputs.items[0], LONGEST_CHAIN) : NULL;
+        if (output)
+            add_attention(&search, node, scores, output);
+    }
+    if (quantized == KILN_I8) {
+        forgive_if_nothing_is_left(&search.sites, SMALL);
+        forgive_if_nothing_is_left(&search.sites, HEAD);
+    }
+    return search.sites;
+}

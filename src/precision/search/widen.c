@@ -1,0 +1,112 @@
+/* The safety net: measuring what each stretch of a model costs in error, and taking back the worst. */
+#include <stdlib.h>
+
+#include "precision/search/mix.h"
+
+enum { MOST_STRETCHES = 16, MOST_REFINEMENTS = 24 };
+
+/* Either the float nodes or the quantized layers of a mix. */
+typedef struct Stage {
+    Lowerer *lowerer;
+    Mix *mix;
+    const DType *wanted; /* by layer; null for the nodes */
+    VEC(int) members;    /* those that are narrow to begin with */
+} Stage;
+
+/* Neighbouring members, which are measured and taken back together. */
+typedef struct Stretch {
+    int first, end;
+    double error;
+} Stretch;
+
+static void set_wide(const Stage *stage, Stretch stretch, bool is_wide)
+{
+    for (const int *at = stage->members.items + stretch.first; at < stage->members.items + stretch.end; at++) {
+        if (stage->wanted)
+            stage->mix->layers[*at] = is_wide ? KILN_NO_TYPE : stage->wanted[*at];
+        else
+            stage->mix->is_widened[*at] = is_wide;
+    }
+}
+
+static int compare_stretches(const void *a, const void *b)
+{
+    const Stretch *left = a, *right = b;
+    return left->error == right->error ? left->first - right->first
+                                       : (left->error < right->error) - (left->error > right->error);
+}
+
+/* Gives back halves of the wide stretches, the largest first, wherever the limit still holds. */
+static Status refine(const Stage *stage, Stretch *queue, int count, Error *err)
+{
+    for (int next = 0, trials = 0; next < count && trials < MOST_REFINEMENTS && !is_out_of_time(stage->lowerer);
+         next++) {
+        const int middle = (queue[next].first + queue[next].end) / 2;
+        const Stretch halves[] = {{queue[next].first, middle}, {middle, queue[next].end}};
+        for (int i = 0; i < 2 && middle > queue[next].first; i++, trials++) {
+            set_wide(stage, halves[i], false);
+            TRY(try_mix(stage->lowerer, stage->mix, NULL, err));
+            if (passed_with_margin(stage->lowerer))
+                continue;
+            set_wide(stage, halves[i], true);
+            queue[count++] = halves[i];
+        }
+    }
+    return KILN_OK;
+}
+
+/* The last stretch is never taken back: a model with nothing lowered is not what was asked for. */
+static Status widen_stage(const Stage *stage, bool *passes, Error *err)
+{
+    Lowerer *lowerer = stage->lowerer;
+    const Verdict *verdict = &lowerer->result->verdict;
+    const Stretch all = {0, stage->members.count};
+    const int count = (int)min_i64(all.end, MOST_STRETCHES);
+    Stretch stretches[MOST_STRETCHES + MOST_REFINEMENTS + 2];
+    for (int i = 0; i < count; i++) {
+        stretches[i] = (Stretch){i * all.end / count, (i + 1) * all.end / count};
+        set_wide(stage, all, true);
+        set_wide(stage, stretches[i], false);
+        TRY(try_mix(lowerer, stage->mix, NULL, err));
+        stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : verdict->worst_rel;
+    }
+    qsort(stretches, count, sizeof *stretches, compare_stretches);
+    set_wide(stage, all, false);
+    TRY(try_mix(lowerer, stage->mix, NULL, err));
+    int taken = 0;
+    while (taken < count - 1 && !passed_with_margin(lowerer)) {
+        set_wide(stage, stretches[taken++], true);
+        TRY(try_mix(lowerer, stage->mix, NULL, err));
+    }
+    *passes = verdict->passed;
+    return passed_with_margin(lowerer) ? refine(stage, stretches, taken, err) : KILN_OK;
+}
+
+Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
+{
+    Mix widened = copy_mix(lowerer, mix);
+    Stage nodes = {lowerer, &widened}, layers = {lowerer, &widened, mix->layers};
+    const Table wide = wide_nodes(lowerer->arena, lowerer, mix);
+    for (int i = 0; mix->floats != KILN_F32 && i < lowerer->nodes.count; i++)
+        if (!table_get_name(&wide, lowerer->nodes.items[i]))
+            PUSH(lowerer->arena, nodes.members, i);
+    for (int i = 0; i < lowerer->layers.count; i++)
+        if (mix->layers[i])
+            PUSH(lowerer->arena, layers.members, i);
+    report(&lowerer->options->engine->device.reporter, KILN_LOG_INFO, "%s; looking for the layers that cost the most",
+           lowerer->result->verdict.summary);
+
+    *has_helped = false;
+    if (layers.members.count) {
+        set_wide(&layers, (Stretch){0, layers.members.count}, true);
+        TRY(try_mix(lowerer, &widened, NULL, err));
+        *has_helped = lowerer->result->verdict.passed;
+    }
+    if (!*has_helped && nodes.members.count)
+        TRY(widen_stage(&nodes, has_helped, err));
+    if (*has_helped && layers.members.count)
+        TRY(widen_stage(&layers, has_helped, err));
+    if (*has_helped)
+        *mix = widened;
+    return KILN_OK;
+}

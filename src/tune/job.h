@@ -1,0 +1,5 @@
+#pragma once
+
+#include "jobs/job.h"
+
+JobWork tune_job;
