@@ -11,7 +11,7 @@ export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>
 # The Python package of the checkout uses the build beside it.
 export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
 
-.PHONY: all install wheel demo test sanitize sanitize-threads test-packages lint lint-c lint-python
+.PHONY: all install wheel demo test test-slow sanitize sanitize-threads test-packages lint lint-c lint-python
 .PHONY: format bench docs clean development programs
 
 all:
@@ -76,6 +76,9 @@ sanitize-threads:
 	@cmake -S . -B build/threads -G Ninja -DKILN_SANITIZE=thread >/dev/null
 	@cmake --build build/threads --target test_runtime test_streams
 	OMP_NUM_THREADS=1 ctest --test-dir build/threads --output-on-failure --tests-regex 'runtime|streams'
+
+test-slow: development
+	$(PYTHON) -m pytest tests/slow
 
 test-packages: wheel
 	$(PYTHON) -m pytest tests/packages.py
