@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "cuda/device.h"
+#include "cuda/device/device.h"
 
 /* ---- Devices ---- */
 

@@ -1,5 +1,5 @@
 /* Which writer a kernel gets, and the text that results. */
-#include "cuda/operands.h"
+#include "cuda/emit/operands.h"
 
 bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route)
 {

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "cuda/driver.h"
+#include "cuda/device/driver.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC diagnostic ignored "-Wunused-parameter"

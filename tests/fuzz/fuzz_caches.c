@@ -1,6 +1,6 @@
 /* The same bytes as each of the caches: of tuning, of timings, of kernels and of ranges. */
-#include "cuda/compiler.h"
-#include "cuda/timing_cache.h"
+#include "cuda/device/compiler.h"
+#include "cuda/device/timing_cache.h"
 #include "harness.h"
 #include "precision/quantize/range_cache.h"
 #include "tune/cache.h"

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "cuda/driver.h"
+#include "cuda/device/driver.h"
 #include "kiln/kiln.h"
 #include "rig.h"
 

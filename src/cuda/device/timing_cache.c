@@ -1,4 +1,4 @@
-#include "cuda/timing_cache.h"
+#include "cuda/device/timing_cache.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

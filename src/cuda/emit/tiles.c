@@ -1,10 +1,10 @@
-#include "cuda/tiles.h"
+#include "cuda/emit/tiles.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/operands.h"
+#include "cuda/emit/operands.h"
 
 Problem contraction_problem(const Kernel *kernel, int most_tables)
 {

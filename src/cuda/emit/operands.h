@@ -1,7 +1,7 @@
 /* The operands of products and convolutions on tensor cores: how they must lie, and how weights are packed. */
 #pragma once
 
-#include "cuda/draft.h"
+#include "cuda/emit/draft.h"
 
 enum { PACKED_GROUP = 32 };
 

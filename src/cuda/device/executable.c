@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "cuda/cuda.h"
-#include "cuda/device.h"
-#include "cuda/operands.h"
+#include "cuda/device/device.h"
+#include "cuda/emit/operands.h"
 #include "primitives/evaluate.h"
 
 enum { MOST_RUNS_AHEAD = 8 };

@@ -1,4 +1,4 @@
-#include "cuda/draft.h"
+#include "cuda/emit/draft.h"
 
 #include <inttypes.h>
 #include <string.h>

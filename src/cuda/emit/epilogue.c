@@ -1,6 +1,6 @@
-#include "cuda/epilogue.h"
+#include "cuda/emit/epilogue.h"
 
-#include "cuda/steps.h"
+#include "cuda/emit/steps.h"
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
 {

@@ -1,6 +1,6 @@
 /* Writes the kernels that have one form for every GPU: the plain contraction, and those without steps. */
-#include "cuda/epilogue.h"
-#include "cuda/steps.h"
+#include "cuda/emit/epilogue.h"
+#include "cuda/emit/steps.h"
 
 typedef struct Sizes {
     int64_t batches, rows, columns, depth;

@@ -1,6 +1,6 @@
 /* Writes fused attention, for tensor cores or plain. */
-#include "cuda/epilogue.h"
-#include "cuda/operands.h"
+#include "cuda/emit/epilogue.h"
+#include "cuda/emit/operands.h"
 
 enum { QUERIES, KEYS, VALUES, BIAS, KEEP };
 enum { PLAIN_QUERIES = 16, PLAIN_KEYS = 32 };

@@ -1,9 +1,9 @@
 /* Writes matrix products and convolutions for the tensor cores of every GPU since Ampere, and chooses their tiles. */
 #include <math.h>
 
-#include "cuda/operands.h"
-#include "cuda/steps.h"
-#include "cuda/tiles.h"
+#include "cuda/emit/operands.h"
+#include "cuda/emit/steps.h"
+#include "cuda/emit/tiles.h"
 
 enum { PIECE = 16, RUN = 8, MOST_TABLES = 4 };
 

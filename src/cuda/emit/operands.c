@@ -1,4 +1,4 @@
-#include "cuda/operands.h"
+#include "cuda/emit/operands.h"
 
 #include "plan/sharing.h"
 #include "primitives/evaluate.h"

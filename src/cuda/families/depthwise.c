@@ -1,6 +1,6 @@
 /* Writes depthwise convolutions, which tensor cores cannot speed up. */
-#include "cuda/epilogue.h"
-#include "cuda/operands.h"
+#include "cuda/emit/epilogue.h"
+#include "cuda/emit/operands.h"
 #include "plan/sharing.h"
 
 enum { THREADS = 128, MOST_TAPS = 15, LONGEST_SPAN = 24 };

@@ -1,4 +1,4 @@
-#include "cuda/compiler.h"
+#include "cuda/device/compiler.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>

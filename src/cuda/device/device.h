@@ -1,10 +1,10 @@
 /* What the CUDA back end shares: cuda.c has devices and queues, executable.c plans, and tactics.c their variants. */
 #pragma once
 
-#include "cuda/compiler.h"
-#include "cuda/draft.h"
-#include "cuda/driver.h"
-#include "cuda/timing_cache.h"
+#include "cuda/device/compiler.h"
+#include "cuda/device/driver.h"
+#include "cuda/device/timing_cache.h"
+#include "cuda/emit/draft.h"
 #include "plan/backend.h"
 
 struct Device {

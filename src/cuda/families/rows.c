@@ -1,5 +1,5 @@
 /* Writes the kernels that are steps alone: maps, and rows with reductions. */
-#include "cuda/steps.h"
+#include "cuda/emit/steps.h"
 
 /* The longest run that divides the last axis and moves no more than 16 bytes of the narrowest tensor. A store that is
  * not aligned for it is quicker an element to a thread. */

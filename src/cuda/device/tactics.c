@@ -7,7 +7,7 @@
 
 #include "base/statistics.h"
 #include "cuda/cuda.h"
-#include "cuda/device.h"
+#include "cuda/device/device.h"
 #include "data/random.h"
 
 enum { MOST_CANDIDATES = 16, REPEATS = 7 };

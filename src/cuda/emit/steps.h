@@ -2,7 +2,7 @@
  * values are `vN[e]`. */
 #pragma once
 
-#include "cuda/draft.h"
+#include "cuda/emit/draft.h"
 
 typedef struct StepWriter {
     Draft *draft;

@@ -1,7 +1,7 @@
 /* What the writers of products and convolutions on tensor cores share: the problem, and the choice of a tile. */
 #pragma once
 
-#include "cuda/epilogue.h"
+#include "cuda/emit/epilogue.h"
 
 typedef struct Problem {
     int64_t batches, rows, columns;

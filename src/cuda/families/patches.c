@@ -1,6 +1,6 @@
 /* Writes convolutions of few channels for Hopper, whose weights stay in shared memory. */
-#include "cuda/epilogue.h"
-#include "cuda/operands.h"
+#include "cuda/emit/epilogue.h"
+#include "cuda/emit/operands.h"
 
 enum { SIDE = 8, STEP = 32, ALIGNMENT = 1024, MOST_SHARED = 224 << 10, MOST_FILTERS = 128, MOST_TABLES = 4 };
 enum { MOST_GROUPS = 4 };

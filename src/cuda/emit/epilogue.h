@@ -1,7 +1,7 @@
 /* The steps that follow a product, a convolution or attention, as functions for its template to call. */
 #pragma once
 
-#include "cuda/draft.h"
+#include "cuda/emit/draft.h"
 
 /* What a contraction's template calls, with `row` counting through all axes but the last:
  *   read_columns(args, column, values)  the TABLES floats that depend on the column alone, such as a scale and a bias

@@ -1,8 +1,8 @@
 /* Writes matrix products and convolutions for Hopper's tensor cores, and chooses their tiles. */
 #include <math.h>
 
-#include "cuda/operands.h"
-#include "cuda/tiles.h"
+#include "cuda/emit/operands.h"
+#include "cuda/emit/tiles.h"
 
 enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, MOST_SHARED = 227 << 10, HALF_SHARED = 112 << 10 }; /* in bytes */
 enum { RUN = 8, MOST_TABLES = 4 };

@@ -1,4 +1,4 @@
-#include "cuda/steps.h"
+#include "cuda/emit/steps.h"
 
 #include <inttypes.h>
 
