@@ -30,6 +30,11 @@ int64_t shape_span(const Shape *shape, int64_t first, int64_t end)
     return count;
 }
 
+int64_t from_last(const Shape *shape, int back)
+{
+    return shape->dims[shape->rank - 1 - back];
+}
+
 int64_t shape_count(const Shape *shape)
 {
     return shape_span(shape, 0, shape->rank);

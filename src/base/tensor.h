@@ -54,6 +54,8 @@ bool shape_is_valid(const Shape *shape);
 int64_t shape_count(const Shape *shape);
 /* The product of the extents from axis `first` up to, not including, `end`. */
 int64_t shape_span(const Shape *shape, int64_t first, int64_t end);
+/* An extent, counting from 0 for the last. */
+int64_t from_last(const Shape *shape, int back);
 bool shape_equal(const Shape *a, const Shape *b);
 /* These two go into the keys of stored caches, so what they give must never change. */
 uint64_t shape_hash(const Shape *shape, uint64_t seed);

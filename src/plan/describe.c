@@ -70,11 +70,6 @@ const char *kernel_precision(const Kernel *kernel)
                                             : kernel_store(kernel)->type);
 }
 
-int64_t from_last(const Shape *shape, int back)
-{
-    return shape->dims[shape->rank - 1 - back];
-}
-
 double kernel_flops(const Kernel *kernel)
 {
     const double points = (double)shape_count(&kernel->space);

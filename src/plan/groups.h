@@ -2,7 +2,8 @@
  * others; kernels.c writes those decisions down as steps. */
 #pragma once
 
-#include "plan/rewriter.h"
+#include "passes/patterns.h"
+#include "plan/plan.h"
 
 typedef struct Place {
     int buffer;

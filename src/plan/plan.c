@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "passes/passes.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
 
@@ -46,14 +47,16 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
                          Error *err)
 {
     TRY(check_and_save(scratch, *program, 0, "lower", options, err));
+    const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
+                               .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
+                               .notes = &plan->attention,
+                               .notes_arena = arena};
     Arena *previous = NULL;
     for (int i = 0; i < COUNT_OF(PASSES); i++) {
         if (route_is(&options->route, PASSES[i].knob, "off"))
             continue;
         Arena *own = arena_create(arena);
-        *program =
-            rewrite_program(own, *program, PASSES[i].rule,
-                            (Rewriter){.route = &options->route, .notes = &plan->attention, .notes_arena = arena});
+        *program = rewrite_program(own, *program, PASSES[i].rule, rewriter);
         arena_destroy(previous);
         previous = own;
         TRY(check_and_save(scratch, *program, i + 1, knob_info(PASSES[i].knob)->name, options, err));

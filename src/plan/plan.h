@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 
+#include "passes/notes.h"
 #include "plan/knobs.h"
 #include "primitives/program.h"
 
@@ -70,8 +71,6 @@ typedef enum KernelKind {
     KERNEL_SUPPRESS,
 } KernelKind;
 
-enum { MAX_OPERANDS = 5 };
-
 /* No kernel has an empty space, and none but a scatter reads an element that it writes. */
 typedef struct Kernel {
     KernelKind kind;
@@ -85,15 +84,6 @@ typedef struct Kernel {
     Names nodes;        /* the ONNX nodes that it covers */
     bool goes_backward; /* is best begun at the end of its space */
 } Kernel;
-
-/* What became of one block that looked like attention. */
-typedef struct AttentionNote {
-    const char *node;          /* its softmax */
-    DType type;                /* of Q, K and V */
-    const char *why_not_fused; /* null if it was */
-} AttentionNote;
-
-typedef VEC(AttentionNote) AttentionNotes;
 
 typedef VEC(Kernel) Kernels;
 
@@ -137,8 +127,6 @@ bool step_is_column_vector(const Kernel *kernel, const Step *step);
 const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal);
 /* Whether neighbouring rows lie closer together than the elements of one. */
 bool kernel_reduces_across(const Kernel *kernel);
-/* An extent, counting from 0 for the last. */
-int64_t from_last(const Shape *shape, int back);
 
 uint64_t plan_hash(const Plan *plan, uint64_t seed);
 

@@ -56,6 +56,9 @@ typedef enum PrimKind {
 
 enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
 
+/* Of any primitive but a concatenation. */
+enum { MAX_OPERANDS = 5 };
+
 typedef struct Convolution {
     int64_t groups;
     int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];

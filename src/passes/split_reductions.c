@@ -1,6 +1,6 @@
 /* A kernel gives each row of a reduction to one team of threads, so a few long rows leave most of a device idle, as in
  * an instance normalisation of one large image. Such rows are reduced in pieces first. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { ENOUGH_TEAMS = 128, FEWEST_PIECES = 4, ROWS_SIDE_BY_SIDE = 32 };
 

@@ -1,5 +1,5 @@
 /* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { LARGEST_HEAD = 256, LONGEST_CHAIN = 16 };
 
@@ -177,7 +177,7 @@ static const char *obstacle(const Block *block, const Prim *output)
 {
     if (!block->product)
         return "its scores are not a product under scales, masks and biases alone";
-    if (route_is(block->r->route, KNOB_ATTENTION, "decomposed"))
+    if (block->r->decomposes_attention)
         return "the route has -attention=decomposed";
     if (block->is_shared)
         return "something else reads its probabilities";

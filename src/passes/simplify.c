@@ -1,5 +1,5 @@
 /* Drops arithmetic and casts that change nothing, and respells a few things that are quicker or closer another way. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 static bool equals(Program *p, Prim *prim, double number)
 {

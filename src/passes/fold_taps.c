@@ -1,5 +1,5 @@
 /* Convolutions of very few channels, whose pixels are too short for tensor cores to load one at a time. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { ALIGNMENT = 16, LONGEST_ROW = 128, MOST_CHANNELS = 32 };
 

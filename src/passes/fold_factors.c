@@ -1,6 +1,6 @@
 /* Takes the constant factors before a quantizer, such as its scale and the smoothing, back through ReLUs and residuals
  * into arithmetic that is done anyway. Epilogues that store 8 bits are bound by their instructions. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { LONGEST_CHAIN = 12 };
 
@@ -73,7 +73,7 @@ static Prim *absorbed(Rewriter *r, Prim *given, Prim *factor, int depth)
 Prim *fold_factors(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
-    if (!is_quantizer(prim) || route_is(r->route, KNOB_ROUNDING, "every"))
+    if (!is_quantizer(prim) || r->rounds_every_step)
         return prim;
     const bool rounds = is_map(prim->in[0], SCALAR_ROUND);
     Prim *x = rounds ? prim->in[0]->in[0] : prim->in[0], *one = prim_number(p, KILN_F32, 1);

@@ -1,6 +1,6 @@
 /* Computes maps and concatenations in the order in which their operands lie, and puts the view after them. So the
  * transpositions around convolutions cancel, and what follows a product stays next to it. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 /* The axes of a view from the widest stride to the narrowest. False if they are in that order already, or if it is
  * broadcast, and so says nothing about the best order. Axes of extent 1 stay where they are. */

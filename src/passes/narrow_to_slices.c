@@ -1,6 +1,6 @@
 /* Drops work whose result is never read. Where only a slice of a tensor is used, such as a class token, whatever is
  * computed for that tensor alone is computed for the slice alone. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { MOST_PRIMS = 256 };
 

@@ -1,6 +1,6 @@
 /* Quantizes earlier: the pieces of a concatenation, and the image before it is pooled or enlarged. Then the producers
  * write 8 bits, and what follows moves half as much. */
-#include "plan/rewriter.h"
+#include "passes/passes.h"
 
 enum { LONGEST_CHAIN = 8, MOST_NODES = 96 };
 

@@ -1,37 +1,8 @@
-/* A pass is one rule, applied to each primitive as a program is copied. The driver does the rest: it drops what is
- * dead, counts uses, and hands the origins of what a rule absorbed to what the rule made. */
+/* What the passes and the fusion ask of primitives, and the few builders that passes share. */
 #pragma once
 
-#include "plan/plan.h"
 #include "primitives/build.h"
 #include "primitives/evaluate.h"
-
-typedef struct Rewriter Rewriter;
-
-/* `prim` is in the new program, and its operands have been rewritten. Returns it, or something of its type and shape.
- * Constants are not offered. */
-typedef Prim *Rule(Rewriter *r, Prim *prim);
-
-struct Rewriter {
-    Program *p; /* the new program */
-    const Route *route;
-    AttentionNotes *notes;
-    Arena *notes_arena;
-    const Prim *original; /* of the primitive that the rule is looking at */
-    struct Traces *traces;
-};
-
-/* `r` needs its route and notes. */
-Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r);
-
-/* How often a primitive of the new program will be read. One that a rule has just made counts as read once. */
-int use_count(const Rewriter *r, const Prim *prim);
-
-/* For rules that look ahead: who reads a primitive of the old program (null for an output), and its copy. */
-Prims original_readers(const Rewriter *r, const Prim *original);
-Prim *rewritten(Rewriter *r, const Prim *original);
-
-/* ---- What rules ask of primitives ---- */
 
 bool is_map(const Prim *prim, ScalarOp op);
 /* A matrix product, a convolution or attention. */
@@ -64,5 +35,7 @@ typedef struct Scaled {
 
 Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
-Rule simplify, conv_as_matmul, fuse_attention, narrow_products, fold_taps, sink_views, quantize_pieces, fold_affine,
-    fold_factors, narrow_to_slices, merge_products, split_reductions;
+/* The same matrix product or convolution as `model`, of other operands. */
+Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type);
+/* x * scale + bias. Either may be null. */
+Prim *scale_and_shift(Program *p, Prim *x, Prim *scale, Prim *bias);

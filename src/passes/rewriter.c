@@ -1,4 +1,4 @@
-#include "plan/rewriter.h"
+#include "passes/rewriter.h"
 
 typedef struct Trace {
     int uses;

@@ -1,7 +1,6 @@
-/* The questions that rules share, declared in rewriter.h. */
-#include <math.h>
+#include "passes/patterns.h"
 
-#include "plan/rewriter.h"
+#include <math.h>
 
 bool is_map(const Prim *prim, ScalarOp op)
 {
@@ -139,4 +138,15 @@ static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
 Scaled unscaled(Program *p, Prim *x, bool numbers_only)
 {
     return look_under(p, x, numbers_only, 0);
+}
+
+Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type)
+{
+    return model->kind == PRIM_CONV ? prim_conv(p, a, b, &model->attr.conv, type) : prim_matmul(p, a, b, type);
+}
+
+Prim *scale_and_shift(Program *p, Prim *x, Prim *scale, Prim *bias)
+{
+    Prim *scaled = scale ? prim_binary(p, SCALAR_MUL, x, scale) : x;
+    return bias ? prim_binary(p, SCALAR_ADD, scaled, bias) : scaled;
 }

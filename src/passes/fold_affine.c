@@ -1,0 +1,53 @@
+/* Gathers the constant arithmetic after a product into one scale and one bias. */
+#include "passes/passes.h"
+
+/* sums * scale + bias, in FP32. The last two are vectors, or null. */
+typedef struct Affine {
+    Prim *sums, *scale, *bias;
+    DType operand_type;
+} Affine;
+
+static void affine_apply(Program *p, Affine *affine, ScalarOp op, Prim *constant)
+{
+    if (op == SCALAR_MUL || op == SCALAR_DIV)
+        affine->scale = prim_binary(p, op, affine->scale ? affine->scale : prim_number(p, KILN_F32, 1), constant);
+    if (affine->bias || op == SCALAR_ADD || op == SCALAR_SUB)
+        affine->bias = prim_binary(p, op, affine->bias ? affine->bias : prim_number(p, KILN_F32, 0), constant);
+}
+
+static bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
+{
+    Program *p = r->p;
+    if ((!is_last && use_count(r, x) > 1) || x->is_constant || !dtype_is_float(x->type) || x->type == KILN_F64)
+        return false;
+    if (is_contraction(x)) {
+        *affine = (Affine){x->type == KILN_F32 ? x : product_like(p, x, x->in[0], x->in[1], KILN_F32),
+                           .operand_type = x->in[0]->type};
+        return true;
+    }
+    if (is_map(x, SCALAR_CAST) && x->type == KILN_F32 && x->in[0]->type == KILN_I32 && is_contraction(x->in[0])) {
+        *affine = (Affine){x, .operand_type = x->in[0]->in[0]->type};
+        return true;
+    }
+    if (is_loose_cast(x))
+        return read_affine(r, x->in[0], false, affine);
+    const bool commutes = is_map(x, SCALAR_ADD) || is_map(x, SCALAR_MUL);
+    if (!commutes && !is_map(x, SCALAR_SUB) && !is_map(x, SCALAR_DIV))
+        return false;
+    const int which = commutes && x->in[0]->is_constant ? 0 : 1;
+    Prim *constant = column_constant(p, x->in[which]);
+    /* True FP32 keeps its divisions, so that a quotient which should be whole is. */
+    if (!constant || !read_affine(r, x->in[1 - which], false, affine) ||
+        (is_map(x, SCALAR_DIV) && dtype_size(affine->operand_type) > 2))
+        return false;
+    affine_apply(p, affine, x->attr.op, constant);
+    return true;
+}
+
+Prim *fold_affine(Rewriter *r, Prim *prim)
+{
+    Affine affine;
+    if (prim->kind != PRIM_MAP || prim->in_count != 2 || r->rounds_every_step || !read_affine(r, prim, true, &affine))
+        return prim;
+    return prim_cast(r->p, scale_and_shift(r->p, affine.sums, affine.scale, affine.bias), prim->type);
+}

@@ -1,0 +1,104 @@
+/* Makes one product of those that share their input, such as Q, K and V. */
+#include "passes/passes.h"
+
+/* A product by a constant matrix, and the maps after it that a merged product can take along. All in the old program.
+ */
+typedef struct Branch {
+    const Prim *product, *scale, *bias, *end;
+    const Prim *casts[3];
+    int cast_count;
+} Branch;
+
+static const Prim *sole_reader(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    return readers.count == 1 ? readers.items[0] : NULL;
+}
+
+static bool is_layer_on(const Prim *prim, const Prim *input)
+{
+    return prim && prim->kind == PRIM_MATMUL && prim->in[0] == input && prim->in[1]->is_constant &&
+           prim->in[1]->shape.rank == 2;
+}
+
+static const Prim *take_constant_step(Rewriter *r, Branch *branch, ScalarOp op)
+{
+    const Prim *step = sole_reader(r, branch->end);
+    if (!step || !is_map(step, op) || step->type != KILN_F32 || !step->in[1]->is_constant ||
+        !column_constant(r->p, rewritten(r, step->in[1])))
+        return NULL;
+    branch->end = step;
+    return step->in[1];
+}
+
+/* False if more maps follow, which a merge would push out of the product's kernel. */
+static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
+{
+    *branch = (Branch){product, .end = product};
+    branch->scale = take_constant_step(r, branch, SCALAR_MUL);
+    branch->bias = take_constant_step(r, branch, SCALAR_ADD);
+    for (const Prim *next; (next = sole_reader(r, branch->end)) && next->kind == PRIM_MAP; branch->end = next) {
+        if (!scalar_changes_type(next->attr.op) || branch->cast_count == COUNT_OF(branch->casts))
+            return false;
+        branch->casts[branch->cast_count++] = next;
+    }
+    const Prims readers = original_readers(r, branch->end);
+    for (int i = 0; i < readers.count; i++)
+        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
+            return true;
+    return false;
+}
+
+static bool end_alike(const Branch *a, const Branch *b)
+{
+    bool alike = a->product->type == b->product->type && a->cast_count == b->cast_count;
+    for (int i = 0; alike && i < a->cast_count; i++)
+        alike = a->casts[i]->attr.op == b->casts[i]->attr.op && a->casts[i]->type == b->casts[i]->type;
+    return alike;
+}
+
+static Prim *columns_or(Rewriter *r, const Prim *constant, double neutral, int64_t width)
+{
+    return constant ? column_constant(r->p, rewritten(r, constant)) : prim_fill(r->p, KILN_F32, &SHAPE(width), neutral);
+}
+
+Prim *merge_products(Rewriter *r, Prim *prim)
+{
+    enum { MOST_MERGED = 8, LONGEST_BRANCH = 5 };
+    Program *p = r->p;
+    const Prim *product = r->original;
+    for (int i = 0; i < LONGEST_BRANCH && product->kind == PRIM_MAP; i++)
+        product = product->in[0];
+    Branch own, other;
+    if (product->kind != PRIM_MATMUL || !is_layer_on(product, product->in[0]) || !follow_branch(r, product, &own) ||
+        own.end != r->original)
+        return prim;
+    const Prims readers = original_readers(r, product->in[0]);
+    Prim *weights[MOST_MERGED], *scales[MOST_MERGED], *biases[MOST_MERGED];
+    bool has_scale = false, has_bias = false;
+    int count = 0;
+    int64_t start = -1, width = 0;
+    for (int i = readers.count - 1; i >= 0 && count < MOST_MERGED; i--) {
+        if (!is_layer_on(readers.items[i], product->in[0]) || !follow_branch(r, readers.items[i], &other) ||
+            !end_alike(&own, &other))
+            continue;
+        /* Joined as rows, which is how both back ends and most exporters keep weights. */
+        weights[count] = prim_move_axis(p, rewritten(r, other.product->in[1]), 1, 0);
+        scales[count] = columns_or(r, other.scale, 1, weights[count]->shape.dims[0]);
+        biases[count] = columns_or(r, other.bias, 0, weights[count]->shape.dims[0]);
+        has_scale |= other.scale != NULL;
+        has_bias |= other.bias != NULL;
+        start = other.product == product ? width : start;
+        width += weights[count++]->shape.dims[0];
+    }
+    if (count < 2 || start < 0)
+        return prim;
+    Prim *all_weights = prim_move_axis(p, prim_concat(p, weights, count, 0), 0, 1);
+    Prim *merged = scale_and_shift(p, prim_matmul(p, rewritten(r, product->in[0]), all_weights, product->type),
+                                   has_scale ? prim_concat(p, scales, count, 0) : NULL,
+                                   has_bias ? prim_concat(p, biases, count, 0) : NULL);
+    for (int i = 0; i < own.cast_count; i++)
+        merged = prim_rebuild(p, own.casts[i], &merged);
+    const int last = (int)prim->shape.rank - 1;
+    return prim_slice(p, merged, last, start, prim->shape.dims[last], 1);
+}

@@ -1,0 +1,17 @@
+/* The passes. Each is in the file of its knob's name, and plan/plan.c has their order. */
+#pragma once
+
+#include "passes/rewriter.h"
+
+Rule conv_as_matmul;
+Rule fold_affine;
+Rule fold_factors;
+Rule fold_taps;
+Rule fuse_attention;
+Rule merge_products;
+Rule narrow_products;
+Rule narrow_to_slices;
+Rule quantize_pieces;
+Rule simplify;
+Rule sink_views;
+Rule split_reductions;

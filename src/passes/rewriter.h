@@ -1,0 +1,32 @@
+/* A pass is one rule, applied to each primitive as a program is copied. The driver does the rest: it drops what is
+ * dead, counts uses, and hands the origins of what a rule absorbed to what the rule made. */
+#pragma once
+
+#include "passes/notes.h"
+#include "passes/patterns.h"
+
+typedef struct Rewriter Rewriter;
+
+/* `prim` is in the new program, and its operands have been rewritten. Returns it, or something of its type and shape.
+ * Constants are not offered. */
+typedef Prim *Rule(Rewriter *r, Prim *prim);
+
+struct Rewriter {
+    Program *p;                /* the new program */
+    bool rounds_every_step;    /* so narrow arithmetic must not be regrouped */
+    bool decomposes_attention; /* it is noted, but left as it is */
+    AttentionNotes *notes;
+    Arena *notes_arena;
+    const Prim *original; /* of the primitive that the rule is looking at */
+    struct Traces *traces;
+};
+
+/* `r` needs its two flags and its notes. */
+Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r);
+
+/* How often a primitive of the new program will be read. One that a rule has just made counts as read once. */
+int use_count(const Rewriter *r, const Prim *prim);
+
+/* For rules that look ahead: who reads a primitive of the old program (null for an output), and its copy. */
+Prims original_readers(const Rewriter *r, const Prim *original);
+Prim *rewritten(Rewriter *r, const Prim *original);
