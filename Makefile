@@ -56,7 +56,7 @@ PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loa
 # These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
 UNSANITIZED = cuda_headers examples install manual python pytorch ray
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
-SLOW = diagnosis fusion mixes tensorrt tune vit
+SLOW = diagnosis fusion mixes tune vit
 
 test: lint
 	@$(MAKE) --no-print-directory sanitize
