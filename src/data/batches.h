@@ -5,10 +5,16 @@
 #include "data/arrays.h"
 #include "data/photo.h"
 
+/* Where a model fixes its batch size and the data runs out, the last rows repeat the first. Both are zero otherwise. */
+typedef struct Filling {
+    int64_t own_rows, all_rows;
+} Filling;
+
 typedef struct Batch {
     const char *path;     /* of its file, or of its first photo */
     const char *stem;     /* that file's name, less the folder and the extension */
     NamedTensors tensors; /* a .npy file or photos give one, with their folder's name */
+    Filling filling;
 } Batch;
 
 /* The files of one input, or of all if it has no name. */

@@ -19,6 +19,7 @@ typedef struct Sample {
     const char *stem;     /* of its file */
     const Tensor *inputs; /* in the order and the types of the model's inputs */
     int index;
+    Filling filling; /* rows that only fill the batch up are no samples */
 } Sample;
 
 /* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else
