@@ -58,6 +58,11 @@ KILN_API kiln_status kiln_recipe(const kiln_options *options, char **report, kil
 /* Tells what this machine has and lacks: the driver, GPUs, NVRTC and the cache. */
 KILN_API kiln_status kiln_doctor(char **report, kiln_error *err);
 
+/* Writes text, such as a report, as jobs write their outputs: whole or not at all, and never over a file that a job on
+ * this model with these options reads. If `text` is null, it only finds out whether it could. */
+KILN_API kiln_status kiln_save_text(const char *model, const char *output, const char *text,
+                                    const kiln_options *options, kiln_error *err);
+
 KILN_API void kiln_report_free(char *report);
 
 #ifdef __cplusplus

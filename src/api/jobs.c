@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "api/call.h"
+#include "base/read_files.h"
 #include "jobs/job.h"
 #include "tune/job.h"
 
@@ -17,6 +18,8 @@ static Status start_job(void *state, Error *err)
     Job *job = &((JobCall *)state)->job;
     job->arena = arena_create(NULL);
     job->report = json_owned(job->arena, json_object());
+    read_files_begin(job->arena);
+    note_named_inputs(job);
     if (!job->settings.limits.score != !was_given(&job->settings, "max-drop"))
         return fail(err, KILN_BAD_USAGE, "--score and --max-drop go together");
     if (job->model && ((JobCall *)state)->work != tune_job) /* which may first have to find its settings */
@@ -100,6 +103,16 @@ kiln_status kiln_knobs(char **report, kiln_error *err)
 kiln_status kiln_recipe(const kiln_options *options, char **report, kiln_error *err)
 {
     return perform(recipe_job, NULL, NULL, options, report, err);
+}
+
+kiln_status kiln_save_text(const char *model, const char *output, const char *text, const kiln_options *options,
+                           kiln_error *err)
+{
+    JobCall call = {save_job,
+                    {.settings = settings_or_defaults(options), .model = model, .other = output, .text = text}};
+    const Status status = public_call(start_job, &call, err);
+    public_destroy(call.job.arena);
+    return status;
 }
 
 void kiln_report_free(char *report)

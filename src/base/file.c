@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -78,73 +77,6 @@ Status folder_create(Arena *arena, const char *path, Error *err)
     return KILN_OK;
 }
 
-static void discard(void *resource)
-{
-    NewFile *file = resource;
-    if (file->stream)
-        fclose(file->stream);
-    if (file->temporary_path)
-        unlink(file->temporary_path);
-}
-
-Status new_file_open(Arena *arena, const char *path, NewFile **file, Error *err)
-{
-    uint32_t unique = 0;
-    if (getentropy(&unique, sizeof unique))
-        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
-    if (is_folder(path))
-        return fail(err, KILN_IO_FAILED, "cannot write %s: it is a folder", path);
-    NewFile *created = NEW(arena, NewFile);
-    arena_own(arena, discard, created);
-    created->path = arena_string(arena, path);
-    char *temporary_path = arena_format(arena, "%s.%08x.partial", path, unique);
-    created->stream = fopen(temporary_path, "wbxe");
-    if (!created->stream)
-        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
-    created->temporary_path = temporary_path;
-    *file = created;
-    return KILN_OK;
-}
-
-Status new_file_commit(NewFile *file, Error *err)
-{
-    FILE *stream = file->stream;
-    if (fflush(stream) || ferror(stream) || fsync(fileno(stream)))
-        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", file->path, strerror(errno));
-    file->stream = NULL;
-    if (fclose(stream) || rename(file->temporary_path, file->path))
-        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", file->path, strerror(errno));
-    file->temporary_path = NULL;
-    return KILN_OK;
-}
-
-static char *pending_path(Arena *arena, const char *path)
-{
-    return arena_format(arena, "%s.%d.partial", path, gettid());
-}
-
-const char *pending_file(Arena *arena, const char *path)
-{
-    NewFile *file = NEW(arena, NewFile);
-    arena_own(arena, discard, file);
-    return file->temporary_path = pending_path(arena, path);
-}
-
-Status pending_file_commit(Arena *arena, const char *path, Error *err)
-{
-    if (rename(pending_path(arena, path), path))
-        return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
-    return KILN_OK;
-}
-
-Status file_write(Arena *arena, const char *path, const void *data, size_t size, Error *err)
-{
-    NewFile *file = NULL;
-    TRY(new_file_open(arena, path, &file, err));
-    fwrite(data, 1, size, file->stream);
-    return new_file_commit(file, err);
-}
-
 const char *cache_folder(Arena *arena)
 {
     const char *chosen = getenv("KILN_CACHE_DIR"), *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
@@ -212,9 +144,15 @@ static void remove_folder(void *path)
     nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
+const char *temporary_root(void)
+{
+    const char *chosen = getenv("TMPDIR");
+    return chosen && *chosen ? chosen : P_tmpdir;
+}
+
 Status temporary_folder(Arena *arena, const char **path, Error *err)
 {
-    char *name = arena_format(arena, "%s/kiln-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir);
+    char *name = arena_format(arena, "%s/kiln-XXXXXX", temporary_root());
     if (!(*path = mkdtemp(name)))
         return fail(err, KILN_IO_FAILED, "cannot create %s: %s", name, strerror(errno));
     arena_own(arena, remove_folder, name);

@@ -7,6 +7,7 @@
 #include <sys/file.h>
 
 #include "base/file.h"
+#include "base/read_files.h"
 
 /* Jansson leaves out whatever it cannot allocate, which must not pass for a whole value. So failures are noted here,
  * and raised when a value is next handed over. */
@@ -121,6 +122,9 @@ Status json_lines_append(Arena *arena, const char *path, const json_t *header, c
 {
     const char *first = arena_format(arena, "%s\n", json_text(arena, header, 0));
     const char *text = line ? arena_format(arena, "%s\n", json_text(arena, line, JSON_REAL_PRECISION(9))) : "";
+    TRY(read_files_protect(path, err));
+    if (is_stream(arena, path))
+        return file_write(arena, path, text, strlen(text), err);
     FILE *stream = fopen(path, "a+e");
     if (!stream)
         return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno));

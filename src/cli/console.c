@@ -73,12 +73,20 @@ static bool on_progress(void *user, const char *task, int64_t done, int64_t tota
     return !interrupted;
 }
 
+static void cancel_on(int signal, int flags)
+{
+    sigaction(signal, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = flags | SA_RESTART}, NULL);
+}
+
 kiln_reporter console_open(Console *console, kiln_log_level level)
 {
     *console = (Console){level, .draws_bar = level >= KILN_LOG_INFO && isatty(STDERR_FILENO), .started = seconds_now()};
-    const struct sigaction cancel = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
-    sigaction(SIGINT, &cancel, NULL);
-    sigaction(SIGTERM, &cancel, NULL);
-    signal(SIGXFSZ, SIG_IGN); /* so that the write fails, and is cleared up */
+    cancel_on(SIGINT, SA_RESETHAND); /* a second one ends the command at once */
+    cancel_on(SIGTERM, SA_RESETHAND);
+    struct sigaction inherited;
+    sigaction(SIGHUP, NULL, &inherited);
+    if (inherited.sa_handler != SIG_IGN) /* as it is under nohup */
+        cancel_on(SIGHUP, 0);            /* a terminal that closes sends two */
+    signal(SIGXFSZ, SIG_IGN);            /* so that the write fails, and is cleared up */
     return (kiln_reporter){on_log, on_progress, console};
 }

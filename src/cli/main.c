@@ -1,5 +1,7 @@
 #include <errno.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "arguments.h"
 #include "console.h"
@@ -33,6 +35,14 @@ static void print_report(const Request *request, const char *report)
     fflush(stdout);
 }
 
+/* A model that is piped to another program must not have the report after it. */
+static bool is_piped_out(const char *path)
+{
+    struct stat named, standard;
+    return path && !stat(path, &named) && !fstat(STDOUT_FILENO, &standard) && !S_ISCHR(named.st_mode) &&
+           named.st_dev == standard.st_dev && named.st_ino == standard.st_ino;
+}
+
 static kiln_status perform(const Request *request, kiln_error *err)
 {
     Console console;
@@ -41,6 +51,8 @@ static kiln_status perform(const Request *request, kiln_error *err)
     char *report = NULL;
     const kiln_status status = request->command->call(request, &report, err);
     console_erase_bar(&console);
+    if (is_piped_out(request->output))
+        dup2(STDERR_FILENO, STDOUT_FILENO);
     if (report || !status)
         print_report(request, report);
     kiln_report_free(report);

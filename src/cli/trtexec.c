@@ -91,6 +91,7 @@ static kiln_status examine(Session *session, const char *engine, kiln_error *err
     const char *const *flags = session->flags;
     kiln_status status = KILN_OK;
     char *report = NULL;
+    session->engine = engine;
     if (flags[DUMP_LAYERS] || flags[EXPORT_LAYERS]) {
         status = kiln_inspect(engine, session->running, &report, err);
         json_t *contents = take_report(session, report, NULL);
@@ -108,6 +109,22 @@ static kiln_status examine(Session *session, const char *engine, kiln_error *err
     status = status ? status : present_timing(session, timing, err);
     json_decref(timing);
     return status;
+}
+
+/* The exports are written last, when the model and the references are no longer in view. */
+static kiln_status check_exports(const Session *session, kiln_error *err)
+{
+    const char *const *flags = session->flags;
+    const char *model = flags[ONNX] ? flags[ONNX] : flags[LOAD_ENGINE];
+    if (!model)
+        return KILN_OK;
+    for (Flag flag = EXPORT_OUTPUT; flag <= EXPORT_LAYERS; flag++) {
+        const kiln_status status =
+            flags[flag] ? kiln_save_text(model, flags[flag], NULL, session->building, err) : KILN_OK;
+        if (status)
+            return status;
+    }
+    return KILN_OK;
 }
 
 static kiln_status build_and_examine(Session *session, kiln_error *err)
@@ -160,7 +177,9 @@ kiln_status trtexec(int argc, char **argv, kiln_error *err)
         kiln_options_set_reporter(session.building, &reporter);
         kiln_options_set_reporter(session.running, &reporter);
         print_banner("RUNNING", argc, argv);
-        status = build_and_examine(&session, err);
+        status = check_exports(&session, err);
+        if (!status)
+            status = build_and_examine(&session, err);
         print_banner(status ? "FAILED" : "PASSED", argc, argv);
     }
     kiln_options_destroy(session.building);

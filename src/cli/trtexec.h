@@ -40,6 +40,7 @@ typedef enum Flag {
 typedef struct Session {
     const char *flags[FLAG_COUNT]; /* null if not given; empty if given with no value */
     char *lists[2];                /* of inputs and of references, with a semicolon between pairs; these are owned */
+    const char *engine;            /* that is being examined */
     kiln_options *building, *running;
     Console console;
 } Session;

@@ -1,5 +1,4 @@
 /* trtexec's summary lines and JSON exports, which scripts read. */
-#include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,11 +22,16 @@ __attribute__((format(printf, 1, 2))) static void print_info(const char *format,
 }
 
 /* Takes the value. */
-static kiln_status export(json_t *value, const char *path, kiln_error *err)
+static kiln_status export(const Session *session, json_t *value, const char *path, kiln_error *err)
 {
-    const bool has_failed = path && json_dump_file(value, path, JSON_INDENT(1) | JSON_REAL_PRECISION(9));
+    char *contents = path ? json_dumps(value, JSON_INDENT(1) | JSON_REAL_PRECISION(9)) : NULL;
     json_decref(value);
-    return has_failed ? fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, strerror(errno)) : KILN_OK;
+    if (!path)
+        return KILN_OK;
+    const kiln_status status = contents ? kiln_save_text(session->engine, path, contents, session->running, err)
+                                        : fail(err, KILN_NO_MEMORY, "out of memory");
+    free(contents);
+    return status;
 }
 
 /* Of strings or numbers. */
@@ -148,7 +152,7 @@ static kiln_status present_profile(const Session *session, const json_t *kernels
     if (prints)
         print_info("%11.2f %12.4f %12.4f %9.1f   Total", sum_of(kernels, 0, count, "total_ms"),
                    sum_of(kernels, 0, count, "mean_ms"), sum_of(kernels, 0, count, "median_ms"), 100.0);
-    return export(rows, session->flags[EXPORT_PROFILE], err);
+    return export(session, rows, session->flags[EXPORT_PROFILE], err);
 }
 
 static kiln_status present_outputs(const Session *session, const json_t *outputs, kiln_error *err)
@@ -168,14 +172,14 @@ static kiln_status present_outputs(const Session *session, const json_t *outputs
             printf("%s%g", value_at ? " " : "", json_is_number(value) ? json_number_value(value) : NAN);
         puts("");
     }
-    return export(rows, session->flags[EXPORT_OUTPUT], err);
+    return export(session, rows, session->flags[EXPORT_OUTPUT], err);
 }
 
 kiln_status present_timing(const Session *session, const json_t *report, kiln_error *err)
 {
     json_t *runs = describe_runs(json_object_get(report, "trace"));
     kiln_status status = print_summary(session, report, runs, err);
-    const kiln_status exported = export(runs, status ? NULL : session->flags[EXPORT_TIMES], err);
+    const kiln_status exported = export(session, runs, status ? NULL : session->flags[EXPORT_TIMES], err);
     status = status ? status : exported;
     status = status ? status : present_outputs(session, json_object_get(report, "outputs"), err);
     return status ? status : present_profile(session, json_object_get(report, "profile"), err);
@@ -198,5 +202,6 @@ kiln_status present_layers(const Session *session, const json_t *report, kiln_er
     for (int i = 0; i < 2; i++)
         EACH(item, json_object_get(report, i ? "outputs" : "inputs"))
             json_array_append(bindings, json_object_get(item, "name"));
-    return export(json_pack("{so so}", "Layers", layers, "Bindings", bindings), session->flags[EXPORT_LAYERS], err);
+    return export(session, json_pack("{so so}", "Layers", layers, "Bindings", bindings), session->flags[EXPORT_LAYERS],
+                  err);
 }

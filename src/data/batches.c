@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "base/file.h"
+#include "base/read_files.h"
 #include "data/polygraphy.h"
 
 static bool has_extension(const char *path, const char *extension)
@@ -70,6 +71,8 @@ static Status add_folder(Arena *arena, const char *name, const char *path, Batch
     else
         return fail(err, KILN_BAD_DATA,
                     "%s is not data: give a .npy, .npz, JPEG or PNG file, a folder, or a raw file as INPUT:FILE", path);
+    for (int i = 0; i < folder.paths.count; i++)
+        read_files_add(folder.paths.items[i]);
     folder.has_photos = is_photo(folder.paths.items[0]);
     PUSH(arena, source->folders, folder);
     return KILN_OK;

@@ -249,7 +249,7 @@ Status build_write_engine(Build *build, const char *path, Error *err)
 Status build_write(Build *build, Error *err)
 {
     Job *job = build->job;
-    if (build->lowered.recipe) {
+    if (build->lowered.recipe && (job->settings.saved_recipe || !is_stream(job->arena, job->other))) {
         const char *path = job->settings.saved_recipe ? job->settings.saved_recipe
                                                       : arena_format(job->arena, "%s.recipe.json", job->other);
         const char *text =

@@ -7,12 +7,17 @@
 #include "precision/floats/floats.h"
 #include "precision/quantize/scales.h"
 
+bool is_saved_outputs(const char *reference)
+{
+    if (!file_exists(reference))
+        return strchr(reference, ':');
+    const char *dot = strrchr(reference, '.');
+    return is_folder(reference) || (dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")));
+}
+
 Status open_reference(Job *job, const char *path, Source *reference, Error *err)
 {
-    const char *dot = strrchr(path, '.');
-    const bool is_arrays =
-        file_exists(path) ? dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")) : !!strchr(path, ':');
-    if (!is_folder(path) && !is_arrays)
+    if (!is_saved_outputs(path))
         return source_open(job->arena, path, &job->settings, reference, err);
     *reference = job->source;
     reference->saved_outputs = path;

@@ -89,25 +89,3 @@ Status open_engine(Job *job, Engine **engine, Error *err)
     json_object_set_new(job->report, "device", json_name(announce_device(*engine)));
     return KILN_OK;
 }
-
-Status protect_inputs(const Job *job, const char *output, Error *err)
-{
-    const Settings *settings = &job->settings;
-    const Names *weights = &job->source.model->data_files;
-    const char *const outputs[] = {output, settings->page, settings->saved_recipe, settings->tuning.cache};
-    const char *const inputs[] = {
-        job->model,         output ? NULL : job->other, settings->reference,          settings->data,
-        settings->validate, settings->lowering.recipe,  settings->tuning.routes_file, settings->timing_cache};
-    for (int i = 0; i < COUNT_OF(outputs); i++) {
-        for (int j = 0; outputs[i] && j < COUNT_OF(inputs) + weights->count; j++) {
-            const char *input = j < COUNT_OF(inputs) ? inputs[j] : weights->items[j - COUNT_OF(inputs)];
-            if (input && is_same_file(outputs[i], input))
-                return fail(err, KILN_BAD_USAGE, "writing %s would overwrite the input %s; choose another name",
-                            outputs[i], input);
-        }
-        for (int j = 0; outputs[i] && j < i; j++)
-            if (outputs[j] && !strcmp(outputs[i], outputs[j]))
-                return fail(err, KILN_BAD_USAGE, "%s is named for two outputs; choose another name", outputs[i]);
-    }
-    return KILN_OK;
-}

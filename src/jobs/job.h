@@ -11,17 +11,21 @@ typedef struct Job {
     const char *model, *other; /* the second is an output, or a reference */
     Source source;             /* of the model */
     json_t *report;
+    const char *text; /* what save_job writes */
 } Job;
 
 typedef Status JobWork(Job *job, Error *err);
 
 JobWork build_job, autocast_job, quantize_job, repair_job;
 JobWork run_job, bench_job, compare_job, inspect_job;
-JobWork doctor_job, knobs_job, recipe_job;
+JobWork doctor_job, knobs_job, recipe_job, save_job;
 
+/* Puts the files of options on the list of those that the job reads. */
+void note_named_inputs(const Job *job);
 /* Refuses to write over anything that the job reads. `output` is null if the job's other file is a reference. */
 Status protect_inputs(const Job *job, const char *output, Error *err);
 
+bool is_saved_outputs(const char *reference);
 /* A model, or saved outputs. */
 Status open_reference(Job *job, const char *path, Source *reference, Error *err);
 /* Of the job's model. It says which device that is on. */

@@ -8,6 +8,7 @@ typedef struct Saving {
     Runner runner;
     Table stems;
     Names written;
+    VEC(NewFile *) pending;
 } Saving;
 
 static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Error *err)
@@ -15,7 +16,7 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
     Saving *saving = state;
     Job *job = saving->job;
     const char *path = arena_format(job->arena, "%s/%s.npz", job->other, sample->stem);
-    if (table_get_name(&saving->stems, sample->stem) || is_same_file(path, sample->path))
+    if (table_get_name(&saving->stems, sample->stem))
         return fail(err, KILN_BAD_DATA, "its outputs would overwrite %s; rename it, or choose another folder", path);
     table_set_name(job->arena, &saving->stems, sample->stem, saving);
     const char *faulty = saving->has_warned ? NULL : input_with_nan(arena, saving->samples, sample);
@@ -28,7 +29,10 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
     TRY(runner_run(arena, &saving->runner, sample, &outputs, err));
     TRY(folder_create(arena, job->other, err));
     PUSH(job->arena, saving->written, path);
-    return npz_write(arena, pending_file(job->arena, path), outputs.items, outputs.count, err);
+    NewFile *file = NULL;
+    TRY(new_file_reserve(job->arena, path, &file, err));
+    PUSH(job->arena, saving->pending, file);
+    return npz_write(arena, file->temporary_path, outputs.items, outputs.count, err);
 }
 
 /* No file takes its name until every batch has run. */
@@ -44,7 +48,7 @@ Status run_job(Job *job, Error *err)
     TRY(runner_create(job->arena, engine, &samples, &saving.runner, err));
     TRY(samples_visit(job->arena, &samples, &job->settings.reporter, "Running", run_and_hold, &saving, err));
     for (int i = 0; i < saving.written.count; i++)
-        TRY(pending_file_commit(job->arena, saving.written.items[i], err));
+        TRY(new_file_commit(saving.pending.items[i], err));
     json_object_set_new(job->report, "files", json_names(&saving.written));
     return KILN_OK;
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/read_files.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "jobs/frames.h"
@@ -156,12 +157,22 @@ Status source_read(Arena *arena, const ModelFile *file, const Settings *settings
     } else {
         TRY(onnx_read(arena, file, &source->model, err));
     }
+    if (file->is_on_disk)
+        read_files_add(file->name);
+    for (int i = 0; i < source->model->data_files.count; i++)
+        read_files_add(source->model->data_files.items[i]);
     TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
     TRY(resolve_shapes(source, err));
     return settings->takes_frames && !source->record
                ? take_frames(source->model, &settings->photo, &source->options.shapes, err)
                : KILN_OK;
+}
+
+void source_list_data(Arena *arena, const Source *source, const char *path)
+{
+    const Names inputs = value_names(arena, &source->model->graph->inputs);
+    (void)batches_open(arena, path, &inputs, source->model->bounds.unpacked_bytes, &(BatchSource){0}, &(Error){0});
 }
 
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err)

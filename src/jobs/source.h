@@ -19,6 +19,8 @@ typedef struct Source {
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
 Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err);
 
+/* Puts the files of some data on the list of those that the job reads. Faults are left for source_samples to tell. */
+void source_list_data(Arena *arena, const Source *source, const char *path);
 /* The samples of `path`, or seeded random ones if that is null. The first of them stands in for shapes not given. */
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err);
 

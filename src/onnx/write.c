@@ -271,6 +271,9 @@ static Status write_files(Arena *arena, const Model *model, const char *path, Er
         onnx_model__pack_to_buffer(write_model(&(Writer){arena}, model), &buffer.base);
         return new_file_commit(file, err);
     }
+    if (!file->target)
+        return fail(err, KILN_IO_FAILED, "cannot write %s: a model of over 2 GB is two files, so give a file's name",
+                    path);
     TRY(new_file_open(arena, weights_path, &weights, err));
     write_to_stream(file->stream, split.message.data, split.message.size);
     fflush(file->stream);

@@ -66,6 +66,7 @@ static Status read_config(Settings *settings, const char *path, Error *err)
     const char *key;
     json_t *config, *value;
     TRY(json_read(settings->arena, path, &config, err));
+    PUSH(settings->arena, settings->configs, arena_string(settings->arena, path));
     if (!json_is_object(config))
         return fail(err, KILN_BAD_USAGE, "it must hold a JSON object, such as {\"precision\": \"bf16\"}");
     json_object_foreach(config, key, value) {

@@ -59,6 +59,7 @@ typedef struct kiln_options {
     bool checks_tensorrt, compares_layers, shows_outputs;
     TimingOptions timing;
     TuningSettings tuning;
+    Names configs;         /* the files that options were read from */
     VEC(Assignment) given; /* in order */
 } Settings;
 

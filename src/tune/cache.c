@@ -1,6 +1,5 @@
 #include "tune/cache.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -44,7 +43,7 @@ Status tuning_cache_begin(Arena *arena, const char *path, const json_t *header, 
     Text text = text_create(arena);
     for (size_t i = 0; i <= json_array_size(rows); i++)
         text_format(&text, "%s\n", json_text(arena, i ? json_array_get(rows, i - 1) : header, JSON_REAL_PRECISION(9)));
-    if (!rows && rename(path, arena_format(arena, "%s.bak", path)) && errno != ENOENT)
-        return fail(err, KILN_IO_FAILED, "cannot move %s aside: %s", path, strerror(errno));
+    if (!rows)
+        TRY(file_back_up(arena, path, err));
     return file_write(arena, path, text.chars, text.length, err);
 }

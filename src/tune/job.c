@@ -26,6 +26,7 @@ static Status resume(Job *job, json_t **old_header, json_t **rows, Error *err)
     job->settings = settings_or_defaults(NULL);
     job->settings.arena = job->arena;
     job->settings.reporter = given.reporter;
+    job->settings.configs = given.configs;
     for (size_t i = 0; i < json_array_size(options); i++) {
         const char *name, *value;
         if (!json_unpack(json_array_get(options, i), "[ss]", &name, &value) && !was_given(&given, name))

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/process.h"
+#include "base/read_files.h"
 #include "tune/sweep.h"
 
 enum { CHECK_MISSED = 3 }; /* the command's exit status */
@@ -77,9 +78,9 @@ static Status build(const Sweep *sweep, const Trial *trial, int number, bool is_
     Names more = {0};
     for (int i = 0; i < workers->building.count; i++)
         PUSH(arena, more, workers->building.items[i]);
-    PUSH(arena, more,
-         workers->kept ? arena_format(arena, "--output=%s.iter%d", workers->kept, number)
-                       : arena_format(arena, "--output=%s", workers->scratch));
+    const char *output = workers->kept ? arena_format(arena, "%s.iter%d", workers->kept, number) : workers->scratch;
+    TRY(read_files_protect(output, err));
+    PUSH(arena, more, arena_format(arena, "--output=%s", output));
     if (is_timed)
         PUSH(arena, more, arena_format(arena, "--time=%g", fmax(workers->seconds, 1e-6))); /* zero would not time it */
     return ask(sweep, trial, "build", more, answer, err);
