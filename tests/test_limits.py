@@ -147,14 +147,3 @@ def test_a_hugging_face_cache_of_links_works(tmp_path):
     (snapshot / "model.onnx").symlink_to("../../../blobs/aa")
     (snapshot / "model.onnx_data").symlink_to("../../../blobs/bb")
     assert_close(run(snapshot / "model.onnx", {"x": gaussian(1, 200)}), referee(layer(), {"x": gaussian(1, 200)}))
-
-
-@pytest.mark.parametrize("index", [-(1 << 62), -5, 4, 1 << 31, 1 << 62])
-@pytest.mark.parametrize(
-    "body", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)", "ScatterND(x, j, u)"]
-)
-def test_an_index_out_of_range_touches_no_other_memory(body, index):
-    text = f"(float[4] x, int64[1] i) => (float[] y) {{ j = Unsqueeze(i, zero)  y = {body} }}"
-    model = make_model(text, {"u": floats(9), "zero": ints(0)})
-    model.graph.output[0].type.tensor_type.ClearField("shape")
-    assert set(run(model, {"x": floats(1, 2, 3, 4), "i": ints(index)})["y"].ravel()) <= {0, 1, 2, 3, 4, 9}

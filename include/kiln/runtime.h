@@ -103,7 +103,8 @@ typedef struct kiln_call {
  * the stream has done the work. Those aligned to 256 bytes (16 on the CPU) are used where they lie, and others are
  * copied. A context's calls run in order, whatever their streams. */
 KILN_API kiln_status kiln_context_enqueue(kiln_context *context, const kiln_call *call, kiln_error *err);
-/* Waits for all that the context has queued. */
+/* Waits for all that the context has queued. On a GPU, an index out of range in queued work fails this function, or
+ * else the first call after that work has run, with KILN_BAD_DATA. The context can be used again. */
 KILN_API kiln_status kiln_context_wait(kiln_context *context, kiln_error *err);
 /* Pinned host memory that lasts as long as the context. With KILN_CALL_HOST, only copies from and to such memory leave
  * the caller free, and overlap other contexts' work. */

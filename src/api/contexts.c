@@ -60,6 +60,7 @@ static Status begin(void *state, Error *err)
     if (!request->has_context)
         return fail(err, KILN_BAD_USAGE, "the context is in use; give each thread its own");
     request->scratch = arena_create(request->context->arena);
+    context_ignore_bad_indices(request->context->context, false); /* as a warm-up may have left it */
     return request->work(request, err);
 }
 
@@ -141,8 +142,11 @@ static Status warm_up(Request *request, Error *err)
     const Samples random = samples_invent(request->scratch, engine_model(engine->engine), shapes);
     for (int i = 0; i < engine->input_count; i++)
         inputs[i] = inputs[i].data ? inputs[i] : random.invented[i];
-    TRY(context_run(request->scratch, request->context->context, inputs, results, err));
-    return context_run(request->scratch, request->context->context, inputs, results, err);
+    Context *context = request->context->context;
+    TRY(context_wait(context, err));
+    context_ignore_bad_indices(context, true);
+    TRY(context_run(request->scratch, context, inputs, results, err));
+    return context_run(request->scratch, context, inputs, results, err);
 }
 
 kiln_status kiln_context_warm_up(kiln_context *context, const kiln_tensor *inputs, int input_count, kiln_error *err)
@@ -189,8 +193,7 @@ kiln_status kiln_context_enqueue(kiln_context *context, const kiln_call *call, k
 
 static Status finish(Request *request, Error *err)
 {
-    const kiln_context *context = request->context;
-    return engine_options(context->engine->engine)->backend->finish(context_queue(context->context), err);
+    return context_wait(request->context->context, err);
 }
 
 kiln_status kiln_context_wait(kiln_context *context, kiln_error *err)

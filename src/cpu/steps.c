@@ -234,7 +234,9 @@ static const void *apply(const Worker *worker, int i, const void *const *in, con
         const Patch patch = patch_of(steps, steps->count - 1, tile);
         out = patch.is_dense ? (float *)worker->run->addresses[last->buffer] + patch.start : out;
     }
-    if (held_type(from) != KILN_F32 || !vector_apply(step->op, out, in, count))
+    if (step->op == SCALAR_CHECK_INDEX)
+        block_check_indices(out, in, count, (IndexFault *)worker->run->addresses[step->buffer]);
+    else if (held_type(from) != KILN_F32 || !vector_apply(step->op, out, in, count))
         block_apply(step->op, from, out, in, count);
     return step->rounds ? convert(worker, i, out, step->type, step->type, count) : out;
 }

@@ -1,4 +1,5 @@
 /* Running: the machine that a context walks its model with, and the device memory behind the registers. */
+#include "engine/faults.h"
 #include "engine/stages.h"
 
 struct Context {
@@ -10,10 +11,35 @@ struct Context {
     Pool pool;
     Block **held; /* by register */
     Block workspace;
-    Block *lent; /* the caller's memory, for each output and then each input */
-    bool has_inputs, has_warned;
+    Block *lent;       /* the caller's memory, for each output and then each input */
+    IndexFault *fault; /* that kernels write */
+    bool has_inputs, has_warned, ignores_bad_indices;
     Call call; /* that is under way */
 };
+
+/* ---- Waiting ---- */
+
+/* Reports, once, a fault of any work that has run so far. */
+static Status check_fault(Context *context, Error *err)
+{
+    if (!((volatile IndexFault *)context->fault)->site)
+        return KILN_OK;
+    TRY(context->backend->finish(context->queue, err)); /* so that no kernel writes it again */
+    const IndexFault fault = *context->fault;
+    *context->fault = (IndexFault){0};
+    return context->ignores_bad_indices ? KILN_OK : fail_for_index(context->walk.model, &fault, err);
+}
+
+Status context_wait(Context *context, Error *err)
+{
+    TRY(context->backend->finish(context->queue, err));
+    return check_fault(context, err);
+}
+
+void context_ignore_bad_indices(Context *context, bool ignores)
+{
+    context->ignores_bad_indices = ignores;
+}
 
 /* ---- Registers ---- */
 
@@ -50,7 +76,7 @@ static Status read_value(Arena *arena, Walk *walk, int number, Tensor *value, Er
     if (tensor_bytes(value))
         TRY(context->backend->download(context->queue, value->data, context->held[number]->address, tensor_bytes(value),
                                        err));
-    return context->backend->finish(context->queue, err);
+    return context_wait(context, err);
 }
 
 static void move_values(Walk *walk, const int *to, const int *from, int count)
@@ -130,7 +156,8 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
     if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
         TRY(pool_resize(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
     const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address,
-                               .have_moving_ports = call->place_output && !call->is_in_host_memory};
+                               .have_moving_ports = call->place_output && !call->is_in_host_memory,
+                               .fault = context->fault};
     if (!call->profile)
         return context->backend->run(context->queue, stage->executable, &bindings, call->launch, err);
     TRY(context->backend->profile(context->queue, stage->executable, &bindings, stage->milliseconds, err));
@@ -170,6 +197,10 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     Context *context = *created = NEW(arena, Context);
     *context = (Context){.engine = engine, .backend = engine->options.backend};
     TRY(context->backend->create_queue(arena, engine->device, &context->queue, err));
+    void *fault;
+    TRY(context->backend->allocate_staging(arena, engine->device, sizeof(IndexFault), &fault, err));
+    context->fault = fault;
+    *context->fault = (IndexFault){0};
     context->walk = walk_create(arena_create(arena), &runner, engine);
     context->held = NEW_ARRAY(arena, Block *, walk_register_count(&context->walk));
     context->lent = NEW_ARRAY(arena, Block, engine->model->graph->outputs.count + engine->model->graph->inputs.count);
@@ -251,7 +282,11 @@ static Status take_inputs(Context *context, Error *err)
 static Status walk_from_inputs(Context *context, Error *err)
 {
     release_registers(context, true);
-    TRY(walk_model(&context->walk, err));
+    const Status status = walk_model(&context->walk, err);
+    if (status != KILN_OK) {
+        TRY(context_wait(context, err)); /* a bad index is the likelier cause, and must not be left for the next run */
+        return status;
+    }
     const Values *outputs = &context->walk.model->graph->outputs;
     for (int i = 0; i < outputs->count; i++)
         TRY(walk_unfix(&context->walk, outputs->items[i]->id, err));
@@ -283,9 +318,11 @@ static Status serve_call(void *state, Error *err)
     Context *context = state;
     for (int i = 0; i < context->walk.model->graph->outputs.count; i++)
         context->lent[i] = (Block){0};
+    TRY(add_context(err, check_fault(context, err), "in an earlier call"));
     TRY(take_inputs(context, err));
     TRY(walk_from_inputs(context, err));
-    return deliver(context, err);
+    TRY(deliver(context, err));
+    return context->backend->is_host ? check_fault(context, err) : KILN_OK;
 }
 
 Status context_enqueue(Context *context, const Call *call, Error *err)
@@ -314,6 +351,7 @@ Tensor context_output(const Context *context, int index)
 
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err)
 {
+    TRY(add_context(err, check_fault(context, err), "in an earlier call"));
     TRY(context_set_inputs(context, inputs, err));
     TRY(context_launch(context, LAUNCH_GRAPH, err));
     const Values *ports = &context->walk.model->graph->outputs;

@@ -76,8 +76,13 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
 /* Host tensors in, and host tensors out, which are made in `arena`. */
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err);
 
-/* The same in steps, for timing. Inputs are checked and queued for upload; their memory must stay as it is until the
- * last launch that uses them has finished. They may be launched any number of times. */
+/* Waits for all that is queued. Like anything that waits, it fails if that work met an index out of range. */
+Status context_wait(Context *context, Error *err);
+/* For inputs that kiln invented, and for timing: an index out of range is clamped, and is no error. */
+void context_ignore_bad_indices(Context *context, bool ignores);
+
+/* The same as context_run in steps, for timing. Inputs are checked and queued for upload; their memory must stay as it
+ * is until the last launch that uses them has finished. They may be launched any number of times. */
 Status context_set_inputs(Context *context, const Tensor *inputs, Error *err);
 /* Plans if it must, and queues the work. It waits only where data decides a shape or a branch. */
 Status context_launch(Context *context, Launch launch, Error *err);

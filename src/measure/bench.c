@@ -25,6 +25,7 @@ Status bench_open(Arena *arena, Engine *engine, const Tensor *inputs, Bench *ben
         memcpy(bench->inputs[i].data, inputs[i].data, tensor_bytes(&inputs[i]));
     }
     TRY(context_create(bench->arena, engine, &bench->context, err));
+    context_ignore_bad_indices(bench->context, true);
     TRY(context_set_inputs(bench->context, bench->inputs, err));
     TRY(context_launch(bench->context, LAUNCH_GRAPH, err));
     bench->outputs = NEW_ARRAY(bench->arena, void *, bench->output_count);

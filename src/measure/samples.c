@@ -138,7 +138,9 @@ Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runne
             return fail(err, KILN_BAD_MODEL, "%s has the input \"%s\", which %s lacks", model->path,
                         own->items[i]->name, samples->model->path);
     }
-    return context_create(arena, engine, &runner->context, err);
+    TRY(context_create(arena, engine, &runner->context, err));
+    context_ignore_bad_indices(runner->context, samples->invented);
+    return KILN_OK;
 }
 
 Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err)

@@ -87,8 +87,17 @@ Prim *from_the_start(Program *p, Prim *indices, int64_t extent)
     return prim_select(p, is_negative, with_integer(p, SCALAR_ADD, indices, extent), indices);
 }
 
-Prim *clamped_indices(Program *p, Prim *indices, int64_t extent)
+static bool is_checked(const Prim *indices)
 {
+    while (indices->kind == PRIM_VIEW)
+        indices = indices->in[0];
+    return indices->kind == PRIM_MAP && indices->attr.op == SCALAR_CHECK_INDEX;
+}
+
+static Prim *clamped_indices(Program *p, Prim *indices, int64_t extent)
+{
+    if (is_checked(indices))
+        return indices;
     if (!extent && shape_count(&indices->shape))
         raise_error(KILN_BAD_MODEL, "%" PRId64 " indices point into an axis with no elements",
                     shape_count(&indices->shape));

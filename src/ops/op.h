@@ -148,13 +148,13 @@ Prim *clamp(Program *p, Prim *x, double lowest, double highest);
 /* Adds elements of `fill`, of rank 0 and x's type, at the ends of an axis. Negative amounts remove elements. */
 Prim *pad_axis(Program *p, Prim *x, int axis, int64_t before, int64_t after, Prim *fill);
 
-/* Indices as INT64, the negative ones counted from the end. The second also brings those outside into the axis. */
+/* Indices as INT64, the negative ones counted from the end. */
 Prim *from_the_start(Program *p, Prim *indices, int64_t extent);
-Prim *clamped_indices(Program *p, Prim *indices, int64_t extent);
 /* Raises unless the indices have x's rank, and are no longer than x on any other axis. */
 void check_element_indices(const Prim *x, const Prim *indices, int axis);
 /* As ONNX's Gather: the indices' axes stand in for `axis`. Negative indices count from the end, and any that is still
- * outside is clamped. Evenly spaced constant indices give a view. */
+ * outside is clamped, so check those that the model supplies first (indices.h). Evenly spaced constant indices give a
+ * view. */
 Prim *take(Program *p, Prim *x, Prim *indices, int axis);
 /* As GatherElements, with the same treatment of indices. They have x's rank, and their shape is the result's. */
 Prim *take_along(Program *p, Prim *x, Prim *indices, int axis);

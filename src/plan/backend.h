@@ -31,6 +31,7 @@ typedef struct Bindings {
     void *const *outputs;
     void *workspace;
     bool have_moving_ports; /* the inputs and outputs are the caller's, and may lie elsewhere each time */
+    IndexFault *fault;      /* from `allocate_staging`; null to clamp an index out of range in silence */
 } Bindings;
 
 /* Of any buffer but a constant. */
@@ -38,6 +39,8 @@ static inline void *bound_address(const Bindings *bindings, const Buffer *buffer
 {
     if (buffer->kind == BUFFER_WORKSPACE)
         return (char *)bindings->workspace + buffer->offset;
+    if (buffer->kind == BUFFER_FAULT)
+        return bindings->fault;
     return (buffer->kind == BUFFER_INPUT ? bindings->inputs : bindings->outputs)[buffer->port];
 }
 

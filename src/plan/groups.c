@@ -29,7 +29,7 @@ static void find_anchors(Fusion *fusion, const Program *program)
         /* What escapes is stored, so it should not have been widened first, unless it has few columns. */
         const bool is_early = exits[id] == prim && is_exact_cast(prim) &&
                               (!prim->shape.rank || from_last(&prim->shape, 0) >= FEW_COLUMNS);
-        const bool absorbs = prim->kind == PRIM_MAP && !is_early;
+        const bool absorbs = prim->kind == PRIM_MAP && !is_early && !is_map(prim, SCALAR_CHECK_INDEX);
         for (int i = 0; exits[id] && i < prim->in_count; i++) {
             const Prim **exit = &exits[prim->in[i]->id];
             *exit = absorbs && (!*exit || *exit == exits[id]) ? exits[id] : prim->in[i];
@@ -171,6 +171,9 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
         return is_single_number(prim);
     Group *group = first->group;
     if (route_is(fusion->route, KNOB_FUSE, "off"))
+        return false;
+    /* An epilogue also runs on the padding of its tiles, where an index would be a false fault. */
+    if (group->anchor && is_map(prim, SCALAR_CHECK_INDEX))
         return false;
     if (fate->anchor)
         return fate->demands.count == 1 && (group->anchor == fate->anchor || (group->anchor && is_nearly_free(prim)));

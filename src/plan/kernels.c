@@ -102,6 +102,8 @@ static int compute(Writer *writer, const Prim *prim, const Access *access)
                       .number = scalar_read(constant_evaluate(writer->scratch, prim).data, prim->type)};
     } else if (prim->kind == PRIM_MAP) {
         step.op = prim->attr.op;
+        if (step.op == SCALAR_CHECK_INDEX)
+            step.buffer = add_buffer(writer->fusion->arena, writer->fusion->plan, (Buffer){BUFFER_FAULT, KILN_I64});
         for (; step.in_count < prim->in_count; step.in_count++)
             step.in[step.in_count] = step_for(writer, prim->in[step.in_count], access);
     } else if (prim->kind == PRIM_REDUCE) {

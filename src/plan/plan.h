@@ -7,7 +7,8 @@
 #include "plan/knobs.h"
 #include "primitives/program.h"
 
-typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_WORKSPACE } BufferKind;
+/* A fault buffer has no elements: it is where a step that checks an index writes its IndexFault. */
+typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_WORKSPACE, BUFFER_FAULT } BufferKind;
 
 enum { BUFFER_ALIGNMENT = 256 };
 

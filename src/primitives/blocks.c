@@ -144,6 +144,22 @@ static inline void choose(char *out, const int64_t *condition, const char *a, co
         memcpy(out + i * size, (condition[i] ? a : b) + i * size, size);
 }
 
+void block_check_indices(int64_t *out, const void *const *in, int64_t count, IndexFault *fault)
+{
+    const int64_t *indices = in[0], *extents = in[1], *sites = in[2];
+    int64_t outside = -1;
+    for (int64_t i = count - 1; i >= 0; i--) {
+        out[i] = indices[i] < 0 ? 0 : indices[i] < extents[i] ? indices[i] : extents[i] - 1;
+        if (out[i] != indices[i])
+            outside = i;
+    }
+    if (outside >= 0 && fault) {
+#pragma omp critical(kiln_index_fault)
+        if (!fault->site)
+            *fault = (IndexFault){indices[outside], (uint32_t)extents[outside], (uint32_t)sites[outside]};
+    }
+}
+
 void block_apply(ScalarOp op, DType type, void *out, const void *const *in, int64_t count)
 {
     const DType held = held_type(type);
@@ -152,6 +168,8 @@ void block_apply(ScalarOp op, DType type, void *out, const void *const *in, int6
         choose(out, in[0], in[1], last, count, 4);
     else if (op == SCALAR_SELECT)
         choose(out, in[0], in[1], last, count, 8);
+    else if (op == SCALAR_CHECK_INDEX)
+        block_check_indices(out, in, count, NULL);
     else if (held == KILN_F32)
         apply_float(op, out, in[0], last, count);
     else if (held == KILN_F64)

@@ -10,5 +10,8 @@ DType held_type(DType type);
  * results are wrapped to their type; floats are not rounded beyond the held type. */
 void block_apply(ScalarOp op, DType type, void *out, const void *const *in, int64_t count);
 
+/* SCALAR_CHECK_INDEX. It notes the first fault, unless `fault` is null or holds one already. */
+void block_check_indices(int64_t *out, const void *const *in, int64_t count, IndexFault *fault);
+
 /* Packs `count` elements of `size` bytes that lie `stride` elements apart. */
 void block_collect(void *to, const void *from, int64_t stride, int64_t count, int size);

@@ -404,6 +404,14 @@ Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false)
     return map(p, SCALAR_SELECT, if_true->type, (Prim *[]){condition, if_true, if_false}, 3);
 }
 
+Prim *prim_check_index(Program *p, Prim *indices, int64_t extent, uint32_t site)
+{
+    Prim *in[] = {indices, NULL, NULL};
+    in[1] = prim_integer(p, KILN_I64, extent);
+    in[2] = prim_integer(p, KILN_I64, site);
+    return map(p, SCALAR_CHECK_INDEX, KILN_I64, in, 3);
+}
+
 Prim *prim_cast(Program *p, Prim *x, DType type)
 {
     return prim_cast_by(p, SCALAR_CAST, x, type);
@@ -457,7 +465,13 @@ Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *upd
     Prim draft = draft_of(PRIM_SCATTER, in, 3);
     draft.attr.op = op;
     infer(&draft);
-    return is_empty(updates) ? data : finish(p, &draft);
+    if (is_empty(updates))
+        return data;
+    const bool accumulates = op == SCALAR_ADD || op == SCALAR_MUL;
+    if (!accumulates || !dtype_is_float(data->type) || dtype_size(data->type) > 2)
+        return finish(p, &draft);
+    Prim *wide_data = prim_cast(p, data, KILN_F32), *wide_updates = prim_cast(p, updates, KILN_F32);
+    return prim_cast(p, prim_scatter(p, op, wide_data, offsets, wide_updates), data->type);
 }
 
 Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis)

@@ -49,6 +49,8 @@ Prim *prim_binary(Program *p, ScalarOp op, Prim *a, Prim *b);
 /* `x op number`, with the number in x's type. */
 Prim *prim_with_number(Program *p, ScalarOp op, Prim *x, double number);
 Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false);
+/* SCALAR_CHECK_INDEX, on INT64 indices. */
+Prim *prim_check_index(Program *p, Prim *indices, int64_t extent, uint32_t site);
 /* These return x if it has the type already. */
 Prim *prim_cast(Program *p, Prim *x, DType type);
 Prim *prim_cast_by(Program *p, ScalarOp op, Prim *x, DType type);
@@ -59,6 +61,7 @@ Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes);
 Prim *prim_scan(Program *p, ScalarOp op, Prim *x);
 /* `offsets` is broadcast to `shape`. */
 Prim *prim_gather(Program *p, Prim *data, Prim *offsets, const Shape *shape, const Access *access);
+/* Sums and products of floats narrower than FP32 are taken in FP32, and rounded once. */
 Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *updates);
 Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis);
 /* b's rank says how many batch axes there are. If b is only broadcast along the last of them, they become row axes. */

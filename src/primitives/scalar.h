@@ -11,7 +11,9 @@
  * Floats narrower than FP32 compute in FP32. Integers wrap. DIV and REM on integers truncate, and give 0 for a
  * divisor of 0; REM has the dividend's sign. POW on integers gives 0 for a negative exponent, unless the base is 1 or
  * -1. ROUND ties to even. MIN and MAX pass NaN on. NOT, AND, OR and XOR are bitwise, and logical on bool. A shift by
- * the type's width or more gives 0. Those from FLOOR to ATANH take floats only. */
+ * the type's width or more gives 0. Those from FLOOR to ATANH take floats only.
+ * CHECK_INDEX (index, extent, site), on INT64, clamps the index to [0, extent). If that changes it, a back end writes
+ * an IndexFault. */
 #define SCALAR_OPS(X)                    \
     X(CAST, "cast", 1)                   \
     X(CAST_STRICT, "cast_strict", 1)     \
@@ -59,7 +61,8 @@
     X(EQUAL, "equal", 2)                 \
     X(LESS, "less", 2)                   \
     X(LESS_EQUAL, "less_equal", 2)       \
-    X(SELECT, "select", 3)
+    X(SELECT, "select", 3)               \
+    X(CHECK_INDEX, "check_index", 3)
 
 #define SCALAR_ENUMERATOR(name, text, operands) SCALAR_##name,
 typedef enum ScalarOp { SCALAR_OPS(SCALAR_ENUMERATOR) SCALAR_OP_COUNT } ScalarOp;
@@ -69,6 +72,13 @@ typedef union Scalar {
     double real;
     int64_t integer;
 } Scalar;
+
+/* One index that was out of range. `site` says whose it was, and is zero while there is no fault. The GPU writes all
+ * 16 bytes at once, so the faults of two threads cannot mix. */
+typedef struct IndexFault {
+    _Alignas(16) int64_t index;
+    uint32_t extent, site;
+} IndexFault;
 
 const char *scalar_name(ScalarOp op);
 bool scalar_changes_type(ScalarOp op); /* the casts */

@@ -125,6 +125,14 @@ static const char *expression(StepWriter *writer, int step)
                     writer->strides[step], writer->numbers[step]);
         return text.chars;
     }
+    if (at->op == SCALAR_CHECK_INDEX) {
+        if (!writer->addresses[step])
+            writer->addresses[step] = add_address(draft, NULL, at->buffer, at->type, 0);
+        text_format(&text, "scalar::check_index(%s", writer->addresses[step]);
+        for (int i = 0; i < at->in_count; i++)
+            text_format(&text, ", %s", value_text(writer, at->in[i]));
+        return arena_format(draft->arena, "%s)", text.chars);
+    }
     const Step *first = step_at(writer, at->in[0]);
     if (at->op == SCALAR_CAST && first->kind == STEP_LOAD && first->type == KILN_I8 && !first->per_row &&
         dtype_is_float(at->type) && dtype_size(at->type) > 1)

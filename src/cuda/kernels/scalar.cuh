@@ -248,6 +248,16 @@ template <class T> DEVICE Held<T> select(u8 condition, Held<T> a, Held<T> b)
     return condition ? a : b;
 }
 
+/* `fault` is an IndexFault in pinned host memory, or null. */
+DEVICE i64 check_index(char *fault, i64 index, i64 extent, i64 site)
+{
+    if (u64(index) < u64(extent))
+        return index;
+    if (fault)
+        asm volatile("st.v2.u64 [%0], {%1, %2};" ::"l"(fault), "l"(index), "l"(u64(site) << 32 | u32(extent)));
+    return index < 0 ? 0 : extent - 1;
+}
+
 BINARY(replace)
 {
     return b;

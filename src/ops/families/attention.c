@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ops/algebra.h"
+#include "ops/indices.h"
 
 /* From [batch, length, heads * size] to [batch, heads, length, size], and back. */
 static Prim *split_heads(Program *p, Prim *x, int64_t heads)
@@ -111,10 +112,11 @@ static void lower_attention(Op *op)
 
 static Prim *angles_of(Op *op, int index, int64_t half)
 {
-    Prim *table =
-        widen(op->p, op_input(op, 3) ? take(op->p, op_input_of_rank(op, index, 2, 2), op_input_of_rank(op, 3, 2, 2), 0)
-                                     : op_input_of_rank(op, index, 3, 3));
-    return unsqueeze(op->p, prim_slice(op->p, table, 2, 0, half, 1), 1);
+    const int rank = op_input(op, 3) ? 2 : 3;
+    Prim *table = op_input_of_rank(op, index, rank, rank);
+    if (op_input(op, 3))
+        table = take(op->p, table, op_checked_range(op, op_input_of_rank(op, 3, 2, 2), table->shape.dims[0]), 0);
+    return unsqueeze(op->p, prim_slice(op->p, widen(op->p, table), 2, 0, half, 1), 1);
 }
 
 static void lower_rotary_embedding(Op *op)

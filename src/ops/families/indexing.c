@@ -1,7 +1,6 @@
-/* Gathering and scattering. An index outside its axis is clamped when reading, and skipped when writing. */
+/* Gathering and scattering. */
 #include "ops/algebra.h"
-
-static const int64_t NOWHERE = -(INT64_C(1) << 52);
+#include "ops/indices.h"
 
 static int chosen_axis(const Op *op, int64_t fallback)
 {
@@ -10,26 +9,24 @@ static int chosen_axis(const Op *op, int64_t fallback)
 
 static void lower_gather(Op *op)
 {
-    op_output(op, 0, take(op->p, op->in[0], op->in[1], chosen_axis(op, 0)));
+    const int axis = chosen_axis(op, 0);
+    Prim *indices = op_checked_indices(op, op->in[1], op->in[0]->shape.dims[axis]);
+    op_output(op, 0, take(op->p, op->in[0], indices, axis));
 }
 
 static void lower_gather_elements(Op *op)
 {
-    op_output(op, 0, take_along(op->p, op->in[0], op->in[1], chosen_axis(op, 0)));
+    const int axis = chosen_axis(op, 0);
+    Prim *indices = op_checked_indices(op, op->in[1], op->in[0]->shape.dims[axis]);
+    op_output(op, 0, take_along(op->p, op->in[0], indices, axis));
 }
 
-/* Where an index of an axis lies in x, or far below zero if it is outside. */
-static Prim *written_offsets(Program *p, const Prim *x, Prim *indices, int axis)
+/* Where the indices of an axis lie in the node's first input. */
+static Prim *offsets_along(Op *op, Prim *indices, int axis)
 {
-    indices = from_the_start(p, indices, x->shape.dims[axis]);
-    Prim *offsets = with_integer(p, SCALAR_MUL, indices, shape_span(&x->shape, axis + 1, x->shape.rank));
-    return keep_where(p, is_within(p, indices, 0, (double)x->shape.dims[axis] - 1), offsets, (double)NOWHERE);
-}
-
-static Prim *read_offsets(Program *p, const Prim *x, Prim *indices, int axis)
-{
-    return with_integer(p, SCALAR_MUL, clamped_indices(p, indices, x->shape.dims[axis]),
-                        shape_span(&x->shape, axis + 1, x->shape.rank));
+    const Shape *shape = &op->in[0]->shape;
+    return with_integer(op->p, SCALAR_MUL, op_checked_indices(op, indices, shape->dims[axis]),
+                        shape_span(shape, axis + 1, shape->rank));
 }
 
 /* The slices that tuples of indices pick: where each starts, and how to walk the batch axes and the slice. */
@@ -39,7 +36,7 @@ typedef struct Slices {
     Access access;
 } Slices;
 
-static Slices find_slices(Op *op, int64_t batch_rank, Prim *(*offsets_of)(Program *, const Prim *, Prim *, int))
+static Slices find_slices(Op *op, int64_t batch_rank)
 {
     Program *p = op->p;
     Prim *x = op->in[0], *tuples = op_input_of_rank(op, 1, 1, MAX_MODEL_RANK);
@@ -54,7 +51,7 @@ static Slices find_slices(Op *op, int64_t batch_rank, Prim *(*offsets_of)(Progra
     Slices slices = {.shape = shape_remove(tuples->shape, last)};
     slices.offsets = prim_fill(p, KILN_I64, &slices.shape, 0);
     for (int i = 0; i < depth; i++)
-        slices.offsets = add(p, slices.offsets, offsets_of(p, x, pick(p, tuples, last, i), (int)batch_rank + i));
+        slices.offsets = add(p, slices.offsets, offsets_along(op, pick(p, tuples, last, i), (int)batch_rank + i));
     const Access dense = access_dense(&x->shape);
     for (int axis = 0; axis < batch_rank; axis++)
         slices.access.strides[axis] = dense.strides[axis];
@@ -69,7 +66,7 @@ static Slices find_slices(Op *op, int64_t batch_rank, Prim *(*offsets_of)(Progra
 
 static void lower_gather_nd(Op *op)
 {
-    const Slices slices = find_slices(op, node_int(op->node, "batch_dims", 0), read_offsets);
+    const Slices slices = find_slices(op, node_int(op->node, "batch_dims", 0));
     op_output(op, 0, prim_gather(op->p, op->in[0], slices.offsets, &slices.shape, &slices.access));
 }
 
@@ -106,14 +103,13 @@ static void scatter(Op *op, Slices slices, Prim *updates)
 
 static void lower_scatter_nd(Op *op)
 {
-    scatter(op, find_slices(op, 0, written_offsets), op->in[2]);
+    scatter(op, find_slices(op, 0), op->in[2]);
 }
 
 static void scatter_along(Op *op, Prim *indices, Prim *updates, int axis)
 {
     check_element_indices(op->in[0], indices, axis);
-    Slices elements = {written_offsets(op->p, op->in[0], indices, axis), indices->shape,
-                       access_dense(&op->in[0]->shape)};
+    Slices elements = {offsets_along(op, indices, axis), indices->shape, access_dense(&op->in[0]->shape)};
     elements.access.strides[axis] = 0;
     scatter(op, elements, updates);
 }
@@ -133,6 +129,7 @@ static void lower_tensor_scatter(Op *op)
         indices = add(p, indices, along_axis(p, op->in[2], 0, rank));
     if (op_choice(op, "mode", modes))
         indices = with_integer(p, SCALAR_REM, indices, op->in[0]->shape.dims[axis]);
+    indices = op_checked_range(op, indices, op->in[0]->shape.dims[axis]);
     scatter_along(op, prim_broadcast(p, indices, &update->shape), update, axis);
 }
 
@@ -154,13 +151,13 @@ static void lower_one_hot(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Gather", 2, 2, 1, lower_gather, .note = "An index outside its axis is clamped."},
-    {"GatherElements", 2, 2, 1, lower_gather_elements, .note = "An index outside its axis is clamped."},
-    {"GatherND", 2, 2, 1, lower_gather_nd, .note = "An index outside its axis is clamped."},
-    {"OneHot", 3, 3, 1, lower_one_hot, type_of_values},
-    {"ScatterElements", 3, 3, 1, lower_scatter_elements,
-     .note = "An index outside its axis is skipped. Also as Scatter."},
-    {"ScatterND", 3, 3, 1, lower_scatter_nd, .note = "An index outside its axis is skipped."},
+    {"Gather", 2, 2, 1, lower_gather},
+    {"GatherElements", 2, 2, 1, lower_gather_elements},
+    {"GatherND", 2, 2, 1, lower_gather_nd},
+    {"OneHot", 3, 3, 1, lower_one_hot, type_of_values,
+     .note = "As ONNX defines it, an index beyond the depth sets nothing."},
+    {"ScatterElements", 3, 3, 1, lower_scatter_elements, .note = "Also as Scatter."},
+    {"ScatterND", 3, 3, 1, lower_scatter_nd},
     {"TensorScatter", 2, 3, 1, lower_tensor_scatter},
 };
 

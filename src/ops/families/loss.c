@@ -1,5 +1,6 @@
 /* The two losses of the standard domain. */
 #include "ops/algebra.h"
+#include "ops/indices.h"
 
 static void give_loss(Op *op, Prim *log_probabilities)
 {
@@ -8,15 +9,20 @@ static void give_loss(Op *op, Prim *log_probabilities)
     Program *p = op->p;
     const DType type = log_probabilities->type;
     Prim *labels = prim_cast(p, expect_shape(op->in[1], "the target", shape_remove(op->in[0]->shape, 1)), KILN_I64);
+    Prim *counts = NULL;
+    if (node_attribute(op->node, "ignore_index", ATTRIBUTE_INT)) {
+        counts =
+            prim_unary(p, SCALAR_NOT, with_integer(p, SCALAR_EQUAL, labels, node_int(op->node, "ignore_index", 0)));
+        labels = keep_where(p, counts, labels, 0);
+    }
+    labels = op_checked_range(op, labels, op->in[0]->shape.dims[1]);
     Prim *weights =
         op_input(op, 2)
             ? take(p, widen(p, expect_shape(op->in[2], "weight", SHAPE(op->in[0]->shape.dims[1]))), labels, 0)
             : prim_fill(p, type, &labels->shape, 1);
     Prim *losses = squeeze(p, take_along(p, log_probabilities, unsqueeze(p, labels, 1), 1), 1);
     losses = multiply(p, prim_unary(p, SCALAR_NEGATE, losses), weights);
-    if (node_attribute(op->node, "ignore_index", ATTRIBUTE_INT)) {
-        Prim *counts =
-            prim_unary(p, SCALAR_NOT, with_integer(p, SCALAR_EQUAL, labels, node_int(op->node, "ignore_index", 0)));
+    if (counts) {
         losses = keep_where(p, counts, losses, 0);
         weights = keep_where(p, counts, weights, 0);
     }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "ops/algebra.h"
+#include "ops/indices.h"
 
 static void lower_concat(Op *op)
 {
@@ -174,8 +175,8 @@ static void lower_reverse_sequence(Op *op)
     Prim *x = op_input_of_rank(op, 0, 2, MAX_MODEL_RANK);
     const int batch = normal_axis(node_int(op->node, "batch_axis", 1), 2);
     const int time = normal_axis(node_int(op->node, "time_axis", 0), 2);
-    Prim *lengths =
-        along_axis(p, expect_shape(op->in[1], "sequence_lens", SHAPE(x->shape.dims[batch])), batch, x->shape.rank);
+    Prim *lengths = expect_shape(op->in[1], "sequence_lens", SHAPE(x->shape.dims[batch]));
+    lengths = along_axis(p, op_checked_range(op, lengths, x->shape.dims[time] + 1), batch, x->shape.rank);
     Prim *index = index_along(p, x->shape.dims[time], time, x->shape.rank);
     Prim *mirrored = shift_by(p, subtract(p, lengths, index), -1);
     index = prim_select(p, prim_binary(p, SCALAR_LESS, index, lengths), mirrored, index);

@@ -1,4 +1,5 @@
 /* Pooling, with the channels last. */
+#include "ops/indices.h"
 #include "ops/window.h"
 
 typedef enum Pool { MAX_POOL, AVERAGE_POOL, LP_POOL } Pool;
@@ -147,7 +148,8 @@ static void lower_max_unpool(Op *op)
                                window.steps.pads_before[i] - window.steps.pads_after[i]);
     if (op_input(op, 2))
         shape = op_shape(op, 2);
-    op_output(op, 0, prim_scatter(p, SCALAR_CAST, prim_fill(p, x->type, &shape, 0), op->in[1], x));
+    Prim *offsets = op_checked_range(op, op->in[1], shape_count(&shape));
+    op_output(op, 0, prim_scatter(p, SCALAR_CAST, prim_fill(p, x->type, &shape, 0), offsets, x));
 }
 
 static const Operator operators[] = {

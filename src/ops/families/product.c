@@ -1,5 +1,6 @@
 /* Matrix products, and what else is linear algebra. */
 #include "ops/algebra.h"
+#include "ops/indices.h"
 
 static void lower_matmul(Op *op)
 {
@@ -37,7 +38,7 @@ static void lower_grouped_matmul(Op *op)
         weights = swap_last_axes(p, weights);
     const int64_t rows = tokens->shape.dims[0], picks = choices->shape.dims[1];
     const int64_t groups = weights->shape.dims[0], columns = weights->shape.dims[2];
-    expect_shape(choices, "group_indices", SHAPE(rows, picks));
+    choices = op_checked_range(op, expect_shape(choices, "group_indices", SHAPE(rows, picks)), groups);
     Prim *bias = widen(p, expect_shape(op_input(op, 3), "bias", SHAPE(groups, columns)));
 
     /* Every group's product is taken, which costs less than copying a matrix for each token. */

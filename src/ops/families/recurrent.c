@@ -1,5 +1,6 @@
 /* RNN, GRU and LSTM, unrolled over the sequence. The inputs of all steps are multiplied at once. */
 #include "ops/families/activation.h"
+#include "ops/indices.h"
 
 enum { X, W, R, B, LENGTHS, INITIAL_HIDDEN, INITIAL_CELL, PEEPHOLES };
 enum { RNN = 1, GRU = 3, LSTM = 4 }; /* their numbers of gates */
@@ -123,6 +124,8 @@ static Prim *run_direction(Cell *cell, Prim *x, int64_t directions, int directio
     Prim *inputs = add(p, matrix_product(p, x, swap_last_axes(p, w), x->type), gate(cell, biases, 0, op->variant));
     Prim *lengths =
         op_input(op, LENGTHS) ? unsqueeze(p, expect_shape(op->in[LENGTHS], "sequence_lens", SHAPE(batch)), 1) : NULL;
+    if (lengths)
+        lengths = op_checked_range(op, lengths, steps + 1);
     read_activations(cell, direction);
     cell->weights =
         swap_last_axes(p, for_direction(op, op->in[R], "R", SHAPE(directions, width, cell->size), direction));

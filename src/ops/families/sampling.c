@@ -1,6 +1,7 @@
 /* Reading images at places that data decides. Images have their channels last here, and places are FP32 or wider. */
 #include <math.h>
 
+#include "ops/indices.h"
 #include "ops/window.h"
 
 /* Where to read along one axis, and how much each reading counts. An index outside the axis reads as zero. */
@@ -193,6 +194,7 @@ static void lower_roi_align(Op *op)
         weight = keep_where(p, is_within(p, place, -1, extent), takes_max ? weight : divide(p, weight, count), 0);
         sampler.axes[i] = linear_taps(p, clamp(p, place, 0, extent - 1));
     }
+    images = op_checked_range(op, images, x->shape.dims[0]);
     Prim *samples = sample_from(p, &sampler, 0, image_offsets(p, x, along_axis(p, images, 0, REGION_RANK)), weight);
     samples = keep_where(p, unsqueeze(p, is_sample, REGION_RANK), samples, takes_max ? -INFINITY : 0);
     Prim *y = pool_samples(op, sampler.combine, samples);
@@ -224,7 +226,8 @@ static void lower_max_roi_pool(Op *op)
         is_sample = prim_binary(p, SCALAR_AND, is_sample, prim_binary(p, SCALAR_LESS, place, end));
         sampler.axes[i] = (Taps){1, {place}};
     }
-    Prim *samples = sample_from(p, &sampler, 0, image_offsets(p, x, region_column(p, regions, 0)), NULL);
+    Prim *images = op_checked_range(op, prim_cast(p, region_column(p, regions, 0), KILN_I64), x->shape.dims[0]);
+    Prim *samples = sample_from(p, &sampler, 0, image_offsets(p, x, images), NULL);
     is_sample = unsqueeze(p, is_sample, REGION_RANK);
     Prim *y = pool_samples(op, SCALAR_MAX, keep_where(p, is_sample, samples, -INFINITY));
     op_output(op, 0,
