@@ -1,5 +1,5 @@
 # The GPU's kernels are compiled at run time, so their text goes into the library: one EMBED line for each file.
-file(GLOB KERNEL_FILES CONFIGURE_DEPENDS src/cuda/kernels/*)
+file(GLOB KERNEL_FILES CONFIGURE_DEPENDS src/cuda/*/*.cu src/cuda/*/*.cuh)
 set(lines "")
 foreach(path ${KERNEL_FILES})
   get_filename_component(name ${path} NAME)

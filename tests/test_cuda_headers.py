@@ -9,7 +9,7 @@ from pathlib import Path
 from kit import KILN, ROOT
 
 [NVIDIA] = map(Path, importlib.util.find_spec("nvidia").submodule_search_locations)
-DRIVER = ROOT / "src" / "cuda" / "driver.h"
+DRIVER = ROOT / "src" / "cuda" / "device" / "driver.h"
 CONSTANTS = {
     "CUDA_UNTIMED_EVENT": "CU_EVENT_DISABLE_TIMING",
     "CUDA_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",
@@ -38,7 +38,9 @@ STRUCTURES = {
 
 def compile_with_headers(lines, *flags):
     """The internal macro declares every version of each function under its own symbol."""
-    text = '#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>\n#include "cuda/driver.h"\n' + "\n".join(lines)
+    text = '#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>\n#include "cuda/device/driver.h"\n' + "\n".join(
+        lines
+    )
     folders = [f"-I{folder}" for folder in (ROOT / "src", ROOT / "include", NVIDIA / "cu13" / "include")]
     done = subprocess.run(["cc", *folders, *flags, "-xc", "-"], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -83,6 +83,7 @@ typedef struct kiln_kernel_time {
     const char *const *nodes;     /* the ONNX nodes that it covers */
     int node_count;
     double milliseconds;
+    const char *family, *tactic; /* as `inspect` gives them */
 } kiln_kernel_time;
 
 typedef struct kiln_call {

@@ -168,7 +168,9 @@ static void report_kernels(void *state, const Plan *plan, const double *millisec
     for (int i = 0; i < plan->kernels.count; i++) {
         const Kernel *kernel = &plan->kernels.items[i];
         call->profile(call->user, &(kiln_kernel_time){kernel_kind_name(kernel->kind), kernel_precision(kernel),
-                                                      kernel->nodes.items, kernel->nodes.count, milliseconds[i]});
+                                                      kernel->nodes.items, kernel->nodes.count, milliseconds[i],
+                                                      kernel->tactic ? kernel->tactic->family->name : "",
+                                                      kernel->tactic ? kernel->tactic->name : ""});
     }
 }
 

@@ -6,7 +6,6 @@
 #include "api/call.h"
 #include "base/read_files.h"
 #include "jobs/job.h"
-#include "tune/job.h"
 
 typedef struct JobCall {
     JobWork *work;

@@ -52,6 +52,17 @@ static void print_nodes(const json_t *nodes, size_t most)
     fputs("\n", stdout);
 }
 
+static void print_kernel(const json_t *kernel, int most_nodes)
+{
+    const json_t *refusal = json_object_get(kernel, "refusal");
+    char label[64];
+    snprintf(label, sizeof label, "%s %s", text(kernel, "family"), text(kernel, "tactic"));
+    printf("  %-9s %-5s %-30s ", text(kernel, "kind"), text(kernel, "precision"), label);
+    print_nodes(json_object_get(kernel, "nodes"), most_nodes);
+    if (json_is_object(refusal))
+        printf("      not %s: %s\n", text(refusal, "family"), text(refusal, "reason"));
+}
+
 void print_json(json_t *report)
 {
     json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(10));
@@ -266,8 +277,8 @@ void print_bench(json_t *report)
                  *kernel;
     const json_t *roofline = json_object_get(report, "roofline");
     if (roofline)
-        printf("%10s %9s %9s %6s %8s %8s %8s %8s  %-9s %-5s Nodes\n", "Total ms", "Mean ms", "Median ms", "Share",
-               "GFLOP", "MB", "TFLOP/s", "Of limit", "Kind", "Type");
+        printf("%10s %9s %9s %6s %8s %8s %8s %8s  %-9s %-5s %-30s Nodes\n", "Total ms", "Mean ms", "Median ms", "Share",
+               "GFLOP", "MB", "TFLOP/s", "Of limit", "Kind", "Type", "Family and tactic");
     EACH(kernel, json_object_get(report, "profile")) {
         printf("%10.3f %9.4f %9.4f %5.1f%% %8.3g %8.3g %8.2f ", number(kernel, "total_ms"), number(kernel, "mean_ms"),
                number(kernel, "median_ms"), 100 * number(kernel, "share"), number(kernel, "flops") * 1e-9,
@@ -275,9 +286,8 @@ void print_bench(json_t *report)
         if (*text(kernel, "bound_by"))
             printf("%3.0f%% %s", 100 * number(kernel, "share_of_limit"),
                    strcmp(text(kernel, "bound_by"), "memory") ? "ops" : "mem");
-        printf("%*s  %-9s %-5s ", *text(kernel, "bound_by") ? 0 : 8, "", text(kernel, "kind"),
-               text(kernel, "precision"));
-        print_nodes(json_object_get(kernel, "nodes"), 2);
+        printf("%*s", *text(kernel, "bound_by") ? 0 : 8, "");
+        print_kernel(kernel, 2);
     }
     if (roofline)
         printf("The kernels take %.3f ms one by one, and the gaps between them %.3f.", number(roofline, "kernels_ms"),
@@ -324,10 +334,8 @@ static void print_plan(json_t *report)
     printf("With weights, inputs and outputs it needs %.4g MB, and %.4g MB at the largest shapes\n",
            number(json_object_get(memory, "optimal"), "total") * 1e-6,
            number(json_object_get(memory, "largest"), "total") * 1e-6);
-    EACH(item, kernels) {
-        printf("  %-9s %-5s ", text(item, "kind"), text(item, "precision"));
-        print_nodes(json_object_get(item, "nodes"), 3);
-    }
+    EACH(item, kernels)
+        print_kernel(item, 3);
     EACH(item, json_object_get(report, "attention")) {
         fputs("Attention at ", stdout);
         print_name(text(item, "node"), 0);

@@ -5,6 +5,8 @@
 
 #include "base/json.h"
 #include "cuda/device/device.h"
+#include "cuda/device/gpus.h"
+#include "cuda/families/families.h"
 
 /* ---- Devices ---- */
 
@@ -31,9 +33,11 @@ static json_t *describe_gpus(const Driver *driver, int count)
         driver->device_attribute(&major, CUDA_MAJOR, ordinal);
         driver->device_attribute(&minor, CUDA_MINOR, ordinal);
         driver->device_memory(&bytes, ordinal);
+        const int capability = 10 * major + minor;
         json_array_append_new(gpus, json_pack("{so so sI sb sb}", "name", json_name(name), "capability",
                                               json_sprintf("%d.%d", major, minor), "bytes", (json_int_t)bytes,
-                                              "is_supported", major >= 8, "has_fp8", major * 10 + minor >= 89));
+                                              "is_supported", capability >= OLDEST_CAPABILITY, "has_fp8",
+                                              gpu_hardware(capability, "", NULL).has_fp8));
     }
     return gpus;
 }
@@ -57,12 +61,19 @@ json_t *cuda_examine(void)
                      describe_gpus(&driver, count), "nvrtc", version_or_problem(found, nvrtc_version, &of_compiler));
 }
 
+static int attribute(const Driver *driver, int which)
+{
+    int value = 0;
+    driver->device_attribute(&value, which, driver->ordinal);
+    return value;
+}
+
 /* The primary context is shared with whatever else the process runs, and is kept: making one takes a third of a second.
  */
-static Status open_gpu(Device *device, const char **target, Error *err)
+static Status open_gpu(Device *device, Hardware *hardware, Error *err)
 {
     Driver *driver = &device->driver;
-    int count = 0, major = 0, minor = 0;
+    int count = 0;
     char name[256] = "";
     TRY(driver_load(driver, &count, err));
     if (device->options.ordinal >= count)
@@ -70,33 +81,33 @@ static Status open_gpu(Device *device, const char **target, Error *err)
                     count);
     TRY(driver_check(driver, driver->device_get(&driver->ordinal, device->options.ordinal), "find the GPU", err));
     driver->device_name(name, sizeof name, driver->ordinal);
-    driver->device_attribute(&major, CUDA_MAJOR, driver->ordinal);
-    driver->device_attribute(&minor, CUDA_MINOR, driver->ordinal);
-    driver->device_attribute(&device->gpu.multiprocessors, CUDA_MULTIPROCESSORS, driver->ordinal);
-    if (major < 8)
+    const int capability = 10 * attribute(driver, CUDA_MAJOR) + attribute(driver, CUDA_MINOR);
+    if (capability < OLDEST_CAPABILITY)
         return fail(err, KILN_UNSUPPORTED, "the %s is older than Ampere; use --device cpu", name);
-    *target = arena_format(device->arena, "sm_%d%d%s", major, minor, major == 9 ? "a" : "");
-    device->timings =
-        timing_cache_create(device->arena, device->options.timing_cache, arena_string(device->arena, name));
+    const Card card = {arena_string(device->arena, name), attribute(driver, CUDA_MULTIPROCESSORS),
+                       1e3 * attribute(driver, CUDA_CLOCK),
+                       2e3 * attribute(driver, CUDA_MEMORY_CLOCK) * attribute(driver, CUDA_BUS_WIDTH) / 8};
+    *hardware = gpu_hardware(capability,
+                             arena_format(device->arena, "sm_%d%s", capability, capability == 90 ? "a" : ""), &card);
     device->description = arena_format(device->arena, "cuda:%d (%s)", device->options.ordinal, name);
     return driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err);
 }
 
 static Status open_device(Arena *arena, const DeviceOptions *options, Device **opened, Error *err)
 {
-    enum { H100_MULTIPROCESSORS = 132 };
     Device *device = *opened = NEW(arena, Device);
-    const char *target = options->target ? arena_string(arena, options->target) : NULL;
-    *device = (Device){arena, *options, target,
-                       .gpu = {.multiprocessors = H100_MULTIPROCESSORS, .route = &device->options.route},
-                       .sharing = {arena_create(arena)}};
-    if (!target)
-        TRY(open_gpu(device, &target, err));
-    device->gpu.has_dependent_launch = strtol(target + strlen("sm_"), NULL, 10) >= 90;
-    device->gpu.is_hopper = !strcmp(target, "sm_90a") && !route_is(&options->route, KNOB_TENSOR_CORES, "ampere");
-    device->compiler = compiler_create(arena, target, options->debug_dir, &device->options.reporter);
+    Hardware hardware;
+    *device = (Device){arena, *options, .sharing = {arena_create(arena)}};
+    if (options->target) {
+        const char *target = device->description = arena_string(arena, options->target);
+        hardware = gpu_hardware((int)strtol(target + strcspn(target, "0123456789"), NULL, 10), target, NULL);
+    } else {
+        TRY(open_gpu(device, &hardware, err));
+    }
+    device->compiler = compiler_create(arena, hardware.target, options->debug_dir, &device->options.reporter);
     device->compiler.is_forbidden = options->never_compiles;
-    device->lacks_fp8 = strtol(target + strlen("sm_"), NULL, 10) < 89;
+    device->selector =
+        (Selector){arena, GPU_FAMILIES, hardware, &device->options.route, device->compiler.seed, cuda_settle, device};
     return KILN_OK;
 }
 
@@ -110,24 +121,9 @@ static const char *target(const Device *device)
     return device->compiler.target;
 }
 
-/* NVIDIA's dense rates for each multiprocessor and clock. With no GPU, the clocks of a typical card stand in. */
-static Rates rates(const Device *device)
+static Selector *selector(Device *device)
 {
-    const Driver *driver = &device->driver;
-    const long generation = strtol(device->compiler.target + strlen("sm_"), NULL, 10);
-    int kilohertz = 1830000, memory_kilohertz = generation == 90 ? 2619000 : 780000, bus_bits = 5120;
-    if (driver->context) {
-        driver->device_attribute(&kilohertz, CUDA_CLOCK, driver->ordinal);
-        driver->device_attribute(&memory_kilohertz, CUDA_MEMORY_CLOCK, driver->ordinal);
-        driver->device_attribute(&bus_bits, CUDA_BUS_WIDTH, driver->ordinal);
-    }
-    const double clocks = 1e3 * kilohertz * device->gpu.multiprocessors;
-    const double half = clocks * (generation / 10 == 10 ? 8192
-                                  : generation == 90    ? 4096
-                                  : generation == 80    ? 2048
-                                                        : 1024);
-    return (Rates){clocks * (generation == 80 ? 128 : 256), half / 2, half,
-                   generation >= 89 ? 2 * half : half,      2 * half, 2e3 * memory_kilohertz * bus_bits / 8};
+    return &device->selector;
 }
 
 static Status compile(Device *device, Error *err)
@@ -273,15 +269,14 @@ const Backend cuda_backend = {
     .open = open_device,
     .describe = describe,
     .target = target,
+    .selector = selector,
     .identify = cuda_identify,
-    .rates = rates,
-    .wants_copy = gpu_wants_copy,
-    .tune = cuda_tune,
     .survey = cuda_survey,
     .compile = compile,
     .export_cache = export_cache,
     .import_cache = import_cache,
     .prepare = cuda_prepare,
+    .adopt = cuda_adopt,
     .allocate = allocate,
     .allocate_staging = allocate_staging,
     .create_queue = create_queue,

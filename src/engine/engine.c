@@ -85,6 +85,12 @@ Device *engine_device(const Engine *engine)
     return engine->device;
 }
 
+Selector *engine_selector(const Engine *engine)
+{
+    const Backend *backend = engine->options.backend;
+    return backend->selector ? backend->selector(engine->device) : NULL;
+}
+
 Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err)
 {
     pthread_mutex_lock(&engine->lock);
@@ -102,8 +108,8 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
     if (!segment->program->outputs.count)
         return KILN_OK;
     TRY(plan_create(arena, segment->program,
-                    &(PlanOptions){options->device.route, options->backend->wants_copy, options->device.debug_dir},
-                    plan, err));
+                    &(PlanOptions){options->device.route, engine_selector(engine), options->device.debug_dir}, plan,
+                    err));
     if (options->device.most_workspace && (*plan)->workspace_bytes > options->device.most_workspace)
         return fail(err, KILN_NO_MEMORY,
                     "these shapes need %" PRId64 " bytes of workspace, and --max-workspace allows %" PRId64
@@ -113,6 +119,8 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
 }
 
 /* ---- Outlines ---- */
+
+enum { TYPICAL_GUESS = 2 };
 
 typedef struct Sketch {
     Walk walk;
@@ -172,6 +180,11 @@ Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, O
     return outline_with_guess(arena, engine, input_shapes, 1, outline, err);
 }
 
+Status engine_typical_outline(Arena *arena, Engine *engine, Outline *outline, Error *err)
+{
+    return outline_with_guess(arena, engine, engine->options.shapes.opt, TYPICAL_GUESS, outline, err);
+}
+
 Memory outline_memory(const Outline *outline)
 {
     Memory memory = {0};
@@ -198,22 +211,17 @@ uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline)
 
 /* ---- Compiling ahead ---- */
 
-typedef Status PlanVisitor(Device *device, const Plan *plan, Error *err);
-
-static Status visit_plans(Engine *engine, const Shape *shapes, int64_t guess, PlanVisitor *visit, Error *err)
-{
-    Arena *scratch = arena_create(engine->model->arena);
-    Outline outline;
-    Status status = outline_with_guess(scratch, engine, shapes, guess, &outline, err);
-    for (int i = 0; status == KILN_OK && visit && i < outline.plans.count; i++)
-        status = visit(engine->device, outline.plans.items[i], err);
-    arena_destroy(scratch);
-    return status;
-}
-
 static Status survey_shapes(Engine *engine, const Shape *shapes, int64_t guess, Error *err)
 {
-    return visit_plans(engine, shapes, guess, engine->options.backend->survey, err);
+    const Backend *backend = engine->options.backend;
+    Arena *scratch = arena_create(engine->model->arena);
+    Outline outline;
+    const Status status = outline_with_guess(scratch, engine, shapes, guess, &outline, err);
+    if (status == KILN_OK && backend->survey)
+        for (int i = 0; i < outline.plans.count; i++)
+            backend->survey(engine->device, outline.plans.items[i], true);
+    arena_destroy(scratch);
+    return status;
 }
 
 /* Extents of 1, odd ones, and each doubling can all lead to other kernels. Not every model accepts every such shape. */
@@ -241,8 +249,6 @@ static Status compile(void *state, Error *err)
     Engine *engine = state;
     const ShapeRange *range = &engine->options.shapes;
     const size_t size = engine->model->graph->inputs.count * sizeof(Shape);
-    if (range->opt && engine->options.backend->tune && !route_is(&engine->options.device.route, KNOB_EFFORT, "0"))
-        TRY(visit_plans(engine, range->opt, 2, engine->options.backend->tune, err));
     if (range->opt && memcmp(range->min, range->max, size) != 0) {
         TRY(survey_shapes(engine, range->min, 1, err));
         TRY(survey_shapes(engine, range->max, 3, err));
@@ -250,7 +256,7 @@ static Status compile(void *state, Error *err)
             survey_between(engine, range);
     }
     if (range->opt)
-        TRY(survey_shapes(engine, range->opt, 2, err));
+        TRY(survey_shapes(engine, range->opt, TYPICAL_GUESS, err));
     return engine->options.backend->compile ? engine->options.backend->compile(engine->device, err) : KILN_OK;
 }
 

@@ -40,6 +40,7 @@ Status engine_create(Arena *arena, const Model *model, const EngineOptions *opti
 const Model *engine_model(const Engine *engine);
 const EngineOptions *engine_options(const Engine *engine);
 Device *engine_device(const Engine *engine);
+Selector *engine_selector(const Engine *engine);
 
 /* Plans for the declared range, and compiles all that it needs. Without this call, or
  * outside the range, kernels are compiled when they are first run. */
@@ -58,6 +59,8 @@ typedef struct Outline {
 } Outline;
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
+/* At the optimal shapes, as engine_compile plans them. */
+Status engine_typical_outline(Arena *arena, Engine *engine, Outline *outline, Error *err);
 
 /* In bytes. The weights are counted before they are padded for a kernel. */
 typedef struct Memory {

@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "cuda/cuda.h"
+#include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
+#include "tune/tactics.h"
 
 /* ---- Candidates ---- */
 
@@ -61,7 +63,7 @@ static Status race_candidate(void *state, Arena *arena, const Candidate *rival, 
     for (int i = 1; i < count; i++) {
         TRY(i % 2 ? create_for_candidate(arena, build, rival, &engines[i], err)
                   : engine_create(arena, engine_model(build->engine), engine_options(build->engine), &engines[i], err));
-        TRY(engine_compile(engines[i], err));
+        TRY(tune_and_compile(arena, engines[i], err));
     }
     double milliseconds[MOST_ENGINES], least[] = {INFINITY, INFINITY};
     TRY(time_in_turn(arena, engines, count, samples_invent(arena, rival->model, shapes).invented, seconds / count,
@@ -79,7 +81,7 @@ static Status check_candidate(void *state, Arena *arena, const Candidate *candid
     if (!build->device)
         build->device = arena_string(build->job->arena, announce_device(build->engine));
     if (build->is_for_engine && !build->job->settings.target && (candidate->is_final || candidate->timing))
-        TRY(engine_compile(build->engine, err));
+        TRY(tune_and_compile(arena, build->engine, err));
     if (candidate->timing)
         TRY(time_candidate(arena, build, candidate, err));
     const bool holds_out = build->judge_of_scales && is_eight_bit(narrowest_type(candidate->model, &(Route){0}));
@@ -229,6 +231,8 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
         describe_shapes(model, options->shapes.min), "opt", describe_shapes(model, options->shapes.opt), "max",
         describe_shapes(model, options->shapes.max), "check", lowered->verdict.report);
     json_object_update(record, lowered->report);
+    if (engine_selector(engine))
+        json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
     return json_owned(job->arena, record);
 }
 
@@ -243,6 +247,8 @@ Status build_write_engine(Build *build, const char *path, Error *err)
     const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered),
                              engine_export_cache(job->arena, engine)};
     json_object_set(job->report, "target", json_object_get(file.record, "target"));
+    if (path == job->other) /* and not a sweep's own copy */
+        json_object_set_new(job->report, "plain_share", json_real(warn_of_fallbacks(job->arena, engine)));
     return engine_file_write(job->arena, &file, path, err);
 }
 

@@ -6,6 +6,7 @@
 #include "jobs/job.h"
 #include "precision/floats/floats.h"
 #include "precision/quantize/scales.h"
+#include "tune/tactics.h"
 
 bool is_saved_outputs(const char *reference)
 {
@@ -84,7 +85,7 @@ Status write_page(Job *job, const Model *model, Engine *engine, const Source *re
     }
     /* An ONNX file was judged unfused, which is not how it would run. */
     TRY(engine_create(job->arena, model, &job->source.options, &engine, err));
-    TRY(engine_compile(engine, err));
+    TRY(tune_and_compile(job->arena, engine, err));
     const Samples random = samples_invent(job->arena, model, job->source.options.shapes.opt);
     TRY(time_engine(job->arena, engine, random.invented, &(TimingOptions){0.2, 0.5, true, true}, report, err));
     json_object_set_new(report, "model", json_name(basename(job->model)));

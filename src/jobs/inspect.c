@@ -6,6 +6,7 @@
 #include "cuda/cuda.h"
 #include "graph/rewrite.h"
 #include "jobs/job.h"
+#include "jobs/slow_paths.h"
 
 static json_t *describe_ports(const Values *ports)
 {
@@ -69,6 +70,7 @@ static Status describe_plans(Job *job, Error *err)
     Engine *engine;
     Outline outline;
     TRY(engine_create(job->arena, job->source.model, &options, &engine, err));
+    source_restore_kernels(&job->source, engine);
     TRY(engine_outline(job->arena, engine, options.shapes.opt, &outline, err));
     warn_of_slow_layers(job->arena, engine);
     json_t *kernels = json_array(), *attention = json_array();

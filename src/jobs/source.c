@@ -7,8 +7,8 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "jobs/frames.h"
+#include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
-#include "precision/floats/floats.h"
 
 /* ---- Shapes ---- */
 
@@ -197,51 +197,17 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
     return KILN_OK;
 }
 
-static bool is_quantized_layer(const Node *node)
+void source_restore_kernels(const Source *source, Engine *engine)
 {
-    if (node_is_any(node, " ConvInteger MatMulInteger QLinearConv QLinearMatMul "))
-        return true;
-    return is_product(node) && node->inputs.count > 1 && node_is(node->inputs.items[1]->producer, "DequantizeLinear");
-}
-
-void warn_of_slow_layers(Arena *arena, Engine *engine)
-{
-    const EngineOptions *options = engine_options(engine);
-    Arena *scratch = arena_create(arena);
-    Table quantized = {0};
-    for (Node *node = engine_model(engine)->graph->first; node; node = node->next)
-        if (is_quantized_layer(node))
-            table_set_name(scratch, &quantized, node->name, node);
-    Outline outline = {0};
-    if (quantized.count && !route_is(&options->device.route, KNOB_NARROW_PRODUCTS, "off"))
-        (void)engine_outline(scratch, engine, options->shapes.opt, &outline, &(Error){0});
-    const char *first = NULL, *type = NULL;
-    int count = 0;
-    for (int i = 0; i < outline.plans.count; i++) {
-        const Kernels *kernels = &outline.plans.items[i]->kernels;
-        for (const Kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
-            const bool is_wide = (kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_CONV) &&
-                                 dtype_size(kernel->operands[0].type) > 1;
-            for (int j = 0; is_wide && j < kernel->nodes.count; j++) {
-                if (table_get_name(&quantized, kernel->nodes.items[j]) && !count++) {
-                    first = kernel->nodes.items[j];
-                    type = kernel_precision(kernel);
-                }
-            }
-        }
-    }
-    if (count)
-        report(&options->device.reporter, KILN_LOG_WARNING,
-               "%d quantized layer(s) fit no 8-bit kernel, which needs symmetric operands and one scale for the "
-               "activation; \"%s\", for one, runs more slowly in %s. kiln repair --data mends that",
-               count, first, type);
-    arena_destroy(scratch);
+    engine_import_cache(engine, source->kernels);
+    if (engine_selector(engine))
+        selector_import_winners(engine_selector(engine), json_object_get(source->record, "tactics"));
 }
 
 Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err)
 {
     TRY(engine_create(arena, source->model, &source->options, engine, err));
-    engine_import_cache(*engine, source->kernels);
+    source_restore_kernels(source, *engine);
     if (!source->record)
         warn_of_slow_layers(arena, *engine);
     return KILN_OK;

@@ -24,11 +24,11 @@ void source_list_data(Arena *arena, const Source *source, const char *path);
 /* The samples of `path`, or seeded random ones if that is null. The first of them stands in for shapes not given. */
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err);
 
-/* With the engine's compiled kernels, if it has them. */
+/* Gives an engine the compiled kernels and the timed tactics that the source's file has. */
+void source_restore_kernels(const Source *source, Engine *engine);
+/* With those. */
 Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err);
 
-/* Says where a quantized layer has to multiply in a wider type. */
-void warn_of_slow_layers(Arena *arena, Engine *engine);
 /* Tells the user which device was chosen, and returns its description. */
 const char *announce_device(const Engine *engine);
 

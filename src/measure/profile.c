@@ -21,9 +21,11 @@ static json_t *describe_kernels(const Profile *profile, const Plan *plan)
 {
     const EngineOptions *options = engine_options(profile->engine);
     json_t *kernels = json_object_get(plan_describe(profile->arena, plan, false), "kernels");
-    for (int i = 0; options->backend->rates && i < plan->kernels.count; i++) {
-        const Rates rates = options->backend->rates(engine_device(profile->engine));
-        const Floor least = kernel_floor(&plan->kernels.items[i], &options->device.route, &rates);
+    const Selector *selector = engine_selector(profile->engine);
+    if (!selector || !selector->hardware.rates.bytes)
+        return kernels;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Floor least = kernel_floor(&plan->kernels.items[i], &options->device.route, &selector->hardware.rates);
         json_object_update_new(json_array_get(kernels, i),
                                json_pack("{sf ss}", "floor_ms", least.milliseconds, "bound_by",
                                          least.is_memory ? "memory" : "arithmetic"));

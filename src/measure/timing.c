@@ -119,7 +119,7 @@ static Status estimate_nodes(Arena *arena, Engine *engine, NodeTimes *times, Err
 {
     const double launch_milliseconds = 0.002, share_of_peak = 0.65;
     const EngineOptions *options = engine_options(engine);
-    const Rates rates = options->backend->rates(engine_device(engine));
+    const Rates rates = engine_selector(engine)->hardware.rates;
     Outline outline;
     TRY(engine_outline(arena, engine, options->shapes.opt, &outline, err));
     for (const Plan **plan = outline.plans.items; plan < outline.plans.items + outline.plans.count; plan++) {

@@ -8,6 +8,7 @@
 #include "measure/timing.h"
 #include "precision/precision.h"
 #include "precision/quantize/quantize.h"
+#include "tune/routes.h"
 
 typedef struct NamedShape {
     const char *name; /* empty for a model's only input */
@@ -19,8 +20,6 @@ typedef VEC(NamedShape) NamedShapes;
 typedef enum DeviceKind { ANY_DEVICE, CPU_DEVICE, CUDA_DEVICE } DeviceKind;
 
 typedef enum WeightScales { PER_CHANNEL, PER_TENSOR } WeightScales;
-
-typedef enum SearchKind { FAST_SEARCH, FULL_SEARCH, MIXED_SEARCH } SearchKind;
 
 typedef struct TuningSettings {
     const char *routes, *routes_file, *cache;

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "base/report.h"
-#include "plan/plan.h"
+#include "plan/selector.h"
 
 /* What the plans of one model share: packed weights and compiled kernels. One thread at a time may change it, which
  * `survey`, `compile`, `import_cache`, `prepare` and the end of an executable do. */
@@ -44,11 +44,6 @@ static inline void *bound_address(const Bindings *bindings, const Buffer *buffer
     return (buffer->kind == BUFFER_INPUT ? bindings->inputs : bindings->outputs)[buffer->port];
 }
 
-/* The most that a device can do in a second: operations in products of each type, and bytes of its memory. */
-typedef struct Rates {
-    double fp32, tf32, fp16, fp8, int8, bytes;
-} Rates;
-
 typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
 typedef Status Transfer(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
@@ -63,22 +58,24 @@ typedef struct Backend {
     const char *(*describe)(const Device *device);
     /* What its kernels are compiled for: "cpu", "sm_90a" and so on. */
     const char *(*target)(const Device *device);
+    /* Its families, its hardware, and the tactics that won their timings. */
+    Selector *(*selector)(Device *device);
     /* A hash of the back end's own choices for a plan. */
     uint64_t (*identify)(Arena *arena, const Device *device, const Plan *plan);
-    Rates (*rates)(const Device *device); /* may be null */
-    WantsCopy *wants_copy;                /* may be null */
 
-    /* These five are null if the back end compiles nothing. `tune` times the variants of a plan's kernels. `survey`
-     * takes note of a plan that may be run later, and `compile` makes the kernels of all of those, which then serve the
-     * shapes between them too. The cache holds those kernels; one from another release or GPU is ignored. */
-    Status (*tune)(Device *device, const Plan *plan, Error *err);
-    Status (*survey)(Device *device, const Plan *plan, Error *err);
+    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
+     * `compile` makes the kernels of all of those. The cache holds those that are kept, which then serve the shapes
+     * between them too. A cache from another release or GPU is ignored. */
+    void (*survey)(Device *device, const Plan *plan, bool keeps);
     Status (*compile)(Device *device, Error *err);
     Bytes (*export_cache)(Arena *arena, const Device *device);
     void (*import_cache)(Device *device, Bytes cache);
 
     /* Packs the plan's constants and compiles its kernels, unless the device has them already. */
     Status (*prepare)(Arena *arena, Device *device, const Plan *plan, Executable **executable, Error *err);
+    /* Takes one kernel from an executable of the same plan with other tactics. Both must have run last on the bindings
+     * that will be used. Null if the back end's tactics are never timed. */
+    void (*adopt)(Executable *executable, const Executable *from, int kernel);
 
     /* Aligned to BUFFER_ALIGNMENT, and not cleared. `allocate_staging` gives host memory that transfers quickly. */
     Status (*allocate)(Arena *arena, Device *device, size_t bytes, void **address, Error *err);

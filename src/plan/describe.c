@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "plan/plan.h"
+#include "plan/family.h"
 
 bool step_touches_memory(const Step *step)
 {
@@ -188,9 +188,18 @@ static json_t *describe_steps(Arena *scratch, const Kernel *kernel)
 
 static json_t *kernel_describe(const Kernel *kernel)
 {
-    return json_pack("{ss ss so so sf sf}", "kind", kernel_kind_name(kernel->kind), "precision",
-                     kernel_precision(kernel), "nodes", json_names(&kernel->nodes), "shape", json_shape(&kernel->space),
-                     "flops", kernel_flops(kernel), "bytes", kernel_bytes(kernel));
+    const Tactic *tactic = kernel->tactic;
+    const Refusal *refusal = &kernel->refusal;
+    json_t *facts = json_pack("{ss ss so so sf sf}", "kind", kernel_kind_name(kernel->kind), "precision",
+                              kernel_precision(kernel), "nodes", json_names(&kernel->nodes), "shape",
+                              json_shape(&kernel->space), "flops", kernel_flops(kernel), "bytes", kernel_bytes(kernel));
+    if (tactic)
+        json_object_update_new(facts, json_pack("{ss ss sf}", "family", tactic->family->name, "tactic", tactic->name,
+                                                "estimate_ms", tactic->microseconds / 1e3));
+    json_object_set_new(facts, "refusal",
+                        refusal->family ? json_pack("{ss ss}", "family", refusal->family, "reason", refusal->reason)
+                                        : json_null());
+    return facts;
 }
 
 json_t *plan_describe(Arena *arena, const Plan *plan, bool with_steps)

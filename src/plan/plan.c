@@ -5,6 +5,7 @@
 #include "passes/passes.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
+#include "plan/selector.h"
 
 typedef struct Pass {
     Knob knob; /* which names it, and whose value "off" skips it */
@@ -91,7 +92,8 @@ static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *optio
         Kernel kernel = kernels[k];
         for (int i = 0; kernel.steps.count && i < kernel.operand_count; i++) {
             Access layout = {0};
-            if (options->wants_copy(plan, &kernel, i, &options->route, &layout)) {
+            const Problem problem = selector_problem(options->selector, plan, &kernel);
+            if (selector_wants_layout(options->selector, &problem, i, &layout)) {
                 const Kernel copy = copy_operand(arena, plan, &kernel, &kernel.operands[i], &layout);
                 PUSH(arena, plan->kernels, copy);
             }
@@ -119,11 +121,13 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     Fusion fusion = {arena, scratch, &options->route, plan};
     form_groups(&fusion, program);
     write_kernels(&fusion);
-    if (options->wants_copy)
+    if (options->selector)
         add_wanted_copies(arena, plan, options);
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
         alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
+    if (options->selector)
+        selector_choose(arena, options->selector, plan);
     if (!options->debug_dir)
         return KILN_OK;
     Text text = text_create(scratch);

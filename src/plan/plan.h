@@ -72,6 +72,14 @@ typedef enum KernelKind {
     KERNEL_SUPPRESS,
 } KernelKind;
 
+typedef struct Tactic Tactic;     /* in family.h */
+typedef struct Selector Selector; /* in selector.h */
+
+/* Why a faster family does not run a kernel. */
+typedef struct Refusal {
+    const char *family, *reason; /* null if none refused */
+} Refusal;
+
 /* No kernel has an empty space, and none but a scatter reads an element that it writes. */
 typedef struct Kernel {
     KernelKind kind;
@@ -84,6 +92,8 @@ typedef struct Kernel {
     VEC(Step) steps;
     Names nodes;        /* the ONNX nodes that it covers */
     bool goes_backward; /* is best begun at the end of its space */
+    const Tactic *tactic;
+    Refusal refusal;
 } Kernel;
 
 typedef VEC(Kernel) Kernels;
@@ -96,13 +106,9 @@ typedef struct Plan {
     AttentionNotes attention;
 } Plan;
 
-/* Asked about each operand of a product, convolution or attention, with the others filled in as
- * they lie. Returns true, and the strides that it wants, if the back end would rather read a copy. */
-typedef bool WantsCopy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout);
-
 typedef struct PlanOptions {
     Route route;
-    WantsCopy *wants_copy;
+    const Selector *selector;
     const char *debug_dir; /* if set, an existing folder that gets the program after each pass, and plan.json */
 } PlanOptions;
 
@@ -131,6 +137,7 @@ bool kernel_reduces_across(const Kernel *kernel);
 
 uint64_t plan_hash(const Plan *plan, uint64_t seed);
 
-/* The arena owns it: {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes"}], "workspace_bytes",
- * "attention": [{"node", "fused", "precision", "reason"}]}. */
+/* The arena owns it: {"kernels": [{"kind", "precision", "nodes", "shape", "flops", "bytes", "family", "tactic",
+ * "estimate_ms", "refusal": {"family", "reason"}}], "workspace_bytes", "attention": [{"node", "fused", "precision",
+ * "reason"}]}. */
 json_t *plan_describe(Arena *arena, const Plan *plan, bool with_steps);

@@ -13,6 +13,7 @@ typedef struct Term {
 
 typedef VEC(Term) Expression;
 typedef VEC(Route) Routes;
+typedef enum SearchKind { FAST_SEARCH, FULL_SEARCH, MIXED_SEARCH } SearchKind;
 
 /* Reads "-knob=value -knob=[a|b] ...". Fails with KILN_BAD_USAGE. */
 Status expression_parse(Arena *arena, const char *text, Expression *expression, Error *err);

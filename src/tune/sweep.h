@@ -3,7 +3,6 @@
 
 #include "base/json.h"
 #include "base/report.h"
-#include "options/settings.h"
 #include "tune/routes.h"
 
 /* A trial must take less than this share of another's time to count as faster. */

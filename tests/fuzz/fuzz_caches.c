@@ -1,9 +1,9 @@
 /* The same bytes as each of the caches: of tuning, of timings, of kernels and of ranges. */
 #include "cuda/device/compiler.h"
-#include "cuda/device/timing_cache.h"
 #include "harness.h"
 #include "precision/quantize/range_cache.h"
 #include "tune/cache.h"
+#include "tune/timing_cache.h"
 
 Status fuzz(Arena *arena, Bytes input, Error *err)
 {
@@ -14,8 +14,6 @@ Status fuzz(Arena *arena, Bytes input, Error *err)
 
     Compiler compiler = compiler_create(arena, "sm_90a", NULL, NULL);
     compiler_import(&compiler, (Bytes){arena_copy(arena, input.data, input.size), input.size});
-    for (int i = 0; i < compiler.binaries.count; i++)
-        compiler_find_note(&compiler, compiler.binaries.items[i]->key);
     compiler_export(arena, &compiler);
 
     Range ranges[] = {{.channels = 1}, {.channels = 3}};

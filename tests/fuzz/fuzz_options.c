@@ -1,7 +1,6 @@
 /* Text as a route expression, as a file of options, and as the value of each option that is no path. */
 #include "harness.h"
 #include "options/settings.h"
-#include "tune/routes.h"
 
 Status fuzz(Arena *arena, Bytes input, Error *err)
 {

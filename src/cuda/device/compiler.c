@@ -64,19 +64,6 @@ Binary *compiler_request(Compiler *compiler, const char *text)
     return binary;
 }
 
-void compiler_keep_note(Compiler *compiler, uint64_t key, const char *note)
-{
-    const Bytes text = {(const uint8_t *)arena_string(compiler->arena, note), strlen(note) + 1};
-    if (!compiler_find_note(compiler, key))
-        add_binary(compiler, (Binary){key, .code = text, .is_kept = true});
-}
-
-const char *compiler_find_note(const Compiler *compiler, uint64_t key)
-{
-    const Binary *note = table_get(&compiler->by_key, &key, sizeof key);
-    return note && note->code.size && !note->code.data[note->code.size - 1] ? (const char *)note->code.data : NULL;
-}
-
 /* ---- Caches. Both hold records: a header, the code, and padding to a multiple of 8 bytes. ---- */
 
 typedef struct Record {

@@ -29,9 +29,6 @@ Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir
 /* Null if this text has never been asked for or imported. */
 Binary *compiler_find(const Compiler *compiler, const char *text);
 Binary *compiler_request(Compiler *compiler, const char *text);
-/* Notes travel with an engine's kernels. The first for a key stands. */
-void compiler_keep_note(Compiler *compiler, uint64_t key, const char *note);
-const char *compiler_find_note(const Compiler *compiler, uint64_t key);
 /* Compiles all that has been asked for, in parallel. */
 Status compiler_run(Compiler *compiler, Error *err);
 /* One again, whatever the caches hold. */

@@ -1,9 +1,9 @@
-/* What the CUDA back end shares: cuda.c has devices and queues, executable.c plans, and tactics.c their variants. */
+/* What the CUDA back end shares: cuda.c has devices and queues, executable.c plans, and code.c the code of their
+ * kernels. */
 #pragma once
 
 #include "cuda/device/compiler.h"
 #include "cuda/device/driver.h"
-#include "cuda/device/timing_cache.h"
 #include "cuda/emit/draft.h"
 #include "plan/backend.h"
 
@@ -12,11 +12,10 @@ struct Device {
     DeviceOptions options;
     const char *description;
     Driver driver; /* without a context, if the device only compiles */
-    Gpu gpu;
+    Selector selector;
     Compiler compiler;
-    TimingCache timings;
     Sharing sharing;
-    bool lacks_fp8; /* and has not yet said so */
+    bool has_warned_of_fp8;
 };
 
 struct Queue {
@@ -32,18 +31,18 @@ struct Queue {
 /* Before anything is put on the queue's stream. */
 Status enter_queue(Queue *queue, Error *err);
 
-/* The variant that won its timing, or else the first. */
-void draft_best(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);
-enum { BEST_VARIANT = -1 };
-/* With a variant for each kernel. */
-Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
-                        Error *err);
-/* Takes one kernel from another executable of the plan. Both must have run last on the bindings that will be used. */
-void adopt_variant(Executable *executable, const Executable *from, int kernel);
+/* ---- code.c ---- */
 
+const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked);
 uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
-Status cuda_tune(Device *device, const Plan *plan, Error *err);
-Status cuda_survey(Device *device, const Plan *plan, Error *err);
+void cuda_survey(Device *device, const Plan *plan, bool keeps);
+/* Drafts a kernel with its tactic, and asks for its code. */
+Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);
+bool uses_dependent_launch(const Device *device);
+
+/* ---- executable.c ---- */
+
+void cuda_adopt(Executable *executable, const Executable *from, int kernel);
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err);
 Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err);
 Status cuda_profile(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err);

@@ -29,59 +29,11 @@ struct Executable {
     double *marks;
 };
 
-/* ---- Choosing and compiling ---- */
+/* ---- Code ---- */
 
-static void note_missing_fp8(Device *device, const Plan *plan)
+static void draft_task(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
 {
-    for (const Kernel *kernel = plan->kernels.items;
-         device->lacks_fp8 && kernel < plan->kernels.items + plan->kernels.count; kernel++) {
-        if (kernel_flops(kernel) > 0 && kernel->operands[0].type == KILN_E4M3) {
-            report(&device->options.reporter, KILN_LOG_WARNING,
-                   "%s has no FP8 arithmetic, so FP8 products run in FP16 with the same rounding, and gain no speed",
-                   device->compiler.target);
-            device->lacks_fp8 = false;
-        }
-    }
-}
-
-Status cuda_survey(Device *device, const Plan *plan, Error *err)
-{
-    (void)err;
-    note_missing_fp8(device, plan);
-    Arena *scratch = arena_create(device->arena);
-    for (int i = 0; i < plan->kernels.count; i++) {
-        /* Teams are shaped to the length of a row, so lengths that no survey has seen need the general form. */
-        const Kernel *kernel = &plan->kernels.items[i];
-        Draft draft;
-        draft_best(scratch, device, plan, kernel, &draft);
-        compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
-        if (kernel->kind == KERNEL_REDUCE && draft_kernel(scratch, &device->gpu, plan, kernel, 1, &draft))
-            compiler_request(&device->compiler, draft_text(&draft))->is_kept = true;
-    }
-    arena_destroy(scratch);
-    return KILN_OK;
-}
-
-/* The best variant that was compiled ahead, or else the best of all. */
-static void choose_variant(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, int wanted, Task *task)
-{
-    if (wanted == BEST_VARIANT)
-        draft_best(arena, device, plan, kernel, &task->draft);
-    else
-        draft_kernel(arena, &device->gpu, plan, kernel, wanted, &task->draft);
-    const char *text = draft_text(&task->draft);
-    const bool may_settle =
-        wanted == BEST_VARIANT && !compiler_find(&device->compiler, text) && device->compiler.has_kept;
-    Draft other;
-    for (int variant = 1; may_settle && draft_kernel(arena, &device->gpu, plan, kernel, variant, &other); variant++) {
-        const Binary *ready = compiler_find(&device->compiler, draft_text(&other));
-        if (ready && ready->is_kept) {
-            task->draft = other;
-            text = draft_text(&other);
-            break;
-        }
-    }
-    task->binary = compiler_request(&device->compiler, text);
+    task->binary = request_code(arena, device, plan, kernel, &task->draft);
     task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
                              task->draft.arguments.chars, task->draft.arguments.length);
 }
@@ -146,8 +98,7 @@ static Status upload_constants(Arena *arena, Device *device, Executable *executa
     return KILN_OK;
 }
 
-Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const int *variants, Executable **prepared,
-                        Error *err)
+Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
 {
     Executable *executable = *prepared = NEW(arena, Executable);
     *executable = (Executable){arena,
@@ -158,8 +109,7 @@ Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const in
                                NEW_ARRAY(arena, bool, plan->buffers.count),
                                .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
     for (int i = 0; i < plan->kernels.count; i++)
-        choose_variant(arena, device, plan, &plan->kernels.items[i], variants ? variants[i] : BEST_VARIANT,
-                       &executable->tasks[i]);
+        draft_task(arena, device, plan, &plan->kernels.items[i], &executable->tasks[i]);
     TRY(compiler_run(&device->compiler, err));
     if (!device->driver.context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
@@ -169,12 +119,6 @@ Status prepare_variants(Arena *arena, Device *device, const Plan *plan, const in
         TRY(upload_constants(arena, device, executable, task, err));
     }
     return KILN_OK;
-}
-
-Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
-{
-    note_missing_fp8(device, plan);
-    return prepare_variants(arena, device, plan, NULL, prepared, err);
 }
 
 /* ---- Binding ---- */
@@ -226,7 +170,7 @@ static void drop_graph(Executable *executable)
     executable->graph_arena = NULL;
 }
 
-void adopt_variant(Executable *executable, const Executable *from, int kernel)
+void cuda_adopt(Executable *executable, const Executable *from, int kernel)
 {
     executable->tasks[kernel] = from->tasks[kernel];
     drop_graph(executable);
@@ -316,8 +260,7 @@ static Handle last_node(const Queue *queue)
 
 static Status launch_each(const Queue *queue, const Executable *executable, bool notes_nodes, Error *err)
 {
-    const Gpu *gpu = &executable->device->gpu;
-    const bool overlaps = gpu->has_dependent_launch && route_is(gpu->route, KNOB_DEPENDENT_LAUNCH, "on");
+    const bool overlaps = uses_dependent_launch(executable->device);
     for (int i = 0; i < executable->plan->kernels.count; i++) {
         Task *task = &executable->tasks[i];
         TRY(launch_task(queue, task, overlaps && i > 0 && !task->draft.starts_late, err));

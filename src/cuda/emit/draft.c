@@ -3,6 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
+Problem draft_problem(const Draft *draft)
+{
+    return (Problem){draft->hardware, draft->route, draft->plan, draft->kernel};
+}
+
 /* ---- Constants and arguments ---- */
 
 void define(Draft *draft, const char *name, int64_t value)

@@ -3,13 +3,8 @@
  * No name from a model enters it. */
 #pragma once
 
+#include "plan/family.h"
 #include "plan/sharing.h"
-
-typedef struct Gpu {
-    bool is_hopper, has_dependent_launch;
-    int multiprocessors;
-    const Route *route;
-} Gpu;
 
 /* How a convolution walks one axis. Its windows start from `lower` up to the image's extent plus `upper`. */
 typedef struct Window {
@@ -37,51 +32,30 @@ enum { PACKED_WEIGHTS = -1 };
 
 typedef enum Packing { NOT_PACKED, PACKED_BY_ROW, PACKED_BY_TAP } Packing;
 
-typedef struct Draft {
+struct Draft {
     Arena *arena;
-    const Gpu *gpu;
+    const Hardware *hardware;
+    const Route *route;
     const Plan *plan;
     const Kernel *kernel;
     bool has_wide_indices;
 
     Text constants, members, functions;
     const char *template;
-    const char *tactic; /* the name of this variant, if the variants are worth timing */
-    Text arguments;     /* their bytes */
+    Text arguments; /* their bytes */
     VEC(Reference) references;
     int argument_count;
 
     int64_t blocks;
     int threads, shared_bytes;
-    bool starts_early; /* beside the kernel before it, whose blocks leave it room */
-    bool starts_late;  /* on an empty GPU, with no dependent launch */
-    Packing packing;   /* of operand 1 */
-    int run;           /* of the epilogue, which decides the order of weights that are packed by row */
-} Draft;
+    bool starts_late; /* on an empty GPU, with no dependent launch */
+    Packing packing;  /* of operand 1 */
+    int run;          /* of the epilogue, which decides the order of weights that are packed by row */
+};
 
-/* Variant 0 is expected to be the fastest; the others will do if it has not been compiled. False past the last. */
-bool draft_kernel(Arena *arena, const Gpu *gpu, const Plan *plan, const Kernel *kernel, int variant, Draft *draft);
-const char *draft_text(const Draft *draft);
+Problem draft_problem(const Draft *draft);
 
-/* ---- The writers, one for each kind of kernel ---- */
-
-typedef bool Writer(Draft *draft, int variant);
-Writer write_map, write_reduce, write_plain_contraction, write_hopper_contraction, write_hopper_small,
-    write_hopper_resident, write_patches, write_ampere_contraction, write_depthwise, write_attention, write_whole;
-
-bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route);
-bool suits_patches(const Plan *plan, const Kernel *kernel);
-bool uses_tensor_cores(const Plan *plan, const Kernel *kernel, const Route *route);
-/* Whether the last three steps round FP32, saturate it to INT8, and store that. */
-bool ends_by_quantizing(const Kernel *kernel);
-WantsCopy gpu_wants_copy, attention_wants_copy, depthwise_wants_copy;
-/* The instruction for a type, as the macros of hopper.cuh. */
-void define_mma(Draft *draft, DType type, int width);
-/* Of each thread, where that many warpgroups multiply. */
-int registers_among(int groups);
-const char *mma_kind(DType type);
-
-/* ---- What writers call. An argument with a null name gets a number; each returns how to spell it. ---- */
+/* ---- What families call. An argument with a null name gets a number; each returns how to spell it. ---- */
 
 void define(Draft *draft, const char *name, int64_t value);
 void define_type(Draft *draft, const char *name, DType type);

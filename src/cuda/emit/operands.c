@@ -84,11 +84,12 @@ int64_t inner_batches(const Kernel *kernel)
     return shape_span(right, inner_batch_axis(kernel), right->rank - 2);
 }
 
-bool contraction_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
+bool product_wants_layout(const Problem *problem, int operand, Access *layout)
 {
-    (void)route;
+    const Kernel *kernel = problem->kernel;
     Operand rows = as_rows(kernel, operand);
-    if ((operand == 1 && is_packable(plan, kernel)) || describe_tiles(kernel, operand, &rows, &(TileSource){0}))
+    if ((operand == 1 && is_packable(problem->plan, kernel)) ||
+        describe_tiles(kernel, operand, &rows, &(TileSource){0}))
         return false;
     const int last = (int)rows.shape.rank - 1;
     rows.shape.dims[last] = padded_depth(&rows, rows.shape.dims[last]);
@@ -198,16 +199,47 @@ Window window_along(const Kernel *kernel, int direction)
                     conv->pads_after[axis] - (taps - 1) * dilation};
 }
 
-bool has_copyable_windows(const Kernel *convolution)
+const char *window_refusal(const Kernel *kernel)
 {
     enum { LONGEST_STRIDE = 8 };
-    bool fits = convolution->attr.conv.groups == 1 && convolution->space.rank <= 4;
-    for (int direction = 0; fits && direction < 2; direction++) {
-        const Window window = window_along(convolution, direction);
-        fits = window.stride <= LONGEST_STRIDE && (window.taps - 1) * window.dilation <= UINT8_MAX &&
-               window.lower >= INT8_MIN && window.upper >= INT8_MIN && window.upper <= INT8_MAX;
+    if (kernel->kind != KERNEL_CONV)
+        return NULL;
+    if (kernel->attr.conv.groups > 1)
+        return "the convolution has groups";
+    if (kernel->space.rank > 4)
+        return "the convolution has more than two dimensions";
+    for (int direction = 0; direction < 2; direction++) {
+        const Window window = window_along(kernel, direction);
+        if (window.stride > LONGEST_STRIDE || (window.taps - 1) * window.dilation > UINT8_MAX ||
+            window.lower < INT8_MIN || window.upper < INT8_MIN || window.upper > INT8_MAX)
+            return "the convolution's stride, window or padding is too large for TMA";
     }
-    return fits;
+    return NULL;
+}
+
+bool is_depthwise(const Kernel *kernel)
+{
+    const int64_t groups = kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 1;
+    return groups > 1 && groups == from_last(&kernel->space, 0) && groups == from_last(&kernel->operands[0].shape, 0);
+}
+
+const char *depthwise_refusal(const Problem *problem)
+{
+    enum { MOST_TAPS = 15, LONGEST_SPAN = 24 };
+    const Kernel *kernel = problem->kernel;
+    const DType type = kernel->operands[0].type;
+    const Window window = window_along(kernel, 0);
+    if (!route_is(problem->route, KNOB_DEPTHWISE, "own"))
+        return "the route leaves depthwise convolutions to the others";
+    if (kernel->space.rank > 4)
+        return "it has more than two dimensions";
+    if (!operand_is_constant(problem->plan, &kernel->operands[1]))
+        return "its weights are not constant";
+    if (type != KILN_I8 && (!dtype_is_float(type) || type == KILN_F64))
+        return "it does not multiply this type";
+    if (window.taps > MOST_TAPS || (window.taps - 1) * window.dilation >= LONGEST_SPAN)
+        return "its window is over 15 taps, or 24 pixels, wide";
+    return NULL;
 }
 
 static void add_windows(Draft *draft, int depth)

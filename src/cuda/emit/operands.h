@@ -7,12 +7,15 @@ enum { PACKED_GROUP = 32 };
 
 /* Along the width (0) or the height (1). A convolution in one dimension has a height of 1. */
 Window window_along(const Kernel *kernel, int direction);
-/* Whether Hopper's copy engine can walk a convolution's windows. */
-bool has_copyable_windows(const Kernel *convolution);
+/* Why TMA cannot walk a convolution's windows; null if it can, and for a product. */
+const char *window_refusal(const Kernel *kernel);
+/* Whether each channel has a filter of its own, and why depthwise.cu cannot run such a convolution, or null. */
+bool is_depthwise(const Kernel *kernel);
+const char *depthwise_refusal(const Problem *problem);
 /* Neighbouring groups are joined, with zeros between their weights, until they fill aligned tiles. How many are left.
  */
 int64_t merged_groups(const Kernel *convolution);
-WantsCopy contraction_wants_copy;
+bool product_wants_layout(const Problem *problem, int operand, Access *layout);
 
 bool is_packable(const Plan *plan, const Kernel *kernel);
 Tensor pack_weights(Arena *arena, const Draft *draft);
@@ -22,7 +25,7 @@ Operand right_operand(const Draft *draft);
 /* For attention: whether the copy engine can read an operand, whose batch it sees as two axes. */
 bool find_tiles(const Kernel *kernel, int which, TileSource *tiles);
 int64_t inner_batches(const Kernel *kernel);
-/* What the loader of hopper_contraction.cu needs, for stages `depth` bytes deep. */
+/* What the loader of wgmma.cu needs, for stages `depth` bytes deep. */
 void add_tile_sources(Draft *draft, int depth, int rows, int columns);
 /* HAS_RESIDUAL and args.residual: the first whole tensor that the epilogue reads, if the copy engine can fetch it and
  * `rows` is not 0. With one axis of rows a box has that many; with an image's three it is a square of that side. */

@@ -2,6 +2,32 @@
 
 #include <inttypes.h>
 
+bool ends_by_quantizing(const Kernel *kernel)
+{
+    const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
+    const int last = kernel->steps.count - 1;
+    return store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 && cast->kind == STEP_SCALAR &&
+           cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 && round->kind == STEP_SCALAR &&
+           round->op == SCALAR_ROUND && round->type == KILN_F32;
+}
+
+/* A store that is not aligned for it is quicker an element to a thread. */
+int longest_aligned_run(const Kernel *kernel)
+{
+    const Step *store = kernel_store(kernel);
+    int narrowest = 4, widest = 1;
+    for (const Step *step = kernel->steps.items; step <= store; step++) {
+        if (step_touches_memory(step) && !step->per_row) {
+            narrowest = (int)min_i64(narrowest, dtype_size(step->type));
+            widest = (int)max_i64(widest, dtype_size(step->type));
+        }
+    }
+    int64_t offsets = from_last(&kernel->space, 0) | (widest == 1 ? 16 : narrowest <= 2 ? 8 : 4);
+    for (int axis = 0; kernel->kind == KERNEL_MAP && axis < kernel->space.rank; axis++)
+        offsets |= axis ? store->access.strides[axis - 1] : store->access.offset;
+    return 1 << __builtin_ctzll(offsets);
+}
+
 StepWriter step_writer(Draft *draft, int run)
 {
     const int count = draft->kernel->steps.count;

@@ -18,6 +18,11 @@ typedef struct StepWriter {
 
 StepWriter step_writer(Draft *draft, int run);
 
+/* Whether the last three steps round FP32, saturate it to INT8, and store that. */
+bool ends_by_quantizing(const Kernel *kernel);
+/* The longest run that divides the last axis and moves no more than 16 bytes of the narrowest tensor. */
+int longest_aligned_run(const Kernel *kernel);
+
 /* An expression for what a load step reads. */
 const char *load_text(StepWriter *writer, int step);
 /* Declares a step's values, or stores them. Not for a reduction or a result. */

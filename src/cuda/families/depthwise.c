@@ -1,28 +1,20 @@
-/* Writes depthwise convolutions, which tensor cores cannot speed up. */
+/* Depthwise convolutions, which tensor cores cannot speed up. */
+#include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
 #include "cuda/emit/operands.h"
-#include "plan/sharing.h"
 
-enum { THREADS = 128, MOST_TAPS = 15, LONGEST_SPAN = 24 };
+enum { THREADS = 128 };
 
-bool is_depthwise(const Plan *plan, const Kernel *kernel, const Route *route)
+static bool applies(const Problem *problem)
 {
-    if (kernel->kind != KERNEL_CONV || kernel->space.rank > 4 || !operand_is_constant(plan, &kernel->operands[1]))
-        return false;
-    const Operand *x = &kernel->operands[0];
-    const int64_t groups = kernel->attr.conv.groups;
-    const Window window = window_along(kernel, 0);
-    return route_is(route, KNOB_DEPTHWISE, "own") && groups > 1 && groups == from_last(&kernel->space, 0) &&
-           groups == from_last(&x->shape, 0) &&
-           (x->type == KILN_I8 || (dtype_is_float(x->type) && x->type != KILN_F64)) && window.taps <= MOST_TAPS &&
-           (window.taps - 1) * window.dilation < LONGEST_SPAN;
+    return is_depthwise(problem->kernel);
 }
 
-bool depthwise_wants_copy(const Plan *plan, const Kernel *kernel, int operand, const Route *route, Access *layout)
+static bool wants_layout(const Problem *problem, int operand, Access *layout)
 {
-    (void)plan, (void)route;
-    *layout = access_dense(&kernel->operands[0].shape);
-    return !operand && kernel->operands[0].access.strides[kernel->space.rank - 1] != 1;
+    const Operand *x = &problem->kernel->operands[0];
+    *layout = access_dense(&x->shape);
+    return !operand && x->access.strides[x->shape.rank - 1] != 1;
 }
 
 /* As many channels as every pixel is aligned to. */
@@ -35,26 +27,38 @@ static int run_length(const Operand *x, const Window *window)
     return 1 << __builtin_ctzll(offsets);
 }
 
-bool write_depthwise(Draft *draft, int variant)
+/* A tactic is how many neighbouring pixels a thread computes. Long strides leave them little to share. */
+static void offer(const Problem *problem, Tactics *tactics)
 {
-    static const int choices[] = {4, 2, 1};
+    const Kernel *kernel = problem->kernel;
+    const Window across = window_along(kernel, 0), down = window_along(kernel, 1);
+    const int run = run_length(&kernel->operands[0], &across);
+    for (int pixels = across.stride > 2 ? 1 : across.stride > 1 ? 2 : 4; pixels; pixels /= 2) {
+        const int64_t threads = shape_count(&kernel->space) / across.outputs / run * ceil_div(across.outputs, pixels);
+        const int64_t span = (pixels - 1) * across.stride + across.taps;
+        const int64_t instructions = 60 + down.taps * ((span + across.taps) * (4 + run) + across.taps * pixels * run);
+        const double work = issue_microseconds(problem, (double)threads, (double)instructions);
+        add_tactic(tactics, pixels, LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem)), "%d pixels",
+                   pixels);
+    }
+}
+
+static void write_kernel(Draft *draft, const Tactic *tactic)
+{
+    const int pixels = tactic->setting;
     const Kernel *kernel = draft->kernel;
     const Operand *x = &kernel->operands[0];
     const Window across = window_along(kernel, 0), down = window_along(kernel, 1);
     const int rank = (int)x->shape.rank, run = run_length(x, &across);
-    variant += across.stride > 2 ? 2 : across.stride > 1;
-    if (variant >= COUNT_OF(choices))
-        return false;
-    const int64_t channels = from_last(&x->shape, 0), spans = ceil_div(across.outputs, choices[variant]);
+    const int64_t channels = from_last(&x->shape, 0), spans = ceil_div(across.outputs, pixels);
     const int64_t threads = x->shape.dims[0] * down.outputs * spans * channels / run;
     draft->template = "depthwise.cu";
-    draft->tactic = arena_format(draft->arena, "%d pixels", choices[variant]);
     draft->threads = THREADS;
     draft->blocks = ceil_div(threads, THREADS);
     add_mirror(draft, draft->blocks);
     draft->packing = PACKED_BY_TAP;
     define_type(draft, "In", x->type);
-    define(draft, "PIXELS", choices[variant]);
+    define(draft, "PIXELS", pixels);
     define(draft, "X_TAPS", across.taps);
     define(draft, "X_STRIDE", across.stride);
     define(draft, "X_DILATION", across.dilation);
@@ -77,5 +81,6 @@ bool write_depthwise(Draft *draft, int variant)
     add_extent(draft, "spans", spans);
     add_extent(draft, "y_outputs", down.outputs);
     write_epilogue(draft, run, 0);
-    return true;
 }
+
+const Family depthwise_family = {"depthwise", applies, depthwise_refusal, wants_layout, offer, write_kernel};

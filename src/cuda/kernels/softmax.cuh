@@ -1,6 +1,6 @@
 /* The running softmax of fused attention, on the sums of either generation of tensor cores.
  *
- * Generated: the epilogue (see cuda/epilogue.h), masked_score, and
+ * Generated: the epilogue (see cuda/emit/epilogue.h), masked_score, and
  *   In, Half       the operands' type, and that of the probabilities. FP8 values are widened to it in shared memory.
  *   DEPTH, WIDTH   the head sizes of Q and K, and of V
  *   QUERIES, KEYS  how many a block takes at a time

@@ -1,0 +1,83 @@
+/* Which kernels' code is compiled, and which of it an engine keeps. */
+#include <string.h>
+
+#include "cuda/device/device.h"
+#include "cuda/emit/text.h"
+
+static const char *text_of(Arena *arena, const Problem *problem, const Tactic *tactic)
+{
+    const Draft draft = draft_kernel(arena, problem, tactic);
+    return draft_text(&draft);
+}
+
+static void warn_of_missing_fp8(Device *device, const Kernel *kernel)
+{
+    const bool multiplies_fp8 = kernel_flops(kernel) > 0 && kernel->operands[0].type == KILN_E4M3;
+    if (!multiplies_fp8 || device->selector.hardware.has_fp8 || device->has_warned_of_fp8)
+        return;
+    report(&device->options.reporter, KILN_LOG_WARNING,
+           "%s has no FP8 arithmetic, so FP8 products run in FP16 with the same rounding, and gain no speed",
+           device->selector.hardware.target);
+    device->has_warned_of_fp8 = true;
+}
+
+Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Draft *draft)
+{
+    const Problem problem = selector_problem(&device->selector, plan, kernel);
+    warn_of_missing_fp8(device, kernel);
+    *draft = draft_kernel(arena, &problem, kernel->tactic);
+    return compiler_request(&device->compiler, draft_text(draft));
+}
+
+void cuda_survey(Device *device, const Plan *plan, bool keeps)
+{
+    Arena *scratch = arena_create(device->arena);
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        request_code(scratch, device, plan, kernel, &(Draft){0})->is_kept |= keeps;
+        if (!keeps)
+            continue;
+        const Problem problem = selector_problem(&device->selector, plan, kernel);
+        const Tactics all = selector_rank(scratch, &device->selector, &problem);
+        for (const Tactic *tactic = all.items; tactic < all.items + all.count; tactic++)
+            if (tactic->is_general)
+                compiler_request(&device->compiler, text_of(scratch, &problem, tactic))->is_kept = true;
+    }
+    arena_destroy(scratch);
+}
+
+/* The best tactic that was compiled ahead, or else the best of all. */
+const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked)
+{
+    const Compiler *compiler = &((Device *)device)->compiler;
+    if (!compiler->has_kept || ranked->count == 1)
+        return ranked->items;
+    for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
+        const Binary *binary = compiler_find(compiler, text_of(ranked->arena, problem, tactic));
+        if (binary && (binary->is_kept || tactic == ranked->items))
+            return tactic;
+    }
+    return ranked->items;
+}
+
+bool uses_dependent_launch(const Device *device)
+{
+    return device->selector.hardware.has_dependent_launch &&
+           route_is(&device->options.route, KNOB_DEPENDENT_LAUNCH, "on");
+}
+
+/* By the text of every candidate, so that it does not depend on which has won. */
+uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan)
+{
+    uint64_t id = plan->kernels.count > 1 && uses_dependent_launch(device);
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        Arena *scratch = arena_create(arena);
+        const Problem problem = selector_problem(&device->selector, plan, kernel);
+        const Tactics candidates = selector_candidates(scratch, &device->selector, &problem);
+        for (int i = 0; i < candidates.count; i++) {
+            const char *text = text_of(scratch, &problem, &candidates.items[i]);
+            id = hash_bytes(text, strlen(text), id + kernel->goes_backward);
+        }
+        arena_destroy(scratch);
+    }
+    return id;
+}

@@ -1,0 +1,34 @@
+/* A product or a convolution as a GEMM: what the families that run those on tensor cores share. */
+#pragma once
+
+#include "cuda/emit/epilogue.h"
+
+typedef struct Gemm {
+    Problem problem;
+    int64_t batches, rows, columns;
+    int64_t taps, tap_bytes; /* the depth; a matrix product has one tap */
+    EpilogueNeeds epilogue;
+} Gemm;
+
+typedef struct Tile {
+    const char *name;  /* a value of the knob */
+    int rows, columns; /* of a block */
+    double speed;      /* of its products, relative to the template's best */
+    bool takes_turns;  /* with wgmma: the warpgroups have tiles of their own (ping-pong) */
+    int warp_rows, warp_columns;
+    int splits;    /* of the depth (split-K), with wgmma; zero for a persistent block */
+    int residents; /* with wgmma, the warpgroups that share weights which stay in shared memory */
+} Tile;
+
+/* A product or a convolution, unless the depthwise family has it. */
+bool is_gemm(const Problem *problem);
+/* Why no tensor cores can take it; null if some can. */
+const char *gemm_refusal(const Problem *problem);
+
+Gemm gemm_of(const Problem *problem, int most_tables);
+int64_t tile_count(const Gemm *gemm, const Tile *tile);
+/* A multiprocessor's time for one element of a tile and 128 bytes of depth, at the GPU's full rate. */
+double clocks_an_element(const Gemm *gemm);
+
+/* The constants and arguments that both templates have. */
+void add_gemm(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t steps);

@@ -1,0 +1,50 @@
+#include "cuda/emit/tensor_cores.h"
+
+bool may_use_wgmma(const Problem *problem)
+{
+    return problem->hardware->has_wgmma && !route_is(problem->route, KNOB_TENSOR_CORES, "ampere");
+}
+
+const char *type_refusal(const Problem *problem)
+{
+    if (route_is(problem->route, KNOB_TENSOR_CORES, "off"))
+        return "the route turns tensor cores off";
+    switch (problem->kernel->operands[0].type) {
+    case KILN_F32:
+        if (!route_is(problem->route, KNOB_TF32, "on"))
+            return "tensor cores do not multiply in FP32; use --precision fp16 or tf32";
+        return problem->hardware->has_bf16 ? NULL : "this GPU's tensor cores have no TF32; use --precision fp16";
+    case KILN_BF16:
+        return problem->hardware->has_bf16 ? NULL : "this GPU's tensor cores have no BF16; use --precision fp16";
+    case KILN_F16:
+    case KILN_E4M3:
+    case KILN_I8:
+        return NULL;
+    default:
+        return "tensor cores do not multiply this type";
+    }
+}
+
+const char *mma_kind(DType type)
+{
+    static const char *const kinds[] = {[KILN_F16] = "k16.f32.f16.f16",
+                                        [KILN_BF16] = "k16.f32.bf16.bf16",
+                                        [KILN_E4M3] = "k32.f32.e4m3.e4m3",
+                                        [KILN_I8] = "k32.s32.s8.s8",
+                                        [KILN_F32] = "k8.f32.tf32.tf32"};
+    return kinds[type];
+}
+
+void define_mma(Draft *draft, DType type, int width)
+{
+    const char *flags = dtype_size(type) == 2 ? ", 1, 1, 0, 0" : ", 1, 1";
+    text_format(&draft->constants,
+                "#define MMA_N %d\n#define MMA_KIND \"%s\"\n#define MMA_TAIL \"%s\"\n#define MMA_SUM \"+%c\"\n", width,
+                mma_kind(type), type == KILN_I8 ? "" : flags, type == KILN_I8 ? 'r' : 'f');
+}
+
+/* All of a multiprocessor's, less the loader's. A lone warpgroup leaves half for another block. */
+int registers_among(int groups)
+{
+    return (const int[]){200, 240, 160, 112}[groups - 1];
+}

@@ -1,0 +1,15 @@
+/* What the families that use tensor cores share. */
+#pragma once
+
+#include "cuda/emit/draft.h"
+
+/* Whether the GPU has Hopper's instructions, and the route allows them. */
+bool may_use_wgmma(const Problem *problem);
+/* Why tensor cores cannot multiply the kernel's operands, given their type and the route; null if they can. */
+const char *type_refusal(const Problem *problem);
+
+/* The instruction for a type, as the macros of wgmma.cuh. */
+void define_mma(Draft *draft, DType type, int width);
+const char *mma_kind(DType type);
+/* Of each thread, where that many warpgroups multiply. */
+int registers_among(int groups);

@@ -1,0 +1,59 @@
+#include "cuda/emit/text.h"
+
+#include "cuda/emit/steps.h"
+
+/* With room to run a tile past the end. */
+static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
+{
+    int64_t largest = max_i64(shape_count(&kernel->space), plan->buffers.items[kernel_target(kernel)].count);
+    for (int i = 0; i < kernel->operand_count; i++)
+        largest = max_i64(largest, plan->buffers.items[kernel->operands[i].buffer].count);
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (step_touches_memory(&kernel->steps.items[i]))
+            largest = max_i64(largest, plan->buffers.items[kernel->steps.items[i].buffer].count);
+    return largest > INT32_MAX - (1 << 20);
+}
+
+Draft draft_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
+{
+    Draft draft = {arena,
+                   problem->hardware,
+                   problem->route,
+                   problem->plan,
+                   problem->kernel,
+                   .has_wide_indices = needs_wide_indices(problem->plan, problem->kernel),
+                   .constants = text_create(arena),
+                   .members = text_create(arena),
+                   .functions = text_create(arena),
+                   .arguments = text_create(arena)};
+    tactic->family->write(&draft, tactic);
+    return draft;
+}
+
+/* The result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
+static bool may_approximate(const Kernel *kernel, const Route *route)
+{
+    /* A map is bound by memory, so it may as well be exact. */
+    if (!kernel->steps.count || kernel->kind == KERNEL_MAP || route_is(route, KNOB_APPROXIMATE, "off"))
+        return false;
+    bool is_smooth = dtype_size(kernel_store(kernel)->type) <= 2;
+    const Step *end = kernel->steps.items + kernel->steps.count - (ends_by_quantizing(kernel) ? 3 : 0);
+    for (const Step *step = kernel->steps.items; step < end; step++) {
+        const bool is_from_float = step->in_count && dtype_is_float(kernel->steps.items[step->in[0]].type);
+        const bool jumps =
+            step->op == SCALAR_FLOOR || step->op == SCALAR_CEIL || step->op == SCALAR_ROUND || step->op == SCALAR_REM;
+        is_smooth &= !is_from_float || (dtype_is_float(step->type) && !jumps);
+    }
+    return is_smooth;
+}
+
+const char *draft_text(const Draft *draft)
+{
+    return arena_format(
+        draft->arena,
+        "using Index = %s;\nconstexpr bool APPROXIMATE = %d, STORES_INT8 = %d;\n#include \"scalar.cuh\"\n\n%s\nstruct "
+        "Arguments {\n%s};\n\n%s\n#include \"%s\"\n",
+        draft->has_wide_indices ? "long long" : "int", may_approximate(draft->kernel, draft->route),
+        draft->kernel->steps.count && ends_by_quantizing(draft->kernel), draft->constants.chars, draft->members.chars,
+        draft->functions.chars, draft->template);
+}

@@ -1,0 +1,275 @@
+/* Matrix products and convolutions on Hopper's tensor cores. Three families share one template: persistent blocks,
+ * persistent blocks whose weights are resident in shared memory, and small blocks with split-K. */
+#include <math.h>
+
+#include "cuda/emit/costs.h"
+#include "cuda/emit/gemm.h"
+#include "cuda/emit/operands.h"
+#include "cuda/emit/tensor_cores.h"
+
+enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, HALF_SHARED = 112 << 10 }; /* in bytes */
+enum { RUN = 8, MOST_TABLES = 4 };
+
+static bool applies(const Problem *problem)
+{
+    return may_use_wgmma(problem) && is_gemm(problem);
+}
+
+static const char *refuses(const Problem *problem)
+{
+    const char *refusal = gemm_refusal(problem);
+    return refusal ? refusal : window_refusal(problem->kernel);
+}
+
+/* ---- Tiles ---- */
+
+/* The speeds were measured on an H100. */
+static const Tile TILES[] = {
+    {"64x64", 64, 64, 0.4, true},       {"128x64", 128, 64, 0.55, true},   {"256x64", 256, 64, 0.62, true},
+    {"64x128", 64, 128, 0.6, true},     {"128x128", 128, 128, 0.86, true}, {"192x128", 192, 128, 0.98, true},
+    {"128x256", 128, 256, 0.99, false}, {"256x128", 256, 128, 1, false},
+};
+
+/* For few rows, where a block takes one tile. */
+static const Tile SMALL_TILES[] = {
+    {"64x32", 64, 32, .splits = 1},     {"64x64", 64, 64, .splits = 1},     {"64x128", 64, 128, .splits = 1},
+    {"128x64", 128, 64, .splits = 1},   {"64x32/2", 64, 32, .splits = 2},   {"64x64/2", 64, 64, .splits = 2},
+    {"64x128/2", 64, 128, .splits = 2}, {"64x32/4", 64, 32, .splits = 4},   {"64x64/4", 64, 64, .splits = 4},
+    {"64x64/3", 64, 64, .splits = 3},   {"64x32/3", 64, 32, .splits = 3},   {"64x128/3", 64, 128, .splits = 3},
+    {"64x128/4", 64, 128, .splits = 4}, {"128x64/4", 128, 64, .splits = 4}, {"128x128/4", 128, 128, .splits = 4},
+};
+
+/* For shallow products, whose weights fit beside the ring. */
+static const Tile RESIDENT_TILES[] = {
+    {"128x128", 128, 128, 1, true, .residents = 2},
+    {"192x128", 192, 128, 0.99, true, .residents = 2},
+    {"64x128", 64, 128, 0.98, true, .residents = 3},
+    {"128x64", 128, 64, 0.8, true, .residents = 3},
+};
+
+static bool promotes(const Gemm *gemm)
+{
+    return gemm->problem.kernel->operands[0].type == KILN_E4M3 &&
+           route_is(gemm->problem.route, KNOB_FP8_SUMS, "promoted");
+}
+
+static int group_rows(const Tile *tile)
+{
+    return tile->takes_turns || tile->splits ? tile->rows : tile->rows / 2;
+}
+
+static int thread_sums(const Tile *tile)
+{
+    return group_rows(tile) * tile->columns / 128;
+}
+
+static int group_count(const Tile *tile)
+{
+    return tile->splits ? 1 : tile->residents ? tile->residents : 2;
+}
+
+static int thread_registers(const Tile *tile)
+{
+    return registers_among(group_count(tile));
+}
+
+/* A thread needs about 40 registers beside its sums and what it fetches. */
+static bool has_room_to_prefetch(const Gemm *gemm, const Tile *tile)
+{
+    return thread_sums(tile) * (4 * (1 + promotes(gemm)) + gemm->epilogue.fetched_bytes) / 4 <=
+           thread_registers(tile) - 48;
+}
+
+/* In bytes. Each tap's channels are read apart, so few channels would leave full stages mostly empty. */
+static int stage_depth(const Gemm *gemm)
+{
+    const int64_t in_halves = round_up(gemm->tap_bytes, FULL_DEPTH / 2);
+    if (gemm->tap_bytes <= LEAST_DEPTH)
+        return LEAST_DEPTH;
+    return in_halves % FULL_DEPTH && in_halves < 2L * FULL_DEPTH ? FULL_DEPTH / 2 : FULL_DEPTH;
+}
+
+static int64_t step_count(const Gemm *gemm)
+{
+    return gemm->taps * ceil_div(gemm->tap_bytes, stage_depth(gemm));
+}
+
+/* Taking turns hides every epilogue but the last. */
+static double estimate_persistent(const Gemm *gemm, const Tile *tile)
+{
+    const double area = tile->rows * tile->columns,
+                 waves = (double)ceil_div(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors);
+    const double products = (double)step_count(gemm) * stage_depth(gemm) / FULL_DEPTH / tile->speed;
+    const double epilogue = 1.5 + 0.25 * gemm->epilogue.operations + (has_room_to_prefetch(gemm, tile) ? 0 : 24);
+    if (promotes(gemm) && thread_sums(tile) > 64)
+        return INFINITY;
+    const double stages = tile->takes_turns ? waves * fmax(products, (products + epilogue) / 1.8) + epilogue
+                                            : waves * (products + epilogue);
+    const double work = clocks_in_microseconds(&gemm->problem, 1.3 * area * stages * clocks_an_element(gemm));
+    return LAUNCH_MICROSECONDS + 1.5 + overlapped(work, memory_microseconds(&gemm->problem));
+}
+
+/* A multiprocessor loads about 50 bytes in a clock, which its blocks share, and L2 gives 4000 in all. */
+static double estimate_small(const Gemm *gemm, const Tile *tile)
+{
+    const int64_t steps = step_count(gemm), blocks = tile_count(gemm, tile) * tile->splits;
+    const double bytes = (double)steps / tile->splits * stage_depth(gemm) * (tile->rows + tile->columns);
+    const double ending = thread_sums(tile) * (4 + 2.0 * gemm->epilogue.operations) / tile->splits +
+                          (tile->splits > 1 ? 400 * tile->splits + 30 * thread_sums(tile) : 0);
+    const double waves = (double)ceil_div(blocks, gemm->problem.hardware->multiprocessors);
+    if (steps % tile->splits || (promotes(gemm) && thread_sums(tile) > 32))
+        return INFINITY;
+    const double clocks = bytes * fmax(waves / 50, (double)blocks / 4000) +
+                          (tile->splits > 1 ? waves : ceil(waves / 2)) * (ending + 1500);
+    return LAUNCH_MICROSECONDS +
+           overlapped(clocks_in_microseconds(&gemm->problem, clocks), memory_microseconds(&gemm->problem));
+}
+
+static int64_t resident_bytes(const Gemm *gemm, const Tile *tile)
+{
+    return tile->residents ? step_count(gemm) * stage_depth(gemm) * tile->columns : 0;
+}
+
+/* Each block keeps to one tile of columns. */
+static int64_t resident_blocks(const Gemm *gemm, const Tile *tile)
+{
+    const int64_t across = ceil_div(gemm->columns, tile->columns);
+    return min_i64(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors / across * across);
+}
+
+static double estimate_resident(const Gemm *gemm, const Tile *tile)
+{
+    enum { MOST_RESIDENT = 144 << 10 };
+    const int64_t blocks = resident_blocks(gemm, tile);
+    const bool has_suitable_width = tile->columns > 64 ? gemm->columns > 64 : gemm->columns <= 128;
+    if (!blocks || !has_suitable_width || promotes(gemm) || !is_packable(gemm->problem.plan, gemm->problem.kernel) ||
+        resident_bytes(gemm, tile) > MOST_RESIDENT || !has_room_to_prefetch(gemm, tile))
+        return INFINITY;
+    const double stages =
+        fmax((double)step_count(gemm) * stage_depth(gemm) / FULL_DEPTH, 1 + 0.15 * gemm->epilogue.operations);
+    const double elements = (double)ceil_div(tile_count(gemm, tile), blocks) * tile->rows * tile->columns / tile->speed;
+    const double work = clocks_in_microseconds(&gemm->problem, 1.35 * elements * stages * clocks_an_element(gemm));
+    return LAUNCH_MICROSECONDS + 2 + overlapped(work, memory_microseconds(&gemm->problem));
+}
+
+/* ---- The kernel ---- */
+
+/* Two large blocks of a split tile could land on one multiprocessor while others idle. A longer ring prevents that. */
+static bool leaves_room(const Gemm *gemm, const Tile *tile)
+{
+    return tile->splits == 1 ||
+           (tile->splits && (thread_sums(tile) < 64 ||
+                             tile_count(gemm, tile) * tile->splits > gemm->problem.hardware->multiprocessors));
+}
+
+static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t steps)
+{
+    const int depth = stage_depth(gemm), groups = group_count(tile);
+    const int stage_bytes = (tile->rows + (tile->residents ? 0 : tile->columns)) * depth;
+    const int64_t tables = (groups == 2 ? 4 : groups) * max_i64(gemm->epilogue.tables, 1);
+    const int64_t other_bytes = resident_bytes(gemm, tile) + tables * tile->columns * (int)sizeof(float) + 1024;
+    const int64_t room = (leaves_room(gemm, tile) ? HALF_SHARED : draft->hardware->shared_bytes) - other_bytes;
+    int64_t stages = min_i64((tile->residents ? 16 : 8) * FULL_DEPTH / depth, room / stage_bytes);
+    if (tile->splits == 1 && steps <= 4)
+        stages = min_i64(stages, steps <= 2 ? 2 : 4);
+    if (groups > 1) /* a residual that is asked for too soon would leave L2 before it is read */
+        stages = min_i64(stages, (steps == 1 ? 2 : 4 * steps) * groups);
+    define(draft, "SHARED_BYTES", draft->shared_bytes = (int)(stages * stage_bytes + other_bytes));
+    define(draft, "STAGES", stages);
+    define(draft, "DEPTH", depth);
+    define(draft, "STEP", depth / dtype_size(draft->kernel->operands[0].type));
+    define(draft, "RESIDENT_STEPS", tile->residents ? steps : 0);
+    add_tile_sources(draft, depth, tile->rows, tile->columns);
+    add_residual(draft, 1, tile->splits ? 0 : tile->rows, tile->columns);
+}
+
+/* A long run needs a register for each of its columns in each table. */
+static int run_for(const Draft *draft, const Gemm *gemm, const Tile *tile)
+{
+    const bool has_room = has_room_to_prefetch(gemm, tile) &&
+                          thread_sums(tile) + 2 * RUN * (gemm->epilogue.tables + 1) <= thread_registers(tile);
+    return draft->packing && has_room ? longest_run(draft->kernel, tile->columns, MOST_TABLES) : RUN;
+}
+
+static void write_tile(Draft *draft, const Tile *tile)
+{
+    const Problem problem = draft_problem(draft);
+    const Gemm whole = gemm_of(&problem, MOST_TABLES), *gemm = &whole;
+    const int splits = (int)max_i64(tile->splits, 1), groups = group_count(tile);
+    const int64_t steps = step_count(gemm) / splits, tiles = tile_count(gemm, tile);
+    const bool prefetches = has_room_to_prefetch(gemm, tile);
+    draft->template = "wgmma.cu";
+    draft->threads = tile->splits ? 160 : 128 * (groups + 1);
+    draft->blocks = tile->splits      ? tiles * splits
+                    : tile->residents ? resident_blocks(gemm, tile)
+                                      : min_i64(tiles, draft->hardware->multiprocessors);
+    /* Blocks that stream both operands were up to a fifth slower when each started wherever room came free. */
+    draft->starts_late = !tile->splits && !tile->residents && tiles > draft->blocks;
+    define(draft, "TM", group_rows(tile));
+    define(draft, "GROUPS", groups);
+    define(draft, "REGISTERS", thread_registers(tile));
+    define(draft, "SPLITS", splits);
+    define(draft, "TAKES_TURNS", tile->takes_turns);
+    define(draft, "PREFETCHES", prefetches);
+    define(draft, "OVERLAPS_RUNS", prefetches && thread_sums(tile) <= 128);
+    define(draft, "PROMOTES", promotes(gemm));
+    text_format(&draft->constants, "#define CLUSTER%s\n", splits > 1 ? " __cluster_dims__(SPLITS, 1, 1)" : "");
+    define_mma(draft, draft->kernel->operands[0].type, tile->columns);
+    add_gemm(draft, gemm, tile, steps);
+    add_index(draft, "tiles", tiles);
+    write_ring(draft, gemm, tile, steps);
+    write_epilogue(draft, run_for(draft, gemm, tile), MOST_TABLES);
+}
+
+/* ---- The families ---- */
+
+/* In microseconds. A tile that cannot be used takes INFINITY. */
+typedef double Estimate(const Gemm *gemm, const Tile *tile);
+
+static void offer_tiles(const Problem *problem, Tactics *tactics, const Tile *tiles, int count, Estimate *estimate)
+{
+    const Gemm gemm = gemm_of(problem, MOST_TABLES);
+    for (int i = 0; i < count; i++) {
+        const double microseconds = estimate(&gemm, &tiles[i]);
+        if (isfinite(microseconds))
+            add_tactic(tactics, i, microseconds, "%s", tiles[i].name)->starts_early = leaves_room(&gemm, &tiles[i]);
+    }
+}
+
+static void offer_persistent(const Problem *problem, Tactics *tactics)
+{
+    offer_tiles(problem, tactics, TILES, COUNT_OF(TILES), estimate_persistent);
+}
+
+static void write_persistent(Draft *draft, const Tactic *tactic)
+{
+    write_tile(draft, &TILES[tactic->setting]);
+}
+
+static void offer_resident(const Problem *problem, Tactics *tactics)
+{
+    offer_tiles(problem, tactics, RESIDENT_TILES, COUNT_OF(RESIDENT_TILES), estimate_resident);
+}
+
+static void write_resident(Draft *draft, const Tactic *tactic)
+{
+    write_tile(draft, &RESIDENT_TILES[tactic->setting]);
+}
+
+static void offer_small(const Problem *problem, Tactics *tactics)
+{
+    offer_tiles(problem, tactics, SMALL_TILES, COUNT_OF(SMALL_TILES), estimate_small);
+}
+
+static void write_small(Draft *draft, const Tactic *tactic)
+{
+    write_tile(draft, &SMALL_TILES[tactic->setting]);
+}
+
+const Family wgmma_persistent_family = {"wgmma-persistent",      applies,          refuses,
+                                        product_wants_layout,    offer_persistent, write_persistent,
+                                        .schedule = "persistent"};
+const Family wgmma_resident_family = {
+    "wgmma-resident", applies, refuses, product_wants_layout, offer_resident, write_resident, .schedule = "resident"};
+const Family wgmma_small_family = {"wgmma-small",      applies, refuses, product_wants_layout, offer_small, write_small,
+                                   .schedule = "small"};

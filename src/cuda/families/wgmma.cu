@@ -1,0 +1,280 @@
+/* Matrix products and convolutions on Hopper's tensor cores, at any size. A warp loads tiles through a ring in shared
+ * memory, and warpgroups multiply them. With several of those, one block stays on each multiprocessor. With one, a
+ * block takes a single tile, and is small enough to start, and to fetch its weights, while the kernel before still
+ * runs.
+ *
+ * Generated: the epilogue (see cuda/emit/epilogue.h), and
+ *   TM, MMA_N     a warpgroup's tile
+ *   GROUPS        of warps that multiply, and REGISTERS for each of their threads
+ *   SPLITS        blocks of a cluster that share the depth of one tile; args.steps is each one's share
+ *   TAKES_TURNS   the warpgroups work on separate tiles, one's epilogue beside another's products; otherwise they
+ *                 share one tile, twice as tall
+ *   STAGES        the ring's length
+ *   DEPTH, STEP   the depth of a stage, in bytes (32, 64 or 128) and in elements
+ *   RESIDENT_STEPS  if not 0, all of a block's tiles have the same columns, and their weights are loaded once
+ *   IS_CONVOLUTION  rows are output pixels, and the depth runs through each tap's channels
+ *   IS_PERMUTED   the weights were packed as take_run describes
+ *   HAS_RESIDUAL  the loader asks L2 for each tile of args.residual, which the epilogue will read
+ *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
+ *   OVERLAPS_RUNS  whole tiles get an epilogue of their own, which needs more registers
+ *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
+#include "wgmma_ring.cuh"
+
+constexpr int SLABS = TM / 64, ROWS = 2 * SLABS, RUNS = TN / SPAN;
+
+/* ---- Multiplying ---- */
+
+using Sums = Held<Sum>[SLABS][TN / 2];
+
+DEVICE void start_stage(Sums &sums, const Ring<STAGES> &ring, int step, u32 group)
+{
+    const u64 a = descriptor<DEPTH>(AT(stages[ring.stage]) + (TAKES_TURNS ? 0 : group * TM * DEPTH));
+    const u64 b = descriptor<DEPTH>(right_tile(ring.stage, step));
+    barrier_wait(AT(full[ring.stage]), ring.parity);
+    mma_begin();
+    EACH(k, DEPTH / 32)
+        EACH(slab, SLABS)
+            mma(sums[slab], a + slab * 64 * DEPTH / 16 + 2 * k, b + 2 * k, k || (!PROMOTES && step));
+    mma_commit();
+}
+
+/* One stage is always in flight, unless its sums are promoted. */
+DEVICE void multiply(Sums &sums, Ring<STAGES> &ring, int steps, u32 group)
+{
+    const bool is_first_lane = threadIdx.x % 32 == 0;
+    Sums partial;
+    u32 previous = 0;
+    EACH(i, PROMOTES * SLABS * TN / 2)
+        sums[i / (TN / 2)][i % (TN / 2)] = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, ring.next()) {
+        start_stage(PROMOTES ? partial : sums, ring, step, group);
+        if (TAKES_TURNS && step == steps - 1 && is_first_lane)
+            barrier_arrive(AT(turn[(group + 1) % GROUPS]));
+        mma_wait<!PROMOTES>();
+        EACH(slab, PROMOTES * SLABS) {
+            pin(partial[slab]);
+            EACH(i, TN / 2)
+                sums[slab][i] += partial[slab][i];
+        }
+        if (step && is_first_lane)
+            barrier_arrive(previous);
+        previous = AT(empty[ring.stage]);
+    }
+    mma_wait<0>();
+    EACH(slab, SLABS)
+        pin(sums[slab]);
+    if (is_first_lane)
+        barrier_arrive(previous);
+}
+
+/* ---- Finishing ---- */
+
+/* A thread's part of a tile: ROWS rows of RUNS runs. */
+struct Part {
+    const Arguments &args;
+    Index batch_row, first_row, first_column;
+
+    DEVICE Part(const Arguments &args, const Tile &tile, u32 warp)
+        : args(args), batch_row(tile.batch * args.rows),
+          first_row(tile.row + (TAKES_TURNS ? 0 : warp / 4 * TM) + warp % 4 * 16 + threadIdx.x % 32 / 4),
+          first_column(tile.column + threadIdx.x % 4 * RUN)
+    {
+    }
+    DEVICE Index row(int r) const
+    {
+        return first_row + r / 2 * 64 + r % 2 * 8;
+    }
+    DEVICE Index column(int run) const
+    {
+        return first_column + SPAN * run;
+    }
+    DEVICE bool has(int r, int run) const
+    {
+        return row(r) < args.rows && column(run) < args.columns;
+    }
+    DEVICE Fetched fetch_run(int r, int run) const
+    {
+        return fetch(args, batch_row + min(row(r), args.rows - 1), column(run) < args.columns ? column(run) : 0);
+    }
+};
+
+/* The values that go with a tile's columns, on their way to a warpgroup's tables. */
+struct Columns {
+    static constexpr int SHARES = (TN + 127) / 128;
+    float values[SHARES][TABLE_ROOM];
+
+    DEVICE void read(const Arguments &args, const Tile &tile)
+    {
+        EACH(i, SHARES)
+            read_columns(args, min(Index(tile.column + threadIdx.x % 128 + 128 * i), args.columns - 1), values[i]);
+    }
+    DEVICE void share(u32 group, u32 turn) const
+    {
+        EACH(i, SHARES)
+            EACH(table, TABLES)
+                if (threadIdx.x % 128 < TN)
+                    shared->tables[group][turn][table][table_place(threadIdx.x % 128) + 128 * i] = values[i][table];
+        if (TABLES)
+            PTX("bar.sync %0, 128;", "r"(group + 1));
+    }
+};
+
+DEVICE void read_tables(float (&columns)[TABLE_ROOM][RUN], u32 group, u32 turn, int run)
+{
+    EACH(table, TABLES)
+        read_table(columns[table], AT(tables[group][turn][table]), run);
+}
+
+/* ---- A warpgroup's tiles ---- */
+
+DEVICE void compute_tiles(const Arguments &args, u32 warp)
+{
+    constexpr int IN_TURN = TAKES_TURNS ? GROUPS : 1;
+    const u32 group = warp / 4;
+    Ring<STAGES> ring;
+    Columns own;
+    if (TAKES_TURNS)
+        ring.skip(group * args.steps);
+    await_last_kernel();
+    if (IS_RESIDENT) {
+        own.read(args, Tile(args, blockIdx.x));
+        own.share(group, 0);
+    }
+    u32 parity = 0;
+    for (u32 number = blockIdx.x + TAKES_TURNS * group * gridDim.x;
+         number<args.tiles; number += IN_TURN * gridDim.x, parity ^= GROUPS> 1) {
+        const Tile tile(args, number);
+        const Part part(args, tile, warp);
+        if (!IS_RESIDENT)
+            own.read(args, tile);
+        Fetched fetched[RUNS][ROWS];
+        EACH(run, PREFETCHES * RUNS)
+            EACH(r, ROWS)
+                fetched[run][r] = part.fetch_run(r, run);
+
+        Sums sums;
+        if (TAKES_TURNS) /* a fresh barrier has just left parity 1, so the first warpgroup starts at once */
+            barrier_wait(AT(turn[group]), parity ^ (group == 0));
+        multiply(sums, ring, args.steps, group);
+        ring.skip((IN_TURN - 1) * args.steps);
+
+        if (!IS_RESIDENT)
+            own.share(group, parity);
+        /* Without a branch for each run, the arithmetic of several can overlap. */
+        auto finish_tile = [&](bool is_whole) {
+            EACH(run, RUNS) {
+                float columns[TABLE_ROOM][RUN];
+                read_tables(columns, group, IS_RESIDENT ? 0 : parity, run);
+                EACH(r, ROWS) {
+                    Held<Sum> results[RUN];
+                    take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
+                    if (is_whole || part.has(r, run))
+                        finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
+                               PREFETCHES ? fetched[run][r] : part.fetch_run(r, run));
+                }
+            }
+        };
+        if (OVERLAPS_RUNS && tile.row + BLOCK_M <= args.rows && tile.column + TN <= args.columns)
+            finish_tile(true);
+        else
+            finish_tile(false);
+    }
+}
+
+/* ---- A cluster's tile. Its blocks take the runs in turn, and each gets all the sums for its own. ---- */
+
+constexpr int ALL_RUNS = ROWS * RUNS, OWN_RUNS = (ALL_RUNS + SPLITS - 1) / SPLITS, FOURS = RUN / 4;
+
+/* In the ring, which is free by then. */
+DEVICE Piece<16> &mailbox(int own_run, u32 sender, int four)
+{
+    static_assert(SPLITS == 1 || OWN_RUNS * SPLITS * FOURS * 128 * sizeof(Piece<16>) <= sizeof shared->stages);
+    return ((Piece<16> *)shared->stages)[((own_run * SPLITS + sender) * FOURS + four) * 128 + threadIdx.x];
+}
+
+DEVICE u32 in_block(u32 address, u32 block)
+{
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}
+
+DEVICE void trade_sums(const Sums &sums, u32 split)
+{
+    if (threadIdx.x == 0)
+        barrier_expect(AT(gathered), (ALL_RUNS + SPLITS - 1 - split) / SPLITS * SPLITS * FOURS * 128 * 16);
+    PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+    EACH(i, ALL_RUNS) {
+        Held<Sum> run[RUN];
+        take_run<!IS_PERMUTED>(run, sums[i % ROWS / 2], i / ROWS, i % 2);
+        EACH(j, FOURS)
+            PTX("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];",
+                "r"(in_block(__cvta_generic_to_shared(&mailbox(i / SPLITS, split, j)), i % SPLITS)),
+                "r"(in_block(AT(gathered), i % SPLITS)), "r"(Sum::narrow(run[4 * j])), "r"(Sum::narrow(run[4 * j + 1])),
+                "r"(Sum::narrow(run[4 * j + 2])), "r"(Sum::narrow(run[4 * j + 3])));
+    }
+}
+
+DEVICE void compute_split_tile(const Arguments &args, u32 warp)
+{
+    const u32 split = blockIdx.x % SPLITS;
+    const Tile tile(args, blockIdx.x / SPLITS);
+    const Part part(args, tile, warp);
+    await_last_kernel();
+    Columns own;
+    own.read(args, tile);
+    Fetched fetched[OWN_RUNS];
+    EACH(i, OWN_RUNS)
+        fetched[i] = part.fetch_run((split + SPLITS * i) % ROWS, (split + SPLITS * i) / ROWS);
+
+    Sums sums;
+    Ring<STAGES> ring;
+    multiply(sums, ring, args.steps, 0);
+    trade_sums(sums, split);
+    own.share(0, 0);
+    barrier_wait(AT(gathered), 0);
+    EACH(i, OWN_RUNS) {
+        const u32 r = (split + SPLITS * i) % ROWS, run = (split + SPLITS * i) / ROWS;
+        if (run >= RUNS || !part.has(r, run))
+            continue;
+        float columns[TABLE_ROOM][RUN];
+        Held<Sum> results[RUN] = {};
+        read_tables(columns, 0, 0, run);
+        EACH(j, SPLITS * FOURS) {
+            const Piece<16> piece = mailbox(i, j / FOURS, j % FOURS);
+            EACH(e, 4)
+                results[j % FOURS * 4 + e] += Sum::widen(piece.words[e]);
+        }
+        finish(args, part.batch_row + part.row(r), part.column(run), results, columns, fetched[i]);
+    }
+}
+
+KERNEL CLUSTER __launch_bounds__(GROUPS == 1 ? 160 : 128 * (GROUPS + 1), GROUPS == 1 ? 2 : 1)
+    kernel(const __grid_constant__ Arguments args)
+{
+    const u32 warp = warp_number();
+    if (threadIdx.x == 0) {
+        EACH(stage, STAGES) {
+            barrier_init(AT(full[stage]), 1);
+            barrier_init(AT(empty[stage]), TAKES_TURNS ? 4 : 4 * GROUPS);
+        }
+        EACH(group, GROUPS)
+            barrier_init(AT(turn[group]), 4);
+        barrier_init(AT(gathered), 1);
+        publish_barriers();
+    }
+    __syncthreads();
+    allow_next_kernel();
+    if (warp >= 4 * GROUPS) {
+        if constexpr (GROUPS > 1)
+            give_up_registers();
+        if (warp == 4 * GROUPS && is_elected())
+            load_tiles(args);
+    } else if constexpr (SPLITS > 1) {
+        compute_split_tile(args, warp);
+    } else {
+        if constexpr (GROUPS > 1)
+            take_registers<REGISTERS>();
+        compute_tiles(args, warp);
+    }
+}

@@ -1,0 +1,56 @@
+/* A family is one way to run some kernels: which it takes, how their operands must lie, and its tactics. A back end is
+ * a table of families. docs/extending.md adds one. */
+#pragma once
+
+#include "plan/hardware.h"
+#include "plan/plan.h"
+
+/* One kernel on one device. */
+typedef struct Problem {
+    const Hardware *hardware;
+    const Route *route;
+    const Plan *plan;
+    const Kernel *kernel;
+} Problem;
+
+typedef struct Family Family;
+
+/* One setting of a family, such as a tile size. */
+struct Tactic {
+    const Family *family;
+    char name[24];
+    double microseconds; /* an estimate */
+    int setting;         /* the family's own number for it */
+    bool is_general;     /* an engine keeps it, for sizes that the others' code does not suit */
+    bool starts_early;   /* beside the kernel before it, so timing it alone understates it */
+};
+
+typedef struct Tactics {
+    Arena *arena;
+    const Family *offering;
+    Tactic *items;
+    int count, capacity;
+} Tactics;
+
+/* For `offer`. A name that was offered already gives that tactic again. The result lasts until the next call. */
+Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...) PRINTF_LIKE(4, 5);
+
+/* What a family makes of a kernel. Each back end has its own. */
+typedef struct Draft Draft;
+
+struct Family {
+    /* A fallback's starts with "plain". It runs only what no other family takes. */
+    const char *name;
+    /* Whether this is the kind of work, and of device, that it is for. */
+    bool (*applies)(const Problem *problem);
+    /* Why it cannot take such a kernel after all, for the user to read; null if it can. May itself be null. */
+    const char *(*refuses)(const Problem *problem);
+    /* True, with the strides that it needs, if an operand must be copied first. May be null. */
+    bool (*wants_layout)(const Problem *problem, int operand, Access *layout);
+    void (*offer)(const Problem *problem, Tactics *tactics);
+    void (*write)(Draft *draft, const Tactic *tactic);
+    /* The value of the knob -schedule that pins it, if any does. */
+    const char *schedule;
+};
+
+bool family_is_fallback(const Family *family);

@@ -1,0 +1,22 @@
+/* What a device has, and how fast it is. Families ask these facts, and never a device's name. */
+#pragma once
+
+#include <stdbool.h>
+
+/* The most that a device can do in a second: operations in products of each type, and bytes of its memory. */
+typedef struct Rates {
+    double fp32, tf32, fp16, fp8, int8, bytes;
+} Rates;
+
+typedef struct Hardware {
+    const char *target; /* what its kernels are compiled for: "cpu", "sm_90a" and so on */
+    const char *name;   /* such as "NVIDIA H100 80GB HBM3" */
+    int multiprocessors;
+    int shared_bytes; /* the most shared memory that one block may have */
+    double hertz;
+    Rates rates;    /* zero where they are not known */
+    bool has_wgmma; /* with TMA and clusters */
+    bool has_bf16;  /* and TF32, on its tensor cores */
+    bool has_fp8;
+    bool has_dependent_launch;
+} Hardware;

@@ -1,0 +1,256 @@
+#include "plan/selector.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+
+Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel)
+{
+    return (Problem){&selector->hardware, selector->route, plan, kernel};
+}
+
+static const char *refusal_of(const Family *family, const Problem *problem)
+{
+    return family->refuses ? family->refuses(problem) : NULL;
+}
+
+static bool takes(const Family *family, const Problem *problem)
+{
+    return family->applies(problem) && !refusal_of(family, problem);
+}
+
+bool selector_wants_layout(const Selector *selector, const Problem *problem, int operand, Access *layout)
+{
+    for (const Family *const *family = selector->families; *family; family++)
+        if (takes(*family, problem))
+            return (*family)->wants_layout && (*family)->wants_layout(problem, operand, layout);
+    return false;
+}
+
+/* ---- Ranking ---- */
+
+/* The operands lie as the first family asked, which may not suit a later one. */
+static bool suits_layouts(const Family *family, const Problem *problem)
+{
+    if (!family->wants_layout)
+        return true;
+    for (int i = 0; i < problem->kernel->operand_count; i++)
+        if (family->wants_layout(problem, i, &(Access){0}))
+            return false;
+    return true;
+}
+
+static Tactics gather_offers(Arena *arena, const Selector *selector, const Problem *problem)
+{
+    Tactics tactics = {arena};
+    for (const Family *const *family = selector->families; *family; family++) {
+        if (tactics.count && family_is_fallback(*family))
+            continue;
+        if (takes(*family, problem) && suits_layouts(*family, problem)) {
+            tactics.offering = *family;
+            (*family)->offer(problem, &tactics);
+        }
+    }
+    if (!tactics.count)
+        raise_error(KILN_INTERNAL, "no family takes a %s kernel", kernel_kind_name(problem->kernel->kind));
+    return tactics;
+}
+
+/* A knob that names nothing on offer changes nothing. A tile alone pins the first family that has it. */
+static void apply_pins(Tactics *tactics, const Route *route)
+{
+    int kept = 0;
+    for (int i = 0; i < tactics->count; i++) {
+        const char *schedule = tactics->items[i].family->schedule;
+        if (schedule && route_is(route, KNOB_SCHEDULE, schedule))
+            tactics->items[kept++] = tactics->items[i];
+    }
+    tactics->count = kept ? kept : tactics->count;
+    for (int i = 0; i < tactics->count; i++) {
+        if (route_is(route, KNOB_TILE, tactics->items[i].name)) {
+            tactics->items[0] = tactics->items[i];
+            tactics->count = 1;
+        }
+    }
+}
+
+/* The estimates of one family err together, so each that is ranked makes the next of its family look a little worse.
+ * That brings other families into a timing. */
+static void sort_by_promise(Tactics *tactics)
+{
+    const double handicap = 0.04;
+    for (int place = 0; place < tactics->count; place++) {
+        int best = place;
+        double least = 0;
+        for (int i = place; i < tactics->count; i++) {
+            int relatives = 0;
+            for (int ranked = 0; ranked < place; ranked++)
+                relatives += tactics->items[ranked].family == tactics->items[i].family;
+            const double cost = tactics->items[i].microseconds * (1 + handicap * relatives);
+            if (i == place || cost < least) {
+                best = i;
+                least = cost;
+            }
+        }
+        const Tactic chosen = tactics->items[best];
+        memmove(tactics->items + place + 1, tactics->items + place, (best - place) * sizeof chosen);
+        tactics->items[place] = chosen;
+    }
+}
+
+Tactics selector_rank(Arena *arena, const Selector *selector, const Problem *problem)
+{
+    Tactics tactics = gather_offers(arena, selector, problem);
+    apply_pins(&tactics, problem->route);
+    sort_by_promise(&tactics);
+    return tactics;
+}
+
+/* Below these, a launch costs more than any tactic. */
+static bool is_worth_timing(const Kernel *kernel)
+{
+    const double least_flops = 4e6, least_bytes = 256 << 10;
+    return kernel_flops(kernel) >= least_flops || kernel_bytes(kernel) >= least_bytes;
+}
+
+Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem)
+{
+    enum { EVERY_TACTIC = 5 };
+    static const int most[EVERY_TACTIC] = {1, 2, 4, 6, 10};
+    const double hopeless = 2; /* times the best estimate */
+    const int effort = *route_value(problem->route, KNOB_EFFORT) - '0';
+    Tactics tactics = selector_rank(arena, selector, problem);
+    if (!is_worth_timing(problem->kernel))
+        tactics.count = 1;
+    if (effort == EVERY_TACTIC)
+        return tactics;
+    tactics.count = (int)min_i64(tactics.count, most[effort]);
+    while (tactics.items[tactics.count - 1].microseconds > hopeless * tactics.items[0].microseconds)
+        tactics.count--;
+    return tactics;
+}
+
+/* ---- Choosing ---- */
+
+const char *tactic_label(Arena *arena, const Tactic *tactic)
+{
+    return arena_format(arena, "%s %s", tactic->family->name, tactic->name);
+}
+
+static void put_winner_first(Tactics *ranked, const Selector *selector, const Kernel *kernel)
+{
+    if (!selector->winners.count || ranked->count == 1)
+        return;
+    const char *winner = selector_winner(selector, selector_key(selector, kernel));
+    if (!winner)
+        return;
+    for (int i = 0; i < ranked->count; i++) {
+        const Tactic tactic = ranked->items[i];
+        if (!strcmp(winner, tactic_label(ranked->arena, &tactic))) {
+            memmove(ranked->items + 1, ranked->items, i * sizeof tactic);
+            ranked->items[0] = tactic;
+            return;
+        }
+    }
+}
+
+/* Of the last family to refuse before any took the kernel, which is the one that asks least. */
+static Refusal nearest_refusal(const Selector *selector, const Problem *problem)
+{
+    Refusal refusal = {0};
+    for (const Family *const *family = selector->families; *family; family++) {
+        if (!(*family)->applies(problem))
+            continue;
+        const char *reason = refusal_of(*family, problem);
+        if (!reason)
+            break;
+        refusal = (Refusal){(*family)->name, reason};
+    }
+    return refusal;
+}
+
+void selector_choose(Arena *arena, const Selector *selector, Plan *plan)
+{
+    Arena *scratch = arena_create(arena);
+    for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        const Problem problem = selector_problem(selector, plan, kernel);
+        Tactics ranked = selector_rank(scratch, selector, &problem);
+        put_winner_first(&ranked, selector, kernel);
+        const Tactic *tactic = selector->settle ? selector->settle(selector->device, &problem, &ranked) : ranked.items;
+        kernel->tactic = arena_copy(arena, tactic, sizeof *tactic);
+        kernel->refusal = nearest_refusal(selector, &problem);
+    }
+    arena_destroy(scratch);
+}
+
+/* ---- Winners ---- */
+
+static uint64_t place_key(DType type, const Shape *shape, const Access *access, uint64_t key)
+{
+    enum { VECTOR_ELEMENTS = 16 };
+    return strides_hash(access, shape, hash_number(access->offset % VECTOR_ELEMENTS, key + type));
+}
+
+uint64_t selector_key(const Selector *selector, const Kernel *kernel)
+{
+    static const Knob knobs[] = {KNOB_APPROXIMATE, KNOB_FP8_SUMS, KNOB_TENSOR_CORES, KNOB_TF32,
+                                 KNOB_TILE,        KNOB_SCHEDULE, KNOB_DEPTHWISE,    KNOB_EFFORT};
+    uint64_t key = shape_hash(&kernel->space, hash_number(kernel->reduced_rank, selector->seed + kernel->kind));
+    for (int i = 0; i < COUNT_OF(knobs); i++)
+        key = hash_number(selector->route->choice[knobs[i]], key);
+    for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
+        key = place_key(operand->type, &operand->shape, &operand->access, shape_hash(&operand->shape, key));
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        const int facts[] = {step->kind, step->type, step->op, step->in[0], step->in[1], step->in[2], step->rounds};
+        key = hash_bytes(facts, sizeof facts, key);
+        if (step_touches_memory(step))
+            key = place_key(step->type, &kernel->space, &step->access, key);
+    }
+    return kernel->kind == KERNEL_CONV ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
+}
+
+const char *selector_winner(const Selector *selector, uint64_t kernel)
+{
+    return table_get(&selector->winners_by_kernel, &kernel, sizeof kernel);
+}
+
+void selector_add_winner(Selector *selector, uint64_t kernel, const char *tactic)
+{
+    if (selector_winner(selector, kernel))
+        return;
+    char *label = arena_string(selector->arena, tactic);
+    table_set(selector->arena, &selector->winners_by_kernel, &kernel, sizeof kernel, label);
+    PUSH(selector->arena, selector->winners, (Winner){kernel, label});
+}
+
+static int compare_winners(const void *a, const void *b)
+{
+    const Winner *left = a, *right = b;
+    return (left->kernel > right->kernel) - (left->kernel < right->kernel);
+}
+
+json_t *selector_export_winners(const Selector *selector)
+{
+    json_t *object = json_object();
+    if (selector->winners.count)
+        qsort(selector->winners.items, selector->winners.count, sizeof(Winner), compare_winners);
+    for (int i = 0; i < selector->winners.count; i++) {
+        char key[17];
+        snprintf(key, sizeof key, "%016" PRIx64, selector->winners.items[i].kernel);
+        json_object_set_new(object, key, json_name(selector->winners.items[i].tactic));
+    }
+    return object;
+}
+
+void selector_import_winners(Selector *selector, const json_t *winners)
+{
+    const char *key;
+    const json_t *tactic;
+    json_object_foreach((json_t *)winners, key, tactic) {
+        if (json_is_string(tactic))
+            selector_add_winner(selector, strtoull(key, NULL, 16), json_string_value(tactic));
+    }
+}

@@ -1,0 +1,48 @@
+/* Choosing each kernel's family and tactic: the one that won a timing, or else the one with the lowest estimate. */
+#pragma once
+
+#include "plan/family.h"
+
+/* The winner of a timing. */
+typedef struct Winner {
+    uint64_t kernel;    /* its selector_key */
+    const char *tactic; /* its tactic_label */
+} Winner;
+
+/* Each device has one. */
+struct Selector {
+    Arena *arena;
+    const Family *const *families; /* the most specialized first, and null last */
+    Hardware hardware;
+    const Route *route;
+    uint64_t seed; /* changes with the families' code, which makes old timings void */
+    /* May take a later tactic than the first, if that saves compiling. May be null. */
+    const Tactic *(*settle)(void *device, const Problem *problem, const Tactics *ranked);
+    void *device;
+    VEC(Winner) winners;
+    Table winners_by_kernel;
+};
+
+Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel);
+
+/* What the first family to take the kernel says. */
+bool selector_wants_layout(const Selector *selector, const Problem *problem, int operand, Access *layout);
+/* All that the route allows, the most promising first. There is at least one. */
+Tactics selector_rank(Arena *arena, const Selector *selector, const Problem *problem);
+/* The first few of those, as many as the route's effort allows. Only one if the kernel is too small to matter. */
+Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem);
+/* Gives each kernel its `tactic`, and its `refusal`. */
+void selector_choose(Arena *arena, const Selector *selector, Plan *plan);
+
+/* Stands for a kernel's work. Weights, scales and addresses are left out, so other models find it again. */
+uint64_t selector_key(const Selector *selector, const Kernel *kernel);
+/* The family's name and the tactic's. */
+const char *tactic_label(Arena *arena, const Tactic *tactic);
+
+/* Null if the kernel has not been timed. */
+const char *selector_winner(const Selector *selector, uint64_t kernel);
+/* The first winner for a kernel stands. */
+void selector_add_winner(Selector *selector, uint64_t kernel, const char *tactic);
+/* A new object, {"<kernel>": "<tactic>", ...}, in the order of the keys. */
+json_t *selector_export_winners(const Selector *selector);
+void selector_import_winners(Selector *selector, const json_t *winners);

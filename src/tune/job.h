@@ -1,5 +1,0 @@
-#pragma once
-
-#include "jobs/job.h"
-
-JobWork tune_job;
