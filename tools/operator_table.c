@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "onnx/onnx.h"
+#include "ops/expand/expand.h"
 #include "ops/ops.h"
 
 static void print_family(const OperatorFamily *family)
@@ -11,6 +12,30 @@ static void print_family(const OperatorFamily *family)
         if (!family->operators[i].domain)
             printf("%s%s", i ? ", " : "", family->operators[i].name);
     printf(" |\n");
+}
+
+static void print_vendors(void)
+{
+    printf(
+        "\n## Other tools' operators\n\n"
+        "These become standard operators as the model is read, so they fuse and quantize like any others, and an ONNX "
+        "file\nthat kiln writes no longer has them. That raises the model's opset to between %d and 23. An input or an "
+        "attribute\nthat kiln does not know is refused by name. ONNX Runtime's are in `com.microsoft`, and plug-ins "
+        "may "
+        "be in any domain.\n\n| Family | Operators |\n|---|---|\n",
+        EXPANSION_OPSET);
+    const VendorFamily *family;
+    for (int i = 0; (family = vendor_family(i)); i++) {
+        printf("| %s | ", family->title);
+        for (int j = 0; j < family->count; j++)
+            printf("%s%s", j ? ", " : "", family->operators[j].name);
+        printf(" |\n");
+    }
+    printf("\n| Operator | Note |\n|---|---|\n");
+    for (int i = 0; (family = vendor_family(i)); i++)
+        for (const Vendor *op = family->operators; op < family->operators + family->count; op++)
+            if (op->note)
+                printf("| %s | %s |\n", op->name, op->note);
 }
 
 int main(void)
@@ -37,5 +62,6 @@ int main(void)
         for (const Operator *op = family->operators; op < family->operators + family->count; op++)
             if (op->note)
                 printf("| %s | %s |\n", op->name, op->note);
+    print_vendors();
     return 0;
 }

@@ -3,6 +3,7 @@
 
 #include "engine/internal.h"
 #include "onnx/onnx.h"
+#include "ops/expand/expand.h"
 #include "ops/ops.h"
 
 /* ---- Creating ---- */
@@ -34,6 +35,7 @@ static Status add_taps(Model *model, const EngineOptions *options, Error *err)
 Status model_check(Model *model, Error *err)
 {
     model_remove_dead(model);
+    TRY(ops_expand(model, err));
     TRY(ops_check_supported(model, err));
     TRY(ops_infer_types(model, err));
     Arena *scratch = arena_create(model->arena);

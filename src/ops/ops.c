@@ -97,8 +97,7 @@ static Status check_type(const Value *value, Error *err)
                 value->type ? dtype_name(value->type) : "");
 }
 
-/* A body's inputs match its node's, except that a loop's first two are its counter and condition. */
-static void type_body_inputs(const Node *node, const Graph *body)
+void type_body_inputs(const Node *node, const Graph *body)
 {
     for (int i = 0; i < body->inputs.count; i++) {
         const DType own = i == 0 ? KILN_I64 : KILN_BOOL;

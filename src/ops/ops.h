@@ -18,6 +18,8 @@ Status ops_check_counts(const Model *model, Error *err);
 Status ops_infer_types(Model *model, Error *err);
 
 DType ops_output_type(const Node *node, int output);
+/* A body's inputs match its node's, except that a loop's first two are its counter and condition. */
+void type_body_inputs(const Node *node, const Graph *body);
 
 /* Checks the bodies of If, Loop and Scan against their nodes, and turns each Scan into a Loop. Infer types after. */
 Status ops_prepare_control(Model *model, Error *err);

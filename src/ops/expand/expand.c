@@ -1,0 +1,121 @@
+#include "ops/expand/expand.h"
+
+#include <string.h>
+
+#include "onnx/onnx.h"
+#include "ops/ops.h"
+
+const VendorFamily *vendor_family(int index)
+{
+    static const VendorFamily *const families[] = {&vendor_layers, &vendor_norms, &vendor_attention, &vendor_detectors};
+    return index < COUNT_OF(families) ? families[index] : NULL;
+}
+
+static const Vendor *vendor_find(const Node *node)
+{
+    const bool is_microsoft = !strcmp(node->domain, "com.microsoft");
+    for (int i = 0; vendor_family(i); i++) {
+        const VendorFamily *family = vendor_family(i);
+        for (const Vendor *vendor = family->operators; vendor < family->operators + family->count; vendor++)
+            if ((is_microsoft || vendor->is_any_domain) && !strcmp(vendor->name, node->op_type))
+                return vendor;
+    }
+    return NULL;
+}
+
+/* What a later version of the operator adds may change its result, so nothing unknown is passed over. */
+static Status check_form(const Expansion *e, const Vendor *vendor, Error *err)
+{
+    const Node *node = e->node;
+    for (int i = 0; i < vendor->min_inputs; i++)
+        if (!node_input(node, i))
+            return fail(err, KILN_BAD_MODEL, "input %d is missing", i);
+    for (int i = vendor->max_inputs; i < node->inputs.count; i++)
+        if (node_input(node, i))
+            return fail(err, KILN_UNSUPPORTED, "its input %d (\"%s\") is not supported", i, node_input(node, i)->name);
+    for (int i = 0; i < node->attributes.count; i++) {
+        const char *name = node->attributes.items[i].name;
+        if (!strstr(vendor->attributes, arena_format(e->model->arena, " %s ", name)))
+            return fail(err, KILN_UNSUPPORTED, "its attribute %s is not supported", name);
+    }
+    return KILN_OK;
+}
+
+static bool is_read(const Model *model, const Value *value)
+{
+    Arena *scratch = arena_create(model->arena);
+    const UseIndex uses = model_find_uses(scratch, model);
+    const bool has_uses = value_uses(&uses, value).count > 0;
+    arena_destroy(scratch);
+    return has_uses;
+}
+
+static Status expand_vendor(void *state, Error *err)
+{
+    Expansion *e = state;
+    const Vendor *vendor = vendor_find(e->node);
+    TRY(check_form(e, vendor, err));
+    vendor->expand(e);
+    for (int i = 0; i < e->node->outputs.count; i++) {
+        const Value *output = node_output(e->node, i);
+        if (output && !e->results[i] && is_read(e->model, output))
+            return fail(err, KILN_UNSUPPORTED, "its output %d (\"%s\") is not supported", i, output->name);
+    }
+    expansion_end(e);
+    return KILN_OK;
+}
+
+/* ---- The walk, which types each value before an expansion can ask ---- */
+
+static Status expand_graph(Model *model, Graph *graph, Error *err);
+
+static Status expand_node(Model *model, Graph *graph, Node *node, Error *err)
+{
+    Expansion e = expansion_begin(model, graph, node);
+    if (vendor_find(node))
+        return guarded(expand_vendor, &e, err);
+    for (int i = 0; i < node->attributes.count; i++) {
+        Graph *body = node->attributes.items[i].graph;
+        if (body) {
+            type_body_inputs(node, body);
+            TRY(expand_graph(model, body, err));
+        }
+    }
+    for (int i = 0; i < node->outputs.count; i++) {
+        Value *output = node_output(node, i);
+        if (output && (!output->type || (operator_find(node) && !values_contain(&model->graph->outputs, output))))
+            output->type = ops_output_type(node, i);
+    }
+    return KILN_OK;
+}
+
+static Status expand_graph(Model *model, Graph *graph, Error *err)
+{
+    for (Node *node = graph->first, *next; node; node = next) {
+        next = node->next;
+        TRY(add_node_context(err, expand_node(model, graph, node, err), node));
+    }
+    return KILN_OK;
+}
+
+static Status find_opset(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    int *opset = state;
+    const Vendor *vendor = vendor_find(node);
+    if (vendor)
+        *opset = (int)max_i64(*opset, max_i64(vendor->opset, EXPANSION_OPSET));
+    return KILN_OK;
+}
+
+Status ops_expand(Model *model, Error *err)
+{
+    int opset = 0;
+    TRY(graph_visit(model->graph, find_opset, &opset, err));
+    if (!opset)
+        return KILN_OK;
+    TRY(onnx_upgrade(model, opset, err));
+    TRY(expand_graph(model, model->graph, err));
+    model_remove_dead(model);
+    return model_verify(model, err);
+}
