@@ -107,6 +107,7 @@ bench: all .venv/ready
 
 docs: development
 	build/operator_table > docs/operators.md
+	$(PYTHON) tools/attribute_table.py > src/onnx/attribute_table.inc
 
 clean:
 	rm -rf build

@@ -25,6 +25,7 @@ Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err)
 Status onnx_write(const Model *model, const char *path, Error *err);
 
 /* Rewrites the model, in place, to mean the same at `opset`. Does nothing if it is there or beyond already.
+ * It goes on from 13 to 14 if an old Softmax cannot be spelled otherwise.
  * Infer types before, since some new constants take their node's type, and after, since new values have none. */
 Status onnx_upgrade(Model *model, int opset, Error *err);
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/file_kinds.h"
+#include "onnx/attributes.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 #include "onnx/vendor.h"
@@ -14,6 +15,7 @@ typedef struct Reader {
     const OnnxModel *message;
     TensorStore store;
     int node_count, waiting_nodes;
+    bool is_stored_engine; /* which must open as it did when it was built */
     Error *err;
 } Reader;
 
@@ -266,6 +268,8 @@ static Status fill_node(Scope *scope, const OnnxNode *message, Node *node)
     if (function)
         return inline_function(scope, message, node, function);
     TRY(read_attributes(scope, message, node));
+    if (!scope->reader->is_stored_engine)
+        TRY(onnx_check_attributes(node, model->opset, scope->reader->err));
     if (node_is(node, "Constant"))
         return read_constant(scope, message, node);
     for (size_t i = 0; i < message->n_outputs; i++)
@@ -402,9 +406,9 @@ static Status read_opset(const OnnxModel *message, int *opset, Error *err)
     return KILN_OK;
 }
 
-static Status read_model(TensorStore store, const char *name, Model **model, Error *err)
+static Status read_model(TensorStore store, const char *name, bool is_stored_engine, Model **model, Error *err)
 {
-    Reader reader = {model_create(store.arena, 0), .store = store, .err = err};
+    Reader reader = {model_create(store.arena, 0), .store = store, .is_stored_engine = is_stored_engine, .err = err};
     *model = reader.model;
     reader.model->path = arena_string(store.arena, name);
     reader.model->bounds = store.bounds;
@@ -422,7 +426,7 @@ static Status read_model(TensorStore store, const char *name, Model **model, Err
 Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err)
 {
     const TensorStore store = {arena, file->contents, file->bounds, file->is_on_disk ? file->name : NULL};
-    const Status status = add_context(err, read_model(store, file->name, model, err), "%s", file->name);
+    const Status status = add_context(err, read_model(store, file->name, false, model, err), "%s", file->name);
     file_drop_pages(file->contents);
     return explain_wrong_file(err, status, file->name, file->contents);
 }
@@ -430,5 +434,5 @@ Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err)
 Status onnx_join(Arena *arena, const ModelFile *file, Bytes message, Bytes weights, Model **model, Error *err)
 {
     const TensorStore store = {arena, message, file->bounds, .external = weights};
-    return add_context(err, read_model(store, file->name, model, err), "%s", file->name);
+    return add_context(err, read_model(store, file->name, true, model, err), "%s", file->name);
 }

@@ -2,12 +2,23 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "onnx/attributes.h"
 #include "onnx/onnx.h"
 
+enum { FIRST_WHOLE_OPSET = 7, ALLOWZERO_OPSET = 14 };
+
+typedef struct Upgrade {
+    Model *model;
+    int opset;
+    bool needs_allowzero;
+} Upgrade;
+
 typedef struct Site {
+    Upgrade *upgrade;
     Model *model;
     Graph *graph;
     Node *node;
+    const char *old_op_type;
     Error *err;
 } Site;
 
@@ -171,21 +182,37 @@ static Status pad_11(const Site *site)
     return KILN_OK;
 }
 
-/* The old nearest neighbour rounds down where it enlarges, and up where it shrinks. */
+static void respell_resize(Site site, Node *node, Value *scales, const char *nearest_mode)
+{
+    site.node = node;
+    node_set_input(site.model, node, 1, add_constant(&site, "roi", &(Tensor){KILN_F32, SHAPE(0)}, KILN_F32));
+    node_set_input(site.model, node, 2, scales);
+    set_string(&site, "coordinate_transformation_mode", "asymmetric");
+    set_string(&site, "nearest_mode", nearest_mode);
+}
+
+/* The old nearest neighbour rounds down along an axis that it enlarges, and up along one that it shrinks. If it may do
+ * both, it becomes two nodes. */
 static Status resize_11(const Site *site)
 {
-    Value *scales = node_input(site->node, 1);
-    bool shrinks = false, enlarges = false;
-    for (int i = 0; scales && scales->constant && i < shape_count(&scales->constant->shape); i++) {
-        shrinks |= tensor_get(scales->constant, i) < 1;
-        enlarges |= tensor_get(scales->constant, i) > 1;
+    Value *x = node_input(site->node, 0), *scales = node_input(site->node, 1);
+    if (!x || !scales)
+        return fail(site->err, KILN_BAD_MODEL, "it needs an input and scales");
+    const Tensor *known = scales->constant;
+    bool may_shrink = !known && strcmp(site->old_op_type, "Upsample") != 0, may_enlarge = !known;
+    for (int64_t i = 0, count = known ? shape_count(&known->shape) : 0; i < count; i++) {
+        may_shrink |= tensor_get(known, i) < 1;
+        may_enlarge |= tensor_get(known, i) > 1;
     }
-    if (shrinks && enlarges && !strcmp(node_string(site->node, "mode", "nearest"), "nearest"))
-        return fail(site->err, KILN_UNSUPPORTED, "it both shrinks and enlarges; export at opset 11 or later");
-    node_set_input(site->model, site->node, 1, add_constant(site, "roi", &(Tensor){KILN_F32, SHAPE(0)}, KILN_F32));
-    node_set_input(site->model, site->node, 2, scales);
-    set_string(site, "coordinate_transformation_mode", "asymmetric");
-    set_string(site, "nearest_mode", shrinks ? "ceil" : "floor");
+    if (!may_shrink || !may_enlarge || strcmp(node_string(site->node, "mode", "nearest"), "nearest") != 0) {
+        respell_resize(*site, site->node, scales, may_shrink ? "ceil" : "floor");
+        return KILN_OK;
+    }
+    Value *one = add_constant(site, "one", &(Tensor){KILN_F32, .data = &(float){1}}, KILN_F32);
+    Value *shrinking = add_before(site, "Min", scales, one), *enlarging = add_before(site, "Max", scales, one);
+    Value *shrunk = site->node->inputs.items[0] = add_before(site, "Resize", x, NULL);
+    respell_resize(*site, shrunk->producer, shrinking, "ceil");
+    respell_resize(*site, site->node, enlarging, "floor");
     return KILN_OK;
 }
 
@@ -217,6 +244,8 @@ static Status softmax_13(const Site *site)
     node_add_input(site->model, restore, value_detach(site->model, y, name_for(site, "rows"), y->type));
     node_add_input(site->model, restore, shape);
     node_add_output(site->model, restore, y);
+    node_set_int(site->model, restore, "allowzero", 1); /* or an extent of 0 would be copied from the rows */
+    site->upgrade->needs_allowzero = true;
     return KILN_OK;
 }
 
@@ -328,25 +357,35 @@ static const Rule RULES[] = {
     {29, " HammingWindow ", hamming_29},
 };
 
-typedef struct Upgrade {
-    Model *model;
-    int opset;
-} Upgrade;
+/* Not every change before opset 7 has a rule. An attribute that is left over shows one that has none. */
+static Status refuse_leftovers(const Site *site)
+{
+    node_remove_attribute(site->node, "consumed_inputs"); /* a hint to reuse memory */
+    node_remove_attribute(site->node, "output_sequence");
+    if (onnx_check_attributes(site->node, site->upgrade->opset, site->err) == KILN_OK)
+        return KILN_OK;
+    return fail(site->err, KILN_UNSUPPORTED, "its form is from before opset 7; export at a newer opset");
+}
 
 static Status upgrade_node(void *state, Graph *graph, Node *node, Error *err)
 {
-    const Upgrade *upgrade = state;
-    for (const Rule *rule = RULES; !*node->domain && rule < RULES + COUNT_OF(RULES); rule++)
+    Upgrade *upgrade = state;
+    const Site site = {upgrade, upgrade->model, graph, node, node->op_type, err};
+    if (*node->domain)
+        return KILN_OK;
+    for (const Rule *rule = RULES; rule < RULES + COUNT_OF(RULES); rule++)
         if (rule->opset > upgrade->model->opset && rule->opset <= upgrade->opset && node_is_any(node, rule->op_types))
-            TRY(rule->apply(&(Site){upgrade->model, graph, node, err}));
-    return KILN_OK;
+            TRY(rule->apply(&site));
+    return upgrade->model->opset < FIRST_WHOLE_OPSET ? refuse_leftovers(&site) : KILN_OK;
 }
 
 Status onnx_upgrade(Model *model, int opset, Error *err)
 {
     if (model->opset >= opset)
         return KILN_OK;
-    TRY(graph_visit(model->graph, upgrade_node, &(Upgrade){model, opset}, err));
+    Upgrade upgrade = {model, opset};
+    TRY(graph_visit(model->graph, upgrade_node, &upgrade, err));
     model->opset = opset;
-    return model_verify(model, err);
+    TRY(model_verify(model, err));
+    return upgrade.needs_allowzero ? onnx_upgrade(model, ALLOWZERO_OPSET, err) : KILN_OK;
 }
