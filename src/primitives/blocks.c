@@ -154,7 +154,7 @@ void block_check_indices(int64_t *out, const void *const *in, int64_t count, Ind
             outside = i;
     }
     if (outside >= 0 && fault) {
-#pragma omp critical(kiln_index_fault)
+#pragma omp critical
         if (!fault->site)
             *fault = (IndexFault){indices[outside], (uint32_t)extents[outside], (uint32_t)sites[outside]};
     }
