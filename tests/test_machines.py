@@ -23,7 +23,7 @@ def engine(tmp_path_factory):
     ("machine", "options", "words"),
     [
         ({"FAKE_CUDA_VERSION": "11080"}, [], "is for CUDA 11.8"),
-        ({"FAKE_CUDA_CAPABILITY": "75"}, [], "Ampere"),
+        ({"FAKE_CUDA_CAPABILITY": "70"}, [], "Turing"),
         ({"FAKE_CUDA_BYTES": "100"}, [], "GPU memory"),
         ({"FAKE_CUDA_CAPABILITY": "86"}, [], "NVRTC"),
         ({}, ["--ignore-kernels"], "NVRTC"),

@@ -70,7 +70,7 @@ static int attribute(const Driver *driver, int which)
 
 /* The primary context is shared with whatever else the process runs, and is kept: making one takes a third of a second.
  */
-static Status open_gpu(Device *device, Hardware *hardware, Error *err)
+static Status open_gpu(Device *device, int *capability, Card *card, Error *err)
 {
     Driver *driver = &device->driver;
     int count = 0;
@@ -81,30 +81,38 @@ static Status open_gpu(Device *device, Hardware *hardware, Error *err)
                     count);
     TRY(driver_check(driver, driver->device_get(&driver->ordinal, device->options.ordinal), "find the GPU", err));
     driver->device_name(name, sizeof name, driver->ordinal);
-    const int capability = 10 * attribute(driver, CUDA_MAJOR) + attribute(driver, CUDA_MINOR);
-    if (capability < OLDEST_CAPABILITY)
-        return fail(err, KILN_UNSUPPORTED, "the %s is older than Ampere; use --device cpu", name);
-    const Card card = {arena_string(device->arena, name), attribute(driver, CUDA_MULTIPROCESSORS),
-                       1e3 * attribute(driver, CUDA_CLOCK),
-                       2e3 * attribute(driver, CUDA_MEMORY_CLOCK) * attribute(driver, CUDA_BUS_WIDTH) / 8};
-    *hardware = gpu_hardware(capability,
-                             arena_format(device->arena, "sm_%d%s", capability, capability == 90 ? "a" : ""), &card);
+    *capability = 10 * attribute(driver, CUDA_MAJOR) + attribute(driver, CUDA_MINOR);
+    if (*capability < OLDEST_CAPABILITY)
+        return fail(err, KILN_UNSUPPORTED, "the %s is older than Turing; use --device cpu", name);
+    *card = (Card){arena_string(device->arena, name), attribute(driver, CUDA_MULTIPROCESSORS),
+                   1e3 * attribute(driver, CUDA_CLOCK),
+                   2e3 * attribute(driver, CUDA_MEMORY_CLOCK) * attribute(driver, CUDA_BUS_WIDTH) / 8};
     device->description = arena_format(device->arena, "cuda:%d (%s)", device->options.ordinal, name);
     return driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err);
+}
+
+/* 86 for "sm_86", and 0 for a name with no number. */
+static int capability_of(const char *target)
+{
+    return (int)strtol(target + strcspn(target, "0123456789"), NULL, 10);
 }
 
 static Status open_device(Arena *arena, const DeviceOptions *options, Device **opened, Error *err)
 {
     Device *device = *opened = NEW(arena, Device);
-    Hardware hardware;
     *device = (Device){arena, *options, .sharing = {arena_create(arena)}};
-    if (options->target) {
-        const char *target = device->description = arena_string(arena, options->target);
-        hardware = gpu_hardware((int)strtol(target + strcspn(target, "0123456789"), NULL, 10), target, NULL);
-    } else {
-        TRY(open_gpu(device, &hardware, err));
-    }
-    device->compiler = compiler_create(arena, hardware.target, options->debug_dir, &device->options.reporter);
+    int capability = options->target ? capability_of(options->target) : 0;
+    Card card;
+    if (options->target)
+        device->description = arena_string(arena, options->target);
+    else
+        TRY(open_gpu(device, &capability, &card, err));
+    const char *target = arena_format(arena, "sm_%d%s", capability, capability == 90 ? "a" : "");
+    /* The driver compiles the PTX of any older GPU, but not that of a newer one. */
+    const int other = capability_of(route_value(&options->route, KNOB_AS_GPU));
+    const char *architecture = other ? arena_format(arena, "compute_%d", (int)min_i64(other, capability)) : target;
+    const Hardware hardware = gpu_hardware(other ? other : capability, target, options->target ? NULL : &card);
+    device->compiler = compiler_create(arena, architecture, options->debug_dir, &device->options.reporter);
     device->compiler.is_forbidden = options->never_compiles;
     device->selector =
         (Selector){arena, GPU_FAMILIES, hardware, &device->options.route, device->compiler.seed, cuda_settle, device};
@@ -118,7 +126,7 @@ static const char *describe(const Device *device)
 
 static const char *target(const Device *device)
 {
-    return device->compiler.target;
+    return device->selector.hardware.target;
 }
 
 static Selector *selector(Device *device)

@@ -90,6 +90,9 @@ static const KnobInfo knobs[KNOB_COUNT] = {
         {"alternate",
          {"on", "off"},
          "Let large GPU kernels go forward and backward in turn, each starting with what is still in L2."},
+    [KNOB_AS_GPU] = {"as-gpu",
+                     {"own", "sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_120"},
+                     "Run the kernels of another generation of GPU on this one, through PTX, to test them."},
 };
 
 const KnobInfo *knob_info(Knob knob)

@@ -29,6 +29,7 @@ typedef enum Knob {
     KNOB_EFFORT,
     KNOB_SPLIT_REDUCTIONS,
     KNOB_ALTERNATE,
+    KNOB_AS_GPU,
     KNOB_COUNT
 } Knob;
 

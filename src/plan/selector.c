@@ -196,8 +196,8 @@ static uint64_t place_key(DType type, const Shape *shape, const Access *access, 
 
 uint64_t selector_key(const Selector *selector, const Kernel *kernel)
 {
-    static const Knob knobs[] = {KNOB_APPROXIMATE, KNOB_FP8_SUMS, KNOB_TENSOR_CORES, KNOB_TF32,
-                                 KNOB_TILE,        KNOB_SCHEDULE, KNOB_DEPTHWISE,    KNOB_EFFORT};
+    static const Knob knobs[] = {KNOB_APPROXIMATE, KNOB_FP8_SUMS,  KNOB_TENSOR_CORES, KNOB_TF32,  KNOB_TILE,
+                                 KNOB_SCHEDULE,    KNOB_DEPTHWISE, KNOB_EFFORT,       KNOB_AS_GPU};
     uint64_t key = shape_hash(&kernel->space, hash_number(kernel->reduced_rank, selector->seed + kernel->kind));
     for (int i = 0; i < COUNT_OF(knobs); i++)
         key = hash_number(selector->route->choice[knobs[i]], key);

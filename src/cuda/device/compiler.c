@@ -145,6 +145,7 @@ typedef struct Nvrtc {
     int (*compile)(void *, int, const char *const *);
     int (*log_size)(void *, size_t *), (*log)(void *, char *);
     int (*code_size)(void *, size_t *), (*code)(void *, void *);
+    int (*ptx_size)(void *, size_t *), (*ptx)(void *, void *);
     int (*destroy)(void **), (*version)(int *, int *);
 } Nvrtc;
 
@@ -160,6 +161,7 @@ static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
         *nvrtc = (Nvrtc){dlsym(library, "nvrtcCreateProgram"),     dlsym(library, "nvrtcCompileProgram"),
                          dlsym(library, "nvrtcGetProgramLogSize"), dlsym(library, "nvrtcGetProgramLog"),
                          dlsym(library, "nvrtcGetCUBINSize"),      dlsym(library, "nvrtcGetCUBIN"),
+                         dlsym(library, "nvrtcGetPTXSize"),        dlsym(library, "nvrtcGetPTX"),
                          dlsym(library, "nvrtcDestroyProgram"),    dlsym(library, "nvrtcVersion")};
     if (!library || !nvrtc->code)
         return fail(err, KILN_DEVICE_FAILED,
@@ -192,9 +194,10 @@ static Status collect(Compiler *compiler, Arena *scratch, const Nvrtc *nvrtc, Jo
     char *log = arena_alloc(scratch, size + 1, 1);
     nvrtc->log(job->program, log);
     report(compiler->reporter, KILN_LOG_DEBUG, "compiled kernel %016" PRIx64 "\n%s", job->binary->key, log);
-    if (!job->result && !nvrtc->code_size(job->program, &size)) {
+    const bool is_ptx = strstr(compiler->target, "compute_");
+    if (!job->result && !(is_ptx ? nvrtc->ptx_size : nvrtc->code_size)(job->program, &size)) {
         uint8_t *code = arena_alloc(compiler->arena, size, 1);
-        nvrtc->code(job->program, code);
+        (is_ptx ? nvrtc->ptx : nvrtc->code)(job->program, code);
         job->binary->code = (Bytes){code, size};
     }
     nvrtc->destroy(&job->program);

@@ -16,6 +16,7 @@ typedef struct Generation {
 
 /* From NVIDIA's programming guide and data sheets. A capability that has no row takes the one before it. */
 static const Generation GENERATIONS[] = {
+    {75, 64, 128, 1024, 0, {"Tesla T4", 40, 1590e6, 320e9}},
     {80, 163, 128, 2048, BF16, {"NVIDIA A100", 108, 1410e6, 2039e9}},
     {86, 99, 256, 1024, BF16, {"NVIDIA GeForce RTX 3090", 82, 1695e6, 936e9}},
     {87, 163, 256, 2048, BF16, {"Orin", 16, 1300e6, 205e9}},

@@ -3,7 +3,7 @@
 
 #include "plan/hardware.h"
 
-enum { OLDEST_CAPABILITY = 80 };
+enum { OLDEST_CAPABILITY = 75 };
 
 /* What tells the cards of one generation apart. */
 typedef struct Card {

@@ -53,10 +53,7 @@ DEVICE void load_tile(u32 to, const char *from, Index pitch, Index count)
         const bool exists = row < count && (USED == BYTES || byte < USED);
         const u32 target = to + (SWIZZLES ? swizzled<ROWS>(row, byte) : row * BYTES + byte);
         const char *source = from + (exists ? row * pitch + byte : 0);
-        if constexpr (COPY == 16)
-            PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;", "r"(target), "l"(source), "r"(exists ? 16 : 0));
-        else
-            PTX("cp.async.ca.shared.global [%0], [%1], 8, %2;", "r"(target), "l"(source), "r"(exists ? 8 : 0));
+        start_copy<COPY, false>(target, source, exists ? COPY : 0);
     });
 }
 
@@ -136,7 +133,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
         const bool has_queries = item.first_query + warp / 4 * 64 < args.queries;
 #pragma unroll 1
         for (Index first_key = 0; first_key < args.keys; first_key += KEYS, parity ^= 1) {
-            PTX("cp.async.wait_all;");
+            end_copy_group();
+            await_copies<0>();
             if constexpr (WIDENS)
                 widen_values(parity);
             __syncthreads();

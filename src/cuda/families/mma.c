@@ -139,11 +139,13 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     const int64_t bytes = gemm.taps * round_up(gemm.tap_bytes, PIECE);
     const int sums = tile.warp_rows * tile.warp_columns / 32, sides = tile.rows + tile.columns;
     const int depth = sides <= 192 && bytes >= 1024 ? 128 : 64;
-    const int stages = bytes <= 2L * depth ? 2 : bytes < 512 || sides * depth > 24 << 10 || sides == 192 ? 3 : 4;
+    const int table_bytes = MOST_TABLES * tile.columns * (int)sizeof(float);
+    const int wanted = bytes <= 2L * depth ? 2 : bytes < 512 || sides * depth > 24 << 10 || sides == 192 ? 3 : 4;
+    const int stages = (int)min_i64(wanted, (draft->hardware->shared_bytes - table_bytes) / (sides * depth));
     draft->template = "mma.cu";
     draft->threads = tile.rows * tile.columns / sums;
     draft->blocks = tile_count(&gemm, &tile);
-    draft->shared_bytes = stages * sides * depth + MOST_TABLES * tile.columns * (int)sizeof(float);
+    draft->shared_bytes = stages * sides * depth + table_bytes;
     define(draft, "SHARED_BYTES", draft->shared_bytes);
     define(draft, "BLOCKS_TOGETHER", sums > 64 ? 256 / draft->threads : (sums > 32 ? 3 : 4) - (depth > 64));
     define(draft, "STAGES", stages);

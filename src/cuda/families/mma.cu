@@ -1,4 +1,4 @@
-/* Matrix products and convolutions for every GPU since Ampere: any window, any number of axes and of groups. A block
+/* Matrix products and convolutions for every GPU: any window, any number of axes and of groups. A block
  * takes one tile, and its threads gather the operands into a ring, 16 bytes at a time. Those pieces run on from one tap
  * into the next, so on Hopper too this is the faster kernel for images of few channels.
  *
@@ -46,14 +46,6 @@ struct Tile {
 
 /* ---- Loading. Rows past an edge repeat the last one, and depth past an edge reads as zero. ---- */
 
-DEVICE void copy_piece(u32 to, const char *from, int bytes)
-{
-    if constexpr (REREADS)
-        PTX("cp.async.ca.shared.global [%0], [%1], 16, %2;", "r"(to), "l"(from), "r"(bytes));
-    else
-        PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;", "r"(to), "l"(from), "r"(bytes));
-}
-
 /* A thread copies the same piece of a few rows in every stage. */
 struct Loader {
     Place left[LEFT_TURNS];
@@ -79,11 +71,11 @@ struct Loader {
         EACH(i, LEFT_TURNS) {
             const bool exists = is_inside(args, left[i], moved);
             const Index at = exists ? left[i].offset + moved.offset + piece * (16 / SIZE<In>) : 0;
-            copy_piece(to + i * ROWS_AT_ONCE * DEPTH, args.left + i64(at) * SIZE<In>, exists ? bytes : 0);
+            start_copy<16, REREADS>(to + i * ROWS_AT_ONCE * DEPTH, args.left + i64(at) * SIZE<In>, exists ? bytes : 0);
         }
         const char *weights = args.right + i64(right_tap(args, tap)) * SIZE<In> + 16 * piece;
         EACH(i, RIGHT_TURNS)
-            copy_piece(to + A_BYTES + i * ROWS_AT_ONCE * DEPTH, weights + i64(right[i]) * SIZE<In>, bytes);
+            start_copy<16, REREADS>(to + A_BYTES + i * ROWS_AT_ONCE * DEPTH, weights + i64(right[i]) * SIZE<In>, bytes);
     }
 };
 
@@ -116,7 +108,7 @@ struct Part {
 
 DEVICE void await_stage()
 {
-    PTX("cp.async.wait_group %0;", "n"(STAGES - 2));
+    await_copies<STAGES - 2>();
     __syncthreads();
 }
 
@@ -128,7 +120,7 @@ DEVICE void multiply(const Arguments &args, const Tile &tile, Sums &sums, u32 wa
     EACH(step, STAGES - 1) {
         if (step < args.steps)
             loader.load(args, step, step);
-        PTX("cp.async.commit_group;");
+        end_copy_group();
     }
     u32 stage = 0, free = STAGES - 1;
     Part parts[2];
@@ -146,7 +138,7 @@ DEVICE void multiply(const Arguments &args, const Tile &tile, Sums &sums, u32 wa
             if (k == 0) {
                 if (step + STAGES - 1 < args.steps)
                     loader.load(args, step + STAGES - 1, free);
-                PTX("cp.async.commit_group;");
+                end_copy_group();
             }
         }
 }

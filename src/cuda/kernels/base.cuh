@@ -138,7 +138,13 @@ struct F16 : Float<u16, float> {
     static DEVICE u32 narrow(float low, float high = 0)
     {
         u32 pair;
+#if __CUDA_ARCH__ >= 800
         asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+        asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+            : "=r"(pair)
+            : "f"(low), "f"(high));
+#endif
         return pair;
     }
 };
@@ -150,9 +156,17 @@ struct BF16 : Float<u16, float> {
     }
     static DEVICE u32 narrow(float low, float high = 0)
     {
+#if __CUDA_ARCH__ >= 800
         u32 pair;
         asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
         return pair;
+#else
+        auto to_nearest_even = [](float value) {
+            const u32 bits = __float_as_uint(value);
+            return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        };
+        return to_nearest_even(low) | to_nearest_even(high) << 16;
+#endif
     }
 };
 

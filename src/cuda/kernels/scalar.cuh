@@ -178,14 +178,14 @@ BINARY(pow)
     }
 }
 
-#define EXTREME(name, op)                                         \
-    BINARY(name)                                                  \
-    {                                                             \
-        if constexpr (T::IS_FLOAT && SIZE<T> <= 4)                \
-            asm(#name ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); \
-        else if (b op a || b != b)                                \
-            a = b;                                                \
-        return a;                                                 \
+#define EXTREME(name, op)                                                  \
+    BINARY(name)                                                           \
+    {                                                                      \
+        if constexpr (T::IS_FLOAT && SIZE<T> <= 4 && __CUDA_ARCH__ >= 800) \
+            asm(#name ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));          \
+        else if (b op a || b != b)                                         \
+            a = b;                                                         \
+        return a;                                                          \
     }
 
 EXTREME(min, <)
