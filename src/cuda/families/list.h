@@ -13,6 +13,7 @@ FAMILY(attention_mma)
 FAMILY(attention_tiny)
 FAMILY(plain_attention)
 
+FAMILY(transpose)
 FAMILY(map)
 FAMILY(reduce)
 FAMILY(scan)

@@ -282,12 +282,18 @@ template <class T, int N> struct Run {
     static constexpr int BYTES = N * SIZE<T>, WORDS = (BYTES + 3) / 4;
     u32 words[WORDS];
 
-    DEVICE Held<T> operator[](int i) const
+    /* Higher bits may hold the next elements. */
+    DEVICE auto bits(int i) const
     {
         if constexpr (SIZE<T> == 8)
-            return T::widen(words[2 * i] | u64(words[2 * i + 1]) << 32);
+            return words[2 * i] | u64(words[2 * i + 1]) << 32;
         else
-            return T::widen(words[i * SIZE<T> / 4] >> i * SIZE<T> % 4 * 8);
+            return words[i * SIZE<T> / 4] >> i * SIZE<T> % 4 * 8;
+    }
+
+    DEVICE Held<T> operator[](int i) const
+    {
+        return T::widen(bits(i));
     }
 
     /* The words must start at zero. */
