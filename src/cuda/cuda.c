@@ -279,6 +279,7 @@ const Backend cuda_backend = {
     .target = target,
     .selector = selector,
     .identify = cuda_identify,
+    .describe_launch = cuda_describe_launch,
     .survey = cuda_survey,
     .compile = compile,
     .export_cache = export_cache,

@@ -80,8 +80,13 @@ static Status describe_plans(Job *job, Error *err)
         json_t *described = plan_describe(job->arena, plan, false);
         json_array_extend(kernels, json_object_get(described, "kernels"));
         json_array_extend(attention, json_object_get(described, "attention"));
-        for (int k = 0; k < plan->kernels.count; k++)
-            flops += kernel_flops(&plan->kernels.items[k]);
+        for (int k = 0; k < plan->kernels.count; k++) {
+            const Kernel *kernel = &plan->kernels.items[k];
+            flops += kernel_flops(kernel);
+            if (options.backend->describe_launch)
+                json_object_set_new(json_array_get(json_object_get(described, "kernels"), k), "launch",
+                                    options.backend->describe_launch(job->arena, engine_device(engine), plan, kernel));
+        }
     }
     json_object_set_new(job->report, "plan_id", json_sprintf("%016" PRIx64, outline_id(job->arena, engine, &outline)));
     json_object_update_new(job->report,

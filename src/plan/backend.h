@@ -63,6 +63,9 @@ typedef struct Backend {
     /* A hash of the back end's own choices for a plan. */
     uint64_t (*identify)(Arena *arena, const Device *device, const Plan *plan);
 
+    /* A new object that says how a kernel is launched. May be null. */
+    json_t *(*describe_launch)(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
+
     /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
      * `compile` makes the kernels of all of those. The cache holds those that are kept, which then serve the shapes
      * between them too. A cache from another release or GPU is ignored. */

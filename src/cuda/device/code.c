@@ -81,3 +81,11 @@ uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan)
     }
     return id;
 }
+
+json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel)
+{
+    const Problem problem = selector_problem(&device->selector, plan, kernel);
+    const Draft draft = draft_kernel(arena, &problem, kernel->tactic);
+    return json_pack("{sI si si}", "blocks", (json_int_t)draft.blocks, "threads", draft.threads, "shared_bytes",
+                     draft.shared_bytes);
+}

@@ -218,7 +218,8 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
                     count, compiler->target);
     TRY(load_nvrtc(&nvrtc, err));
     const char *const options[] = {arena_format(scratch, "--gpu-architecture=%s", compiler->target), "--std=c++17",
-                                   "--disable-warnings", "--ptxas-options=--verbose"};
+                                   "--disable-warnings", "--device-as-default-execution-space",
+                                   "--ptxas-options=--verbose"};
     Status status = KILN_OK;
     for (Job *first = jobs; status == KILN_OK && first < jobs + count; first += TOGETHER) {
         const int64_t some = min_i64(TOGETHER, jobs + count - first);

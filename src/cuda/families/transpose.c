@@ -72,12 +72,13 @@ static void offer(const Problem *problem, Tactics *tactics)
     for (int i = 0; i < COUNT_OF(TILES); i++) {
         const TileSize *tile = &TILES[i];
         const double points = (double)tile_count(kernel, &staging, tile) * tile->rows * tile->columns;
-        const double work = issue_microseconds(problem, points, instructions + 100.0 * THREADS / (tile->rows * tile->columns));
+        const double work =
+            issue_microseconds(problem, points, instructions + 100.0 * THREADS / (tile->rows * tile->columns));
         /* Short sides waste part of each cache line. */
         const double waste = 1 + 8.0 / (double)(min_i64(tile->rows, tile->columns) * staging.widest);
         if (staging.count * staging.widest * tile->columns * (tile->rows + 1) <= MOST_SHARED)
-            add_tactic(tactics, i, LAUNCH_MICROSECONDS + 0.2 + overlapped(work, waste * memory_microseconds(problem)), "%dx%d",
-                       tile->rows, tile->columns);
+            add_tactic(tactics, i, LAUNCH_MICROSECONDS + 0.2 + overlapped(work, waste * memory_microseconds(problem)),
+                       "%dx%d", tile->rows, tile->columns);
     }
 }
 
@@ -105,7 +106,8 @@ static void emit_functions(Draft *draft, int run)
     const Step *steps = kernel->steps.items;
     const int down = (int)kernel->space.rank - 2, along = down + 1;
     StepWriter writer = step_writer(draft, run);
-    EMIT(draft, "template <class Visit> DEVICE void for_each_staged(const Arguments &args, Index batch, Visit visit)\n{\n");
+    EMIT(draft,
+         "template <class Visit> DEVICE void for_each_staged(const Arguments &args, Index batch, Visit visit)\n{\n");
     emit_indices(draft, &writer.axes, 0, down, "batch");
     for (int i = 0, number = 0; i < kernel->steps.count; i++) {
         if (!is_staged(kernel, &steps[i], down))
@@ -121,7 +123,8 @@ static void emit_functions(Draft *draft, int run)
     EMIT(draft, "    const Index i%d = row, i%d = column / RUN;\n", down, along);
     for (int i = 0, number = 0; i < kernel->steps.count; i++) {
         if (is_staged(kernel, &steps[i], down))
-            EMIT(draft, "    const Run<%s, RUN> v%d = staged(%d, %s{});\n", type_name(steps[i].type), i, number++, type_name(steps[i].type));
+            EMIT(draft, "    const Run<%s, RUN> v%d = staged(%d, %s{});\n", type_name(steps[i].type), i, number++,
+                 type_name(steps[i].type));
         else
             emit_step(&writer, i);
     }

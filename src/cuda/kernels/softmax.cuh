@@ -5,6 +5,8 @@
  *   DEPTH, WIDTH   the head sizes of Q and K, and of V
  *   QUERIES, KEYS  how many a block takes at a time
  *   HAS_MASK       scores go through masked_score; otherwise they are only scaled, by a positive number */
+#include "fragments.cuh"
+
 constexpr int VALUES = (KEYS + 15) / 16 * 16; /* the second product takes 16 keys at a time; spare ones weigh nothing */
 constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, WIDTH_PANELS = (WIDTH + 63) / 64;
 constexpr bool WIDENS = SIZE<In> == 1;
