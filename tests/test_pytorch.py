@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import subprocess
-import sys
 
 import onnx
 import pytest
@@ -16,52 +14,10 @@ from transformers.modeling_outputs import ImageClassifierOutput
 import kiln
 from examples import vit
 from examples.attention import Attention
-from kit import DEVICE, FIXTURES, rel
+from kit import DEVICE
+from torch_kit import ROWS, Twisted, error, mlp, places, randn, seeded  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-ROWS = kiln.Input(min_shape=(1, 32), opt_shape=(4, 32), max_shape=(16, 32))
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    torch._dynamo.reset()
-    with torch.no_grad():
-        yield
-
-
-def randn(*shape):
-    return torch.randn(shape).to(DEVICE)
-
-
-def error(actual, expected):
-    assert (actual.dtype, actual.shape, actual.device) == (expected.dtype, expected.shape, expected.device)
-    return rel(actual.detach().double().cpu(), expected.detach().double().cpu())
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(DEVICE)
-
-
-def places(compiled):
-    return [partition["runs_in"] for partition in compiled.report["partitions"]]
-
-
-@torch.library.custom_op("tests::twist", mutates_args=())
-def twist(x: torch.Tensor) -> torch.Tensor:
-    return x.flip(-1) * 2
-
-
-twist.register_fake(torch.empty_like)
-
-
-class Twisted(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.before, self.after = mlp(), mlp()
-
-    def forward(self, x):
-        return (self.after(twist(self.before(x))) + x).reshape(x.shape[0] * 2, 16)
 
 
 class Structured(nn.Module):
@@ -144,28 +100,6 @@ def test_what_kiln_cannot_take_stays_in_pytorch(tmp_path, caplog):
         kiln.compile(module, x, require_full_compilation=True)
 
 
-def test_a_partitioned_module_loads_without_its_class(tmp_path):
-    module, x = mlp(), randn(3, 32)
-    compiled = kiln.compile(module, ROWS, torch_executed_ops={torch.ops.aten.tanh}, min_block_size=2)
-    assert places(compiled) == ["kiln", "pytorch"]
-    torch.save((x, module(x)), tmp_path / "pair.pt")
-    code = "import kiln, sys, torch; x, y = torch.load(sys.argv[2]); "
-    code += "torch.testing.assert_close(kiln.load_module(sys.argv[1])(x), y)"
-    subprocess.run([sys.executable, "-c", code, compiled.save(tmp_path / "saved"), tmp_path / "pair.pt"], check=True)
-    torch.save({"kiln_module": 2}, tmp_path / "newer")
-    with pytest.raises(kiln.UnsupportedError, match=r"format 2.* up to 1"):
-        kiln.load_module(tmp_path / "newer")
-
-
-def test_a_saved_module_of_format_1_still_runs():
-    module, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), randn(3, 8)
-    for number, weights in enumerate(module.parameters()):
-        weights.copy_(torch.arange(weights.numel()).add(number).sin().view_as(weights))
-    saved = kiln.load_module(FIXTURES / "module-1.pt")
-    assert places(saved) == ["kiln", "pytorch", "kiln"]
-    assert error(saved(x), module.to(DEVICE)(x)) < 1e-5
-
-
 def test_state_and_complex_numbers_stay_right():
     class Stateful(nn.Module):
         def __init__(self):
@@ -201,26 +135,6 @@ def test_a_route_is_swept_read_and_pinned(tmp_path):
     pinned = kiln.compile(module, [x], build_route=trials[1]["build_route"])
     assert "-attention=decomposed" in kiln.inspect(pinned.save_engine(tmp_path / "pinned"))["route"]
     assert F.cosine_similarity(pinned(x).float().flatten(), module(x).float().flatten(), 0) > 0.999
-
-
-def test_torch_compile_follows_shapes_weights_and_graph_breaks(monkeypatch):
-    builds, build = [], kiln.jobs.build
-    monkeypatch.setattr(kiln.jobs, "build", lambda *a, **k: builds.append(a) or build(*a, **k))
-
-    def function(module, x):
-        y = module(x)
-        return y * 2 if y.sum() > -1e9 else y
-
-    compiled, first, second = torch.compile(function, backend="kiln", dynamic=True), mlp(), mlp()
-    for rows in (2, 5, 9):
-        x = randn(rows, 32)
-        assert error(compiled(first, x), function(first, x)) < 1e-5
-    assert len(builds) == 2
-    assert error(compiled(second, x), function(second, x)) < 1e-5
-    second[0].weight.mul_(2)
-    assert error(compiled(second, x), function(second, x)) < 1e-5
-    with torch.enable_grad(), pytest.raises(kiln.KilnError, match="no gradients"):
-        torch.compile(first, backend="kiln", options={"precision": "fp16"})(x).sum().backward()
 
 
 class Varied(nn.Module):

@@ -1,6 +1,6 @@
 """The functions for PyTorch modules. Each imports PyTorch only when it is called."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -53,11 +53,16 @@ def quantize(model: Any, *arguments: Any, **options: Any) -> Any:
     return pytorch.quantize_module(model, *arguments, **options)
 
 
-def load_module(path: File, map_location: Any = None) -> "CompiledModule":
-    """Opens what a compiled module's save() wrote. That is a pickle, so it must come from someone you trust."""
+def load_module(
+    path: File, map_location: Any = None, *, classes: Collection[type] = (), **options: Any
+) -> "CompiledModule":
+    """Opens what a compiled module's save() wrote, and runs no code from the file.
+
+    `classes` are those among its outputs that are not imported yet, or not on the allow-list. Options are `load`'s.
+    """
     from kiln import pytorch
 
-    return pytorch.load_module(path, map_location)
+    return pytorch.load_module(path, map_location, classes, options)
 
 
 def fake_quantize(quantized: "QuantizedModule") -> "TrainableModule":

@@ -1,6 +1,7 @@
 """A module as stages: ONNX files for kiln, and graphs for what stays in PyTorch."""
 
 import contextlib
+import copy
 import functools
 import logging
 import math
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from kiln._data import save_batch
 from kiln.errors import UnsupportedError
+from kiln.pytorch.attributes import outline_of
 from kiln.pytorch.export import Axes, example_values, trace, write_onnx
 from kiln.pytorch.partition import Cutter, Piece
 from kiln.pytorch.pipeline import Wiring
@@ -103,6 +105,9 @@ class Capture:
     ) -> None:
         self.folder, self.how, self.module = Folder(prefix="kiln-"), how, module
         self.examples, self.stages = examples, list[Stage]()
+        self.state: list[str] = []
+        """The paths of the tensors that a call changes."""
+        original = outline_of(module)
         with for_inference(module):
             flat = Flat(module, signature)
             exported = trace(flat, examples, dynamic)
@@ -110,8 +115,7 @@ class Capture:
             self.extents = list(map(extents_of, fake_inputs, examples))
             names, outputs = signature.names, signature.output_names
             bounds = [bounds_of(exported, extents) for extents in self.extents]
-            config = module.config if hasattr(module, "save_pretrained") else None
-            self.wiring = Wiring(signature, bounds, names, [(names, outputs)], outputs, config)
+            self.wiring = Wiring(signature, bounds, names, [(names, outputs)], outputs, original)
             try:
                 if how.torch_executed_ops:
                     raise UnsupportedError("torch_executed_ops is set")
@@ -148,6 +152,7 @@ class Capture:
         kept = [str(each).removeprefix("torch.ops.") for each in self.how.torch_executed_ops]
         pieces = cutter.cut(probe, kept, 1 if self.how.require_full_compilation else self.how.min_block_size)
         self.stages = [self.stage_of(piece, values) for piece in pieces]
+        self.state = [path.removeprefix("wrapped.") for path in cutter.state]
         # Decomposing may rename the symbols.
         self.extents = [extents_of(node.meta["val"], values[node.name]) for node in cutter.inputs]
         self.wiring.inputs, self.wiring.outputs = names_of(cutter.inputs), names_of(cutter.outputs)
@@ -203,6 +208,11 @@ class Capture:
                 tensors = [a.to(b, copy=True) for a, b in zip(batch, self.examples, strict=True)]
                 self.wiring.check([tensor.shape for tensor in tensors])
                 self.wiring.run([functools.partial(save_and_run, stage, number) for stage in self.stages], tensors)
+
+
+def snapshot(stages: Sequence[Stage]) -> list[Any]:
+    """Copies of the stages that stay in PyTorch, which share no tensor with the module. None for the others."""
+    return copy.deepcopy([None if stage.onnx else stage.eager for stage in stages])
 
 
 def names_of(nodes: Iterable[torch.fx.Node]) -> list[str]:

@@ -13,11 +13,12 @@ from kiln import jobs
 from kiln._options import Options, canonical
 from kiln.errors import Report, UsageError
 from kiln.pytorch.calls import Calls, grown
-from kiln.pytorch.capture import Capture, Partitioning, Stage
-from kiln.pytorch.compiled import CompiledModule, EngineStage
+from kiln.pytorch.capture import Capture, Partitioning, Stage, snapshot
+from kiln.pytorch.compiled import CompiledModule
 from kiln.pytorch.examples import Examples, as_arguments, read_examples
 from kiln.pytorch.quantized import QuantizedModule
 from kiln.pytorch.signature import Signature
+from kiln.pytorch.stages import EngineStage
 from kiln.pytorch.training import TrainableModule
 
 logger = logging.getLogger("kiln")
@@ -89,20 +90,23 @@ def build_module(capture: Capture, examples: Examples, settings: dict[str, Any])
         capture.wiring.check([shapes[index] for shapes in examples.ranges])
     place = next((str(tensor.device) for tensor in examples.tensors if tensor.is_cuda), "cpu")
     runners, partitions = [], []
-    for stage in capture.stages:
+    for stage, eager in zip(capture.stages, snapshot(capture.stages), strict=True):
         partitions.append({"runs_in": "kiln" if stage.onnx else "pytorch", "operators": stage.operators})
         if stage.onnx:
             engine, entry = build_stage(capture, stage, examples, {"device": place} | settings)
-            runners.append(EngineStage(engine, stage.output_types, capture.how.truncate_double, settings.get("device")))
+            truncates, device = capture.how.truncate_double, settings.get("device")
+            runners.append(EngineStage(engine.open("rb"), stage.output_types, truncates, device))
             engine.unlink()
         else:
             entry = {"reasons": stage.reasons}
-            runners.append(stage.eager)
+            runners.append(eager)
         partitions[-1] |= entry
-    return CompiledModule(capture.wiring, runners, {"partitions": partitions})
+    return CompiledModule(capture.wiring, runners, {"partitions": partitions, "state": capture.state})
 
 
-def compile_examples(module: nn.Module, signature: Signature, examples: Examples, **options: Any) -> CompiledModule:
+def compile_examples(
+    module: nn.Module, signature: Signature, examples: Examples, options: dict[str, Any]
+) -> CompiledModule:
     how, settings = Partitioning.take_from(options), translate(options)
     data = settings.pop("data", None)
     calls = None if data is None else Calls(module, signature).read(data)
@@ -138,7 +142,7 @@ def compile_module(
     elif args or kwargs:
         signature = Signature(module, args, kwargs)
         examples = read_examples(module, signature, signature.flatten(args, kwargs))
-        compiled = compile_examples(module, signature, examples, **options)
+        compiled = compile_examples(module, signature, examples, options)
     else:
         raise UsageError("kiln.compile needs inputs: example tensors, or an Input for each")
     compiled.use_cuda_graph = use_cuda_graph

@@ -26,7 +26,8 @@ def quietly() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
             yield
     finally:
         for logger, level in loggers.items():
@@ -104,8 +105,8 @@ def write_onnx(exported: Any, inputs: list[str], outputs: list[str], path: Path,
     except torch.onnx.OnnxExporterError as fault:
         raise UnsupportedError(f"PyTorch cannot export it to ONNX: {first_line(fault)}") from fault
     signature = program.exported_program.graph_signature
-    if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
-        raise UnsupportedError("it changes an input or a buffer in place")
+    if signature.buffers_to_mutate or signature.parameters_to_mutate or signature.user_inputs_to_mutate:
+        raise UnsupportedError("it changes an input, a buffer or a parameter in place")
     name_after_modules(program.model.graph)
     if truncate_double:
         truncate_doubles(program.model.graph)

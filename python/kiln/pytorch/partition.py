@@ -28,6 +28,10 @@ def is_mutation(node: fx.Node) -> bool:
     return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
 
 
+def is_mutated(node: fx.Node) -> bool:
+    return any(is_mutation(user) and user.args[0] is node for user in node.users)
+
+
 class Cutter:
     def __init__(self, exported: Any) -> None:
         with quietly():
@@ -36,6 +40,7 @@ class Cutter:
         self.outputs = list(self.module.graph.output_node().args[0])
         # Weights and arithmetic on sizes are repeated in each piece that needs them, so only tensors pass between.
         self.repeated: set[fx.Node] = set()
+        self.state = [node.target for node in self.module.graph.find_nodes(op="get_attr") if is_mutated(node)]
         self.units: list[list[fx.Node]] = []
         unit_of: dict[fx.Node, list[fx.Node]] = {}
         for node in self.module.graph.nodes:
@@ -92,7 +97,7 @@ class Cutter:
             key = str((unit[0].target, [each for each in types if isinstance(each, (torch.dtype, str))]))
             evident = self.evident_reason(unit, kept)
             if not evident and key not in verdicts:
-                verdicts[key] = probe(self.extract([unit], {}))
+                verdicts[key] = probe(self.extract([unit], {})) if len(self.units) >= smallest else None
             reasons.append(evident or verdicts[key])
         for indices in runs([not reason for reason in reasons]):
             if len(indices) < smallest:

@@ -1,12 +1,13 @@
 """kiln.quantize for a module: calibrated once, and then run or compiled any number of ways."""
 
 import copy
-import dataclasses
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import nn
 
@@ -14,41 +15,57 @@ from kiln import jobs
 from kiln.configs import File
 from kiln.errors import Report, UnsupportedError, UsageError
 from kiln.pytorch.calls import Calls, grown
-from kiln.pytorch.capture import Capture, Partitioning
-from kiln.pytorch.compiled import EngineStage, save_whole
+from kiln.pytorch.capture import Capture, Partitioning, snapshot
+from kiln.pytorch.compiled import save_whole
 from kiln.pytorch.examples import as_arguments, first_weight, read_examples
-from kiln.pytorch.pipeline import Pipeline
+from kiln.pytorch.pipeline import Inference
 from kiln.pytorch.signature import Arguments, Signature
+from kiln.pytorch.stages import EngineStage
 
 BATCHES_FOR_CHECKS = 8
 FLOAT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-class QuantizedModule(Pipeline):
+class QuantizedModule(Inference):
     """It runs in kiln as it is, without gradients. `reports` has what quantizing each partition found."""
 
     def __init__(self, capture: Capture, reports: list[Report]) -> None:
-        stages = capture.stages
-        super().__init__(
-            capture.wiring,
-            [
-                EngineStage(s.onnx, s.output_types, capture.how.truncate_double, None) if s.onnx else s.eager
-                for s in stages
-            ],
-        )
+        truncates, stages = capture.how.truncate_double, capture.stages
+        kept = zip(stages, snapshot(stages), strict=True)
+        runners = [EngineStage(s.onnx, s.output_types, truncates, None) if s.onnx else eager for s, eager in kept]
+        super().__init__(capture.wiring, runners)
         self.capture, self.reports = capture, reports
 
-    def with_files(self, files: list[Path | None]) -> "QuantizedModule":
-        capture = copy.copy(self.capture)
-        capture.stages = [dataclasses.replace(a, onnx=b) for a, b in zip(capture.stages, files, strict=True)]
-        return QuantizedModule(capture, self.reports)
+    def run_stage(self, stage: nn.Module, *tensors: Any) -> Sequence[Any]:
+        with torch.no_grad():
+            return super().run_stage(stage, *tensors)
+
+    def with_stages(self, parts: Sequence[Path | nn.Module]) -> "QuantizedModule":
+        """Each part replaces a stage's ONNX file, or what it runs in PyTorch."""
+        return QuantizedModule(copy_with(self.capture, parts), self.reports)
 
     def export(self, path: File) -> Path:
-        """Writes Q/DQ ONNX."""
+        """Writes Q/DQ ONNX. Over 2 GB, its weights go in a file beside it, whose name ends in .data."""
         files = [stage.onnx for stage in self.capture.stages]
         if len(files) != 1 or not (source := files[0]):
             raise UnsupportedError("part of the module stays in PyTorch, so it is no single ONNX file")
-        return save_whole(path, lambda draft: shutil.copyfile(source, draft))
+        if len(list(source.parent.iterdir())) == 1:
+            return save_whole(path, lambda draft: shutil.copyfile(source, draft))
+        ir.save(ir.load(source), path, external_data=f"{Path(path).name}.data")
+        return Path(path)
+
+
+def copy_with(capture: Capture, parts: Sequence[Path | nn.Module]) -> Capture:
+    """It shares no weights with the parts."""
+    pairs = zip(capture.stages, parts, strict=True)
+    stages = [
+        replace(stage, onnx=part) if isinstance(part, Path) else replace(stage, eager=part) for stage, part in pairs
+    ]
+    copied = copy.copy(capture)
+    copied.stages = [
+        stage if stage.onnx else replace(stage, eager=own) for stage, own in zip(stages, snapshot(stages), strict=True)
+    ]
+    return copied
 
 
 def capture_calls(module: nn.Module, calls: Calls, given: Arguments | None, how: Partitioning) -> Capture:
@@ -97,8 +114,6 @@ def quantize_module(
             source, output, data=stage.data, precision=precision, on_report=reports.append, **options
         )
         shutil.rmtree(source.parent)
-        if len(list(output.parent.iterdir())) > 1:
-            raise UnsupportedError("the module is over 2 GB; give its precision and data to kiln.compile instead")
         for file in sorted(stage.data.iterdir())[BATCHES_FOR_CHECKS:] if stage.data else ():
             file.unlink()
-    return QuantizedModule(capture, reports)
+    return QuantizedModule(copy_with(capture, [stage.onnx or stage.eager for stage in capture.stages]), reports)

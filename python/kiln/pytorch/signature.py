@@ -1,11 +1,12 @@
 """Between a module's own call, with its keywords and structures, and flat lists of tensors."""
 
 import dataclasses
-import enum
+import functools
 import inspect
+import itertools
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch.utils import _pytree as pytree
 
 from kiln._data import pick
 from kiln.errors import UnsupportedError, UsageError
+from kiln.pytorch.classes import CONSTANTS, state_of
+from kiln.pytorch.switches import Switches
 
-CONSTANTS = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch.device)
 NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -32,9 +34,7 @@ class Record:
     """An object that is no more than its attributes, such as a dataclass or a decoder's cache, as a pytree's node."""
 
     def __init__(self, value: Any) -> None:
-        state: Any = object.__getstate__(value)
-        in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
-        self.kind, self.fields = type(value), with_records((in_dict or {}) | in_slots)
+        self.kind, self.fields = type(value), with_records(state_of(value))
 
     @staticmethod
     def fits(value: Any) -> bool:
@@ -70,8 +70,8 @@ pytree.register_pytree_node(
 class Mould:
     """Makes more of one of Hugging Face's outputs, whose constructor takes as long as the rest of a call."""
 
-    def __init__(self, example: OrderedDict[str, Tensor]) -> None:
-        self.kind, self.keys, self.blank = type(example), list(example), dict.fromkeys(vars(example))
+    def __init__(self, kind: Any, keys: list[str], attributes: list[str]) -> None:
+        self.kind, self.keys, self.blank = kind, keys, dict.fromkeys(attributes)
 
     @staticmethod
     def fits(value: Any) -> bool:
@@ -84,12 +84,31 @@ class Mould:
         )
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        value = self.kind.__new__(self.kind)
+        value = OrderedDict.__new__(self.kind)
         (fields := vars(value)).update(self.blank)
         for key, tensor in zip(self.keys, tensors, strict=True):
             fields[key] = tensor
             OrderedDict.__setitem__(value, key, tensor)
         return value
+
+
+def flatten_with_paths(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """As PyTorch's own, which refuses containers that give their parts no keys, as the outputs of diffusers do."""
+
+    def walk(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+        node = pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+        if node is None:
+            yield path, value
+            return
+        if node.flatten_with_keys_fn:
+            parts = node.flatten_with_keys_fn(value)[0]
+        else:
+            keys = map(pytree.MappingKey, value if isinstance(value, Mapping) else itertools.count())
+            parts = zip(keys, node.flatten_fn(value)[0], strict=False)
+        for key, part in parts:
+            yield from walk(part, (*path, key))
+
+    return list(walk(tree, ())), pytree.tree_structure(tree)
 
 
 def name_of(path: Any) -> str:
@@ -99,16 +118,21 @@ def name_of(path: Any) -> str:
 class Signature:
     """Arguments that are not tensors are fixed at their values in the example."""
 
-    mould: Mould | None = None
+    # What a saved module holds of it, besides the mould and the switches.
+    SAVED = "parameters positional defaults positional_count structure arguments leaves names".split()
+    SAVED += "output_leaves output_structure output_names".split()
 
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         parameters = inspect.signature(module.forward).parameters.values()
+        self.parameters = [(each.name, int(each.kind)) for each in parameters]
         self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self.positional += [f"input{index}" for index in range(len(self.positional), len(args))]
         self.defaults = {each.name: each.default for each in parameters if isinstance(each.default, CONSTANTS)}
+        self.defaults = {name: value for name, value in self.defaults.items() if value is not inspect.Parameter.empty}
         self.positional_count = len(args)
-        example = self.bind(args, kwargs)
-        paths, self.structure = pytree.tree_flatten_with_path(example)
+        self.switches = Switches.of(module, self.positional[: len(args)], kwargs)
+        example = {name: value for name, value in self.bind(args, kwargs).items() if name not in self.switches.usual}
+        paths, self.structure = flatten_with_paths(example)
         self.arguments = list(example)
         self.leaves = [leaf if isinstance(leaf, CONSTANTS) else Slot() for _, leaf in paths]
         names = [name_of(path) for path, _ in paths]
@@ -117,6 +141,33 @@ class Signature:
         self.output_leaves: list[Any] = []
         self.output_structure: Any = None
         self.output_names: list[str] = []
+        self.mould: Mould | None = None
+
+    def to_data(self) -> dict[str, Any]:
+        mould = [self.mould.kind, self.mould.keys, list(self.mould.blank)] if self.mould else None
+        switches = [self.switches.usual, self.switches.given]
+        return {name: getattr(self, name) for name in self.SAVED} | {"mould": mould, "switches": switches}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Signature":
+        signature = cls.__new__(cls)
+        vars(signature).update({name: data[name] for name in cls.SAVED})
+        signature.mould = Mould(*data["mould"]) if data["mould"] else None
+        signature.switches, signature.is_plain = Switches(*data["switches"]), signature.names == signature.arguments
+        return signature
+
+    @functools.cached_property
+    def declared(self) -> inspect.Signature:
+        """As the original's forward declares it. A default that is no constant shows as None."""
+        parameters: list[inspect.Parameter] = []
+        for name, kind in self.parameters:
+            is_variadic = kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+            default = self.defaults.get(name)
+            follows_a_default = any(each.default is not each.empty for each in parameters)
+            if is_variadic or (name not in self.defaults and not follows_a_default):
+                default = inspect.Parameter.empty
+            parameters.append(inspect.Parameter(name, kind, default=default))  # type: ignore[arg-type]
+        return inspect.Signature(parameters)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.positional):
@@ -128,7 +179,7 @@ class Signature:
         if self.is_plain and len(tensors) == len(self.names) and [*self.positional[: len(args)], *kwargs] == self.names:
             return tensors
         given = self.bind(args, kwargs)
-        for name in given.keys() - self.arguments:
+        for name in given.keys() - self.arguments - self.switches.usual.keys():
             if not isinstance(given[name], CONSTANTS) or given[name] != self.defaults.get(name):
                 raise UsageError(f"the module was compiled without the argument {name}")
         try:
@@ -149,11 +200,11 @@ class Signature:
     def unflatten(self, tensors: Sequence[Any]) -> Arguments:
         rest = iter(tensors)
         named = self.structure.unflatten([next(rest) if isinstance(leaf, Slot) else leaf for leaf in self.leaves])
-        return [named.pop(name) for name in self.positional[: self.positional_count]], named
+        return [named.pop(name) for name in self.positional[: self.positional_count]], named | self.switches.given
 
     def flatten_outputs(self, outputs: Any) -> tuple[Tensor, ...]:
         """Also remembers their structure."""
-        paths, self.output_structure = pytree.tree_flatten_with_path(with_records(outputs))
+        paths, self.output_structure = flatten_with_paths(with_records(outputs))
         self.output_leaves, self.output_names, tensors = [], [], []
         for path, leaf in paths:
             if isinstance(leaf, CONSTANTS):
@@ -168,7 +219,7 @@ class Signature:
             self.output_leaves.append(NumberSlot() if dtype else Slot())
             self.output_names.append(name if name.isidentifier() and name not in self.names else f"output{name}")
             tensors.append(torch.scalar_tensor(leaf, dtype=dtype) if dtype else leaf)
-        self.mould = Mould(outputs) if Mould.fits(outputs) else None
+        self.mould = Mould(type(outputs), list(outputs), list(vars(outputs))) if Mould.fits(outputs) else None
         return tuple(tensors)
 
     def unflatten_outputs(self, tensors: Sequence[Tensor]) -> Any:

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from kiln.configs import File
 from kiln.errors import UnsupportedError, UsageError
+from kiln.pytorch.capture import snapshot
 from kiln.pytorch.operators import OPERATORS, torch_type
 from kiln.pytorch.pipeline import Pipeline
 from kiln.pytorch.quantized import QuantizedModule
@@ -121,10 +122,11 @@ class TrainableModule(Pipeline):
         if not isinstance(quantized, QuantizedModule):
             raise UsageError("give it what kiln.quantize returned for the module")
         stages = quantized.capture.stages
+        kept = zip(stages, snapshot(stages), strict=True)
         super().__init__(
-            quantized.wiring, [FakeQuantized(s.onnx, s.output_types) if s.onnx else s.eager for s in stages]
+            quantized.wiring, [FakeQuantized(s.onnx, s.output_types) if s.onnx else own for s, own in kept]
         )
-        self.with_files = quantized.with_files
+        self.with_stages = quantized.with_stages
         self.folder = quantized.capture.folder
         self.to(quantized.capture.examples[0].device)
 
@@ -133,8 +135,9 @@ class TrainableModule(Pipeline):
 
     def freeze(self) -> QuantizedModule:
         """With the weights and the scales as they are now."""
-        files = [s.write(self.folder.new(".onnx")) if isinstance(s, FakeQuantized) else None for s in self.stages]
-        return self.with_files(files)
+        return self.with_stages(
+            [s.write(self.folder.new(".onnx")) if isinstance(s, FakeQuantized) else s for s in self.stages]
+        )
 
     def export(self, path: File) -> Path:
         """Writes Q/DQ ONNX."""
