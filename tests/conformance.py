@@ -35,12 +35,13 @@ NARROW_TYPES = {getattr(TensorProto, name) for name in "BFLOAT16 FLOAT8E4M3FN FL
 # The cases that kiln may refuse, and why.
 REFUSED = {
     "other domains": ["ai_onnx_ml_*", "flexattention*"],
-    "training": ["adagrad*", "adam*", "momentum*", "nesterov_momentum", "training_dropout*"],
+    "training": ["adagrad*", "adam*", "momentum*", "nesterov_momentum"],
     "ONNX Runtime and the test disagree": ["averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"],
-    "random numbers": ["bernoulli*"],
-    "sequences and optionals": ["optional_*"],
     "text and file formats": ["tfidfvectorizer_*", "image_decoder_*", "dequantize*packed*"],
 }
+
+# These expect the very numbers that NumPy drew. test_random.py judges their operators by statistics.
+DRAWN = ["bernoulli*", "training_dropout", "training_dropout_default*", "training_dropout_mask"]
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -109,6 +110,8 @@ def collect() -> list[Case]:
         if not types <= PLAIN_TYPES | NARROW_TYPES:
             continue
         name = test.name.removeprefix("test_")
+        if any(fnmatch.fnmatch(name, pattern) for pattern in DRAWN):
+            continue
         model = compose.add_prefix(test.model, name + ".", rename_functions=False)
         widen_interface(model.graph)
         data = [(name_arrays(model.graph.input, x), name_arrays(model.graph.output, y)) for x, y in test.data_sets]

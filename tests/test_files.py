@@ -143,10 +143,10 @@ def test_large_weights_are_mapped_and_not_copied(tmp_path):
 
 def test_all_unsupported_operators_are_listed_at_once(tmp_path):
     model = make_model(
-        "(float[2] x) => (float[2] y) { a = RandomNormalLike(x)  b = other.Mystery(a)  y = Bernoulli(b) }"
+        "(float[2] x) => (float[2] y) { a = TfIdfVectorizer(x)  b = other.Mystery(a)  y = ImageDecoder(b) }"
     )
     message = refusal("build", save_model(model, tmp_path / "odd.onnx"), "-o", tmp_path / "odd.kiln")
-    assert all(word in message for word in ("odd.onnx", 'RandomNormalLike (node "a")', "other.Mystery", "Bernoulli"))
+    assert all(word in message for word in ("odd.onnx", 'TfIdfVectorizer (node "a")', "other.Mystery", "ImageDecoder"))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,37 @@
 /* Prints docs/operators.md from the table of operators. */
 #include <stdio.h>
+#include <string.h>
 
 #include "onnx/onnx.h"
 #include "ops/expand/expand.h"
 #include "ops/ops.h"
 
+static const char RANDOM_NUMBERS[] =
+    "\n## Random numbers\n\n"
+    "Every run draws new numbers, and so does every turn of a loop. They depend only on `--seed`, on how many runs the "
+    "engine\n"
+    "has made, and on the node's `seed` attribute, or its name if it has none. So a program gets the same numbers each "
+    "time\n"
+    "that it starts, unless it gives another seed. They are not ONNX Runtime's, and not fit for secrets.\n"
+    "In a check, the reference and the candidate draw the same numbers for each batch.\n";
+
+static const char SEQUENCES[] = "\n## Sequences and optionals\n\n"
+                                "ConcatFromSequence, Optional, OptionalGetElement, OptionalHasElement, SequenceAt, "
+                                "SequenceConstruct, SequenceEmpty,\n"
+                                "SequenceErase, SequenceInsert, SequenceLength, SequenceMap and SplitToSequence become "
+                                "operators on tensors as the model\n"
+                                "is read. A sequence or an optional may pass through If and Loop, but may not be an "
+                                "input or an output of the model.\n"
+                                "Elements may differ in shape. They must share a rank if the sequence passes through a "
+                                "graph, or if a position in it is\n"
+                                "computed. A sequence that grows in a loop of over 64 turns, or in one that data ends, "
+                                "is planned anew at each length.\n";
+
 static void print_family(const OperatorFamily *family)
 {
     printf("| %s | ", family->title);
     for (int i = 0; i < family->count; i++)
-        if (!family->operators[i].domain)
+        if (!family->operators[i].domain || !strcmp(family->operators[i].domain, ANY_DOMAIN))
             printf("%s%s", i ? ", " : "", family->operators[i].name);
     printf(" |\n");
 }
@@ -51,9 +73,8 @@ int main(void)
         if (dtype_is_supported(type))
             printf("%s %s", type > KILN_F32 ? "," : "", dtype_name(type));
     printf(". `fp8` is E4M3.\n\n"
-           "It refuses by name: strings, sequences, optionals, training, random numbers, image decoding, "
-           "DequantizePacked,\n"
-           "and the rest of other domains.\n\n| Family | Operators |\n|---|---|\n");
+           "It refuses by name: strings, training, image decoding, DequantizePacked, `ai.onnx.ml` and the rest of "
+           "other domains.\n\n| Family | Operators |\n|---|---|\n");
     const OperatorFamily *family;
     for (int i = 0; (family = operator_family(i)); i++)
         print_family(family);
@@ -62,6 +83,7 @@ int main(void)
         for (const Operator *op = family->operators; op < family->operators + family->count; op++)
             if (op->note)
                 printf("| %s | %s |\n", op->name, op->note);
+    printf("%s%s", RANDOM_NUMBERS, SEQUENCES);
     print_vendors();
     return 0;
 }

@@ -14,6 +14,8 @@ struct Context {
     Block *lent;       /* the caller's memory, for each output and then each input */
     IndexFault *fault; /* that kernels write */
     bool has_inputs, has_warned, ignores_bad_indices;
+    int replayed_run; /* or -1 */
+    uint64_t random_state;
     Call call; /* that is under way */
 };
 
@@ -195,7 +197,7 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
 {
     static const Machine runner = {run_segment, read_value, write_value, move_values};
     Context *context = *created = NEW(arena, Context);
-    *context = (Context){.engine = engine, .backend = engine->options.backend};
+    *context = (Context){.engine = engine, .backend = engine->options.backend, .replayed_run = -1};
     TRY(context->backend->create_queue(arena, engine->device, &context->queue, err));
     void *fault;
     TRY(context->backend->allocate_staging(arena, engine->device, sizeof(IndexFault), &fault, err));
@@ -279,9 +281,27 @@ static Status take_inputs(Context *context, Error *err)
     return KILN_OK;
 }
 
+void context_replay(Context *context, int run)
+{
+    context->replayed_run = run;
+}
+
+/* The state is in ordinary memory, which an upload has finished reading when it returns. */
+static Status renew_random_state(Context *context, Error *err)
+{
+    Engine *engine = context->engine;
+    const int64_t run = context->replayed_run >= 0 ? context->replayed_run : engine->runs++;
+    context->replayed_run = -1;
+    context->random_state = hash_number(run, engine->options.seed);
+    return fill_register(context, engine->model->value_count + RANDOM_REGISTER,
+                         &(Tensor){KILN_U64, .data = &context->random_state}, context->backend->upload, err);
+}
+
 static Status walk_from_inputs(Context *context, Error *err)
 {
     release_registers(context, true);
+    if (schedule_draws_random_numbers(context->engine->schedule))
+        TRY(renew_random_state(context, err));
     const Status status = walk_model(&context->walk, err);
     if (status != KILN_OK) {
         TRY(context_wait(context, err)); /* a bad index is the likelier cause, and must not be left for the next run */

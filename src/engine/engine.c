@@ -51,6 +51,7 @@ Status model_prepare(Model *model, Error *err)
     TRY(onnx_upgrade(model, ONNX_NEWEST_OPSET, err));
     TRY(ops_check_counts(model, err));
     TRY(ops_prepare_control(model, err));
+    ops_add_random_keys(model);
     return ops_infer_types(model, err);
 }
 

@@ -22,6 +22,7 @@ typedef struct EngineOptions {
     const char *const *taps;
     int tap_count;
     bool warns_outside_range;
+    int64_t seed; /* of the random numbers */
 } EngineOptions;
 
 /* Where the range departs from a fixed extent of an input, frees that extent, and mends the constants in which the
@@ -78,6 +79,9 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
 
 /* Host tensors in, and host tensors out, which are made in `arena`. */
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err);
+/* An engine numbers the runs of all its contexts, and each number draws other random numbers. This sets the number of
+ * the context's next run, so that two engines can draw the same. */
+void context_replay(Context *context, int run);
 
 /* Waits for all that is queued. Like anything that waits, it fails if that work met an index out of range. */
 Status context_wait(Context *context, Error *err);

@@ -11,6 +11,7 @@ struct Engine {
     const Schedule *schedule;
     Device *device;
     pthread_mutex_t lock; /* around whatever changes the device */
+    _Atomic int64_t runs; /* so far, if the model draws random numbers */
 };
 
 /* Brings a model to the one form that lowerings know. */

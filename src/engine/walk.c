@@ -15,6 +15,7 @@ Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine)
     Walk walk = {machine, engine_model(engine), arena};
     walk.registers = NEW_ARRAY(arena, Tensor, walk_register_count(&walk));
     walk.fixed_values = NEW_ARRAY(arena, Arena *, walk_register_count(&walk));
+    walk.registers[walk.model->value_count + RANDOM_REGISTER].type = KILN_U64;
     return walk;
 }
 

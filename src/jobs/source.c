@@ -122,6 +122,7 @@ static Status choose_device(Source *source, Error *err)
         settings->device == ANY_DEVICE ? !settings->target && cuda_is_present() : settings->device == CUDA_DEVICE;
     DeviceOptions *device = &source->options.device;
     source->options.backend = uses_gpu ? &cuda_backend : &cpu_backend;
+    source->options.seed = settings->seed;
     *device = (DeviceOptions){settings->ordinal,
                               settings->threads,
                               .reporter = settings->reporter,

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "ops/op.h"
+#include "ops/ops.h"
 
 typedef struct Part {
     const char *name;
@@ -34,9 +35,7 @@ Choices find_choices(Arena *arena, const Model *model)
         bool follows = false;
         for (int i = 0; i < node->inputs.count; i++)
             follows |= node->inputs.items[i] && choices.follows[node->inputs.items[i]->id];
-        const int deciding = follows || !node_is_any(node, " ArgMax ArgMin NonMaxSuppression TopK ")
-                                 ? 0
-                                 : 1 + node_is(node, "NonMaxSuppression");
+        const int deciding = follows ? 0 : suppresses_boxes(node) ? 2 : node_is_any(node, " ArgMax ArgMin TopK ");
         for (int i = 0; i < deciding; i++) {
             Value *input = node->inputs.items[i];
             follows |= dtype_is_float(input->type) && input->producer;

@@ -152,6 +152,7 @@ Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, Name
         inputs[i] = sample->inputs[runner->sources[i]];
         TRY(array_adopt_type(arena, &inputs[i], graph->inputs.items[i]->type, err));
     }
+    context_replay(runner->context, sample->index);
     TRY(context_run(arena, runner->context, inputs, results, err));
     for (int i = 0; i < graph->outputs.count; i++)
         PUSH(arena, *outputs, (NamedTensor){graph->outputs.items[i]->name, results[i]});

@@ -16,8 +16,8 @@ typedef struct OperatorSchema {
     const AttributeSchema *attributes; /* up to one with no name */
 } OperatorSchema;
 
-/* The reader makes a sparse tensor dense, and drops a type. */
-enum { ATTRIBUTE_SPARSE_TENSOR = ATTRIBUTE_TENSOR, ATTRIBUTE_TYPE_PROTO = 0, NOW = INT_MAX };
+/* The reader makes a sparse tensor dense, and a type two integers. */
+enum { ATTRIBUTE_SPARSE_TENSOR = ATTRIBUTE_TENSOR, ATTRIBUTE_TYPE_PROTO = ATTRIBUTE_INTS, NOW = INT_MAX };
 
 #define HAS(name, kind, first, last) {#name, (AttributeKind)ATTRIBUTE_##kind, first, last},
 #define OPERATOR(name, first, ...) {#name, first, (const AttributeSchema[]){__VA_ARGS__{0}}},

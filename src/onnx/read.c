@@ -127,7 +127,16 @@ static Status read_tensor_attribute(Reader *reader, const OnnxAttribute *message
     return fail(reader->err, KILN_BAD_MODEL, "it has no tensor");
 }
 
-/* Leaves the kind zero for those, such as types, that no supported operator has. */
+/* As two integers: the type of the elements, and whether they are in a sequence. */
+static Attribute type_as_attribute(Arena *arena, const char *name, const OnnxHeldType *type)
+{
+    const OnnxTensorType *tensor =
+        type->sequence && type->sequence->element ? type->sequence->element->tensor : type->tensor;
+    const int64_t numbers[] = {tensor ? tensor->element_type : KILN_NO_TYPE, type->sequence != NULL};
+    return (Attribute){name, ATTRIBUTE_INTS, COUNT_OF(numbers), .ints = arena_copy(arena, numbers, sizeof numbers)};
+}
+
+/* Leaves the kind zero for those, such as lists of graphs, that no supported operator has. */
 static Status read_attribute(Scope *scope, const OnnxAttribute *message, Attribute *attribute)
 {
     static const char *const no_text = "";
@@ -148,6 +157,8 @@ static Status read_attribute(Scope *scope, const OnnxAttribute *message, Attribu
         *attribute = (Attribute){name, kind, (int)message->n_texts, .strings = (const char *const *)message->texts};
     else if (kind == ATTRIBUTE_TENSOR || message->kind == SPARSE_TENSOR_ATTRIBUTE)
         return read_tensor_attribute(scope->reader, message, attribute);
+    else if (message->held_type)
+        *attribute = type_as_attribute(scope->reader->model->arena, name, message->held_type);
     else if (!message->kind)
         return fail(scope->reader->err, KILN_BAD_MODEL, "it has no type");
     if (kind != ATTRIBUTE_GRAPH || !message->graph)

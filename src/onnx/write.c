@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "graph/rewrite.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 
@@ -202,15 +203,46 @@ static int64_t lowest_ir_version(int opset)
     return version;
 }
 
-/* Only the standard operators: a model with others is refused before it gets here. */
+typedef struct Imports {
+    Arena *arena;
+    const OnnxModel *source; /* may be null */
+    VEC(OnnxOpset *) opsets;
+} Imports;
+
+static void import_domain(Imports *imports, const char *domain, int64_t version)
+{
+    OnnxOpset *opset = start_message(imports->arena, &onnx_opset__descriptor, NULL);
+    if (*domain)
+        opset->domain = (char *)domain;
+    opset->has_version = true;
+    opset->version = version;
+    PUSH(imports->arena, imports->opsets, opset);
+}
+
+/* A plug-in's domain keeps the version that it was read with. */
+static Status import_for_node(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    Imports *imports = state;
+    for (int i = 0; i < imports->opsets.count; i++)
+        if (!strcmp(imports->opsets.items[i]->domain, node->domain))
+            return KILN_OK;
+    int64_t version = 1;
+    for (size_t i = 0; imports->source && i < imports->source->n_opsets; i++)
+        if (!strcmp(imports->source->opsets[i]->domain, node->domain))
+            version = imports->source->opsets[i]->version;
+    import_domain(imports, node->domain, version);
+    return KILN_OK;
+}
+
 static OnnxModel *write_model(Writer *writer, const Model *model)
 {
     OnnxModel *message = start_message(writer->arena, &onnx_model__descriptor, model->source);
-    OnnxOpset *opset = start_message(writer->arena, &onnx_opset__descriptor, NULL);
-    opset->has_version = true;
-    opset->version = model->opset;
-    message->opsets = arena_copy(writer->arena, &opset, sizeof(OnnxOpset *));
-    message->n_opsets = 1;
+    Imports imports = {writer->arena, model->source};
+    import_domain(&imports, "", model->opset);
+    graph_visit(model->graph, import_for_node, &imports, &(Error){0});
+    message->opsets = imports.opsets.items;
+    message->n_opsets = imports.opsets.count;
     message->n_functions = 0;
     message->has_ir_version = true;
     message->ir_version = max_i64(message->ir_version, lowest_ir_version(model->opset));

@@ -15,6 +15,7 @@ struct Schedule {
     bool *is_static; /* by Value.id: made from initializers alone, so any segment can lower it again */
     Table places;    /* from a node's address to its place */
     Bounds bounds;
+    bool draws_random_numbers;
 };
 
 static void note_uses(Schedule *schedule, const Values *values, int place)
@@ -32,7 +33,8 @@ static void schedule_graph(Arena *arena, Schedule *schedule, const Graph *graph,
         ++*place;
         table_set(arena, &schedule->places, &node, sizeof(Node *), arena_copy(arena, place, sizeof *place));
         note_uses(schedule, &node->inputs, *place);
-        bool is_static = !node_is_any(node, " If Loop ");
+        schedule->draws_random_numbers |= is_random_key(node);
+        bool is_static = !node_is_any(node, " If Loop ") && !is_random_key(node);
         for (int i = 0; i < node->inputs.count; i++)
             is_static &= !node->inputs.items[i] || schedule->is_static[node->inputs.items[i]->id];
         for (int i = 0; i < node->outputs.count; i++)
@@ -54,6 +56,11 @@ const Schedule *schedule_create(Arena *arena, const Model *model)
     return schedule;
 }
 
+bool schedule_draws_random_numbers(const Schedule *schedule)
+{
+    return schedule->draws_random_numbers;
+}
+
 /* ---- Values ---- */
 
 typedef struct Lowering {
@@ -64,6 +71,7 @@ typedef struct Lowering {
     Prim **bound; /* by register */
     Table ports;  /* of the program's outputs, by their ids */
     int depth;    /* of bodies that are being inlined */
+    Prim *random_state;
 
     /* Of the node of the segment's own graph that is being lowered: */
     bool is_resumed;
@@ -160,6 +168,14 @@ Prim *op_carry(Op *op, Prim *x)
         x = read_register(lowering, lowering->schedule->value_count + FIRST_CARRY_REGISTER + lowering->carried.count);
     PUSH(op->arena, lowering->carried, x);
     return x;
+}
+
+Prim *op_random_state(Op *op)
+{
+    Lowering *lowering = op->lowering;
+    if (!lowering->random_state)
+        lowering->random_state = read_register(lowering, lowering->schedule->value_count + RANDOM_REGISTER);
+    return lowering->random_state;
 }
 
 Prim **op_inline(Op *op, const Graph *body, Prim *const *inputs)

@@ -8,9 +8,11 @@
 /* What is known of a model before any shape is. The model must be checked, typed and at the newest opset. */
 typedef struct Schedule Schedule;
 const Schedule *schedule_create(Arena *arena, const Model *model);
+bool schedule_draws_random_numbers(const Schedule *schedule);
 
-/* Tensors pass between segments in registers: one for each Value.id, and then these, for a node that is interrupted. */
-enum { QUESTION_REGISTER, FIRST_CARRY_REGISTER, EXTRA_REGISTERS = FIRST_CARRY_REGISTER + 4 };
+/* Tensors pass between segments in registers: one for each Value.id, and then these. The first holds the
+ * run's random state, and the others serve a node that is interrupted. */
+enum { RANDOM_REGISTER, QUESTION_REGISTER, FIRST_CARRY_REGISTER, EXTRA_REGISTERS = FIRST_CARRY_REGISTER + 4 };
 
 typedef struct SegmentStart {
     const Graph *graph;

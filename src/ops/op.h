@@ -13,6 +13,9 @@ typedef struct Op Op;
 
 enum { MANY = INT_MAX };
 
+/* For plug-ins that are known by name alone, since every exporter picks a domain of its own. */
+#define ANY_DOMAIN "*"
+
 typedef struct Operator {
     const char *name;
     int min_inputs, max_inputs; /* the first `min_inputs` are never left out */
@@ -91,6 +94,9 @@ Prim *op_carry(Op *op, Prim *x);
  */
 Prim **op_inline(Op *op, const Graph *body, Prim *const *inputs);
 _Noreturn void op_interrupt(Op *op);
+
+/* UINT64, of rank 0: a number that differs from run to run. */
+Prim *op_random_state(Op *op);
 
 typedef struct Ints {
     const int64_t *items;

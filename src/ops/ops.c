@@ -14,14 +14,32 @@ const OperatorFamily *operator_family(int index)
     return index < COUNT_OF(families) ? families[index] : NULL;
 }
 
+static bool is_in_domain(const Operator *op, const char *domain)
+{
+    return op->domain ? !strcmp(op->domain, domain) || !strcmp(op->domain, ANY_DOMAIN) : !*domain;
+}
+
 const Operator *operator_find(const Node *node)
 {
     for (int i = 0; i < COUNT_OF(families); i++)
         for (const Operator *op = families[i]->operators; op < families[i]->operators + families[i]->count; op++)
-            if (*op->name == *node->op_type && !strcmp(op->name, node->op_type) &&
-                !strcmp(op->domain ? op->domain : "", node->domain))
+            if (*op->name == *node->op_type && !strcmp(op->name, node->op_type) && is_in_domain(op, node->domain))
                 return op;
     return NULL;
+}
+
+bool is_plug_in(const Node *node)
+{
+    const Operator *op = operator_find(node);
+    return op && op->domain;
+}
+
+bool suppresses_boxes(const Node *node)
+{
+    for (int i = 0; i < detection_family.count; i++)
+        if (!strcmp(detection_family.operators[i].name, node->op_type))
+            return true;
+    return node_is(node, "NonMaxSuppression");
 }
 
 /* ---- Checking ---- */

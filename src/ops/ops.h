@@ -24,6 +24,15 @@ void type_body_inputs(const Node *node, const Graph *body);
 /* Checks the bodies of If, Loop and Scan against their nodes, and turns each Scan into a Loop. Infer types after. */
 Status ops_prepare_control(Model *model, Error *err);
 
+/* Gives each node that draws random numbers a key, as its last input. Call it after ops_prepare_control. */
+void ops_add_random_keys(Model *model);
+bool is_random_key(const Node *node);
+
+/* Whether it is another tool's plug-in or a custom operator, whose types kiln may not choose. */
+bool is_plug_in(const Node *node);
+/* NonMaxSuppression or a plug-in like it: its first two inputs decide which boxes it keeps. */
+bool suppresses_boxes(const Node *node);
+
 /* The graph in an attribute. */
 const Graph *node_body(const Node *node, const char *name);
 /* What a loop of no turns gives for one of its body's outputs that it would have stacked. */

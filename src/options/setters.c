@@ -138,6 +138,11 @@ Status set_count(const Setting *s, Error *err)
     return parse_whole(s->text, 1, INT32_MAX, s->field, err);
 }
 
+Status set_seed(const Setting *s, Error *err)
+{
+    return parse_whole(s->text, 0, INT32_MAX, s->field, err);
+}
+
 Status set_opset(const Setting *s, Error *err)
 {
     return parse_whole(s->text, 1, ONNX_NEWEST_OPSET, s->field, err);

@@ -38,7 +38,7 @@ typedef struct kiln_options {
     Reporter reporter;
 
     DeviceKind device;
-    int ordinal, threads;
+    int ordinal, threads, seed;
     const char *target, *route, *debug_dir, *timing_cache;
     int64_t most_workspace;
     bool never_compiles, ignores_kernels;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "onnx/onnx.h"
+#include "ops/expand/bodies.h"
 #include "ops/ops.h"
 
 const VendorFamily *vendor_family(int index)
@@ -50,9 +51,8 @@ static bool is_read(const Model *model, const Value *value)
     return has_uses;
 }
 
-static Status expand_vendor(void *state, Error *err)
+static Status expand_vendor(Expansion *e, Error *err)
 {
-    Expansion *e = state;
     const Vendor *vendor = vendor_find(e->node);
     TRY(check_form(e, vendor, err));
     vendor->expand(e);
@@ -67,35 +67,77 @@ static Status expand_vendor(void *state, Error *err)
 
 /* ---- The walk, which types each value before an expansion can ask ---- */
 
-static Status expand_graph(Model *model, Graph *graph, Error *err);
+static void expand_graph(Model *model, Containers *containers, Graph *graph);
 
-static Status expand_node(Model *model, Graph *graph, Node *node, Error *err)
+static void refuse_containers(const Containers *containers, const Values *values, const char *place)
 {
-    Expansion e = expansion_begin(model, graph, node);
-    if (vendor_find(node))
-        return guarded(expand_vendor, &e, err);
-    for (int i = 0; i < node->attributes.count; i++) {
-        Graph *body = node->attributes.items[i].graph;
-        if (body) {
-            type_body_inputs(node, body);
-            TRY(expand_graph(model, body, err));
-        }
-    }
+    for (int i = 0; i < values->count; i++)
+        if (container_of(containers, values->items[i]))
+            raise_error(KILN_UNSUPPORTED, "\"%s\" is a sequence or an optional, which cannot be %s",
+                        values->items[i]->name, place);
+}
+
+/* What a model declares for its outputs is checked later, and a node that kiln lacks is reported later. */
+static void type_outputs(const Model *model, const Node *node)
+{
     for (int i = 0; i < node->outputs.count; i++) {
         Value *output = node_output(node, i);
         if (output && (!output->type || (operator_find(node) && !values_contain(&model->graph->outputs, output))))
             output->type = ops_output_type(node, i);
     }
+}
+
+typedef struct Visit {
+    Expansion expansion;
+    Containers *containers;
+} Visit;
+
+static Status expand_node(void *state, Error *err)
+{
+    Expansion *e = &((Visit *)state)->expansion;
+    Containers *containers = ((Visit *)state)->containers;
+    Node *node = e->node;
+    if (is_container_operator(node)) {
+        expand_container_operator(e, containers);
+        return KILN_OK;
+    }
+    if (node_is(node, "Identity") && container_of(containers, operand(e, 0))) {
+        container_bind(e, containers, node_output(node, 0), *container_of(containers, operand(e, 0)));
+        expansion_end(e);
+        return KILN_OK;
+    }
+    enter_bodies(e, containers);
+    for (int i = 0; i < node->attributes.count; i++)
+        if (node->attributes.items[i].graph)
+            expand_graph(e->model, containers, node->attributes.items[i].graph);
+    leave_bodies(e, containers);
+    refuse_containers(containers, &node->inputs, "an input of this operator");
+    if (vendor_find(node))
+        return expand_vendor(e, err);
+    type_outputs(e->model, node);
     return KILN_OK;
 }
 
-static Status expand_graph(Model *model, Graph *graph, Error *err)
+static void expand_graph(Model *model, Containers *containers, Graph *graph)
 {
     for (Node *node = graph->first, *next; node; node = next) {
         next = node->next;
-        TRY(add_node_context(err, expand_node(model, graph, node, err), node));
+        Visit visit = {expansion_begin(model, graph, node), containers};
+        Error err;
+        const Status status = add_node_context(&err, guarded(expand_node, &visit, &err), node);
+        if (status != KILN_OK)
+            raise_error(status, "%s", err.message);
     }
-    return KILN_OK;
+}
+
+static Status expand_model(void *state, Error *err)
+{
+    Model *model = state;
+    Containers containers = {0};
+    expand_graph(model, &containers, model->graph);
+    refuse_containers(&containers, &model->graph->outputs, "an output of the model");
+    model_remove_dead(model);
+    return model_verify(model, err);
 }
 
 static Status find_opset(void *state, Graph *graph, Node *node, Error *err)
@@ -103,8 +145,8 @@ static Status find_opset(void *state, Graph *graph, Node *node, Error *err)
     (void)graph, (void)err;
     int *opset = state;
     const Vendor *vendor = vendor_find(node);
-    if (vendor)
-        *opset = (int)max_i64(*opset, max_i64(vendor->opset, EXPANSION_OPSET));
+    if (vendor || is_container_operator(node) || node_is(node, "SequenceMap"))
+        *opset = (int)max_i64(*opset, max_i64(vendor ? vendor->opset : 0, EXPANSION_OPSET));
     return KILN_OK;
 }
 
@@ -115,7 +157,5 @@ Status ops_expand(Model *model, Error *err)
     if (!opset)
         return KILN_OK;
     TRY(onnx_upgrade(model, opset, err));
-    TRY(expand_graph(model, model->graph, err));
-    model_remove_dead(model);
-    return model_verify(model, err);
+    return guarded(expand_model, model, err);
 }

@@ -6,6 +6,6 @@
 /* Null past the last. */
 const VendorFamily *vendor_family(int index);
 
-/* Expands other tools' fused operators and plug-ins. Raises the model's opset if there is anything to expand.
- * Operators that kiln does not know are left for ops_check_supported. */
+/* Expands other tools' fused operators and plug-ins, and turns sequences and optionals into tensors. Raises the model's
+ * opset if there is anything to expand. Operators that kiln does not know are left for ops_check_supported. */
 Status ops_expand(Model *model, Error *err);

@@ -144,19 +144,6 @@ static void lower_identity(Op *op)
     op_output(op, 0, op->in[0]);
 }
 
-static DType type_then_mask(const Node *node, int output)
-{
-    return output == 0 ? input_type(node, 0) : KILN_BOOL;
-}
-
-static void lower_dropout(Op *op)
-{
-    if (op_int(op, 2, false) && op_number(op, 1, 0.5) != 0)
-        raise_error(KILN_UNSUPPORTED, "it is in training mode; export the model for inference");
-    op_output(op, 0, op->in[0]);
-    op_output(op, 1, prim_fill(op->p, KILN_BOOL, &op->in[0]->shape, true));
-}
-
 #define UNARY(name, scalar)                                    \
     {                                                          \
         name, 1, 1, 1, lower_unary, .variant = SCALAR_##scalar \
@@ -193,7 +180,6 @@ static const Operator operators[] = {
     REAL("Cos", COS),
     REAL("Cosh", COSH),
     BINARY("Div", DIV),
-    {"Dropout", 1, 3, 2, lower_dropout, type_then_mask, .note = "Not in training mode."},
     {"Equal", 2, 2, 1, lower_combination, type_is_bool, SCALAR_EQUAL},
     REAL("Erf", ERF),
     REAL("Exp", EXP),

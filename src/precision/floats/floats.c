@@ -27,7 +27,8 @@ bool is_product(const Node *node)
 
 static bool keeps_its_types(const Node *node)
 {
-    return node_is_any(node, " BitCast Celu DequantizeLinear DynamicQuantizeLinear If Loop NonMaxSuppression "
+    return is_plug_in(node) ||
+           node_is_any(node, " BitCast Celu DequantizeLinear DynamicQuantizeLinear If Loop NonMaxSuppression "
                              "QLinearConv QLinearMatMul QuantizeLinear Range Scan ");
 }
 
