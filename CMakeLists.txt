@@ -28,7 +28,8 @@ endif()
 find_package(PkgConfig REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET jansson libjpeg libpng libprotobuf-c libxxhash libzip)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET jansson libprotobuf-c libxxhash libzip)
+pkg_check_modules(PHOTOS REQUIRED IMPORTED_TARGET libexif libjpeg libpng libtiff-4 libwebp libwebpdemux stb)
 find_library(ONEDNN dnnl REQUIRED)
 
 # Everything but the command, as objects, so that unit tests can reach what the shared library hides.
@@ -36,8 +37,8 @@ file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS src/*.c)
 list(FILTER LIBRARY_SOURCES EXCLUDE REGEX "/src/cli/")
 add_library(kiln_objects OBJECT ${LIBRARY_SOURCES})
 target_include_directories(kiln_objects PUBLIC include src ${CMAKE_BINARY_DIR}/generated)
-target_link_libraries(kiln_objects PUBLIC PkgConfig::LIBRARIES ${ONEDNN} OpenMP::OpenMP_C Threads::Threads
-                                          ${CMAKE_DL_LIBS} m resolv)
+target_link_libraries(kiln_objects PUBLIC PkgConfig::LIBRARIES PkgConfig::PHOTOS ${ONEDNN} OpenMP::OpenMP_C
+                                          Threads::Threads ${CMAKE_DL_LIBS} m resolv)
 
 # Generated sources, flags for single files, and tests.
 file(GLOB PARTS CONFIGURE_DEPENDS cmake/*.cmake)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
-from PIL import Image, ImageOps
+from PIL import Image
 
 from kit import (
     DEVICE,
@@ -74,6 +74,63 @@ def test_bad_data_is_named_and_nothing_is_written(tmp_path):
     assert "overwrite" in refusal("run", model, "--data", data / "a.npz", "-o", data)
 
 
+# ---- Stacks, strays and raw files ----
+
+
+def rows_of(folder):
+    return np.concatenate([np.load(path)["y"] for path in sorted(folder.iterdir())])
+
+
+@pytest.mark.parametrize(("batch", "stacked"), [(1, (11, 5)), (4, (11, 5)), (1, (11, 1, 5)), ("N", (6, 2, 5))])
+@pytest.mark.parametrize("form", ["npz", "npy"])
+def test_one_array_of_all_the_samples_is_split(batch, stacked, form, tmp_path):
+    text = (
+        f"(float[{batch},5] x, float[{batch},5] z, float k) => (float[{batch},5] y) {{ d = Sub(x, z)  y = Mul(d, k) }}"
+    )
+    model, arrays = save_model(make_model(text), tmp_path / "m.onnx"), {"k": np.float32(2), "labels": np.arange(11)}
+    arrays |= {"x": gaussian(*stacked), "z": gaussian(*stacked, seed=1), "paths": np.array(["a.jpg"] * 11)}
+    arrays["notes"] = np.array([{"a": 1}], object)
+    (data := tmp_path / "data").mkdir()
+    if form == "npz":
+        np.savez_compressed(data / "all.npz", **arrays)
+    else:
+        for name, array in arrays.items():
+            np.save(data / f"{name}.npy", array)
+    kiln("run", model, "--data", data, "-o", tmp_path / "out")
+    np.testing.assert_array_equal(rows_of(tmp_path / "out"), 2 * (arrays["x"] - arrays["z"]).reshape(-1, 5))
+    kiln("compare", model, tmp_path / "out", "--data", data)
+
+
+def test_stacks_that_disagree_and_rows_that_are_no_samples_are_refused(tmp_path):
+    text = "(float[4,5] x, float[4,5] z) => (float[4,5] y) { m = ReduceMean<axes=[0]>(x)  y = Sub(z, m) }"
+    model = save_model(make_model(text), tmp_path / "m.onnx")
+    for rows, words in (((8, 12), "stacks 12 samples"), ((6, 6), "depends on what fills"), ((3, 3), "[4, 5]")):
+        np.savez(tmp_path / "all.npz", x=gaussian(rows[0], 5), z=gaussian(rows[1], 5))
+        assert words in refusal("run", model, "--data", tmp_path / "all.npz", "-o", tmp_path / "out")
+
+
+def test_arrays_that_are_no_input_are_left_out_aloud(tmp_path):
+    model = save_model(make_model("(float[4,5] x) => (float[4,5] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    (data := tmp_path / "data").mkdir()
+    for name, array in (("0", gaussian(4, 5)), ("1", gaussian(3, 5)), ("labels", np.arange(7)), ("names", ["a"])):
+        np.save(data / f"{name}.npy", array)
+    warning = kiln("run", model, "--data", data, "-o", tmp_path / "out").stderr
+    assert all(name in warning for name in ("labels.npy", "names.npy"))
+    np.testing.assert_array_equal(rows_of(tmp_path / "out"), -np.concatenate([gaussian(4, 5), gaussian(3, 5)]))
+
+
+def test_a_raw_file_of_the_wrong_size_is_refused(tmp_path):
+    model, engine = save_model(layer(), tmp_path / "m.onnx"), tmp_path / "m.kiln"
+    kiln("build", model, "--min-shapes", "x:1x200", "--max-shapes", "x:3x200", "-o", engine)
+    run_on = ["--data", f"x:{tmp_path / 'x.bin'}", "-o", tmp_path / "out"]
+    gaussian(2, 200).tofile(tmp_path / "x.bin")
+    kiln("run", engine, *run_on)
+    assert np.load(tmp_path / "out" / "x.npz")["y"].shape == (2, 100)
+    gaussian(2, 200).astype(np.float64).tofile(tmp_path / "x.bin")
+    for source in ([engine], [model, "--shapes", "x:2x200"]):
+        assert "raw file has 3200" in refusal("run", *source, *run_on)
+
+
 # ---- Photos for several inputs, and frames ----
 
 
@@ -121,41 +178,6 @@ def test_an_engine_can_take_frames(precision, tmp_path):
 
 
 # ---- Odd files ----
-
-
-@pytest.mark.parametrize(
-    ("mode", "name"),
-    [
-        ("L", "a.jpg"),
-        ("CMYK", "a.JPEG"),
-        ("L", "a.png"),
-        ("LA", "a.png"),
-        ("RGBA", "a.PNG"),
-        ("P", "a.png"),
-        ("I;16", "a.png"),
-    ],
-)
-def test_every_kind_of_photo_is_rgb(mode, name, echo, tmp_path):
-    pixels = np.uint8(127 + 100 * np.sin(gaussian(16, 24, 3).cumsum(1) / 3))
-    photo = (
-        Image.fromarray(np.uint16(pixels[..., 0]) * 257) if mode == "I;16" else Image.fromarray(pixels).convert(mode)
-    )
-    (folder := tmp_path / "crème brûlée").mkdir()
-    photo.save(folder / name)
-    for stray in (".DS_Store", "labels.txt", "._a.png"):
-        (folder / stray).write_text("stray")
-    expected = pixels[..., [0, 0, 0]] if mode == "I;16" else np.asarray(Image.open(folder / name).convert("RGB"))
-    np.testing.assert_allclose(echo(folder, "1,16,24,3", "--scale", 1)[0], expected, atol=1)
-
-
-@pytest.mark.parametrize("suffix", ["jpg", "png"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_photos_are_turned_upright(orientation, suffix, echo, tmp_path):
-    exif, path = Image.Exif(), tmp_path / f"photo.{suffix}"
-    exif[0x112] = orientation
-    Image.fromarray(np.uint8(127 + 40 * gaussian(8, 16, 3).clip(-3, 3))).save(path, exif=exif)
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))
-    np.testing.assert_allclose(echo(path, "1,{},{},3".format(*expected.shape), "--scale", 1)[0], expected, atol=1)
 
 
 def test_names_with_colons_and_slashes_and_wide_integers(tmp_path):

@@ -48,7 +48,7 @@ def test_the_default_limits_refuse_what_no_machine_has(tmp_path):
     Image.new("1", (4000, 4000)).save(tmp_path / "large.png")
     photo = save_model(make_model("(float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }"), tmp_path / "photo.onnx")
     assert "--max-unpacked-bytes" in refusal(
-        "bench", photo, "--data", tmp_path / "large.png", "--max-unpacked-bytes", "1M"
+        "bench", photo, "--scale", 1, "--data", tmp_path / "large.png", "--max-unpacked-bytes", "1M"
     )
 
 

@@ -66,7 +66,7 @@ def files(tmp_path, monkeypatch):
 )
 def test_no_output_replaces_an_input(command, victim):
     before = Path(victim).read_bytes()
-    assert "would overwrite the input" in kiln(*command.split(), status=2).stderr
+    assert "would overwrite the input" in kiln(*command.split(), status=1 if command.startswith("run") else 2).stderr
     assert Path(victim).read_bytes() == before
     assert not list(Path().rglob("*.partial"))
 

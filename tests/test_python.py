@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import kiln
 from kit import DEVICE, ROOT, assert_close, element_types, gaussian, make_model, pinned, referee, rel, save_model
@@ -215,3 +216,11 @@ kiln.bench({str(model)!r}, duration=86400)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_how_photos_are_scaled_is_not_guessed(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    model = save_model(make_model("(float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }"), tmp_path / "m.onnx")
+    with pytest.raises(kiln.UsageError, match="does not guess"):
+        kiln.build(model, tmp_path / "m.kiln", data=tmp_path / "a.png")
+    kiln.build(model, tmp_path / "m.kiln", data=tmp_path / "a.png", scale="1/255")

@@ -12,18 +12,36 @@ typedef struct JobCall {
     Job job;
 } JobCall;
 
+static const char *command_of(JobWork *work)
+{
+    static const struct {
+        JobWork *work;
+        const char *name;
+    } commands[] = {{build_job, "build"},   {autocast_job, "autocast"}, {quantize_job, "quantize"},
+                    {repair_job, "repair"}, {tune_job, "tune"},         {run_job, "run"},
+                    {bench_job, "bench"},   {compare_job, "compare"},   {inspect_job, "inspect"}};
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        if (commands[i].work == work)
+            return commands[i].name;
+    return NULL;
+}
+
 static Status start_job(void *state, Error *err)
 {
     Job *job = &((JobCall *)state)->job;
     job->arena = arena_create(NULL);
     job->report = json_owned(job->arena, json_object());
+    job->name = command_of(((JobCall *)state)->work);
     read_files_begin(job->arena);
     note_named_inputs(job);
     if (!job->settings.limits.score != !was_given(&job->settings, "max-drop"))
         return fail(err, KILN_BAD_USAGE, "--score and --max-drop go together");
     if (job->model && ((JobCall *)state)->work != tune_job) /* which may first have to find its settings */
         TRY(source_open(job->arena, job->model, &job->settings, &job->source, err));
-    return ((JobCall *)state)->work(job, err);
+    const Status status = ((JobCall *)state)->work(job, err);
+    if (status == KILN_OK || status == KILN_CHECK_MISSED)
+        warn_of_idle_options(job);
+    return status;
 }
 
 static Status perform(JobWork *work, const char *model, const char *other, const kiln_options *options, char **report,

@@ -63,11 +63,13 @@ static const kiln_option_info *find_option(const char *word, size_t length)
     for (OwnOption own = 0; own < OWN_OPTION_COUNT; own++)
         if (short_forms[own] && !strcmp(word, short_forms[own]))
             return &own_options[own];
-    const kiln_option_info *option = NULL;
-    for (int i = 0; word[1] == '-' && (option = option_at(i)); i++)
+    if (word[1] != '-')
+        return NULL;
+    const kiln_option_info *option;
+    for (int i = 0; (option = option_at(i)); i++)
         if (strlen(option->name) + 2 == length && !strncmp(word + 2, option->name, length - 2))
-            break;
-    return option;
+            return option;
+    return NULL;
 }
 
 /* Leaves `argument` without text at the end of the line. */
@@ -107,10 +109,12 @@ static kiln_status find_command(Cursor cursor, Request *request, kiln_error *err
         if (!argument.option && argument.text && !strcmp(argument.text, "help"))
             argument.option = &own_options[HELP];
     } while (argument.option);
-    for (int i = 0; argument.text && (request->command = command_at(i)); i++)
+    if (!argument.text)
+        return KILN_OK;
+    for (int i = 0; (request->command = command_at(i)); i++)
         if (!strcmp(request->command->name, argument.text))
             return KILN_OK;
-    return argument.text ? wrong_usage(err, "there is no command \"%s\"", argument.text) : KILN_OK;
+    return wrong_usage(err, "there is no command \"%s\"", argument.text);
 }
 
 static kiln_status set_log_level(Request *request, const char *name, kiln_error *err)
@@ -164,18 +168,20 @@ static kiln_status check_complete(const Request *request, kiln_error *err)
 kiln_status parse_arguments(int argc, char **argv, Request *request, kiln_error *err)
 {
     Cursor cursor = {argv + 1, argv + argc};
-    kiln_status status = find_command(cursor, request, err);
+    TRY(find_command(cursor, request, err));
     bool passed_command = false;
-    Argument argument;
-    while (!status && !(status = next_argument(&cursor, &argument, err)) && argument.text) {
+    while (true) {
+        Argument argument;
+        TRY(next_argument(&cursor, &argument, err));
+        if (!argument.text)
+            return check_complete(request, err);
         if (argument.option)
-            status = apply_option(request, &argument, err);
+            TRY(apply_option(request, &argument, err));
         else if (passed_command)
-            status = add_file(request, argument.text, err);
+            TRY(add_file(request, argument.text, err));
         else if (!strcmp(argument.text, "help"))
             request->wants_help = true;
         else
             passed_command = true;
     }
-    return status ? status : check_complete(request, err);
 }

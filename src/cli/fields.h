@@ -9,6 +9,14 @@
 
 #define fail(err, status, ...) (snprintf((err)->message, sizeof(err)->message, __VA_ARGS__), status)
 
+/* Returns from the calling function if `call` fails. */
+#define TRY(call)                                  \
+    do {                                           \
+        const kiln_status status_of_call = (call); \
+        if (status_of_call != KILN_OK)             \
+            return status_of_call;                 \
+    } while (0)
+
 static inline const char *text(const json_t *object, const char *key)
 {
     const char *value = json_string_value(json_object_get(object, key));

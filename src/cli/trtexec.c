@@ -23,8 +23,8 @@ static kiln_status list_knobs(Session *session, kiln_error *err)
     const char *wanted = session->flags[KNOBS];
     kiln_status status = kiln_knobs(&report, err);
     json_t *listing = take_report(session, report, NULL), *knobs = json_object_get(listing, "tuner_options");
-    for (size_t i = json_array_size(knobs); *wanted && i--;)
-        if (strcmp(text(json_array_get(knobs, i), "option") + (*wanted != '-'), wanted) != 0)
+    for (size_t i = json_array_size(knobs); i--;)
+        if (*wanted && strcmp(text(json_array_get(knobs, i), "option") + (*wanted != '-'), wanted) != 0)
             json_array_remove(knobs, i);
     if (json_array_size(knobs))
         print_json(listing);
@@ -65,11 +65,12 @@ static kiln_status choose_precision(Session *session, kiln_error *err)
     if (codes && is_quantized(session))
         codes = NULL;
     kiln_status status =
-        codes || floats ? kiln_options_set(session->building, "precision", codes ? codes : floats, err) : KILN_OK;
+        codes || floats ? kiln_options_set(session->options[BUILD], "precision", codes ? codes : floats, err) : KILN_OK;
     if (!status && codes && !flags[BEST])
-        status = kiln_options_set(session->building, "rest", floats ? floats : "fp32", err);
-    return status || flags[NO_TF32] || flags[BEST] ? status
-                                                   : kiln_options_set(session->building, "route", "-tf32=on", err);
+        status = kiln_options_set(session->options[BUILD], "rest", floats ? floats : "fp32", err);
+    return status || flags[NO_TF32] || flags[BEST]
+               ? status
+               : kiln_options_set(session->options[BUILD], "route", "-tf32=on", err);
 }
 
 /* A sweep that continues may learn the engine's path from its cache, so the result is in `*written`. */
@@ -79,7 +80,7 @@ static kiln_status build(Session *session, const char *engine, json_t **written,
     const bool tunes = session->flags[ROUTES];
     kiln_status status = session->flags[ONNX] ? choose_precision(session, err) : KILN_OK;
     if (!status)
-        status = (tunes ? kiln_tune : kiln_build)(session->flags[ONNX], engine, session->building, &report, err);
+        status = (tunes ? kiln_tune : kiln_build)(session->flags[ONNX], engine, session->options[BUILD], &report, err);
     *written = take_report(session, report, tunes ? print_tuning : print_lowering);
     return status;
 }
@@ -93,18 +94,18 @@ static kiln_status examine(Session *session, const char *engine, kiln_error *err
     char *report = NULL;
     session->engine = engine;
     if (flags[DUMP_LAYERS] || flags[EXPORT_LAYERS]) {
-        status = kiln_inspect(engine, session->running, &report, err);
+        status = kiln_inspect(engine, session->options[INSPECT], &report, err);
         json_t *contents = take_report(session, report, NULL);
         status = status ? status : present_layers(session, contents, err);
         json_decref(contents);
     }
     if (!status && flags[LOAD_ENGINE] && flags[REFERENCES]) {
-        status = kiln_compare(engine, session->lists[1], session->running, &report, err);
+        status = kiln_compare(engine, session->lists[1], session->options[COMPARE], &report, err);
         json_decref(take_report(session, report, print_comparison));
     }
     if (status || flags[SKIP_INFERENCE])
         return status;
-    status = kiln_bench(engine, session->running, &report, err);
+    status = kiln_bench(engine, session->options[BENCH], &report, err);
     json_t *timing = take_report(session, report, NULL);
     status = status ? status : present_timing(session, timing, err);
     json_decref(timing);
@@ -118,12 +119,9 @@ static kiln_status check_exports(const Session *session, kiln_error *err)
     const char *model = flags[ONNX] ? flags[ONNX] : flags[LOAD_ENGINE];
     if (!model)
         return KILN_OK;
-    for (Flag flag = EXPORT_OUTPUT; flag <= EXPORT_LAYERS; flag++) {
-        const kiln_status status =
-            flags[flag] ? kiln_save_text(model, flags[flag], NULL, session->building, err) : KILN_OK;
-        if (status)
-            return status;
-    }
+    for (Flag flag = EXPORT_OUTPUT; flag <= EXPORT_LAYERS; flag++)
+        if (flags[flag])
+            TRY(kiln_save_text(model, flags[flag], NULL, session->options[BUILD], err));
     return KILN_OK;
 }
 
@@ -161,29 +159,35 @@ static void print_banner(const char *outcome, int argc, char **argv)
     fflush(stdout);
 }
 
+static kiln_status serve(Session *session, int argc, char **argv, kiln_error *err)
+{
+    for (JobKind job = 0; job < JOB_COUNT; job++)
+        TRY(kiln_options_create(&session->options[job], err));
+    TRY(read_flags(session, argc, argv, err));
+    if (session->flags[HELP]) {
+        print_flags();
+        return KILN_OK;
+    }
+    if (session->flags[KNOBS])
+        return list_knobs(session, err);
+    const kiln_reporter reporter =
+        console_open(&session->console, session->flags[VERBOSE] ? KILN_LOG_DEBUG : KILN_LOG_INFO);
+    for (JobKind job = 0; job < JOB_COUNT; job++)
+        kiln_options_set_reporter(session->options[job], &reporter);
+    print_banner("RUNNING", argc, argv);
+    kiln_status status = check_exports(session, err);
+    if (!status)
+        status = build_and_examine(session, err);
+    print_banner(status ? "FAILED" : "PASSED", argc, argv);
+    return status;
+}
+
 kiln_status trtexec(int argc, char **argv, kiln_error *err)
 {
     Session session = {0};
-    kiln_status status = kiln_options_create(&session.building, err);
-    status = status ? status : kiln_options_create(&session.running, err);
-    status = status ? status : read_flags(&session, argc, argv, err);
-    if (!status && session.flags[HELP]) {
-        print_flags();
-    } else if (!status && session.flags[KNOBS]) {
-        status = list_knobs(&session, err);
-    } else if (!status) {
-        const kiln_reporter reporter =
-            console_open(&session.console, session.flags[VERBOSE] ? KILN_LOG_DEBUG : KILN_LOG_INFO);
-        kiln_options_set_reporter(session.building, &reporter);
-        kiln_options_set_reporter(session.running, &reporter);
-        print_banner("RUNNING", argc, argv);
-        status = check_exports(&session, err);
-        if (!status)
-            status = build_and_examine(&session, err);
-        print_banner(status ? "FAILED" : "PASSED", argc, argv);
-    }
-    kiln_options_destroy(session.building);
-    kiln_options_destroy(session.running);
+    const kiln_status status = serve(&session, argc, argv, err);
+    for (JobKind job = 0; job < JOB_COUNT; job++)
+        kiln_options_destroy(session.options[job]);
     free(session.lists[0]);
     free(session.lists[1]);
     return status;

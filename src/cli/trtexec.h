@@ -37,11 +37,14 @@ typedef enum Flag {
     NO_FLAG = FLAG_COUNT
 } Flag;
 
+/* The library's jobs that one command line can lead to. */
+typedef enum JobKind { BUILD, INSPECT, COMPARE, BENCH, JOB_COUNT } JobKind;
+
 typedef struct Session {
     const char *flags[FLAG_COUNT]; /* null if not given; empty if given with no value */
     char *lists[2];                /* of inputs and of references, with a semicolon between pairs; these are owned */
     const char *engine;            /* that is being examined */
-    kiln_options *building, *running;
+    kiln_options *options[JOB_COUNT];
     Console console;
 } Session;
 

@@ -133,10 +133,25 @@ void print_flags(void)
     puts("\n\nIts others get a warning. The options of \"kiln build\" work too, as --name=value.");
 }
 
-static kiln_status pass_on(const Session *session, int phases, const char *option, const char *value, kiln_error *err)
+static const kiln_option_info *find_library_option(const char *name)
 {
-    const kiln_status status = phases & BUILDING ? kiln_options_set(session->building, option, value, err) : KILN_OK;
-    return !status && phases & RUNNING ? kiln_options_set(session->running, option, value, err) : status;
+    for (int i = 0; kiln_option_at(i); i++)
+        if (!strcmp(name, kiln_option_at(i)->name))
+            return kiln_option_at(i);
+    return NULL;
+}
+
+/* Each job of those phases gets the option, if it takes it. A sweep takes all that a build does. */
+static kiln_status pass_on(const Session *session, int phases, const char *name, const char *value, kiln_error *err)
+{
+    static const char *const commands[JOB_COUNT] = {"tune", "inspect", "compare", "bench"};
+    const char *takers = find_library_option(name)->jobs;
+    for (JobKind job = 0; job < JOB_COUNT; job++) {
+        const bool takes = has_word(takers, commands[job]) || (job == BUILD && has_word(takers, "build"));
+        if (takes && phases & (job == BUILD ? BUILDING : RUNNING))
+            TRY(kiln_options_set(session->options[job], name, value, err));
+    }
+    return KILN_OK;
 }
 
 /* A flag that is given again adds to its pair, and --refPair starts the next. */
@@ -175,21 +190,17 @@ static kiln_status read_flag(Session *session, const char *word, kiln_error *err
     for (const Meaning *meaning = MEANINGS; meaning < MEANINGS + MEANING_COUNT; meaning++)
         if (!strcmp(name, meaning->name))
             return apply(session, meaning, value, err);
-    for (size_t i = 0; *name && i < sizeof MEANINGLESS / sizeof *MEANINGLESS; i++) {
-        if (has_word(MEANINGLESS[i].names, name) && !(equals && !strcmp(name, "threads"))) {
+    for (size_t i = 0; i < sizeof MEANINGLESS / sizeof *MEANINGLESS; i++) {
+        if (*name && has_word(MEANINGLESS[i].names, name) && !(equals && !strcmp(name, "threads"))) {
             fprintf(stderr, "kiln: warning: --%s has no meaning here: %s\n", name, MEANINGLESS[i].reason);
             return KILN_OK;
         }
     }
-    for (int i = 0; kiln_option_at(i); i++) {
-        if (strcmp(name, kiln_option_at(i)->name) != 0)
-            continue;
-        if (!strcmp(name, "data"))
-            session->flags[INPUTS] = value;
-        return pass_on(session, has_word(kiln_option_at(i)->jobs, "bench") ? BOTH : BUILDING, name,
-                       equals ? value : "true", err);
-    }
-    return fail(err, KILN_BAD_USAGE, "\"%s\" is neither one of trtexec's flags nor one of kiln's options", word);
+    if (!find_library_option(name))
+        return fail(err, KILN_BAD_USAGE, "\"%s\" is neither one of trtexec's flags nor one of kiln's options", word);
+    if (!strcmp(name, "data"))
+        session->flags[INPUTS] = value;
+    return pass_on(session, BOTH, name, equals ? value : "true", err);
 }
 
 /* As in trtexec, a threshold of zero turns the check off. */
@@ -208,13 +219,12 @@ kiln_status read_flags(Session *session, int argc, char **argv, kiln_error *err)
 {
     static const char *const defaults[][2] = {
         {"warm-up", "0.2"}, {"duration", "3"}, {"iterations", "10"}, {"trace", "true"}};
-    kiln_status status = KILN_OK;
-    for (size_t i = 0; !status && i < sizeof defaults / sizeof *defaults; i++)
-        status = pass_on(session, RUNNING, defaults[i][0], defaults[i][1], err);
-    for (int i = 0; !status && i < argc; i++)
-        status = read_flag(session, argv[i], err);
-    for (int i = 0; !status && i < 2; i++)
+    for (size_t i = 0; i < sizeof defaults / sizeof *defaults; i++)
+        TRY(pass_on(session, RUNNING, defaults[i][0], defaults[i][1], err));
+    for (int i = 0; i < argc; i++)
+        TRY(read_flag(session, argv[i], err));
+    for (int i = 0; i < 2; i++)
         if (session->lists[i] && *session->lists[i])
-            status = pass_on(session, i ? BUILDING : BOTH, i ? "reference" : "data", session->lists[i], err);
-    return status ? status : set_limit(session, err);
+            TRY(pass_on(session, BOTH, i ? "reference" : "data", session->lists[i], err));
+    return set_limit(session, err);
 }

@@ -28,7 +28,7 @@ static kiln_status export(const Session *session, json_t *value, const char *pat
     json_decref(value);
     if (!path)
         return KILN_OK;
-    const kiln_status status = contents ? kiln_save_text(session->engine, path, contents, session->running, err)
+    const kiln_status status = contents ? kiln_save_text(session->engine, path, contents, session->options[BENCH], err)
                                         : fail(err, KILN_NO_MEMORY, "out of memory");
     free(contents);
     return status;
@@ -113,7 +113,8 @@ static kiln_status print_summary(const Session *session, const json_t *report, c
     if (!times)
         return fail(err, KILN_NO_MEMORY, "out of memory");
     print_info("=== Trace details ===");
-    for (size_t first = 0; first + each <= count && first < MOST_AVERAGES * each; first += each)
+    const size_t shown = count < MOST_AVERAGES * each ? count : MOST_AVERAGES * each;
+    for (size_t first = 0; first + each <= shown; first += each)
         print_info("Average on %zu runs - GPU latency: %g ms - Host latency: %g ms (enqueue %g ms)", each,
                    sum_of(runs, first, each, "computeMs") / (double)each,
                    sum_of(runs, first, each, "latencyMs") / (double)each,

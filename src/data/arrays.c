@@ -4,6 +4,7 @@
 #include <zip.h>
 
 #include "base/file_kinds.h"
+#include "data/listing.h"
 #include "data/npy.h"
 
 const Tensor *named_tensor_find(const NamedTensors *tensors, const char *name)
@@ -54,10 +55,32 @@ static Status read_member(Arena *arena, zip_t *archive, const zip_stat_t *member
     return npy_decode(arena, (Bytes){bytes, member->size}, tensor, err);
 }
 
-static Status read_members(Arena *arena, const char *path, uint64_t packed, uint64_t room, NamedTensors *tensors,
-                           Error *err)
+static Status peek_member(Arena *arena, zip_t *archive, const zip_stat_t *member, Tensor *tensor, Error *err)
+{
+    uint8_t front[10240]; /* NumPy itself reads no longer header */
+    zip_file_t *file = zip_fopen_index(archive, member->index, 0);
+    if (!file)
+        return fail(err, KILN_BAD_DATA, "%s", zip_strerror(archive));
+    const zip_int64_t size = zip_fread(file, front, member->size < sizeof front ? member->size : sizeof front);
+    zip_fclose(file);
+    if (size < 0)
+        return fail(err, KILN_BAD_DATA, "it is damaged");
+    NpyHeader header;
+    TRY(npy_decode_header(arena, (Bytes){front, size}, member->size, &header, err));
+    *tensor = header.tensor;
+    return KILN_OK;
+}
+
+typedef struct Unpacking {
+    const char *path;
+    uint64_t packed, room; /* what is left of the file's size, and of the limit */
+    bool wants_data;
+} Unpacking;
+
+static Status read_members(Arena *arena, Unpacking unpacking, NamedTensors *tensors, Error *err)
 {
     const uint64_t best_compression = 1100; /* of deflate */
+    const char *path = unpacking.path;
     zip_t **archive;
     TRY(open_archive(arena, path, ZIP_RDONLY, &archive, err));
     *tensors = (NamedTensors){0};
@@ -65,17 +88,21 @@ static Status read_members(Arena *arena, const char *path, uint64_t packed, uint
         zip_stat_t member;
         if (zip_stat_index(*archive, i, 0, &member))
             return fail(err, KILN_BAD_DATA, "%s: %s", path, zip_strerror(*archive));
-        if (member.comp_size > packed || member.size / best_compression > member.comp_size)
+        if (member.comp_size > unpacking.packed || member.size / best_compression > member.comp_size)
             return fail(err, KILN_BAD_DATA, "%s: the size of \"%s\" is damaged", path, member.name);
-        packed -= member.comp_size;
-        if (member.size > room)
-            return fail(err, KILN_UNSUPPORTED, "%s is too large once unpacked; --max-unpacked-bytes allows more", path);
-        room -= member.size;
-        char *name = arena_string(arena, member.name), *extension = strrchr(name, '.');
-        if (extension && !strcmp(extension, ".npy"))
-            *extension = '\0';
+        unpacking.packed -= member.comp_size;
+        if (!has_extension(member.name, "npy") || !strncmp(member.name, "__MACOSX/", strlen("__MACOSX/")))
+            continue;
+        const char *name = arena_format(arena, "%.*s", (int)(strlen(member.name) - strlen(".npy")), member.name);
         Tensor tensor;
-        TRY(add_context(err, read_member(arena, *archive, &member, &tensor, err), "%s: array \"%s\"", path, name));
+        TRY(add_context(err, peek_member(arena, *archive, &member, &tensor, err), "%s: array \"%s\"", path, name));
+        if (!tensor.type)
+            continue;
+        if (member.size > unpacking.room)
+            return fail(err, KILN_UNSUPPORTED, "%s is too large once unpacked; --max-unpacked-bytes allows more", path);
+        unpacking.room -= member.size;
+        if (unpacking.wants_data)
+            TRY(add_context(err, read_member(arena, *archive, &member, &tensor, err), "%s: array \"%s\"", path, name));
         PUSH(arena, *tensors, (NamedTensor){name, tensor});
     }
     return KILN_OK;
@@ -85,7 +112,23 @@ Status npz_read(Arena *arena, const char *path, int64_t most_bytes, NamedTensors
 {
     Bytes bytes;
     TRY(file_map(arena, path, &bytes, err));
-    return explain_wrong_file(err, read_members(arena, path, bytes.size, most_bytes, tensors, err), path, bytes);
+    const Unpacking unpacking = {path, bytes.size, most_bytes, .wants_data = true};
+    return explain_wrong_file(err, read_members(arena, unpacking, tensors, err), path, bytes);
+}
+
+Status arrays_peek(Arena *arena, const char *path, const char *name, int64_t most_bytes, NamedTensors *tensors,
+                   Error *err)
+{
+    Bytes bytes;
+    NpyHeader header;
+    *tensors = (NamedTensors){0};
+    TRY(file_map(arena, path, &bytes, err));
+    if (has_extension(path, "npz"))
+        return read_members(arena, (Unpacking){path, bytes.size, most_bytes}, tensors, err);
+    TRY(npy_decode_header(arena, bytes, bytes.size, &header, err));
+    if (header.tensor.type)
+        PUSH(arena, *tensors, (NamedTensor){name, header.tensor});
+    return KILN_OK;
 }
 
 static bool add_member(Arena *arena, zip_t *archive, const NamedTensor *named)
@@ -106,10 +149,10 @@ Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int
 {
     zip_t **archive;
     TRY(open_archive(arena, path, ZIP_CREATE | ZIP_TRUNCATE, &archive, err));
-    bool is_whole = true;
-    for (int i = 0; is_whole && i < count; i++)
-        is_whole = add_member(arena, *archive, &tensors[i]);
-    if (!is_whole || zip_close(*archive))
+    int added = 0;
+    while (added < count && add_member(arena, *archive, &tensors[added]))
+        added++;
+    if (added < count || zip_close(*archive))
         return fail(err, KILN_IO_FAILED, "cannot write %s: %s", path, zip_strerror(*archive));
     *archive = NULL;
     return KILN_OK;
@@ -123,7 +166,9 @@ Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
     if (tensor->type == type)
         return KILN_OK;
     const Tensor adopted = tensor_convert(arena, tensor, type);
-    for (int64_t i = 0; !(dtype_is_float(type) && dtype_is_float(tensor->type)) && i < shape_count(&tensor->shape); i++)
+    const bool may_round = dtype_is_float(type) && dtype_is_float(tensor->type);
+    const int64_t checked = may_round ? 0 : shape_count(&tensor->shape);
+    for (int64_t i = 0; i < checked; i++)
         if (tensor_get(&adopted, i) != tensor_get(tensor, i))
             return fail(err, KILN_BAD_DATA, "the data is %s and holds %g, which the model's %s cannot",
                         dtype_name(tensor->type), tensor_get(tensor, i), dtype_name(type));
@@ -131,23 +176,38 @@ Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
     return KILN_OK;
 }
 
+Tensor array_repeat_rows(Arena *arena, const Tensor *array, int64_t rows)
+{
+    Shape shape = array->shape;
+    shape.dims[0] = rows;
+    const Tensor filled = tensor_create(arena, array->type, &shape);
+    const size_t row_bytes = tensor_bytes(&filled) / rows;
+    for (int64_t row = 0; row < rows; row++)
+        memcpy((char *)filled.data + row * row_bytes,
+               (const char *)array->data + row % array->shape.dims[0] * row_bytes, row_bytes);
+    return filled;
+}
+
 Status array_adopt_raw(NamedTensor *raw, DType type, const Shape *shape, Error *err)
 {
     const size_t size = tensor_bytes(&raw->tensor);
     Tensor adopted = {type, *shape, raw->tensor.data};
-    int open = -1;
-    for (int axis = 0; open < 0 && axis < shape->rank; axis++)
-        if (shape->dims[axis] < 0)
-            adopted.shape.dims[open = axis] = 1;
+    int open = 0;
+    while (open < shape->rank && shape->dims[open] >= 0)
+        open++;
+    if (open < shape->rank)
+        adopted.shape.dims[open] = 1;
     if (!shape_is_valid(&adopted.shape))
         return fail(err, KILN_BAD_DATA, "a raw file does not say its shape; give --shapes that fit its %zu bytes",
                     size);
-    if (open >= 0 && tensor_bytes(&adopted))
+    if (open < shape->rank && tensor_bytes(&adopted))
         adopted.shape.dims[open] = max_i64(1, (int64_t)(size / tensor_bytes(&adopted)));
     if (tensor_bytes(&adopted) != size)
-        return fail(err, KILN_BAD_DATA, "%s%s takes %zu bytes, and its raw file has %zu", dtype_name(type),
-                    shape_text(&adopted.shape).chars, tensor_bytes(&adopted), size);
-    for (size_t i = 0; type == KILN_BOOL && i < size; i++)
+        return fail(err, KILN_BAD_DATA,
+                    "%s%s takes %zu bytes, and its raw file has %zu bytes; check its type, or give --shapes",
+                    dtype_name(type), shape_text(&adopted.shape).chars, tensor_bytes(&adopted), size);
+    const size_t booleans = type == KILN_BOOL ? size : 0;
+    for (size_t i = 0; i < booleans; i++)
         if (((const uint8_t *)adopted.data)[i] > 1)
             return fail(err, KILN_BAD_DATA, "its raw file has bytes other than 0 and 1");
     *raw = (NamedTensor){raw->name, adopted};

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "data/stacks.h"
+
 /* An input of bytes takes the pixels as they are. */
 static Status fit_photos(const Model *model, const PhotoOptions *options, const Shape *shapes, Folder *folder,
                          int64_t *batch, Error *err)
@@ -16,9 +18,14 @@ static Status fit_photos(const Model *model, const PhotoOptions *options, const 
     const int64_t *dims = declared->shape.dims;
     PhotoOptions *photo = &folder->photo;
     *photo = *options;
-    if (inputs->items[index]->type == KILN_U8)
-        *photo = (PhotoOptions){photo->height, photo->width,     .fit = photo->fit,        .bgr = photo->bgr,
-                                .scale = 1,    .std = {1, 1, 1}, .padding = photo->padding};
+    if (inputs->items[index]->type == KILN_U8) {
+        photo->scaling = SCALING_OF_STORED;
+        photo->scale = 1;
+        for (int channel = 0; channel < 3; channel++) {
+            photo->mean[channel] = 0;
+            photo->std[channel] = 1;
+        }
+    }
     photo->channels_last = dims[1] != 1 && dims[1] != 3 && (dims[3] == 1 || dims[3] == 3);
     photo->channels = dims[photo->channels_last ? 3 : 1] == 1 ? 1 : 3;
     const int64_t *size = dims + 2 - photo->channels_last;
@@ -32,11 +39,29 @@ static Status fit_photos(const Model *model, const PhotoOptions *options, const 
     return KILN_OK;
 }
 
+static Preference preference_of(const Values *inputs, const PhotoOptions *photo)
+{
+    for (int i = 0; i < inputs->count; i++) {
+        const Value *input = inputs->items[i];
+        if (!input->declared.has_rank || input->declared.shape.rank == 4)
+            return photo->scaling || input->type == KILN_U8 ? PHOTOS_IF_AS_MANY : ARRAYS_IF_AS_MANY;
+    }
+    return ARRAYS_IF_ANY;
+}
+
+Status inputs_list(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, BatchSource *files,
+                   Error *err)
+{
+    const Values *inputs = &model->graph->inputs;
+    const Names names = value_names(arena, inputs);
+    return batches_open_preferring(arena, path, &names, model->bounds.unpacked_bytes, preference_of(inputs, photo),
+                                   files, err);
+}
+
 Status inputs_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                    BatchSource *files, Error *err)
 {
-    const Names inputs = value_names(arena, &model->graph->inputs);
-    TRY(batches_open(arena, path, &inputs, model->bounds.unpacked_bytes, files, err));
+    TRY(inputs_list(arena, model, path, photo, files, err));
     int64_t batch = INT64_MAX;
     for (Folder *folder = files->folders.items; folder < files->folders.items + files->folders.count; folder++) {
         if (folder->has_photos)
@@ -44,10 +69,10 @@ Status inputs_open(Arena *arena, const Model *model, const char *path, const Pho
         else
             batch = 1;
     }
-    if (batch > 1 && batch <= files->file_count) {
-        files->photos_per_batch = (int)batch;
-        files->file_count -= files->file_count % files->photos_per_batch;
-    }
+    if (batch > 1)
+        files->photos_per_batch = (int)min_i64(batch, files->file_count);
+    else
+        split_stacks(arena, &model->graph->inputs, files);
     return KILN_OK;
 }
 
@@ -63,27 +88,51 @@ static const char *remedy_for(const DeclaredShape *declared, Shape shape)
     return "reshape the data, or override the model with --shapes";
 }
 
-static Status find_input(Arena *arena, const Batch *batch, const Values *ports, int index, Tensor *input, Error *err)
+static Status lacks_input(Arena *arena, const Batch *batch, const Value *port, Error *err)
+{
+    Text names = text_create(arena);
+    for (int i = 0; i < batch->tensors.count; i++)
+        text_format(&names, "%s\"%s\"", i ? ", " : "", batch->tensors.items[i].name);
+    return fail(err, KILN_BAD_DATA,
+                "it has no array for the input \"%s\" (it has %s); give an .npz file of numbers, keyed by input name",
+                port->name, names.length > 2 ? names.chars : "no named arrays");
+}
+
+/* Leaves `input` as it is unless rows are all that it lacks, and it has as many as the inputs before it. */
+static void fill_up(Arena *arena, const DeclaredShape *declared, Tensor *input, Filling *filling)
+{
+    const int64_t own = input->shape.dims[0], all = declared->shape.dims[0];
+    if (!input->shape.rank || own < 1 || own >= all)
+        return;
+    Shape full = input->shape;
+    full.dims[0] = all;
+    const bool agrees = !filling->all_rows || (filling->own_rows == own && filling->all_rows == all);
+    if (!agrees || !declared_shape_accepts(declared, &full) || !shape_is_valid(&full))
+        return;
+    *input = array_repeat_rows(arena, input, all);
+    *filling = (Filling){own, all};
+}
+
+/* One array that is too small is no short last batch, but the wrong array. */
+static bool may_be_short(const BatchSource *files, const Batch *batch)
+{
+    const Folder *first = files->folders.items;
+    return first->has_photos || first->paths.count > 1 || batch->piece.count > 1;
+}
+
+static Status find_input(Arena *arena, const BatchSource *files, Batch *batch, const Values *ports, int index,
+                         Tensor *input, Error *err)
 {
     const Value *port = ports->items[index];
-    const Tensor *found = named_tensor_find(&batch->tensors, port->name);
-    if (!found && ports->count == 1 && batch->tensors.count == 1 &&
-        (!*batch->tensors.items[0].name || !strcmp(batch->tensors.items[0].name, "arr_0")))
-        found = &batch->tensors.items[0].tensor;
-    if (!found) {
-        Text names = text_create(arena);
-        for (int i = 0; i < batch->tensors.count; i++)
-            text_format(&names, "%s\"%s\"", i ? ", " : "", batch->tensors.items[i].name);
-        return fail(err, KILN_BAD_DATA,
-                    "it has no array for the input \"%s\" (it has %s); give an .npz file keyed by input name",
-                    port->name, names.length > 2 ? names.chars : "no named arrays");
-    }
+    const Tensor *found = array_for_input(&batch->tensors, ports, index);
+    if (!found)
+        return lacks_input(arena, batch, port, err);
     *input = *found;
-    if (port->declared.has_rank && port->declared.shape.rank == input->shape.rank + 1 &&
-        port->declared.shape.dims[0] <= 1) {
-        memmove(input->shape.dims + 1, input->shape.dims, input->shape.rank++ * sizeof(int64_t));
-        input->shape.dims[0] = 1;
-    }
+    if (batch->piece.rows)
+        TRY(add_context(err, cut_piece(arena, &port->declared, &batch->piece, input, err), "input \"%s\"", port->name));
+    input->shape = with_batch_axis(&port->declared, input->shape);
+    if (may_be_short(files, batch))
+        fill_up(arena, &port->declared, input, &batch->filling);
     if (!declared_shape_accepts(&port->declared, &input->shape))
         return fail(err, KILN_BAD_DATA, "input \"%s\" has the shape %s, but the model takes %s; %s", port->name,
                     shape_text(&found->shape).chars, declared_shape_text(&port->declared).chars,
@@ -91,25 +140,40 @@ static Status find_input(Arena *arena, const Batch *batch, const Values *ports, 
     return add_context(err, array_adopt_type(arena, input, port->type, err), "input \"%s\"", port->name);
 }
 
-static Status adopt_raw_inputs(const Values *ports, const Shape *shapes, const NamedTensors *tensors, Error *err)
+static bool is_between(const Shape *shape, const Shape *smallest, const Shape *largest)
 {
-    for (NamedTensor *raw = tensors->items; raw < tensors->items + tensors->count; raw++) {
-        const int i = raw->is_raw ? values_find(ports, raw->name) : -1;
-        if (i < 0 || (shapes && !array_adopt_raw(raw, ports->items[i]->type, &shapes[i], err)))
-            continue;
-        TRY(add_context(err, array_adopt_raw(raw, ports->items[i]->type, &ports->items[i]->declared.shape, err),
-                        "input \"%s\"", raw->name));
-    }
-    return KILN_OK;
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] < smallest->dims[axis] || shape->dims[axis] > largest->dims[axis])
+            return false;
+    return true;
 }
 
-Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, const Batch *batch,
+/* Where the usual shape does not fit, the file's size may settle one open extent, within the bounds. */
+static Status adopt_raw_input(const BatchSource *files, const Value *port, int index, const Shape *shapes,
+                              NamedTensor *raw, Error *err)
+{
+    if (!files->smallest || files->smallest[index].rank < 0)
+        return array_adopt_raw(raw, port->type, &port->declared.shape, err);
+    const Shape *smallest = &files->smallest[index], *largest = &files->largest[index];
+    const Shape *usual = shapes && is_between(&shapes[index], smallest, largest) ? &shapes[index] : smallest;
+    if (array_adopt_raw(raw, port->type, usual, err) == KILN_OK)
+        return KILN_OK;
+    const bool fits = array_adopt_raw(raw, port->type, &port->declared.shape, &(Error){0}) == KILN_OK &&
+                      is_between(&raw->tensor.shape, smallest, largest);
+    return fits ? KILN_OK : KILN_BAD_DATA;
+}
+
+Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, Batch *batch,
                     Tensor *inputs, Error *err)
 {
-    (void)files;
     const Values *ports = &model->graph->inputs;
-    TRY(adopt_raw_inputs(ports, shapes, &batch->tensors, err));
+    for (NamedTensor *raw = batch->tensors.items; raw < batch->tensors.items + batch->tensors.count; raw++) {
+        const int i = raw->is_raw ? values_find(ports, raw->name) : -1;
+        if (i >= 0)
+            TRY(add_context(err, adopt_raw_input(files, ports->items[i], i, shapes, raw, err), "input \"%s\"",
+                            raw->name));
+    }
     for (int i = 0; i < ports->count; i++)
-        TRY(add_context(err, find_input(arena, batch, ports, i, &inputs[i], err), "%s", batch->path));
+        TRY(add_context(err, find_input(arena, files, batch, ports, i, &inputs[i], err), "%s", batch->path));
     return KILN_OK;
 }

@@ -4,11 +4,14 @@
 #include "data/batches.h"
 #include "graph/graph.h"
 
+/* Only finds the files. */
+Status inputs_list(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, BatchSource *files,
+                   Error *err);
 /* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else
  * that of `shapes`, which may be null. */
 Status inputs_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                    BatchSource *files, Error *err);
 
 /* Fills `inputs`, in the order and the types of the model's. `shapes` are those of raw files, and may be null. */
-Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, const Batch *batch,
+Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, Batch *batch,
                     Tensor *inputs, Error *err);

@@ -28,17 +28,17 @@ static const char *header_field(const char *header, const char *quoted_key)
     return at + strspn(at, ": ");
 }
 
-static Status read_type(const char *field, DType *type, bool *is_big_endian, Error *err)
+/* Strings, objects, dates, records and complex numbers have no type. */
+static DType read_type(const char *field, bool *is_big_endian)
 {
     char order = 0, code[8] = "";
-    const bool is_simple = sscanf(field, "'%c%7[^']", &order, code) == 2;
+    if (sscanf(field, "'%c%7[^']", &order, code) != 2)
+        return KILN_NO_TYPE;
     *is_big_endian = order == '>';
-    for (int i = 0; is_simple && i < COUNT_OF(TYPES); i++) {
-        *type = TYPES[i].type;
+    for (int i = 0; i < COUNT_OF(TYPES); i++)
         if (!strcmp(code, TYPES[i].code))
-            return KILN_OK;
-    }
-    return fail(err, KILN_BAD_DATA, "its type is %.*s; save a plain numeric array", (int)strcspn(field, ","), field);
+            return TYPES[i].type;
+    return KILN_NO_TYPE;
 }
 
 static Status read_shape(const char *field, Shape *shape, Error *err)
@@ -62,11 +62,13 @@ static Tensor rearranged(Arena *arena, const Tensor *stored, bool is_fortran, bo
     const int size = dtype_size(tensor.type);
     const Access dense = access_dense(&tensor.shape);
     Access layout = dense;
-    for (int axis = 0; is_fortran && axis < tensor.shape.rank; axis++)
-        layout.strides[axis] = tensor.shape.dims[axis] > 1 ? shape_span(&tensor.shape, 0, axis) : 0;
+    if (is_fortran)
+        for (int axis = 0; axis < tensor.shape.rank; axis++)
+            layout.strides[axis] = tensor.shape.dims[axis] > 1 ? shape_span(&tensor.shape, 0, axis) : 0;
     copy_strided(tensor.data, &dense, stored->data, &layout, &tensor.shape, size);
-    uint8_t *element = tensor.data, *end = element + tensor_bytes(&tensor);
-    for (; is_big_endian && element < end; element += size) {
+    if (!is_big_endian)
+        return tensor;
+    for (uint8_t *element = tensor.data, *end = element + tensor_bytes(&tensor); element < end; element += size) {
         uint8_t bytes[8];
         memcpy(bytes, element, size);
         for (int i = 0; i < size; i++)
@@ -75,27 +77,38 @@ static Tensor rearranged(Arena *arena, const Tensor *stored, bool is_fortran, bo
     return tensor;
 }
 
-Status npy_decode(Arena *arena, Bytes bytes, Tensor *tensor, Error *err)
+Status npy_decode_header(Arena *arena, Bytes front, size_t whole_size, NpyHeader *header, Error *err)
 {
-    if (bytes.size < MAGIC_SIZE + 6 || memcmp(bytes.data, MAGIC, MAGIC_SIZE) != 0)
+    if (front.size < MAGIC_SIZE + 6 || memcmp(front.data, MAGIC, MAGIC_SIZE) != 0)
         return fail(err, KILN_BAD_DATA, "it is not a NumPy array; write it with numpy.save");
-    const size_t start = MAGIC_SIZE + (bytes.data[MAGIC_SIZE] == 1 ? 4 : 6);
-    size_t header_size = 0;
-    memcpy(&header_size, bytes.data + MAGIC_SIZE + 2, start - MAGIC_SIZE - 2);
-    if (header_size > bytes.size - start)
+    const size_t start = MAGIC_SIZE + (front.data[MAGIC_SIZE] == 1 ? 4 : 6);
+    size_t text_size = 0;
+    memcpy(&text_size, front.data + MAGIC_SIZE + 2, start - MAGIC_SIZE - 2);
+    if (text_size > front.size - start)
         return fail(err, KILN_BAD_DATA, "it is cut short");
-    const char *header = memcpy(arena_alloc(arena, header_size + 1, 1), bytes.data + start, header_size);
-    *tensor = (Tensor){.data = (void *)(bytes.data + start + header_size)};
-    bool is_big_endian;
-    TRY(read_type(header_field(header, "'descr'"), &tensor->type, &is_big_endian, err));
-    TRY(read_shape(header_field(header, "'shape'"), &tensor->shape, err));
-    if (tensor_bytes(tensor) > bytes.size - start - header_size)
+    const char *text = memcpy(arena_alloc(arena, text_size + 1, 1), front.data + start, text_size);
+    *header = (NpyHeader){.descr = header_field(text, "'descr'"), .size = start + text_size};
+    header->is_fortran = *header_field(text, "'fortran_order'") == 'T';
+    Tensor *tensor = &header->tensor;
+    tensor->type = read_type(header->descr, &header->is_big_endian);
+    TRY(read_shape(header_field(text, "'shape'"), &tensor->shape, err));
+    if (tensor->type && tensor_bytes(tensor) > whole_size - header->size)
         return fail(err, KILN_BAD_DATA, "it is cut short: %s%s takes %zu bytes, and it has %zu",
                     dtype_name(tensor->type), shape_text(&tensor->shape).chars, tensor_bytes(tensor),
-                    bytes.size - start - header_size);
-    const bool is_fortran = *header_field(header, "'fortran_order'") == 'T';
-    if (is_fortran || is_big_endian || (uintptr_t)tensor->data % dtype_size(tensor->type))
-        *tensor = rearranged(arena, tensor, is_fortran, is_big_endian);
+                    whole_size - header->size);
+    return KILN_OK;
+}
+
+Status npy_decode(Arena *arena, Bytes bytes, Tensor *tensor, Error *err)
+{
+    NpyHeader header;
+    TRY(npy_decode_header(arena, bytes, bytes.size, &header, err));
+    if (!header.tensor.type)
+        return fail(err, KILN_BAD_DATA, "its type is %.*s; save a plain numeric array", (int)strcspn(header.descr, ","),
+                    header.descr);
+    *tensor = (Tensor){header.tensor.type, header.tensor.shape, (void *)(bytes.data + header.size)};
+    if (header.is_fortran || header.is_big_endian || (uintptr_t)tensor->data % dtype_size(tensor->type))
+        *tensor = rearranged(arena, tensor, header.is_fortran, header.is_big_endian);
     if (tensor->type == KILN_BOOL)
         *tensor = tensor_convert(arena, &(Tensor){KILN_U8, tensor->shape, tensor->data}, KILN_BOOL);
     return KILN_OK;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cuda/cuda.h"
+#include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
 #include "tune/tactics.h"
@@ -246,6 +247,8 @@ Status build_write_engine(Build *build, const char *path, Error *err)
     }
     const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered),
                              engine_export_cache(job->arena, engine)};
+    const bool is_lowered = job->settings.mixes || job->settings.lowering.precision;
+    TRY(remember_inputs(job->arena, &job->source, is_lowered ? &build->samples : NULL, file.record, err));
     json_object_set(job->report, "target", json_object_get(file.record, "target"));
     if (path == job->other) /* and not a sweep's own copy */
         json_object_set_new(job->report, "plain_share", json_real(warn_of_fallbacks(job->arena, engine)));

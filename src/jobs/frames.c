@@ -74,12 +74,22 @@ Status take_frames(Model *model, const PhotoOptions *photo, ShapeRange *range, E
             (!has_planes && shape->dims[3] != 1 && shape->dims[3] != 3))
             continue;
         convert_input(model, &uses, input, photo, has_planes);
-        for (int which = 0; has_planes && which < COUNT_OF(shapes); which++)
-            shapes[which][i] = as_pixels(shapes[which][i]);
+        if (has_planes)
+            for (int which = 0; which < COUNT_OF(shapes); which++)
+                shapes[which][i] = as_pixels(shapes[which][i]);
         images++;
     }
     if (!images)
         return fail(err, KILN_BAD_USAGE, "--frames needs a float input of rank 4 with 1 or 3 channels, which %s lacks",
                     model->path);
     return ops_infer_types(model, err);
+}
+
+bool takes_bytes(const Model *model)
+{
+    const Values *inputs = &model->graph->inputs;
+    for (int i = 0; i < inputs->count; i++)
+        if (inputs->items[i]->declared.shape.rank == 4 && inputs->items[i]->type != KILN_U8)
+            return false;
+    return true;
 }

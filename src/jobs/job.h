@@ -11,6 +11,7 @@ typedef struct Job {
     const char *model, *other; /* the second is an output, or a reference */
     Source source;             /* of the model */
     json_t *report;
+    const char *name; /* of its command; null if it has none */
     const char *text; /* what save_job writes */
 } Job;
 
@@ -24,6 +25,9 @@ JobWork doctor_job, knobs_job, recipe_job, save_job;
 void note_named_inputs(const Job *job);
 /* Refuses to write over anything that the job reads. `output` is null if the job's other file is a reference. */
 Status protect_inputs(const Job *job, const char *output, Error *err);
+
+/* For when the job is done. */
+void warn_of_idle_options(const Job *job);
 
 bool is_saved_outputs(const char *reference);
 /* A model, or saved outputs. */

@@ -1,23 +1,78 @@
 /* The job that runs a model on each file of the data, and saves its outputs. */
+#include <math.h>
+#include <string.h>
+
+#include "base/read_files.h"
+#include "data/results.h"
 #include "jobs/job.h"
+#include "jobs/preparation.h"
 
 typedef struct Saving {
     Job *job;
     const Samples *samples;
-    bool has_warned;
+    bool has_warned, has_warned_of_range, has_tried_filling;
     Runner runner;
     Table stems;
     Names written;
     VEC(NewFile *) pending;
 } Saving;
 
+/* Of the rows that are kept. */
+static bool is_alike(const Tensor *a, const Tensor *b, Filling filling)
+{
+    if (!shape_equal(&a->shape, &b->shape))
+        return false;
+    const int64_t count = shape_count(&a->shape);
+    const int64_t kept = a->shape.dims[0] == filling.all_rows ? count / filling.all_rows * filling.own_rows : count;
+    double error = 0, size = 0;
+    for (int64_t i = 0; i < kept; i++) {
+        const double x = tensor_get(a, i), y = tensor_get(b, i);
+        error += isfinite(x) ? (x - y) * (x - y) : 0;
+        size += isfinite(x) ? x * x : 0;
+    }
+    return error <= 1e-6 * size;
+}
+
+/* Filling a batch up is sound only if the first axis is one of samples. Other rows in the filling's place tell. */
+static Status try_other_filling(Arena *arena, Saving *saving, const Sample *sample, const NamedTensors *outputs,
+                                Error *err)
+{
+    const Filling filling = sample->filling;
+    const int count = saving->samples->model->graph->inputs.count;
+    Tensor *inputs = arena_copy(arena, sample->inputs, count * sizeof *inputs);
+    for (Tensor *input = inputs; input < inputs + count; input++) {
+        if (!input->shape.rank || input->shape.dims[0] != filling.all_rows)
+            continue;
+        const Tensor zeros = tensor_create(arena, input->type, &input->shape);
+        memcpy(zeros.data, input->data, tensor_bytes(input) / filling.all_rows * filling.own_rows);
+        *input = zeros;
+    }
+    Sample other = *sample;
+    NamedTensors others = {0};
+    other.inputs = inputs;
+    TRY(runner_run(arena, &saving->runner, &other, &others, err));
+    for (int i = 0; i < outputs->count; i++) {
+        if (is_alike(&outputs->items[i].tensor, &others.items[i].tensor, filling))
+            continue;
+        error_set(err,
+                  "the model takes %ld rows at a time, the last batch has %ld, and \"%s\" depends on what fills it up",
+                  filling.all_rows, filling.own_rows, outputs->items[i].name);
+        if (!saving->job->source.photos_read)
+            return KILN_BAD_DATA;
+        report(&saving->job->settings.reporter, KILN_LOG_WARNING, "%s: %s, which is its own photos again", sample->path,
+               err->message);
+        break;
+    }
+    return KILN_OK;
+}
+
 static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Error *err)
 {
     Saving *saving = state;
     Job *job = saving->job;
-    const char *path = arena_format(job->arena, "%s/%s.npz", job->other, sample->stem);
     if (table_get_name(&saving->stems, sample->stem))
-        return fail(err, KILN_BAD_DATA, "its outputs would overwrite %s; rename it, or choose another folder", path);
+        return fail(err, KILN_BAD_DATA, "its outputs and those of another file would both be %s.npz; rename it",
+                    sample->stem);
     table_set_name(job->arena, &saving->stems, sample->stem, saving);
     const char *faulty = saving->has_warned ? NULL : input_with_nan(arena, saving->samples, sample);
     if (faulty)
@@ -25,14 +80,23 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
                "%s: input \"%s\" holds NaN, and so may the outputs; replace it unless it is meant", sample->path,
                faulty);
     saving->has_warned |= faulty != NULL;
+    if (!saving->has_warned_of_range)
+        saving->has_warned_of_range = warn_of_strange_input(arena, &job->source, sample);
     NamedTensors outputs = {0};
     TRY(runner_run(arena, &saving->runner, sample, &outputs, err));
-    TRY(folder_create(arena, job->other, err));
+    if (sample->filling.all_rows && !saving->has_tried_filling) {
+        saving->has_tried_filling = true;
+        TRY(try_other_filling(arena, saving, sample, &outputs, err));
+    }
+    const char *path;
+    TRY(result_path(job->arena, job->other, sample->stem, &path, err));
+    if (read_files_protect(path, err) != KILN_OK)
+        return KILN_BAD_DATA;
     PUSH(job->arena, saving->written, path);
     NewFile *file = NULL;
     TRY(new_file_reserve(job->arena, path, &file, err));
     PUSH(job->arena, saving->pending, file);
-    return npz_write(arena, file->temporary_path, outputs.items, outputs.count, err);
+    return results_write(arena, file->temporary_path, outputs.items, outputs.count, sample->filling, err);
 }
 
 /* No file takes its name until every batch has run. */

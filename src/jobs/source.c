@@ -6,7 +6,9 @@
 #include "base/read_files.h"
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
+#include "data/inputs.h"
 #include "jobs/frames.h"
+#include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
 
@@ -165,15 +167,69 @@ Status source_read(Arena *arena, const ModelFile *file, const Settings *settings
     TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
     TRY(resolve_shapes(source, err));
-    return settings->takes_frames && !source->record
-               ? take_frames(source->model, &settings->photo, &source->options.shapes, err)
-               : KILN_OK;
+    choose_preparation(source, file);
+    if (!settings->takes_frames)
+        return KILN_OK;
+    if (!source->record) {
+        TRY(require_scaling(source, err));
+        TRY(take_frames(source->model, &source->photo, &source->options.shapes, err));
+    }
+    source->photo.bgr &= !takes_bytes(source->model); /* the model turns them round */
+    return KILN_OK;
 }
+
+/* ---- Data ---- */
 
 void source_list_data(Arena *arena, const Source *source, const char *path)
 {
-    const Names inputs = value_names(arena, &source->model->graph->inputs);
-    (void)batches_open(arena, path, &inputs, source->model->bounds.unpacked_bytes, &(BatchSource){0}, &(Error){0});
+    (void)inputs_list(arena, source->model, path, &source->photo, &(BatchSource){0}, &(Error){0});
+}
+
+static void announce_left_out(Source *source, const char *path, const BatchSource *files)
+{
+    enum { MOST_NAMED = 5 };
+    const Names *others = &files->left_out;
+    if (!others->count || table_get_name(&source->announced, path))
+        return;
+    table_set_name(source->arena, &source->announced, path, source);
+    Text names = text_create(source->arena);
+    for (int i = 0; i < min_i64(others->count, MOST_NAMED); i++)
+        text_format(&names, "%s%s", i ? ", " : "", others->items[i]);
+    report(&source->settings->reporter, KILN_LOG_WARNING, "the data is %d %s; this leaves out %d more: %s%s",
+           files->folders.items->paths.count, files->folders.items->has_photos ? "photo(s)" : "file(s) of arrays",
+           others->count, names.chars, others->count > MOST_NAMED ? ", ..." : "");
+}
+
+static Status check_photos(Source *source, const BatchSource *files, Error *err)
+{
+    for (const Folder *folder = files->folders.items; folder < files->folders.items + files->folders.count; folder++) {
+        if (!folder->has_photos)
+            continue;
+        if (!folder->photo.scaling)
+            return require_scaling(source, err);
+        if (source->photo_config && !source->photos_read)
+            report(&source->settings->reporter, KILN_LOG_INFO, "Photos are prepared as %s says", source->photo_config);
+        source->photos_read = &folder->photo;
+    }
+    return KILN_OK;
+}
+
+/* A raw file has no header, so its size is the only check that it holds what the user thinks. */
+static Status bound_raw_files(const Source *source, BatchSource *files, Error *err)
+{
+    const int count = source->model->graph->inputs.count;
+    Shape *smallest = NEW_ARRAY(source->arena, Shape, 2 * (size_t)count), *largest = smallest + count;
+    TRY(read_given(source, &source->settings->shapes, smallest, err));
+    for (int i = 0; i < count; i++) {
+        largest[i] = smallest[i];
+        if (smallest[i].rank < 0 && !source->has_open_shapes) {
+            smallest[i] = source->options.shapes.min[i];
+            largest[i] = source->options.shapes.max[i];
+        }
+    }
+    files->smallest = smallest;
+    files->largest = largest;
+    return KILN_OK;
 }
 
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err)
@@ -183,9 +239,11 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
         *samples = samples_invent(source->arena, source->model, opt);
         return KILN_OK;
     }
-    PhotoOptions photo = source->settings->photo;
-    photo.bgr &= !source->settings->takes_frames; /* the model turns them round */
-    TRY(samples_open(source->arena, source->model, path, &photo, source->has_open_shapes ? NULL : opt, samples, err));
+    TRY(samples_open(source->arena, source->model, path, &source->photo, source->has_open_shapes ? NULL : opt, samples,
+                     err));
+    TRY(bound_raw_files(source, &samples->files, err));
+    announce_left_out(source, path, &samples->files);
+    TRY(check_photos(source, &samples->files, err));
     if (!source->has_open_shapes || source->options.warns_outside_range)
         return KILN_OK;
     Arena *scratch = arena_create(source->arena);

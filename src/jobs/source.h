@@ -11,9 +11,14 @@ typedef struct Source {
     Model *model;   /* typed, and fitted to the shapes */
     json_t *record; /* null unless it is an engine */
     Bytes kernels;
-    EngineOptions options;     /* the device, the route and the range, with the engine's own as defaults */
-    bool has_open_shapes;      /* some extents were not given, and are taken as 1 */
-    const char *saved_outputs; /* of a reference: if set, the model only describes those */
+    EngineOptions options;           /* the device, the route and the range, with the engine's own as defaults */
+    bool has_open_shapes;            /* some extents were not given, and are taken as 1 */
+    const char *saved_outputs;       /* of a reference: if set, the model only describes those */
+    PhotoOptions photo;              /* see choose_preparation */
+    const char *photo_config;        /* the file that it came from, if any */
+    const char *photo_fault;         /* why the scaling is unknown, if someone tried to say */
+    const PhotoOptions *photos_read; /* as fitted to an input; null until data with photos is opened */
+    Table announced;                 /* the paths of data whose other files the user has heard of */
 } Source;
 
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);

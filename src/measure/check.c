@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "data/results.h"
 #include "measure/score.h"
 
 enum { MOST_REMEMBERED_BYTES = 64 << 20 }; /* beyond this, memory does not grow with the data */
@@ -89,8 +90,8 @@ static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, co
 static Status read_saved(Arena *scratch, const Judge *judge, const Sample *sample, Expectation *expected, Error *err)
 {
     if (!judge->listed.file_count)
-        return npz_read(scratch, arena_format(scratch, "%s/%s.npz", judge->saved, sample->stem),
-                        judge->model->bounds.unpacked_bytes, &expected->tensors, err);
+        return results_read(scratch, judge->saved, sample->stem, sample->filling, judge->model->bounds.unpacked_bytes,
+                            &expected->tensors, err);
     Batch batch;
     TRY(batches_read(scratch, &judge->listed, sample->index, &batch, err));
     expected->tensors = batch.tensors;
@@ -161,9 +162,15 @@ typedef struct Trial {
 static Status save_for_score(Arena *arena, const Trial *trial, const Sample *sample, const NamedTensors *const *outputs,
                              Error *err)
 {
-    for (int i = 0; i < 2 && trial->folders[i]; i++)
-        TRY(npz_write(arena, arena_format(arena, "%s/%s.npz", trial->folders[i], sample->stem), outputs[i]->items,
-                      (int)min_i64(outputs[i]->count, trial->judge->model->graph->outputs.count), err));
+    for (int i = 0; i < 2; i++) {
+        if (!trial->folders[i])
+            continue;
+        const char *path;
+        TRY(result_path(arena, trial->folders[i], sample->stem, &path, err));
+        TRY(results_write(arena, path, outputs[i]->items,
+                          (int)min_i64(outputs[i]->count, trial->judge->model->graph->outputs.count), sample->filling,
+                          err));
+    }
     return KILN_OK;
 }
 

@@ -94,8 +94,8 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     const Values *ports = &samples->model->graph->inputs;
     Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
     *sample = (Sample){batch.path, batch.stem, inputs};
-    sample->filling = batch.filling;
     TRY(inputs_match(arena, samples->model, &samples->files, samples->shapes, &batch, inputs, err));
+    sample->filling = batch.filling;
     const char *faulty = samples->refuses_nan ? input_with_nan(arena, samples, sample) : NULL;
     return faulty ? fail(err, KILN_BAD_DATA,
                          "%s: input \"%s\" holds NaN, which has no range; replace it, or leave the file out",

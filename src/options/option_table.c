@@ -105,7 +105,7 @@ static const Option OPTIONS[] = {
     OPTION("max-drop", "X", "Data", JUDGES, set_amount, AT(limits.most_drop), "How far that score may fall."),
 
     OPTION("scale", "X", "Photos", READERS, set_scale, AT(photo.scale),
-           "Multiplies pixels of 0 to 255. The default is 1/255."),
+           "Multiplies the stored pixels. With only --mean or --std, they go from 0 to 1."),
     OPTION("mean", "R,G,B", "Photos", READERS, set_channels, AT(photo.mean), "Subtracted after the scale."),
     OPTION("std", "R,G,B", "Photos", READERS, set_channels, AT(photo.std), "Divides after the mean."),
     OPTION("size", "HxW", "Photos", READERS, set_size, 0, "The size to bring photos to, if the model does not fix it."),

@@ -13,6 +13,7 @@ Status fuzz(Arena *arena, Bytes input, Error *err)
     Batch batch;
     TRY(batches_open(arena, saved_as(arena, name, input), &(Names){0}, 1 << 20, &source, err));
     source.folders.items->photo.height = source.folders.items->photo.width = 8;
+    source.folders.items->photo.scaling = SCALING_OF_STORED;
     source.folders.items->photo.fit = input.size % 2 ? PHOTO_STRETCH : input.size % 4 ? PHOTO_CROP : PHOTO_LETTERBOX;
     TRY(batches_read(arena, &source, batches_count(&source) - 1, &batch, err));
     for (int i = 0; i < batch.tensors.count; i++)

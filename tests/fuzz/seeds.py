@@ -50,6 +50,8 @@ def data():
     exif[0x112] = 6
     for mode, kind in (("RGB", "JPEG"), ("CMYK", "JPEG"), ("L", "JPEG"), ("RGBA", "PNG"), ("P", "PNG")):
         yield saved(photo.convert(mode).save, kind, exif=exif)
+    for mode, kind in (("RGBA", "WEBP"), ("RGB", "BMP"), ("P", "BMP"), ("RGB", "TIFF"), ("P", "TIFF"), ("F", "TIFF")):
+        yield saved(photo.convert(mode).save, kind, exif=exif)
 
 
 def recipes():
