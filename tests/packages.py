@@ -32,7 +32,8 @@ def test_a_new_environment(source, tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     programs = tmp_path / "venv" / "bin"
     run(programs / "pip", "install", f"git+file://{ROOT}" if source == "git" else next(ROOT.glob("build/wheel/*.whl")))
-    run(programs / "kiln", "build", SMALL, "--precision", "int8", "--data", SMALL_DATA, "-o", "small.kiln")
+    int8 = ["--precision", "int8", "--data", SMALL_DATA, "--max-error", "rel=0.25"]
+    run(programs / "kiln", "build", SMALL, *int8, "-o", "small.kiln")
     assert "Throughput" in run(programs / "kiln", "trtexec", "--loadEngine=small.kiln", "--duration=0.1")
     for first, second in ((USE, USE_PYTORCH), (USE_PYTORCH, USE)):
         run(programs / "python", "-c", f"import sys{first}{second}{first}", Path(torch.__file__).parent.parent)

@@ -149,7 +149,7 @@ def test_a_missed_limit_leaves_the_output_alone(files, tmp_path):
 def test_invented_inputs_fail_only_the_users_own_limits(tmp_path):
     model = make_model(
         "(float[4,64] x) => (float[4,64] y) { m = Mul(x, w)  y = MatMul(m, v) }",
-        {"w": floats(6e4), "v": gaussian(64, 64)},
+        {"w": floats(6), "v": gaussian(64, 64)},
     )
     command = [
         "build",

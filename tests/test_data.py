@@ -167,7 +167,19 @@ def test_an_engine_can_take_frames(precision, tmp_path):
     model, engine = save_model(source, tmp_path / "model.onnx"), tmp_path / "engine.kiln"
     pixels = save_photo(tmp_path / "photos" / "a.png", 0)[None]
     options = ["--data", tmp_path / "photos", "--mean", "0.4,0.5,0.6", "--std", "0.2,0.3,0.4", "--bgr", "--frames"]
-    kiln("build", model, *options, "--precision", precision, "--shapes", "1x3x6x8", "-o", engine)
+    kiln(
+        "build",
+        model,
+        *options,
+        "--precision",
+        precision,
+        "--shapes",
+        "1x3x6x8",
+        "--max-error",
+        "rel=0.03",
+        "-o",
+        engine,
+    )
     assert kiln_json("inspect", engine)["inputs"] == [{"name": "x", "type": "uint8", "shape": ["N", 6, 8, 3]}]
     normalised = ((pixels[..., ::-1] / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4]).transpose(0, 3, 1, 2)
     wanted = referee(source, {"x": normalised.astype(np.float32)})
@@ -199,7 +211,7 @@ def test_text_saved_on_windows(encoding, tmp_path):
     routes = saved("routes.txt", "-fuse=[on|off]\n-attention=fused\n")
     assert len(kiln_json("tune", SMALL, "--routes-file", routes, "--dry-run")["routes"]) == 2
     recipe = saved("recipe.json", json.dumps({"quant_cfg": {"*t_quantizer": {"num_bits": 8}}}, indent=1))
-    options = ["--config", saved("config.json", '{\n"precision": "int8"\n}'), "--recipe", recipe, "--data", SMALL_DATA]
+    options = ["--config", saved("config.json", '{\n"precision": "int8"\n}'), "--recipe", recipe, "--max-error", "none"]
     assert kiln_json("quantize", SMALL, *options, "-o", tmp_path / "q.onnx")["quantized_products"] == 3
 
 

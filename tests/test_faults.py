@@ -16,7 +16,7 @@ import random_graphs
 from kit import FIXTURES, KILN, ROOT, SCALE, SMALL, SMALL_DATA, kiln, refusal, unsanitized
 
 BUILD = Path(KILN).parent
-INT8 = ["--precision", "int8", "--data", SMALL_DATA, "--device", "cpu", "--threads", "1"]
+INT8 = ["--precision", "int8", "--data", SMALL_DATA, "--max-error", "none", "--device", "cpu", "--threads", "1"]
 
 
 def limited(limit, *arguments):

@@ -80,7 +80,16 @@ def test_fields_that_kiln_ignores_survive(tmp_path):
     model = layer()
     model.doc_string, model.graph.node[1].doc_string = "about the model", "about the node"
     model.metadata_props.add(key="labels", value="cat, dog")
-    kiln("quantize", save_model(model, tmp_path / "in.onnx"), "--precision", "fp8", "-o", tmp_path / "out.onnx")
+    kiln(
+        "quantize",
+        save_model(model, tmp_path / "in.onnx"),
+        "--precision",
+        "fp8",
+        "--max-error",
+        "none",
+        "-o",
+        tmp_path / "out.onnx",
+    )
     written = onnx.load(tmp_path / "out.onnx")
     assert (written.doc_string, written.graph.node[-1].doc_string) == ("about the model", "about the node")
     assert written.metadata_props == model.metadata_props

@@ -26,7 +26,7 @@ from kit import (
     run,
 )
 
-DATA = ["--data", SMALL_DATA, "--device", "cpu"]
+DATA = ["--data", SMALL_DATA, "--device", "cpu", "--max-error", "rel=0.25"]  # two samples need a limit
 LINEAR = FIXTURES / "linear"
 FAKE = {"LD_LIBRARY_PATH": Path(KILN).parent / "fake_cuda"}
 ON_GPU = ["--precision", "fp16", "--shapes", "32x32x64x64", "--device", "cuda", "--max-error", "none", "--effort", 2]

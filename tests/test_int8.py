@@ -307,7 +307,8 @@ def test_noise_as_calibration_data_gets_a_warning(is_noise, tmp_path):
     noise = gaussian(1, 3, 32, 32)
     np.save(tmp_path / "x.npy", noise if is_noise else noise.cumsum(2).cumsum(3))
     source = save_model(model, tmp_path / "model.onnx")
-    said = kiln("quantize", source, "--precision", "int8", "--data", tmp_path / "x.npy", "-o", tmp_path / "out").stderr
+    options = ["--precision", "int8", "--data", tmp_path / "x.npy", "--max-error", "none"]
+    said = kiln("quantize", source, *options, "-o", tmp_path / "out").stderr
     assert ("looks like noise" in said) == is_noise
 
 

@@ -36,15 +36,17 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # noqa: PTH120
     shutil.copy(SMALL, "model.onnx")
-    save_batches([{"x": np.load(SMALL_DATA)}], tmp_path / "samples")
+    save_batches([{"x": gaussian(2, 32, 2, 2, seed=seed)} for seed in range(4)], tmp_path / "samples")
     np.load(SMALL_DATA).tofile("x.bin")
     weights = {"u": gaussian(32, 3, 1, 1), "v": gaussian(32, 32, 1, 1, scale=0.2)}
     save_model(make_model(CONVOLUTIONS.format(224, "pixel_values", 56), weights), "vit.onnx")
     save_model(make_model(CONVOLUTIONS.format(32, "images", 1), weights), "yolox.onnx")
     (tmp_path / "photos").mkdir()
-    Image.fromarray(np.uint8(127 + 100 * np.sin(gaussian(32, 32, 3).cumsum(1) / 3))).save("photos/a.png")
+    for seed in range(8):
+        pixels = 127 + 100 * np.sin(gaussian(32, 32, 3, seed=seed).cumsum(1) / 3)
+        Image.fromarray(np.uint8(pixels)).save(f"photos/{seed}.png")
     for name in ("calibration", "inputs"):
-        save_batches([{"pixel_values": gaussian(2, 3, 224, 224)}], tmp_path / name)
+        save_batches([{"pixel_values": gaussian(8, 3, 224, 224)}], tmp_path / name)
     (tmp_path / "map.py").write_text("import os, sys; print(len(os.listdir(sys.argv[1])))")
     kiln(
         "quantize",
@@ -69,7 +71,7 @@ def test_programs(page, folder, monkeypatch):
     torch.manual_seed(0)
     model = vit.untrained("sdpa", "gelu", width=32, layers=1, heads=1, labels=8, image_size=224, patch_size=56)
     monkeypatch.setattr(transformers.ViTForImageClassification, "from_pretrained", lambda _: model)
-    names = {"model": model.half().to(DEVICE), "photos": list(torch.randn(2, 2, 3, 224, 224).half().to(DEVICE))}
+    names = {"model": model.half().to(DEVICE), "photos": list(torch.randn(4, 2, 3, 224, 224).half().to(DEVICE))}
     for block in code_blocks(page, "python"):
         exec(block.replace('"cuda"', repr(DEVICE)), names)
 

@@ -60,12 +60,16 @@ def test_auto_on_a_gpu_takes_a_blend_only_if_it_clearly_wins(rows, limit, stack)
     assert report["check"]["passed"]
 
 
-def test_auto_judges_8_bits_on_batches_that_set_no_scale_and_floats_on_all(stack, tmp_path):
-    for largest, judges, quantizes in ((0, 2, True), (3, 4, False)):
-        batches = [{"x": gaussian(16, WIDTH, seed=i, scale=4 if i == largest else 1)} for i in range(4)]
-        data = save_batches(batches, tmp_path / f"batches{largest}")
-        report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.15")
-        assert (report["check"]["batches"], report["quantized_products"] > 0) == (judges, quantizes)
+@pytest.mark.parametrize(
+    ("loudest", "quantizes", "is_independent"), [(0, True, True), (3, False, True), (1, False, False)]
+)
+def test_auto_calibrates_chooses_and_judges_on_different_batches(loudest, quantizes, is_independent, stack, tmp_path):
+    """Batch 0 calibrates, 3 chooses, and 1 judges. If that misses, it must choose too."""
+    batches = [{"x": gaussian(16, WIDTH, seed=i, scale=4 if i == loudest else 1)} for i in range(4)]
+    data = save_batches(batches, tmp_path / "batches")
+    report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.15")
+    assert report["check"]["held_out_samples"] == 16
+    assert (report["quantized_products"] > 0, report["check"]["independent"]) == (quantizes, is_independent)
 
 
 def test_auto_leaves_more_room_where_few_batches_hold_the_error(stack, tmp_path):
@@ -73,7 +77,7 @@ def test_auto_leaves_more_room_where_few_batches_hold_the_error(stack, tmp_path)
     for rows in [128] * 8, [512] * 2 + [1] * 6:
         batches = [{"x": gaussian(count, WIDTH, seed=i)} for i, count in enumerate(rows)]
         data = save_batches(batches, tmp_path / f"batches{rows[0]}")
-        report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.06")
+        report = kiln_json("build", *stack, *AUTO, "--data", data, "--max-error", "rel=0.06", "--hold-out", 0)
         assert report["quantized_products"] > 0
         shares.append(next(mix["share_of_limit"] for mix in report["mixes"] if mix.get("chosen")))
     assert shares[1] < 0.36 < shares[0] <= 0.75
@@ -134,13 +138,11 @@ def test_the_users_score_is_the_limit(stack, scorer):
     assert 97 <= report["check"]["score"]["candidate"] < 99.9
 
 
-def test_validation_data_is_scored_only_at_the_end(stack, scorer, tmp_path):
+def test_with_validation_data_the_score_only_judges(stack, scorer, tmp_path):
     np.savez(tmp_path / "other.npz", x=gaussian(512, WIDTH))
-    kiln(
-        "build", *stack, "--precision", "int8", "--score", scorer, "--max-drop", 3, "--validate", tmp_path / "other.npz"
-    )
-    seen = (tmp_path / "seen").read_text().split()
-    assert seen == ["0000.npz"] * (len(seen) - 2) + ["other.npz"] * 2
+    options = ["--precision", "int8", "--score", scorer, "--max-drop", 3, "--validate", tmp_path / "other.npz"]
+    assert "the score goes" in kiln("build", *stack, *options, status=3).stderr
+    assert (tmp_path / "seen").read_text().split() == ["other.npz"] * 2
 
 
 @pytest.mark.parametrize(("command", "message"), [("false", "status 1"), ("echo none; true", "no number")])

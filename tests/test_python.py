@@ -129,7 +129,7 @@ def test_data_of_every_kind_calibrates_alike(model, tmp_path):
     ]
     files = {kiln.quantize(model, tmp_path / "q.onnx", kiln.QuantizeConfig(), data=d).read_bytes() for d in kinds}
     assert len(files) == 1
-    assert kiln.quantize(model, tmp_path / "q.onnx", data=batches[0]).read_bytes() not in files
+    assert kiln.quantize(model, tmp_path / "q.onnx", data=batch(size=8)).read_bytes() not in files
     for data, words in ((kinds[2], "no batches"), ([{"x": 1}], "lacks"), (3, "iterable"), ([("a", "b")], "numbers")):
         with pytest.raises(ValueError, match=words):
             kiln.quantize(model, tmp_path / "q.onnx", precision="int8", data=data)
@@ -179,7 +179,7 @@ def test_failures_are_runtime_errors_with_their_report(model, tmp_path):
 )
 def test_a_loaded_recipe_is_the_built_in_one_until_it_is_edited(name, precision, model, tmp_path):
     def quantized(**options):
-        return kiln.quantize(model, tmp_path / "q.onnx", data=batch(), **options).read_bytes()
+        return kiln.quantize(model, tmp_path / "q.onnx", data=batch(size=8), **options).read_bytes()
 
     recipe = kiln.load_recipe(name, precision)
     assert quantized(recipe=recipe) == quantized(recipe=name, precision=precision)
@@ -196,8 +196,8 @@ def test_tuning_benching_and_repairing(model, tmp_path):
     assert "-fuse" in [knob["option"] for knob in kiln.knobs()["tuner_options"]]
     timed = kiln.bench(engine, kiln.BenchConfig(warm_up=0, duration=0.01, profile=True), device=DEVICE)
     assert len(timed["profile"]) == len(kiln.inspect(engine)["kernels"])
-    uint8 = kiln.quantize(model, tmp_path / "uint8.onnx", precision="int8", asymmetric=True, data=batch())
-    assert kiln.inspect(kiln.repair(uint8, tmp_path / "int8.onnx", data=batch()), tensorrt=True)["tensorrt"] == []
+    uint8 = kiln.quantize(model, tmp_path / "uint8.onnx", precision="int8", asymmetric=True, data=batch(size=8))
+    assert kiln.inspect(kiln.repair(uint8, tmp_path / "int8.onnx", data=batch(size=8)), tensorrt=True)["tensorrt"] == []
 
 
 def test_ctrl_c_stops_a_job_that_other_threads_ran_beside(model):

@@ -157,7 +157,7 @@ class Varied(nn.Module):
 @pytest.mark.parametrize("make", [Varied, lambda: vit.seeded_small("sdpa", "gelu", 1)])
 def test_fake_quantization_is_what_kiln_builds(make, precision, tmp_path):
     model, x = make().eval().to(DEVICE), randn(4, 3, 32, 32)
-    quantized = kiln.quantize(model, precision=precision, data=[x])
+    quantized = kiln.quantize(model, precision=precision, data=[x], max_error="none")
     student = kiln.fake_quantize(quantized)
     assert onnx.load(student.export(tmp_path / "a.onnx")) == onnx.load(quantized.export(tmp_path / "b.onnx"))
     with torch.backends.cudnn.flags(allow_tf32=False):
@@ -255,6 +255,12 @@ def test_the_report_holds_the_chosen_mix_and_names_no_file_that_is_gone():
     [again] = kiln.compile(module, data, precision="auto", data=data, recipe=searched["recipe"]).report["partitions"]
     assert ("mixes" in searched, "mixes" in again) == (True, False)
     assert again["product_types"] == searched["product_types"]
+
+
+def test_the_examples_alone_are_too_few_for_eight_bits():
+    for inputs in [randn(1, 32)], ROWS:
+        with pytest.raises(ValueError, match="8 bits need"):
+            kiln.compile(mlp(), inputs, precision="int8")
 
 
 def test_a_loader_with_labels_and_other_batch_sizes_calibrates():

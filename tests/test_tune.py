@@ -165,7 +165,7 @@ def test_every_knob_changes_some_plan(tmp_path):
     models = [save_model(model, tmp_path / "fp32.onnx")]
     for precision in ("fp16", "int8", "fp8"):
         models.append(tmp_path / precision)
-        kiln("build", models[0], "--precision", precision, "--device", "cpu", "-o", models[-1])
+        kiln("build", models[0], "--precision", precision, "--max-error", "none", "--device", "cpu", "-o", models[-1])
 
     text = "(float[1,99,99,8] x) => (float[1,1,1,8] y) { y = ReduceMean<axes=[1,2]>(x) }"
     models.append(save_model(make_model(text), tmp_path / "long.onnx"))

@@ -143,6 +143,24 @@ static void print_layers(const json_t *report)
     }
 }
 
+static void print_outcome(const json_t *check)
+{
+    if (!strcmp(text(check, "outcome"), "not checked")) {
+        fputs("\nAccuracy not checked, since there is no --data. On random inputs, ", stdout);
+        return;
+    }
+    printf("\nCheck %s on ", is_true(check, "passed") ? "passed" : "MISSED");
+    if (is_true(check, "independent") && json_object_get(check, "held_out_samples"))
+        printf("%.0f held-out sample(s)", number(check, "held_out_samples"));
+    else
+        printf("%.0f batch(es)", number(check, "batches"));
+    if (!is_true(check, "verified"))
+        fputs(" of random inputs", stdout);
+    if (is_true(check, "passed") && *text(check, "why_not_independent"))
+        fputs(", but is not independent", stdout);
+    fputs(": ", stdout);
+}
+
 void print_comparison(json_t *report)
 {
     static const char *const metrics[] = {"rel", "l0", "l1", "l2", "linf", "cos", "top1"};
@@ -164,8 +182,7 @@ void print_comparison(json_t *report)
         if (isfinite(number(output, "agreement")))
             printf(", %.1f%% of which agrees", 100 * number(output, "agreement"));
     }
-    printf("\nCheck %s on %.0f batch(es)%s: ", is_true(check, "passed") ? "passed" : "MISSED", number(check, "batches"),
-           is_true(check, "verified") ? "" : " of random inputs, so unverified");
+    print_outcome(check);
     print_name(text(check, "summary"), 0);
     fputs("\n", stdout);
 }

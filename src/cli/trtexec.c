@@ -66,6 +66,9 @@ static kiln_status choose_precision(Session *session, kiln_error *err)
         codes = NULL;
     kiln_status status =
         codes || floats ? kiln_options_set(session->options[BUILD], "precision", codes ? codes : floats, err) : KILN_OK;
+    /* As in trtexec, 8 bits with no data are for timing. This is refused, harmlessly, if a limit was given. */
+    if (!status && codes && !flags[INPUTS])
+        (void)kiln_options_set(session->options[BUILD], "max-error", "none", NULL);
     if (!status && codes && !flags[BEST])
         status = kiln_options_set(session->options[BUILD], "rest", floats ? floats : "fp32", err);
     return status || flags[NO_TF32] || flags[BEST]

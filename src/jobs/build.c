@@ -1,98 +1,33 @@
 #include "jobs/build.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "cuda/cuda.h"
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
-#include "tune/tactics.h"
-
-/* ---- Candidates ---- */
+#include "precision/quantize/scales.h"
 
 static bool is_eight_bit(DType type)
 {
     return type == KILN_E4M3 || type == KILN_I8;
 }
 
-static Status create_for_target(Arena *arena, const Build *build, const Model *model, EngineOptions options,
-                                Engine **engine, Error *err)
+static Destination destination_of(const Build *build)
 {
-    options.backend = &cuda_backend;
-    options.device.target = build->job->settings.target;
-    return engine_create(arena, model, &options, engine, err);
-}
-
-static Status time_candidate(Arena *arena, const Build *build, const Candidate *candidate, Error *err)
-{
-    const EngineOptions *options = engine_options(build->engine);
-    Arena *scratch = arena_create(arena);
-    Engine *engine = build->engine;
-    if (build->job->settings.target)
-        TRY(create_for_target(scratch, build, candidate->model, *options, &engine, err));
-    const Samples random = samples_invent(scratch, engine_model(engine), options->shapes.opt);
-    TRY(time_nodes(scratch, engine, random.invented, candidate->timing, err));
-    arena_destroy(scratch);
-    return KILN_OK;
-}
-
-/* An engine is measured as it ships. ONNX is measured with every node's result rounded, as another runtime may run it.
- */
-static Status create_for_candidate(Arena *arena, const Build *build, const Candidate *candidate, Engine **engine,
-                                   Error *err)
-{
-    EngineOptions options = build->job->source.options;
-    if (!build->is_for_engine)
-        options.device.route = route_reference();
-    TRY(route_parse(&options.device.route, candidate->has_tf32 ? "-tf32=on" : "", err));
-    return engine_create(arena, candidate->model, &options, engine, err);
-}
-
-/* A load of a small engine can be 2% slower than the next, so each side has several, and its best counts. */
-static Status race_candidate(void *state, Arena *arena, const Candidate *rival, double *ratio, Error *err)
-{
-    enum { MOST_ENGINES = 6, SMALL_BYTES = 256 << 20 };
-    const double seconds = 0.8;
-    const Build *build = state;
-    const Shape *shapes = build->job->source.options.shapes.opt;
-    Outline outline;
-    TRY(engine_outline(arena, build->engine, shapes, &outline, err));
-    const Memory memory = outline_memory(&outline);
-    const int count = memory.weights + memory.ports + memory.workspace <= SMALL_BYTES ? MOST_ENGINES : 2;
-    Engine *engines[MOST_ENGINES] = {build->engine};
-    for (int i = 1; i < count; i++) {
-        TRY(i % 2 ? create_for_candidate(arena, build, rival, &engines[i], err)
-                  : engine_create(arena, engine_model(build->engine), engine_options(build->engine), &engines[i], err));
-        TRY(tune_and_compile(arena, engines[i], err));
-    }
-    double milliseconds[MOST_ENGINES], least[] = {INFINITY, INFINITY};
-    TRY(time_in_turn(arena, engines, count, samples_invent(arena, rival->model, shapes).invented, seconds / count,
-                     milliseconds, err));
-    for (int i = 0; i < count; i++)
-        least[i % 2] = fmin(least[i % 2], milliseconds[i]);
-    *ratio = least[0] / least[1];
-    return KILN_OK;
-}
-
-static Status check_candidate(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err)
-{
-    Build *build = state;
-    TRY(create_for_candidate(arena, build, candidate, &build->engine, err));
-    if (!build->device)
-        build->device = arena_string(build->job->arena, announce_device(build->engine));
-    if (build->is_for_engine && !build->job->settings.target && (candidate->is_final || candidate->timing))
-        TRY(tune_and_compile(arena, build->engine, err));
-    if (candidate->timing)
-        TRY(time_candidate(arena, build, candidate, err));
-    const bool holds_out = build->judge_of_scales && is_eight_bit(narrowest_type(candidate->model, &(Route){0}));
-    return judge_engine(arena, holds_out ? build->judge_of_scales : build->judge, build->engine, verdict, err);
+    return (Destination){build->job->source.options, build->is_for_engine, build->job->settings.target};
 }
 
 Status build_check(Build *build, Error *err)
 {
-    return check_candidate(build, build->job->arena, &(Candidate){build->lowered.model, .is_final = true},
-                           &build->lowered.verdict, err);
+    Job *job = build->job;
+    LoweredModel *lowered = &build->lowered;
+    const Destination destination = destination_of(build);
+    if (!lowered->judge)
+        TRY(create_judge(job, &build->reference, &build->samples, &build->limits_on_data, &lowered->judge, err));
+    TRY(candidate_engine(job->arena, &destination, &(Candidate){lowered->model}, &lowered->engine, err));
+    TRY(candidate_compile(job->arena, &destination, lowered->engine, err));
+    return judge_engine(job->arena, lowered->judge, lowered->engine, &lowered->verdict, err);
 }
 
 /* ---- Lowering ---- */
@@ -118,6 +53,30 @@ static Status check_usage(const Build *build, Error *err)
     return KILN_OK;
 }
 
+/* What the reference shares with the result excuses no error. An engine or another model shares nothing for sure. */
+static DType type_of_limit(const Build *build)
+{
+    const Settings *settings = &build->job->settings;
+    const Source *source = &build->job->source;
+    DType precision = settings->lowering.precision;
+    if (settings->mixes)
+        precision = settings->lowering.recipe ? KILN_I8 : KILN_F16;
+    const DType lowered = narrowest_lowered_type(source->model, &source->options.device.route, precision);
+    if (!settings->reference && !source->record)
+        return lowered;
+    return narrower_type(lowered, narrowest_type(source->model, &source->options.device.route));
+}
+
+static Status note_device(Build *build, Error *err)
+{
+    Arena *scratch = arena_create(build->job->arena);
+    Engine *engine;
+    TRY(engine_create(scratch, build->job->source.model, &build->job->source.options, &engine, err));
+    build->device = arena_string(build->job->arena, announce_device(engine));
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
 Status build_open(Build *build, Error *err)
 {
     Job *job = build->job;
@@ -135,23 +94,14 @@ Status build_open(Build *build, Error *err)
     build->reference = job->source;
     if (settings->reference)
         TRY(open_reference(job, settings->reference, &build->reference, err));
-    const DType precision =
-        settings->mixes ? (settings->lowering.recipe ? KILN_I8 : KILN_F16) : settings->lowering.precision;
     build->limits = settings->limits;
-    build->limits.default_rel =
-        fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
-             default_rel_limit(precision ? precision : KILN_F32));
+    build->limits.default_rel = default_rel_limit(type_of_limit(build));
+    TRY(limits_match(&build->limits, build->reference.model, err));
+    build->limits_on_data = build->limits;
+    if (settings->validate) /* since calibration data seldom has labels */
+        build->limits_on_data.score = NULL;
     build->lowered = (LoweredModel){job->source.model};
-    build->judged = build->samples;
-    /* A search goes right up to the limit, and the batches that set the scales flatter them. A user's score and saved
-     * outputs expect every batch. */
-    if (settings->mixes && !settings->limits.score && !settings->reference && samples_count(&build->samples) >= 4) {
-        build->samples.share = EVEN_BATCHES;
-        build->held_out = build->judged;
-        build->held_out.share = ODD_BATCHES;
-        TRY(create_judge(job, &build->reference, &build->held_out, &build->limits, &build->judge_of_scales, err));
-    }
-    return create_judge(job, &build->reference, &build->judged, &build->limits, &build->judge, err);
+    return note_device(build, err);
 }
 
 /* One token can decide a transformer's answer, where an image's pixels are averaged. So by default linear layers are
@@ -162,6 +112,15 @@ static Fitting linear_fitting(const Settings *settings)
     return (Fitting){was_given(settings, "calibrator") || was_given(settings, "percentile") ? given->calibrator
                                                                                             : BY_MAX,
                      was_given(settings, "smoothing") ? given->smoothing : 0.5};
+}
+
+/* Validation data is a check of its own, so by default all of the other data may then calibrate. */
+static double held_out_share(const Settings *settings)
+{
+    const double usual = 0.25;
+    if (was_given(settings, "hold-out"))
+        return settings->lowering.held_out_share;
+    return settings->validate ? 0 : usual;
 }
 
 Status build_lower(Build *build, Error *err)
@@ -181,36 +140,83 @@ Status build_lower(Build *build, Error *err)
     PrecisionOptions options = settings->lowering;
     options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
     options.quantization.stores_codes |= build->is_for_engine;
-    options.is_for_engine = build->is_for_engine;
     options.quantization.linear_fitting = linear_fitting(settings);
     options.has_int8_options = given_in_group(settings, "INT8");
     options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
     options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */
     TRY(spare_device_memory(job, job->source.model, &calibrating, err));
     options.time_limit = settings->time_limit;
-    options.calibration = &build->samples;
+    options.held_out_share = held_out_share(settings);
+    options.has_own_limit = settings->limits.none || settings->limits.chosen.count || settings->limits.score;
+    options.has_declared_shapes = settings->shapes.count || settings->opt_shapes.count || settings->max_shapes.count ||
+                                  job->source.options.warns_outside_range;
+    TRY(take_inventory(job->arena, &build->samples, &settings->reporter, &build->inventory, err));
+    Version exact;
+    TRY(as_reference(job, &build->reference, &exact, err));
+    options.data = &build->samples;
+    options.inventory = &build->inventory;
+    options.limits = &build->limits_on_data;
+    options.reference = (Reference){exact.model, exact.options, build->reference.saved_outputs};
+    options.destination = destination_of(build);
     options.engine = &calibrating;
-    options.check = check_candidate;
-    options.race = calibrating.backend == &cuda_backend && !settings->target ? race_candidate : NULL;
-    options.check_state = build;
     TRY(advise_on_shapes(&job->source, precision_lower(job->arena, job->source.model, &options, &build->lowered, err),
                          err));
     if (build->is_for_engine)
-        job->source.options.device.route = engine_options(build->engine)->device.route;
+        job->source.options.device.route = engine_options(build->lowered.engine)->device.route;
     return KILN_OK;
 }
 
 /* ---- Concluding ---- */
 
+static Status validate(Build *build, Error *err)
+{
+    Job *job = build->job;
+    LoweredModel *lowered = &build->lowered;
+    Samples *samples = NEW(job->arena, Samples);
+    TRY(source_samples(&job->source, job->settings.validate, samples, err));
+    TRY(create_judge(job, &build->reference, samples, &build->limits, &lowered->judge, err));
+    TRY(judge_engine(job->arena, lowered->judge, lowered->engine, &lowered->verdict, err));
+    Inventory inventory;
+    TRY(take_inventory(job->arena, samples, &job->settings.reporter, &inventory, err));
+    const bool was_fitted = lowered->dependence || lowered->held_out_count;
+    lowered->held_out_count = inventory.sample_count;
+    lowered->dependence = NULL;
+    if (was_fitted && inventory_repeats(&build->inventory, &inventory))
+        lowered->dependence = "--validate repeats the batches of --data";
+    return KILN_OK;
+}
+
+static void note_independence(const Build *build)
+{
+    const LoweredModel *lowered = &build->lowered;
+    json_t *check = lowered->verdict.report;
+    const bool is_verified = json_is_true(json_object_get(check, "verified"));
+    json_object_set_new(check, "independent", json_boolean(is_verified && !lowered->dependence));
+    if (is_verified && lowered->dependence)
+        json_object_set_new(check, "why_not_independent", json_string(lowered->dependence));
+    if (lowered->held_out_count)
+        json_object_set_new(check, "held_out_samples", json_integer(lowered->held_out_count));
+    if (lowered->calibration_count)
+        json_object_set_new(check, "calibration_samples", json_integer(lowered->calibration_count));
+    if (is_verified && lowered->dependence && lowered->verdict.passed)
+        report(&build->job->settings.reporter, KILN_LOG_WARNING,
+               "the check was not independent, since %s; other data may fare worse, and --validate will tell",
+               lowered->dependence);
+}
+
 Status build_conclude(Build *build, Error *err)
 {
     Job *job = build->job;
-    Verdict *verdict = &build->lowered.verdict;
-    if (job->settings.validate && verdict->passed) {
-        Samples *samples = NEW(job->arena, Samples);
-        TRY(source_samples(&job->source, job->settings.validate, samples, err));
-        TRY(create_judge(job, &build->reference, samples, &build->limits, &build->judge, err));
-        TRY(judge_engine(job->arena, build->judge, build->engine, verdict, err));
+    const Verdict *verdict = &build->lowered.verdict;
+    /* In a score's place on the other data, the default limit only guided the choices. */
+    const bool is_up_to_score = build->limits.score && !build->limits.chosen.count;
+    if (job->settings.validate && (verdict->passed || is_up_to_score))
+        TRY(validate(build, err));
+    note_independence(build);
+    if (has_placeholder_scales(build->lowered.model)) {
+        json_object_set_new(job->report, "placeholder_scales", json_true());
+        report(&job->settings.reporter, KILN_LOG_WARNING,
+               "the scales come from random inputs, so the result serves only for timing");
     }
     TRY(note_bad_scales(job, &build->samples, err));
     json_object_update(job->report, build->lowered.report);
@@ -218,7 +224,7 @@ Status build_conclude(Build *build, Error *err)
     json_object_set_new(job->report, "device", json_name(build->device));
     const Status status = conclude(job, verdict, err);
     if (job->settings.page)
-        TRY(write_page(job, build->lowered.model, build->engine, &build->reference, &build->samples, err));
+        TRY(write_page(job, build->lowered.model, build->lowered.engine, &build->reference, &build->samples, err));
     return status;
 }
 
@@ -232,17 +238,18 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
         describe_shapes(model, options->shapes.min), "opt", describe_shapes(model, options->shapes.opt), "max",
         describe_shapes(model, options->shapes.max), "check", lowered->verdict.report);
     json_object_update(record, lowered->report);
-    if (engine_selector(engine))
-        json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
+    if (has_placeholder_scales(model))
+        json_object_set_new(record, "placeholder_scales", json_true());
     return json_owned(job->arena, record);
 }
 
 Status build_write_engine(Build *build, const char *path, Error *err)
 {
     Job *job = build->job;
-    Engine *engine = build->engine;
+    Engine *engine = build->lowered.engine;
     if (job->settings.target) {
-        TRY(create_for_target(job->arena, build, build->lowered.model, *engine_options(engine), &engine, err));
+        const Destination destination = destination_of(build);
+        TRY(engine_for_target(job->arena, &destination, build->lowered.model, build->lowered.engine, &engine, err));
         TRY(engine_compile(engine, err));
     }
     const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered),
@@ -269,7 +276,7 @@ Status build_write(Build *build, Error *err)
     json_object_set_new(job->report, "output", json_name(job->other));
     if (!build->is_for_engine)
         return onnx_write(build->lowered.model, job->other, err);
-    warn_of_slow_layers(job->arena, build->engine);
+    warn_of_slow_layers(job->arena, build->lowered.engine);
     return build_write_engine(build, job->other, err);
 }
 
@@ -283,7 +290,7 @@ static Status lower_and_write(Build *build, Error *err)
     if (job->settings.build_seconds > 0) {
         const Samples random = samples_invent(job->arena, build->lowered.model, job->source.options.shapes.opt);
         const TimingOptions timing = {job->settings.build_seconds / 2, job->settings.build_seconds, .is_brief = true};
-        TRY(time_engine(job->arena, build->engine, random.invented, &timing, job->report, err));
+        TRY(time_engine(job->arena, build->lowered.engine, random.invented, &timing, job->report, err));
     }
     return build_write(build, err);
 }

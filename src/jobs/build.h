@@ -8,10 +8,10 @@ typedef struct Build {
     Job *job;
     bool is_for_engine;
     Source reference;
-    Samples samples, judged, held_out; /* the first calibrate */
+    Samples samples;
+    Inventory inventory; /* of the samples, if the precision is lowered */
     Limits limits;
-    Judge *judge, *judge_of_scales; /* the second is null unless batches are held out */
-    Engine *engine;                 /* of the last candidate */
+    Limits limits_on_data; /* the same, less a score that is for the validation data */
     const char *device;
     LoweredModel lowered;
 } Build;

@@ -25,8 +25,7 @@ Status open_reference(Job *job, const char *path, Source *reference, Error *err)
     return KILN_OK;
 }
 
-/* A model in true FP32 and unfused, or an engine as it is. */
-static Status as_reference(Job *job, const Source *source, Version *version, Error *err)
+Status as_reference(Job *job, const Source *source, Version *version, Error *err)
 {
     *version = (Version){source->model, source->options};
     version->options.device.debug_dir = NULL;

@@ -4,38 +4,22 @@
 
 #include "cpu/cpu.h"
 #include "diagnose/tensorrt.h"
-#include "graph/rewrite.h"
 #include "precision/quantize/scales.h"
-
-static Status note_narrowest(void *state, Graph *graph, Node *node, Error *err)
-{
-    (void)graph, (void)err;
-    DType *narrowest = state;
-    const bool is_quantized =
-        node_is_any(node, " ConvInteger DequantizeLinear MatMulInteger QLinearConv QLinearMatMul ");
-    const DType type = is_quantized ? KILN_I8 : node_output(node, 0) ? node_output(node, 0)->type : KILN_NO_TYPE;
-    if ((is_quantized || dtype_is_float(type)) && default_rel_limit(type) > default_rel_limit(*narrowest))
-        *narrowest = type;
-    return KILN_OK;
-}
-
-DType narrowest_type(const Model *model, const Route *route)
-{
-    DType narrowest = route_is(route, KNOB_TF32, "on") ? KILN_F16 : KILN_F32; /* which have the same mantissa */
-    graph_visit(model->graph, note_narrowest, &narrowest, &(Error){0});
-    return narrowest;
-}
 
 Status open_samples(Job *job, Samples *samples, Error *err)
 {
     if (!job->settings.data)
         report(&job->settings.reporter, KILN_LOG_WARNING,
-               "there is no --data, so random inputs stand in and the result is unverified");
+               "there is no --data, so accuracy is not checked, and the result is unverified");
     return source_samples(&job->source, job->settings.data, samples, err);
 }
 
 Status conclude(Job *job, const Verdict *verdict, Error *err)
 {
+    const bool is_verified = json_is_true(json_object_get(verdict->report, "verified"));
+    const char *outcome = is_verified ? "passed" : "not checked";
+    json_object_set_new(verdict->report, "passed", json_boolean(verdict->passed && is_verified));
+    json_object_set_new(verdict->report, "outcome", json_string(verdict->passed ? outcome : "missed"));
     json_object_set(job->report, "check", verdict->report);
     return verdict->passed ? KILN_OK
                            : fail(err, KILN_CHECK_MISSED, "the accuracy check was missed: %s", verdict->summary);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "base/json.h"
+#include "diagnose/layers.h"
 #include "jobs/source.h"
 #include "measure/check.h"
+#include "precision/narrowest.h"
 
 typedef struct Job {
     Arena *arena;
@@ -38,7 +40,9 @@ Status open_engine(Job *job, Engine **engine, Error *err);
 Status write_page(Job *job, const Model *model, Engine *engine, const Source *reference, const Samples *samples,
                   Error *err);
 
-/* A judge whose reference is a model in true FP32 and unfused, or an engine as it is. */
+/* A model in true FP32 and unfused, or an engine as it is. */
+Status as_reference(Job *job, const Source *source, Version *version, Error *err);
+/* A judge whose reference is that. */
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
                     Error *err);
 
@@ -49,13 +53,11 @@ Status spare_device_memory(const Job *job, const Model *model, EngineOptions *op
 /* Warns if there is no data. */
 Status open_samples(Job *job, Samples *samples, Error *err);
 
-/* Puts the verdict in the report, and fails with KILN_CHECK_MISSED if it has not passed. */
+/* Puts the verdict in the report, and fails with KILN_CHECK_MISSED if it is a miss. Random inputs pass nothing,
+ * though they fail the job only by the user's own limits. */
 Status conclude(Job *job, const Verdict *verdict, Error *err);
 
 /* Puts the scales of the job's model that do not suit the samples in the report. */
 Status note_bad_scales(Job *job, const Samples *samples, Error *err);
 /* Puts what TensorRT would refuse in the report, and fails with KILN_CHECK_MISSED if there is any. */
 Status conclude_on_tensorrt(Job *job, const Model *model, const char *remedy, Error *err);
-
-/* The narrowest float or quantized type that a model or its route computes in. */
-DType narrowest_type(const Model *model, const Route *route);

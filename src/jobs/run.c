@@ -104,6 +104,7 @@ Status run_job(Job *job, Error *err)
 {
     if (!job->settings.data && job->source.model->graph->inputs.count)
         return fail(err, KILN_BAD_USAGE, "run needs --data");
+    TRY(refuse_placeholder_scales(&job->source, err));
     Samples samples;
     Engine *engine;
     Saving saving = {job, &samples};

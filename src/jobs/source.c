@@ -11,6 +11,7 @@
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
+#include "precision/quantize/scales.h"
 
 /* ---- Shapes ---- */
 
@@ -261,6 +262,20 @@ void source_restore_kernels(const Source *source, Engine *engine)
     engine_import_cache(engine, source->kernels);
     if (engine_selector(engine))
         selector_import_winners(engine_selector(engine), json_object_get(source->record, "tactics"));
+}
+
+Status refuse_placeholder_scales(const Source *source, Error *err)
+{
+    if (source->settings->allows_placeholder_scales || !has_placeholder_scales(source->model))
+        return KILN_OK;
+    if (source->record)
+        return fail(err, KILN_BAD_MODEL,
+                    "%s has placeholder scales from random inputs, so its results are wrong; build it again with "
+                    "--data, or give --allow-placeholder-scales",
+                    source->model->path);
+    report(&source->settings->reporter, KILN_LOG_WARNING,
+           "%s has placeholder scales from random inputs; quantize it again with --data", source->model->path);
+    return KILN_OK;
 }
 
 Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err)

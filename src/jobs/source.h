@@ -29,6 +29,9 @@ void source_list_data(Arena *arena, const Source *source, const char *path);
 /* The samples of `path`, or seeded random ones if that is null. The first of them stands in for shapes not given. */
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err);
 
+/* For whatever will use the results, and not only time or judge them. An ONNX file gets a warning. */
+Status refuse_placeholder_scales(const Source *source, Error *err);
+
 /* Gives an engine the compiled kernels and the timed tactics that the source's file has. */
 void source_restore_kernels(const Source *source, Engine *engine);
 /* With those. */

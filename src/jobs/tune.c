@@ -184,7 +184,10 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
         const char *argument = option->value ? arena_format(arena, "--%s=%s", option->name, given->value)
                                              : arena_format(arena, "--%s", option->name);
         if (!strstr("Data Photos Shapes Device Limits", option->group) || !strcmp(given->value, "false") ||
-            strstr(" validate route effort debug-dir timing-cache ", arena_format(arena, " %s ", option->name)))
+            strstr(" validate hold-out route effort debug-dir timing-cache ",
+                   arena_format(arena, " %s ", option->name)))
+            continue;
+        if (!build->limits_on_data.score && (!strcmp(option->name, "score") || !strcmp(option->name, "max-drop")))
             continue;
         PUSH(arena, workers->building, argument);
         if (!strcmp(option->name, "threads") || !strcmp(option->group, "Limits"))
@@ -194,6 +197,8 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
         PUSH(arena, workers->building, arena_format(arena, "--reference=%s", job->model));
     if (!settings->limits.chosen.count && !settings->limits.none && !settings->limits.score)
         PUSH(arena, workers->building, arena_format(arena, "--max-error=rel=%g", limit.most));
+    if (!settings->limits.chosen.count && settings->limits.score && !build->limits_on_data.score)
+        PUSH(arena, workers->building, "--max-error=none"); /* the winner's score on the validation data decides */
     if (job->source.options.device.timing_cache)
         PUSH(arena, workers->building,
              arena_format(arena, "--timing-cache=%s", job->source.options.device.timing_cache));

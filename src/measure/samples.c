@@ -52,15 +52,75 @@ Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes)
 Samples samples_first(const Samples *samples, int batches)
 {
     Samples few = *samples;
-    few.files.file_count =
-        (int)min_i64(few.files.file_count, (int64_t)batches * (few.share ? 2 : 1) * few.files.photos_per_batch);
+    if (few.selected.count)
+        few.selected.count = (int)min_i64(few.selected.count, batches);
+    else
+        few.files.file_count = (int)min_i64(few.files.file_count, (int64_t)batches * few.files.photos_per_batch);
     return few;
 }
 
 int samples_count(const Samples *samples)
 {
-    const int all = samples->invented ? 1 : batches_count(&samples->files);
-    return samples->share ? (all + (samples->share == EVEN_BATCHES)) / 2 : all;
+    if (samples->invented)
+        return 1;
+    return samples->selected.count ? samples->selected.count : batches_count(&samples->files);
+}
+
+bool input_has_rows(const Value *port)
+{
+    return !port->declared.has_rank || (port->declared.shape.rank && port->declared.shape.dims[0] < 0);
+}
+
+/* A vector of a fixed length is one sample's features. Gives -1 if no input has a batch axis. */
+static int largest_batched_input(const Samples *samples, const Sample *sample)
+{
+    const Values *ports = &samples->model->graph->inputs;
+    int largest = -1;
+    for (int i = 0; i < ports->count; i++) {
+        const Shape *shape = &sample->inputs[i].shape;
+        const bool is_batched = shape->rank > 1 || (shape->rank == 1 && input_has_rows(ports->items[i]));
+        if (is_batched && (largest < 0 || shape_count(shape) > shape_count(&sample->inputs[largest].shape)))
+            largest = i;
+    }
+    return largest;
+}
+
+int64_t sample_rows(const Samples *samples, const Sample *sample)
+{
+    if (sample->filling.all_rows)
+        return sample->filling.own_rows;
+    const int input = largest_batched_input(samples, sample);
+    return input < 0 ? 1 : sample->inputs[input].shape.dims[0];
+}
+
+bool sample_can_be_cut(const Samples *samples, const Sample *sample)
+{
+    const int input = largest_batched_input(samples, sample);
+    return input >= 0 && input_has_rows(samples->model->graph->inputs.items[input]) && !sample->filling.all_rows;
+}
+
+Sample sample_cut(Arena *arena, const Samples *samples, const Sample *sample, const int64_t *rows, int64_t count)
+{
+    const Values *ports = &samples->model->graph->inputs;
+    const int64_t all = sample_rows(samples, sample);
+    Tensor *inputs = arena_copy(arena, sample->inputs, ports->count * sizeof(Tensor));
+    for (int i = 0; i < ports->count; i++) {
+        const Tensor *whole = &sample->inputs[i];
+        if (!input_has_rows(ports->items[i]) || !whole->shape.rank || whole->shape.dims[0] != all)
+            continue;
+        Shape shape = whole->shape;
+        shape.dims[0] = count;
+        inputs[i] = tensor_create(arena, whole->type, &shape);
+        const size_t size = tensor_bytes(whole) / all;
+        if (!size)
+            continue;
+        for (int64_t row = 0; row < count; row++)
+            memcpy((char *)inputs[i].data + row * size, (const char *)whole->data + rows[row] * size, size);
+    }
+    Sample part = *sample;
+    part.inputs = inputs;
+    part.rows = rows;
+    return part;
 }
 
 static bool holds_nan(Arena *arena, const Tensor *tensor)
@@ -89,13 +149,15 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     if (samples->invented)
         return KILN_OK;
     Batch batch;
-    TRY(batches_read(arena, &samples->files, samples->share ? 2 * index + (samples->share == ODD_BATCHES) : index,
-                     &batch, err));
+    const Selection selection = samples->selected.count ? samples->selected.items[index] : (Selection){index};
+    TRY(batches_read(arena, &samples->files, selection.batch, &batch, err));
     const Values *ports = &samples->model->graph->inputs;
     Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
     *sample = (Sample){batch.path, batch.stem, inputs};
     TRY(inputs_match(arena, samples->model, &samples->files, samples->shapes, &batch, inputs, err));
     sample->filling = batch.filling;
+    if (selection.rows)
+        *sample = sample_cut(arena, samples, sample, selection.rows, selection.row_count);
     const char *faulty = samples->refuses_nan ? input_with_nan(arena, samples, sample) : NULL;
     return faulty ? fail(err, KILN_BAD_DATA,
                          "%s: input \"%s\" holds NaN, which has no range; replace it, or leave the file out",

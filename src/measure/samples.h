@@ -4,6 +4,13 @@
 #include "data/batches.h"
 #include "engine/engine.h"
 
+/* A batch of the files, or some of its rows. */
+typedef struct Selection {
+    int batch;
+    const int64_t *rows; /* null for all */
+    int64_t row_count;
+} Selection;
+
 /* It holds no position, so it can be read any number of times. */
 typedef struct Samples {
     const Model *model;
@@ -11,7 +18,7 @@ typedef struct Samples {
     const Tensor *invented; /* if set, the only batch, and there are no files */
     const Shape *shapes;    /* of raw files; may be null */
     bool refuses_nan;
-    enum { EVERY_BATCH, EVEN_BATCHES, ODD_BATCHES } share;
+    VEC(Selection) selected; /* if there are any, these are the batches */
 } Samples;
 
 typedef struct Sample {
@@ -19,7 +26,8 @@ typedef struct Sample {
     const char *stem;     /* of its file */
     const Tensor *inputs; /* in the order and the types of the model's inputs */
     int index;
-    Filling filling; /* rows that only fill the batch up are no samples */
+    Filling filling;     /* rows that only fill the batch up are no samples */
+    const int64_t *rows; /* which of its file's rows it has; null for all */
 } Sample;
 
 /* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else
@@ -36,6 +44,14 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
 /* The name of the first; null if there is none. */
 const char *input_with_nan(Arena *arena, const Samples *samples, const Sample *sample);
 Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample);
+
+/* Whether the first axis is dynamic, and so may be a batch of any size. */
+bool input_has_rows(const Value *port);
+/* How many samples a batch holds: the first extent of its largest input. */
+int64_t sample_rows(const Samples *samples, const Sample *sample);
+bool sample_can_be_cut(const Samples *samples, const Sample *sample);
+/* Some rows of a batch that can be cut. Inputs that have no such rows stay whole. */
+Sample sample_cut(Arena *arena, const Samples *samples, const Sample *sample, const int64_t *rows, int64_t count);
 
 /* Reads each sample into an arena of its own for `visit`, and reports progress. */
 typedef Status SampleVisitor(void *state, Arena *arena, const Sample *sample, Error *err);

@@ -92,6 +92,8 @@ static const Option OPTIONS[] = {
 
     OPTION("data", "PATH", "Data", READERS, set_text, AT(data),
            "A .npy file, an .npz file keyed by input name, a photo, or a folder of them."),
+    OPTION("hold-out", "SHARE", "Data", LOWERERS, set_held_out_share, AT(lowering.held_out_share),
+           "How much of --data only judges the result, up to 0.5. The default is 0.25, and 0 with --validate."),
     OPTION("validate", "PATH", "Data", LOWERERS, set_text, AT(validate),
            "Other data for the final check, never used to choose anything."),
     OPTION("reference", "PATH", "Data", LOWERERS, set_text, AT(reference),
@@ -152,6 +154,8 @@ static const Option OPTIONS[] = {
            "The most memory for a model's intermediate tensors, such as 512M."),
     OPTION("no-compile", NULL, "Device", "run bench compare", set_switch, AT(never_compiles),
            "Fail, rather than compile a kernel that the engine and the cache lack."),
+    OPTION("allow-placeholder-scales", NULL, "Device", "run", set_switch, AT(allows_placeholder_scales),
+           "Run an engine whose 8-bit scales came from random inputs, though its results are wrong."),
     OPTION("ignore-kernels", NULL, "Device", "run bench compare", set_switch, AT(ignores_kernels),
            "Do not run the machine code that an engine holds; compile afresh."),
 

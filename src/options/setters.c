@@ -107,6 +107,11 @@ Status set_share(const Setting *s, Error *err)
     return parse_number(s->text, NULL, 0, 1, s->field, err);
 }
 
+Status set_held_out_share(const Setting *s, Error *err)
+{
+    return parse_number(s->text, NULL, 0, 0.5, s->field, err);
+}
+
 Status set_target(const Setting *s, Error *err)
 {
     TRY(parse_choice(s->text, s->choices, &(int){0}, err));

@@ -41,7 +41,7 @@ typedef struct kiln_options {
     int ordinal, threads, seed;
     const char *target, *route, *debug_dir, *timing_cache;
     int64_t most_workspace;
-    bool never_compiles, ignores_kernels;
+    bool never_compiles, ignores_kernels, allows_placeholder_scales;
     Bounds bounds;
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 

@@ -6,13 +6,15 @@
 #include "onnx/qoperators.h"
 #include "ops/ops.h"
 #include "precision/floats/floats.h"
+#include "precision/growth.h"
 #include "precision/quantize/scales.h"
 #include "precision/search/mix.h"
 
 /* The types that the job may use. */
 typedef struct Wanted {
     DType floats[2], codes[2];
-    const json_t *recipe; /* of a mix */
+    const Recipe *recipes[2]; /* one for each type of codes */
+    const json_t *saved_mix;
 } Wanted;
 
 static const Reporter *reporter_of(const Lowerer *lowerer)
@@ -44,18 +46,18 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
     }
 }
 
-static Status prepare_quantizers(Lowerer *lowerer, DType type, const json_t *mix, const Pins *pins, Error *err)
+static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *recipe, const json_t *mix,
+                                 const Pins *pins, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
-    const Recipe *recipe;
-    TRY(recipe_load(lowerer->arena, mix ? NULL : options->recipe, type, &recipe, err));
+    const Samples *samples = &lowerer->split.calibration;
     Quantizers quantizers = {options->quantization, find_sites(lowerer->base, type)};
     /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
     if (!recipe_is_default(recipe) && !options->has_int8_options)
         quantizers.how = (Quantization){.fitting = {BY_MAX}, .linear_fitting = {BY_MAX}, .keeps_biases = true};
     quantizers.how.type = type;
     Sites *sites = &quantizers.sites;
-    TRY(recipe_apply(recipe, sites, reporter_of(lowerer), err));
+    TRY(recipe_apply(recipe, sites, err));
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         site->has_axis &= !options->has_one_weight_scale || site->channel_axis < 0;
         if (site->is_enabled && table_get_name(&pins->excluded, site->layer)) {
@@ -64,33 +66,80 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const json_t *mix
         }
     }
     if (type == KILN_I8)
-        TRY(find_ranges(lowerer->base, sites, &quantizers.how, options->calibration, options->engine, err));
+        TRY(find_ranges(lowerer->base, sites, &quantizers.how, samples, options->engine, err));
     if (recipe_is_default(recipe))
         spare_uneven_inputs(lowerer->arena, sites, json_object_get(mix, "layers"));
-    TRY(calibrate(lowerer->base, sites, options->calibration, options->engine, err));
-    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
-        if (site->is_enabled)
-            table_set_name(lowerer->arena, &quantizers.layers, site->layer, lowerer);
-    if (!quantizers.layers.count && options->precision)
-        report(reporter_of(lowerer), KILN_LOG_WARNING, "the recipe finds nothing to quantize in %s",
-               lowerer->base->path);
+    TRY(calibrate(lowerer->base, sites, samples, options->engine, err));
     PUSH(lowerer->arena, lowerer->quantizers, quantizers);
     return KILN_OK;
 }
 
-static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *pins, Error *err)
+/* A scale from the data would clip a sum that has more terms at the largest shapes. */
+static void spare_growing_values(Arena *arena, Sites *sites, const double *growth)
+{
+    const double most_growth = 1.1;
+    Table growing = {0};
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
+        if (site->is_enabled && growth[site_value(site, site->node)->id] > most_growth)
+            table_set_name(arena, &growing, site->layer, arena);
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (table_get_name(&growing, site->layer)) {
+            site->is_enabled = false;
+            site->drawback = "its values outgrow the data's at the largest shapes";
+        }
+    }
+}
+
+static void settle_quantizers(Lowerer *lowerer, Quantizers *quantizers, const Recipe *recipe, const double *growth)
+{
+    Sites *sites = &quantizers->sites;
+    if (growth)
+        spare_growing_values(lowerer->arena, sites, growth);
+    recipe_warn_of_idle_rules(lowerer->arena, recipe, sites, reporter_of(lowerer));
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
+        if (site->is_enabled)
+            table_set_name(lowerer->arena, &quantizers->layers, site->layer, lowerer);
+    if (!quantizers->layers.count && lowerer->options->precision)
+        report(reporter_of(lowerer), KILN_LOG_WARNING, "the recipe finds nothing to quantize in %s",
+               lowerer->base->path);
+}
+
+/* These rules keep values within a type's range, and fit nothing to the error, so they see all of the data. */
+static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *pins, const double *growth, Error *err)
 {
     const PrecisionOptions *options = lowerer->options;
     const Controls *controls = &options->controls;
+    const Model *base = lowerer->base;
+    if (wanted->floats[0] == KILN_F32)
+        return KILN_OK;
+    const bool is_invented = options->data->invented;
     Magnitude *magnitudes = NULL;
-    const bool is_invented = options->calibration->invented;
-    if (dtype_size(wanted->floats[0]) == 2 && (!is_invented || controls->data_max > 0 || controls->most_depth))
-        TRY(find_magnitudes(lowerer->arena, lowerer->base, options->calibration, options->engine, controls->most_depth,
-                            &magnitudes, err));
-    for (int i = 0; i < 2 && wanted->floats[i] && wanted->floats[i] != KILN_F32; i++)
-        lowerer->rules[wanted->floats[i] == KILN_BF16] = find_wide_nodes(
-            lowerer->arena, lowerer->base, wanted->floats[i], &(Evidence){controls, pins, magnitudes, is_invented});
+    if (!is_invented || wanted->floats[0] == KILN_F16 || controls->data_max > 0 || controls->most_depth)
+        TRY(find_magnitudes(lowerer->arena, base, options->data, options->engine, &magnitudes, err));
+    if (controls->most_depth)
+        TRY(add_shapes_to_magnitudes(lowerer->arena, base, options->engine, magnitudes, err));
+    if (magnitudes && growth)
+        for (int id = 0; id < base->value_count; id++)
+            magnitudes[id].largest *= growth[id];
+    for (int i = 0; i < COUNT_OF(wanted->floats); i++)
+        if (wanted->floats[i])
+            lowerer->rules[wanted->floats[i] == KILN_BF16] = find_wide_nodes(
+                lowerer->arena, base, wanted->floats[i], &(Evidence){controls, pins, magnitudes, is_invented});
     return KILN_OK;
+}
+
+static void list_nodes(Lowerer *lowerer, const Pins *pins)
+{
+    for (const Node *node = lowerer->base->graph->first; node; node = node->next) {
+        if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
+            !table_get_name(&pins->included, node->name))
+            PUSH(lowerer->arena, lowerer->nodes, node->name);
+        bool is_layer = false;
+        for (int i = 0; i < lowerer->quantizers.count; i++)
+            is_layer |= table_get_name(&lowerer->quantizers.items[i].layers, node->name) != NULL;
+        if (is_layer)
+            PUSH(lowerer->arena, lowerer->layers, node->name);
+    }
 }
 
 static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
@@ -104,35 +153,61 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
     const int for_floats = floats_opset(base, options->precision ? wanted->floats[0] : KILN_F16);
     TRY(onnx_upgrade(base, (int)max_i64(max_i64(for_codes, for_floats), options->opset), err));
     TRY(ops_infer_types(base, err));
+    if (wanted->codes[0] || !options->precision)
+        TRY(deal_data(lowerer, err));
     if (wanted->codes[0])
-        TRY(warn_of_noise(lowerer->arena, options->calibration, reporter_of(lowerer), err));
-    for (int i = 0; i < 2 && wanted->codes[i]; i++)
-        TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipe, &pins, err));
-    for (const Node *node = base->graph->first; node; node = node->next) {
-        if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
-            !table_get_name(&pins.included, node->name))
-            PUSH(lowerer->arena, lowerer->nodes, node->name);
-        bool is_layer = false;
-        for (int i = 0; i < lowerer->quantizers.count; i++)
-            is_layer |= table_get_name(&lowerer->quantizers.items[i].layers, node->name) != NULL;
-        if (is_layer)
-            PUSH(lowerer->arena, lowerer->layers, node->name);
-    }
-    return prepare_rules(lowerer, wanted, &pins, err);
+        TRY(warn_of_noise(lowerer->arena, options->data, reporter_of(lowerer), err));
+    for (int i = 0; i < COUNT_OF(wanted->codes); i++)
+        if (wanted->codes[i])
+            TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipes[i], wanted->saved_mix, &pins, err));
+    const double *growth = NULL;
+    if (options->has_declared_shapes && (wanted->codes[0] || wanted->floats[0] == KILN_F16))
+        TRY(find_growth(lowerer->arena, base, options->data, options->engine, &growth, err));
+    for (int i = 0; i < lowerer->quantizers.count; i++)
+        settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], growth);
+    list_nodes(lowerer, &pins);
+    return prepare_rules(lowerer, wanted, &pins, growth, err);
 }
 
 static Status find_wanted(Arena *arena, const PrecisionOptions *options, Wanted *wanted, Error *err)
 {
     const bool quantizes = options->precision && dtype_size(options->precision) == 1;
-    *wanted = (Wanted){{quantizes ? options->rest : options->precision}, {quantizes ? options->precision : 0}};
     if (options->precision)
+        *wanted = (Wanted){{quantizes ? options->rest : options->precision}, {quantizes ? options->precision : 0}};
+    else
+        *wanted = (Wanted){{KILN_F16, KILN_BF16}, {KILN_I8, KILN_E4M3}};
+    if (!options->precision && options->recipe) {
+        TRY(mix_recipe_load(arena, options->recipe, &wanted->saved_mix, err));
+        if (!json_object_size(json_object_get(wanted->saved_mix, "layers")))
+            wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
+    }
+    for (int i = 0; i < COUNT_OF(wanted->codes); i++)
+        if (wanted->codes[i])
+            TRY(recipe_load(arena, wanted->saved_mix ? NULL : options->recipe, wanted->codes[i], &wanted->recipes[i],
+                            err));
+    return KILN_OK;
+}
+
+/* A few samples cannot both make scales and vouch for them. A search goes on without 8 bits. */
+static Status require_enough_data(const PrecisionOptions *options, Wanted *wanted, Error *err)
+{
+    const long long count = options->inventory->sample_count;
+    if (!wanted->codes[0] || count >= FEWEST_SAMPLES || options->has_own_limit)
         return KILN_OK;
-    *wanted = (Wanted){{KILN_F16, KILN_BF16}, {KILN_I8, KILN_E4M3}};
-    if (!options->recipe)
-        return KILN_OK;
-    TRY(mix_recipe_load(arena, options->recipe, &wanted->recipe, err));
-    if (!json_object_size(json_object_get(wanted->recipe, "layers")))
-        wanted->codes[0] = KILN_NO_TYPE;
+    if (options->data->invented)
+        return fail(err, KILN_BAD_USAGE,
+                    "8 bits need --data, with at least %d real samples to take their scales from; "
+                    "for a model that is only to be timed, give --max-error none",
+                    FEWEST_SAMPLES);
+    if (options->precision || wanted->saved_mix)
+        return fail(err, KILN_BAD_USAGE,
+                    "8 bits need at least %d samples, and the data has %lld; give more, "
+                    "or take the risk by stating your own --max-error",
+                    FEWEST_SAMPLES, count);
+    report(&options->engine->device.reporter, KILN_LOG_WARNING,
+           "8 bits are not tried: they need at least %d samples or your own --max-error, and the data has %lld",
+           FEWEST_SAMPLES, count);
+    wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
     return KILN_OK;
 }
 
@@ -212,19 +287,16 @@ Status precision_lower(Arena *arena, const Model *original, const PrecisionOptio
                        .deadline = options->time_limit > 0 ? clock_seconds() + options->time_limit : 0};
     Wanted wanted;
     TRY(find_wanted(arena, options, &wanted, err));
+    TRY(require_enough_data(options, &wanted, err));
     TRY(prepare(&lowerer, &wanted, err));
     Mix mix = uniform_mix(&lowerer, wanted.floats[0], options->precision);
     json_t *tried = NULL;
-    if (wanted.recipe)
-        TRY(add_context(err, mix_from_json(&lowerer, wanted.recipe, &mix, err), "the recipe %s", options->recipe));
+    if (wanted.saved_mix)
+        TRY(add_context(err, mix_from_json(&lowerer, wanted.saved_mix, &mix, err), "the recipe %s", options->recipe));
     else if (!options->precision)
         TRY(search_mixes(&lowerer, &mix, tried = json_owned(arena, json_array()), err));
     const Mix first = mix;
-    TRY(settle_on_mix(&lowerer, &mix, err));
-    if (!lowered->verdict.passed && !wanted.recipe && (mix.floats != KILN_F32 || lowerer.layers.count)) {
-        TRY(widen_mix(&lowerer, &mix, &(bool){false}, err));
-        TRY(settle_on_mix(&lowerer, &mix, err));
-    }
+    TRY(choose_mix(&lowerer, &mix, wanted.saved_mix != NULL, err));
     lowered->report = json_owned(arena, describe(&lowerer, &first, &mix));
     lowered->recipe = tried ? mix_to_json(&lowerer, &mix) : NULL;
     lowered->mixes = tried;

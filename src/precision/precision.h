@@ -1,23 +1,19 @@
 /* Lowering a model's precision. The result is another model, which says everything in Cast and Q/DQ nodes. */
 #pragma once
 
-#include "measure/comparison.h"
-#include "measure/timing.h"
+#include "measure/check.h"
 #include "precision/floats/wide.h"
+#include "precision/holdout.h"
 #include "precision/quantize/quantize.h"
 #include "precision/quantize/recipe.h"
+#include "precision/search/candidate.h"
 
-typedef struct Candidate {
+/* What a result is judged against, as judge_create takes it. */
+typedef struct Reference {
     const Model *model;
-    bool has_tf32;
-    bool is_final;     /* so it must be judged exactly as it would ship */
-    NodeTimes *timing; /* if set, gets the candidate's time */
-} Candidate;
-
-/* Judges a candidate. `arena` is the candidate's own, so what is made there lasts exactly as long as it does. */
-typedef Status CandidateCheck(void *state, Arena *arena, const Candidate *candidate, Verdict *verdict, Error *err);
-/* The time of the candidate that was judged last, over that of `rival`, with the two run in turn. */
-typedef Status CandidateRace(void *state, Arena *arena, const Candidate *rival, double *ratio, Error *err);
+    EngineOptions options;
+    const char *saved_outputs;
+} Reference;
 
 typedef struct PrecisionOptions {
     DType precision; /* KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3 or KILN_I8; KILN_NO_TYPE to choose the fastest mix */
@@ -28,26 +24,32 @@ typedef struct PrecisionOptions {
     Controls controls;
     bool converts_ports;
     int64_t largest_weight; /* as in Floats */
-    bool is_for_engine;
-    int opset;         /* the lowest wanted */
-    bool may_use_tf32; /* in a mix */
-    double time_limit; /* of the search for a mix, in seconds; zero for none */
+    int opset;              /* the lowest wanted */
+    bool may_use_tf32;      /* in a mix */
+    double time_limit;      /* of the search for a mix, in seconds; zero for none */
+    double held_out_share;
+    bool has_own_limit;       /* the user has said how much error to accept, or that any will do */
+    bool has_declared_shapes; /* so the largest of them count, as well as the data's */
 
-    const Samples *calibration;  /* for the original model */
+    const Samples *data; /* for the original model */
+    const Inventory *inventory;
+    const Limits *limits;
+    Reference reference;
+    Destination destination;
     const EngineOptions *engine; /* the device that calibrates, and the reporter */
-    /* Called once if the first candidate passes. If not, layers go back to wider types until one does. */
-    CandidateCheck *check;
-    CandidateRace *race; /* null where times are estimates, or are the CPU's */
-    void *check_state;
 } PrecisionOptions;
 
 typedef struct LoweredModel {
-    Model *model;           /* the last candidate that `check` saw; it shares tensors with the original */
+    Model *model; /* the last candidate; it shares tensors with the original */
+    Engine *engine;
     Verdict verdict;        /* on it. If no widening helps, this is the first candidate again, and it has not passed. */
-    json_t *report;         /* docs/precision.md lists its keys */
-    json_t *recipe, *mixes; /* after a search: its choice, and all that it timed. Otherwise null. */
+    Judge *judge;           /* that gave the verdict */
+    const char *dependence; /* why the judge's samples also shaped the model; null if they did not */
+    int64_t calibration_count, held_out_count; /* of samples */
+    json_t *report;                            /* docs/precision.md lists its keys */
+    json_t *recipe, *mixes;                    /* after a search: its choice, and all that it timed. Otherwise null. */
 } LoweredModel;
 
-/* Inputs and outputs keep their names. `original` is unchanged, and must outlive the result. */
+/* Inputs and outputs keep their names. `original` is unchanged. It, the data and the limits must outlive the result. */
 Status precision_lower(Arena *arena, const Model *original, const PrecisionOptions *options, LoweredModel *lowered,
                        Error *err);

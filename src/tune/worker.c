@@ -29,6 +29,7 @@ Status find_worker(Arena *arena, const char **program, Error *err)
 typedef struct Answer {
     json_t *report;
     const char *fault; /* null if the worker gave a result */
+    bool has_missed;
 } Answer;
 
 static const char *describe_fault(Arena *arena, const Finished *finished, double time_limit)
@@ -59,6 +60,7 @@ static Status ask(const Sweep *sweep, const Trial *trial, const char *job, Names
     const char *start = strchr(finished.output, '{');
     const bool has_ended = !finished.signal && (!finished.status || finished.status == CHECK_MISSED);
     answer->report = has_ended && start ? json_owned(arena, json_loads(start, JSON_DISABLE_EOF_CHECK, NULL)) : NULL;
+    answer->has_missed = finished.status == CHECK_MISSED;
     answer->fault = answer->report ? NULL : describe_fault(arena, &finished, sweep->workers.time_limit);
     return KILN_OK;
 }
@@ -99,7 +101,7 @@ static json_t *row_of(const Answer *answer, const char *metric)
         if (json_is_true(json_object_get(output, "is_not_finite")))
             fault = "an output is not finite";
     }
-    if (check && !json_is_true(json_object_get(check, "passed")))
+    if (check && answer->has_missed)
         fault = json_string_value(json_object_get(check, "summary"));
     json_t *time = fault ? NULL : json_object_get(json_object_get(answer->report, "latency_ms"), "median");
     return json_pack("{sb so so sO?}", "crash", has_crashed, "error_message", json_name(fault ? fault : ""),

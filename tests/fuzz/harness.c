@@ -33,9 +33,9 @@ static void release_options(void *options)
 
 kiln_options *small_options(Arena *arena)
 {
-    static const char *const settings[][2] = {{"device", "cpu"},           {"threads", "1"},   {"max-nodes", "1000"},
-                                              {"max-tensor-bytes", "64K"}, {"max-turns", "8"}, {"max-nesting", "3"},
-                                              {"max-unpacked-bytes", "1M"}};
+    static const char *const settings[][2] = {
+        {"device", "cpu"},  {"threads", "1"},     {"max-nodes", "1000"},        {"max-tensor-bytes", "64K"},
+        {"max-turns", "8"}, {"max-nesting", "3"}, {"max-unpacked-bytes", "1M"}, {"allow-placeholder-scales", "true"}};
     kiln_options *options;
     if (kiln_options_create(&options, NULL))
         abort();

@@ -33,7 +33,17 @@ def models():
 def engines(folder):
     for precision in ("fp32", "fp16", "int8"):
         range_ = ["--min-shapes", "1x32x2x2", "--max-shapes", "3x32x2x2"]
-        kiln("build", FIXTURES / "small.onnx", "--precision", precision, *range_, "-o", folder / "engine")
+        kiln(
+            "build",
+            FIXTURES / "small.onnx",
+            "--precision",
+            precision,
+            *range_,
+            "--max-error",
+            "none",
+            "-o",
+            folder / "engine",
+        )
         yield (folder / "engine").read_bytes()
 
 

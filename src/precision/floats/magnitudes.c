@@ -1,8 +1,7 @@
-/* How large each float value of a model is on the data. */
+#include "precision/floats/magnitudes.h"
+
 #include <math.h>
 
-#include "precision/floats/floats.h"
-#include "precision/floats/wide.h"
 #include "precision/probe.h"
 
 typedef struct Survey {
@@ -29,26 +28,28 @@ static Status observe(void *state, const NamedTensors *outputs, Error *err)
     return KILN_OK;
 }
 
-static Status find_shapes(Arena *arena, Arena *scratch, const Model *model, const EngineOptions *options,
-                          Magnitude *found, Error *err)
+Status add_shapes_to_magnitudes(Arena *arena, const Model *model, const EngineOptions *options, Magnitude *found,
+                                Error *err)
 {
+    Arena *scratch = arena_create(arena);
     Engine *engine;
     Outline outline;
     TRY(engine_create(scratch, model, options, &engine, err));
     TRY(engine_outline(scratch, engine, options->shapes.opt, &outline, err));
     for (int id = 0; id < model->value_count; id++)
         found[id].shape = outline.shapes[id] ? arena_copy(arena, outline.shapes[id], sizeof(Shape)) : NULL;
+    arena_destroy(scratch);
     return KILN_OK;
 }
 
-Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
-                       bool with_shapes, Magnitude **found, Error *err)
+Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
+                      Magnitude *found, Error *err)
 {
     enum { FOR_THE_MEAN = 1024 };
     Arena *scratch = arena_create(arena);
     Probe probe;
     TRY(probe_create(scratch, model, &probe, err));
-    Survey survey = { *found = NEW_ARRAY(arena, Magnitude, model->value_count)};
+    Survey survey = {found};
     const Values values = probe_floats(&probe);
     for (int i = 0; i < values.count; i++) {
         Value *value = values.items[i];
@@ -63,9 +64,35 @@ Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples,
     TRY(probe_run(&probe, samples, options, "Measuring ranges", observe, &survey, err));
     for (const Node *node = model->graph->first; node; node = node->next)
         if (node_is_any(node, " Flatten Identity Reshape Squeeze Transpose Unsqueeze ") && node_output(node, 0))
-            (*found)[node_output(node, 0)->id] = (*found)[node_input(node, 0)->id];
-    if (with_shapes)
-        TRY(find_shapes(arena, scratch, model, options, *found, err));
+            found[node_output(node, 0)->id] = found[node_input(node, 0)->id];
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+static Tensor *absolute_inputs(Arena *arena, const Samples *samples)
+{
+    const int count = samples->model->graph->inputs.count;
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, count);
+    for (int i = 0; i < count; i++) {
+        inputs[i] = tensor_convert(arena, &samples->invented[i], samples->invented[i].type);
+        if (!dtype_is_float(inputs[i].type))
+            continue;
+        for (int64_t at = 0, end = shape_count(&inputs[i].shape); at < end; at++)
+            tensor_set(&inputs[i], at, fabs(tensor_get(&inputs[i], at)));
+    }
+    return inputs;
+}
+
+Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
+                       Magnitude **found, Error *err)
+{
+    *found = NEW_ARRAY(arena, Magnitude, model->value_count);
+    TRY(add_magnitudes(arena, model, samples, options, *found, err));
+    if (!samples->invented)
+        return KILN_OK;
+    Arena *scratch = arena_create(arena);
+    const Samples positive = {samples->model, .invented = absolute_inputs(scratch, samples)};
+    TRY(add_magnitudes(scratch, model, &positive, options, *found, err));
     arena_destroy(scratch);
     return KILN_OK;
 }

@@ -235,12 +235,12 @@ static const char *data_fault(const Judging *judging, const Value *value)
     const double largest = is_float(value) ? evidence->magnitudes[value->id].largest : 0;
     if (evidence->controls->data_max > 0 && largest > evidence->controls->data_max)
         return LARGE_DATA;
-    if (evidence->is_invented || judging->type != KILN_F16 || !nature_of(judging, value)->is_activation ||
+    if (judging->type != KILN_F16 || !nature_of(judging, value)->is_activation ||
         nature_of(judging, value)->is == HUGE_CONSTANT)
         return NULL;
     if (evidence->controls->data_max == 0 && largest > dtype_highest(KILN_F16) / headroom)
         return LARGE_DATA;
-    return largest > 0 && largest < faintest ? SMALL_DATA : NULL;
+    return !evidence->is_invented && largest > 0 && largest < faintest ? SMALL_DATA : NULL;
 }
 
 static void look_for_small_steps(Judging *judging, const Node *node)

@@ -1,7 +1,7 @@
 /* Which nodes stay in FP32 when a model goes to 16 bits, and why. docs/autocast.md has the rules. */
 #pragma once
 
-#include "measure/samples.h"
+#include "precision/floats/magnitudes.h"
 
 /* The user's controls, which are ModelOpt's. */
 typedef struct Controls {
@@ -16,25 +16,16 @@ typedef struct Pins {
     Table excluded, included;
 } Pins;
 
-/* What was seen of a value on the data. */
-typedef struct Magnitude {
-    double largest, mean;
-    const Shape *shape; /* may be null */
-} Magnitude;
-
 extern const char PINNED[], COORDINATES[];
 
 /* Call it on the model as the user knows it. A pin that matches nothing fails with KILN_BAD_USAGE. */
 Status find_pins(Arena *arena, const Model *model, const Controls *controls, Pins *pins, Error *err);
-/* By Value.id, for the main graph. */
-Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
-                       bool with_shapes, Magnitude **found, Error *err);
 
 typedef struct Evidence {
     const Controls *controls;
     const Pins *pins;
     const Magnitude *magnitudes; /* null if there are none */
-    bool is_invented;            /* so only the user's limit on data counts */
+    bool is_invented;            /* so they show what is too large, and nothing else */
 } Evidence;
 
 /* From the names of nodes to reasons, for convert_floats. */

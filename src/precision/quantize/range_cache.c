@@ -36,30 +36,33 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
 }
 
 /* One FP32 array for each range, in order: its two ends, its means, its drifts, and its factors if it has any.
- * A last array, which older files lack, has the noise of each. */
+ * A last array has the noise of each. */
 bool range_cache_read(Arena *arena, const char *path, const Ranges *ranges)
 {
     NamedTensors arrays = {0};
-    bool fits = path && npz_read(arena, path, DEFAULT_BOUNDS.unpacked_bytes, &arrays, &(Error){0}) == KILN_OK &&
-                arrays.count >= ranges->count;
-    const Tensor *noise = named_tensor_find(&arrays, "noise");
-    fits &= !noise || shape_count(&noise->shape) == ranges->count;
-    for (int i = 0; fits && i < ranges->count; i++) {
+    if (!path || npz_read(arena, path, DEFAULT_BOUNDS.unpacked_bytes, &arrays, &(Error){0}) != KILN_OK ||
+        arrays.count != ranges->count + 1)
+        return false;
+    const Tensor *noise = &arrays.items[ranges->count].tensor;
+    if (shape_count(&noise->shape) != ranges->count)
+        return false;
+    for (int i = 0; i < ranges->count; i++) {
         const int64_t count = shape_count(&arrays.items[i].tensor.shape) - 2, channels = ranges->items[i]->channels;
-        fits = count == 2 * channels || count == 3 * channels;
+        if (count != 2 * channels && count != 3 * channels)
+            return false;
     }
-    for (int i = 0; fits && i < ranges->count; i++) {
+    for (int i = 0; i < ranges->count; i++) {
         Range *range = ranges->items[i];
         const Tensor array = tensor_convert(arena, &arrays.items[i].tensor, KILN_F32);
         float *numbers = array.data;
-        range->noise = noise ? (float)tensor_get(noise, i) : 0;
+        range->noise = (float)tensor_get(noise, i);
         range->lowest = numbers[0];
         range->highest = numbers[1];
         range->means = numbers + 2;
         range->drifts = range->means + range->channels;
         range->factors = shape_count(&array.shape) > 2 + 2 * range->channels ? range->drifts + range->channels : NULL;
     }
-    return fits;
+    return true;
 }
 
 void range_cache_write(Arena *arena, const char *path, const Ranges *ranges)

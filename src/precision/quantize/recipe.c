@@ -185,26 +185,69 @@ static Status set_axis(Site *site, const RecipeRule *rule, Error *err)
     return KILN_OK;
 }
 
-Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err)
+static bool matches(const RecipeRule *rule, const Site *site)
 {
-    for (int i = 0; !recipe->is_default && i < sites->count; i++)
-        sites->items[i].drawback = NULL;
-    for (int i = 0; recipe->is_default && recipe->type == KILN_I8 && i < sites->count; i++)
-        sites->items[i].is_enabled = sites->items[i].is_shortcut;
-    for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
-        bool has_matched = false;
-        for (Site *site = sites->items; site < sites->items + sites->count; site++) {
-            if (fnmatch(rule->pattern, site->name, 0) ||
-                (rule->module_class && strcmp(rule->module_class, site->module_class) != 0))
+    return !fnmatch(rule->pattern, site->name, 0) &&
+           (!rule->module_class || !strcmp(rule->module_class, site->module_class));
+}
+
+Status recipe_apply(const Recipe *recipe, Sites *sites, Error *err)
+{
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (!recipe->is_default)
+            site->drawback = NULL;
+        site->is_enabled = recipe->is_default && recipe->type == KILN_I8 && site->is_shortcut;
+        for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
+            if (!matches(rule, site))
                 continue;
-            has_matched = true;
             site->is_enabled = rule->enables && !site->drawback;
             if (rule->sets_axis)
                 TRY(set_axis(site, rule, err));
         }
-        if (!has_matched && !recipe->is_built_in)
-            report(reporter, KILN_LOG_WARNING, "the rule \"%s\"%s%s of %s matches nothing", rule->pattern,
-                   rule->module_class ? " for " : "", rule->module_class ? rule->module_class : "", recipe->name);
     }
     return KILN_OK;
+}
+
+static bool is_as_asked(const RecipeRule *rule, const Site *site)
+{
+    if (site->is_enabled != rule->enables)
+        return false;
+    if (!rule->enables || !rule->sets_axis)
+        return true;
+    Site asked = *site;
+    (void)set_axis(&asked, rule, &(Error){0});
+    return asked.has_axis == site->has_axis && (!asked.has_axis || asked.axis == site->axis);
+}
+
+/* Null if it has had some effect. */
+static const char *why_idle(Arena *arena, const RecipeRule *rule, const Sites *sites)
+{
+    const Site *first = NULL;
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (!matches(rule, site))
+            continue;
+        if (is_as_asked(rule, site))
+            return NULL;
+        first = first ? first : site;
+    }
+    if (!first)
+        return "matches nothing";
+    if (rule->enables && first->drawback)
+        return arena_format(arena, "had no effect: %s, for one, stays in float, since %s", first->name,
+                            first->drawback);
+    return "had no effect: later rules or options overrule it wherever it matches";
+}
+
+void recipe_warn_of_idle_rules(Arena *arena, const Recipe *recipe, const Sites *sites, const Reporter *reporter)
+{
+    if (recipe->is_built_in)
+        return;
+    for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
+        const bool only_resets = !rule->enables && !rule->module_class && !strcmp(rule->pattern, "*");
+        const char *fault = only_resets ? NULL : why_idle(arena, rule, sites);
+        if (fault)
+            report(reporter, KILN_LOG_WARNING, "the rule \"%s\"%s%s of %s %s", rule->pattern,
+                   rule->module_class ? " for " : "", rule->module_class ? rule->module_class : "", recipe->name,
+                   fault);
+    }
 }

@@ -12,8 +12,10 @@ Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **lo
 /* As it would stand in a file. */
 json_t *recipe_config(const Recipe *recipe);
 
-/* Later rules win. Warns of a user's rule that matches nothing. */
-Status recipe_apply(const Recipe *recipe, Sites *sites, const Reporter *reporter, Error *err);
+/* Later rules win. */
+Status recipe_apply(const Recipe *recipe, Sites *sites, Error *err);
+/* Of a user's rules that match no site, or that got their way at none in the end. */
+void recipe_warn_of_idle_rules(Arena *arena, const Recipe *recipe, const Sites *sites, const Reporter *reporter);
 bool recipe_is_default(const Recipe *recipe);
 
 /* The other kind of recipe is a mix that a search chose. It has this key, with the version of its format. */

@@ -1,6 +1,7 @@
 #include "precision/quantize/scales.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "precision/probe.h"
 
@@ -85,6 +86,27 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
         judge_gauge(&gauges.items[i], *found);
     arena_destroy(scratch);
     return KILN_OK;
+}
+
+/* ---- Placeholders ---- */
+
+static const char PLACEHOLDER[] = "kiln.placeholder_scale";
+
+void mark_placeholder_scales(Model *model, const Model *original)
+{
+    for (Node *node = model->graph->first; node; node = node->next)
+        if (node_is(node, "QuantizeLinear") && !node_constant(node, 0) &&
+            !model_has_name(original, NAME_OF_NODE, node->name))
+            PUSH(model->arena, node->metadata, (Property){PLACEHOLDER, "it comes from random inputs"});
+}
+
+bool has_placeholder_scales(const Model *model)
+{
+    for (const Node *node = model->graph->first; node; node = node->next)
+        for (int i = 0; i < node->metadata.count; i++)
+            if (!strcmp(node->metadata.items[i].key, PLACEHOLDER))
+                return true;
+    return false;
 }
 
 /* ---- Noise ---- */

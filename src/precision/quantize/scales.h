@@ -11,3 +11,8 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
 
 /* If neighbouring pixels of the first sample's images have nothing in common. */
 Status warn_of_noise(Arena *arena, const Samples *samples, const Reporter *reporter, Error *err);
+
+/* Scales from random inputs serve only for timing. The mark is in the graph, so it follows the model into any file.
+ * It goes on the activations' quantizers that `original` lacks. */
+void mark_placeholder_scales(Model *model, const Model *original);
+bool has_placeholder_scales(const Model *model);

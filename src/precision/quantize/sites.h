@@ -10,7 +10,7 @@ typedef struct Range {
     float *factors;          /* by channel, to multiply by before quantizing; null for none */
     float *means;            /* by channel, after that */
     float *drifts;           /* by channel: how far quantizing moves the mean */
-    float noise;             /* the relative error of quantizing it; 0 if not known */
+    float noise;             /* the relative error of quantizing it */
     float lowest, highest;   /* what the scale must cover, after that */
 } Range;
 

@@ -8,6 +8,7 @@
 #include "ops/ops.h"
 #include "precision/floats/floats.h"
 #include "precision/quantize/recover.h"
+#include "precision/quantize/scales.h"
 
 static const char WIDENED[] = "it was widened to meet the limit";
 
@@ -34,6 +35,14 @@ Mix copy_mix(const Lowerer *lowerer, const Mix *mix)
 {
     return (Mix){mix->floats, mix->has_tf32, arena_copy(lowerer->arena, mix->is_widened, lowerer->nodes.count),
                  arena_copy(lowerer->arena, mix->layers, lowerer->layers.count * sizeof(DType))};
+}
+
+bool mix_is_quantized(const Lowerer *lowerer, const Mix *mix)
+{
+    for (int i = 0; i < lowerer->layers.count; i++)
+        if (mix->layers[i])
+            return true;
+    return false;
 }
 
 typedef struct Gathering {
@@ -84,7 +93,8 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
     const Table wide = wide_nodes(arena, lowerer, mix);
     TRY(graph_visit(model->graph, mark, &(Marking){model, &wide}, err));
     TRY(convert_floats(
-        model, &(Floats){mix->floats, &wide, options->converts_ports, options->largest_weight, options->is_for_engine},
+        model,
+        &(Floats){mix->floats, &wide, options->converts_ports, options->largest_weight, options->destination.is_engine},
         err));
     for (int which = 0; which < lowerer->quantizers.count; which++) {
         const Quantizers *quantizers = &lowerer->quantizers.items[which];
@@ -95,8 +105,10 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
         insert_quantizers(model, &quantizers->sites, &chosen, &quantizers->how);
         TRY(ops_infer_types(model, err));
     }
+    if (options->data->invented)
+        mark_placeholder_scales(model, lowerer->base);
     if (recovers)
-        TRY(recover(model, lowerer->base, options->calibration, options->engine, err));
+        TRY(recover(model, lowerer->base, &lowerer->split.calibration, options->engine, err));
     if (options->quantization.stores_codes)
         store_weights_as_codes(model);
     TRY(ops_infer_types(model, err));
@@ -110,11 +122,39 @@ static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Er
     return make_model(lowerer->candidate_arena, lowerer, mix, recovers, &lowerer->result->model, err);
 }
 
+/* Random inputs cannot show that a result is accurate, but an overflow on them is real. */
+static void refuse_overflow(Arena *arena, Verdict *verdict)
+{
+    const json_t *outputs = json_object_get(verdict->report, "outputs");
+    for (size_t i = 0; i < json_array_size(outputs); i++) {
+        const json_t *output = json_array_get(outputs, i);
+        if (!json_is_true(json_object_get(output, "is_not_finite")))
+            continue;
+        verdict->passed = false;
+        verdict->excess = INFINITY;
+        verdict->summary = arena_format(arena, "\"%s\" overflows on inputs of ordinary size",
+                                        json_string_value(json_object_get(output, "name")));
+        json_object_set_new(verdict->report, "summary", json_name(verdict->summary));
+    }
+}
+
 static Status judge(Lowerer *lowerer, const Mix *mix, bool is_final, NodeTimes *timing, Error *err)
 {
-    const Candidate candidate = {lowerer->result->model, mix->has_tf32, is_final, timing};
-    return lowerer->options->check(lowerer->options->check_state, lowerer->candidate_arena, &candidate,
-                                   &lowerer->result->verdict, err);
+    const PrecisionOptions *options = lowerer->options;
+    const Destination *destination = &options->destination;
+    Arena *arena = lowerer->candidate_arena;
+    LoweredModel *result = lowerer->result;
+    TRY(candidate_engine(arena, destination, &(Candidate){result->model, mix->has_tf32}, &result->engine, err));
+    if (is_final || timing)
+        TRY(candidate_compile(arena, destination, result->engine, err));
+    if (timing)
+        TRY(time_candidate(arena, destination, result->model, result->engine, timing, err));
+    result->judge =
+        lowerer->judge_of_scales && mix_is_quantized(lowerer, mix) ? lowerer->judge_of_scales : lowerer->judge;
+    TRY(judge_engine(arena, result->judge, result->engine, &result->verdict, err));
+    if (options->data->invented && !options->limits->none)
+        refuse_overflow(arena, &result->verdict);
+    return KILN_OK;
 }
 
 Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err)
@@ -128,27 +168,44 @@ Status race_mix(const Lowerer *lowerer, const Mix *rival, double *ratio, Error *
     Arena *scratch = arena_create(lowerer->arena);
     Model *model;
     TRY(make_model(scratch, lowerer, rival, false, &model, err));
-    TRY(lowerer->options->race(lowerer->options->check_state, scratch, &(Candidate){model, rival->has_tf32}, ratio,
-                               err));
+    TRY(race_candidate(scratch, &lowerer->options->destination, lowerer->result->engine,
+                       &(Candidate){model, rival->has_tf32}, ratio, err));
     arena_destroy(scratch);
+    return KILN_OK;
+}
+
+/* Recovery always looks good on the samples that it was fitted to, so only the trial's can tell. */
+static Status try_recovery(Lowerer *lowerer, const Mix *mix, bool *has_helped, Error *err)
+{
+    const Reporter *reporter = &lowerer->options->engine->device.reporter;
+    *has_helped = false;
+    if (!lowerer->trial_judge) {
+        report(reporter, KILN_LOG_WARNING, "--recover is left out: the data is too little to show that it helps");
+        return KILN_OK;
+    }
+    LoweredModel *result = lowerer->result;
+    Verdict verdicts[2];
+    for (int is_recovered = 0; is_recovered < 2; is_recovered++) {
+        TRY(make_candidate(lowerer, mix, is_recovered, err));
+        TRY(candidate_engine(lowerer->candidate_arena, &lowerer->options->destination,
+                             &(Candidate){result->model, mix->has_tf32}, &result->engine, err));
+        TRY(judge_engine(lowerer->candidate_arena, lowerer->trial_judge, result->engine, &verdicts[is_recovered], err));
+    }
+    const Verdict *before = &verdicts[0], *after = &verdicts[1];
+    *has_helped = after->passed == before->passed ? after->worst_rel <= before->worst_rel : after->passed;
+    report(reporter, *has_helped ? KILN_LOG_INFO : KILN_LOG_WARNING,
+           "Recovery took rel from %.3g to %.3g on samples that it had not seen%s", before->worst_rel, after->worst_rel,
+           *has_helped ? "" : ", so it is left out");
     return KILN_OK;
 }
 
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err)
 {
-    const Verdict *verdict = &lowerer->result->verdict;
-    const Reporter *reporter = &lowerer->options->engine->device.reporter;
-    if (lowerer->options->recovers) {
-        TRY(try_mix(lowerer, mix, NULL, err));
-        const Verdict before = *verdict;
-        TRY(make_candidate(lowerer, mix, true, err));
-        TRY(judge(lowerer, mix, true, NULL, err));
-        const bool has_helped =
-            verdict->passed == before.passed ? verdict->worst_rel <= before.worst_rel : verdict->passed;
-        report(reporter, has_helped ? KILN_LOG_INFO : KILN_LOG_WARNING, "Recovery took rel from %.3g to %.3g%s",
-               before.worst_rel, verdict->worst_rel, has_helped ? "" : ", so it is left out");
+    if (lowerer->options->recovers && mix_is_quantized(lowerer, mix)) {
+        bool has_helped;
+        TRY(try_recovery(lowerer, mix, &has_helped, err));
         if (has_helped)
-            return KILN_OK;
+            return judge(lowerer, mix, true, NULL, err);
     }
     TRY(make_candidate(lowerer, mix, false, err));
     return judge(lowerer, mix, true, NULL, err);

@@ -26,6 +26,13 @@ typedef struct Lowerer {
     VEC(Quantizers) quantizers;
     Table rules[2]; /* the wide nodes of FP16 and of BF16 */
     double deadline;
+
+    Split split;
+    bool is_dealt;          /* so the split is known */
+    Judge *judge;           /* of candidates */
+    Judge *judge_of_scales; /* if set, it takes over for those that have 8 bits */
+    Judge *trial_judge;     /* on the split's trial samples; null if there are none */
+
     Arena *candidate_arena;
     LoweredModel *result;
 } Lowerer;
@@ -33,13 +40,14 @@ typedef struct Lowerer {
 /* Every layer that `type` can take has it. That may be a float type. */
 Mix uniform_mix(const Lowerer *lowerer, DType floats, DType type);
 Mix copy_mix(const Lowerer *lowerer, const Mix *mix);
+bool mix_is_quantized(const Lowerer *lowerer, const Mix *mix);
 /* From the names of the mix's FP32 nodes to the reasons. */
 Table wide_nodes(Arena *arena, const Lowerer *lowerer, const Mix *mix);
 
 /* These leave the candidate and its verdict in the lowerer's result. A final one is recovered, if that is wanted. */
 Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err);
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err);
-/* The last candidate's time over that of `rival`. It needs the options' `race`. */
+/* The last candidate's time over that of `rival`. It needs can_race. */
 Status race_mix(const Lowerer *lowerer, const Mix *rival, double *ratio, Error *err);
 /* Whether the last candidate met its limits with enough to spare for other data. */
 bool passed_with_margin(const Lowerer *lowerer);
@@ -49,6 +57,11 @@ bool is_out_of_time(const Lowerer *lowerer);
 Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err);
 /* The fastest mix that passes. `tried` gets an object for each that was timed. */
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err);
+
+/* Splits the data, and makes the judges that choose. Whatever is fitted to the data must come after it. */
+Status deal_data(Lowerer *lowerer, Error *err);
+/* Widens the mix as far as it must, unless it is fixed, and leaves the final verdict in the lowerer's result. */
+Status choose_mix(Lowerer *lowerer, Mix *mix, bool is_fixed, Error *err);
 
 /* A mix as a recipe, which docs/precision.md specifies. The result of the first belongs to the lowerer's arena. */
 json_t *mix_to_json(const Lowerer *lowerer, const Mix *mix);

@@ -47,7 +47,7 @@ static double time_to_beat(const Search *search, Makeup makeup)
 static Status retime_if_close(const Search *search, Tried *tried, Error *err)
 {
     const Tried *best = &search->best;
-    if (!search->lowerer->options->race || !tried->passes || !best->passes ||
+    if (!can_race(&search->lowerer->options->destination) || !tried->passes || !best->passes ||
         fabs(tried->times.total / time_to_beat(search, tried->makeup) - 1) > CLOSE || is_out_of_time(search->lowerer))
         return KILN_OK;
     double ratio;
@@ -233,7 +233,7 @@ static Status search_eight_bits(Search *search, Error *err)
 
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
 {
-    Search search = {lowerer, tried, lowerer->options->race ? 0.999 : CLEAR_WIN};
+    Search search = {lowerer, tried, can_race(&lowerer->options->destination) ? 0.999 : CLEAR_WIN};
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));

@@ -1,0 +1,12 @@
+/* The narrowest arithmetic in a model, or in a conversion of it, which sets the default limit of its check. */
+#pragma once
+
+#include "graph/graph.h"
+#include "plan/knobs.h"
+
+DType narrower_type(DType a, DType b);
+/* The narrowest float or quantized type that a model or its route computes in. */
+DType narrowest_type(const Model *model, const Route *route);
+/* The narrowest type whose rounding can set the model apart from itself in FP32, once it is lowered to `precision`.
+ * That is KILN_NO_TYPE if the model keeps its own types. */
+DType narrowest_lowered_type(const Model *model, const Route *route, DType precision);
