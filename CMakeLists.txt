@@ -32,9 +32,9 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET jansson libprotobuf-c libxx
 pkg_check_modules(PHOTOS REQUIRED IMPORTED_TARGET libexif libjpeg libpng libtiff-4 libwebp libwebpdemux stb)
 find_library(ONEDNN dnnl REQUIRED)
 
-# Everything but the command, as objects, so that unit tests can reach what the shared library hides.
+# Everything but the command and the plug-ins, as objects, so that unit tests can reach what the shared library hides.
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS src/*.c)
-list(FILTER LIBRARY_SOURCES EXCLUDE REGEX "/src/cli/")
+list(FILTER LIBRARY_SOURCES EXCLUDE REGEX "/src/(cli|servers)/")
 add_library(kiln_objects OBJECT ${LIBRARY_SOURCES})
 target_include_directories(kiln_objects PUBLIC include src ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(kiln_objects PUBLIC PkgConfig::LIBRARIES PkgConfig::PHOTOS ${ONEDNN} OpenMP::OpenMP_C

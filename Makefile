@@ -16,6 +16,7 @@ export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
 
 all:
 	@tools/install-packages build
+	@tools/fetch-headers
 	@test -f build/build.ninja || cmake -S . -B build -G Ninja
 	@cmake --build build
 
@@ -39,6 +40,7 @@ development: .venv/ready programs
 
 programs:
 	@tools/install-packages build test
+	@tools/fetch-headers
 	@cmake -S . -B build -G Ninja -DKILN_WERROR=ON >/dev/null
 	@cmake --build build --target all unit_tests fuzzers operator_table
 
@@ -54,7 +56,7 @@ demo: all $(DEMO)/vit.onnx
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
 # These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
-UNSANITIZED = cuda_headers examples install manual python pytorch pytorch_saved pytorch_weights ray
+UNSANITIZED = cuda_headers examples install manual provider python pytorch pytorch_saved pytorch_weights ray
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
 SLOW = diagnosis fusion mixes tune vit
 
@@ -88,9 +90,12 @@ lint:
 	@tools/install-packages build python test
 	@$(MAKE) --no-print-directory --jobs 2 lint-python lint-c
 
+# Without its headers, the execution provider is not compiled.
+UNBUILT = $(if $(wildcard build/onnxruntime/include),,src/servers/onnxruntime/%)
+
 lint-c: programs
 	clang-format --dry-run --Werror $(C_FILES)
-	echo $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(shell nproc) clang-tidy -p build --quiet 2>&1 | \
+	echo $(filter-out $(UNBUILT),$(filter %.c,$(C_FILES))) | xargs -n 8 -P $(shell nproc) clang-tidy -p build --quiet 2>&1 | \
 	    awk '!/warnings? generated/ { print; failed = 1 } END { exit failed }'
 
 lint-python: .venv/ready

@@ -4,6 +4,7 @@ if(SKBUILD)
 endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
+include(packaging/servers.cmake)
 
 file(RELATIVE_PATH LIBRARY_FROM_COMMAND ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(kiln_command PROPERTIES INSTALL_RPATH "$ORIGIN/${LIBRARY_FROM_COMMAND}")

@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parent.parent
 KILN = os.environ.get("KILN", str(ROOT / "build" / "kiln"))
+PROVIDER = Path(KILN).with_name("libonnxruntime_kiln.so")
 DEVICE = os.environ.get("KILN_TEST_DEVICE", "cpu")
 FIXTURES = ROOT / "tests" / "fixtures"
 SMALL, SMALL_DATA = FIXTURES / "small.onnx", FIXTURES / "small.npy"

@@ -15,6 +15,9 @@ import numpy, kiln
 x = numpy.load("{SMALL_DATA}")
 engine = kiln.load(kiln.tune("{SMALL}", "tuned.kiln", data=x, routes="-fuse=[on|off]", duration=0.1))
 assert kiln.__file__.startswith(sys.prefix) and engine(x)["y"].shape == (2, 8)
+import ctypes, os
+assert ctypes.CDLL(kiln.provider_library()).CreateEpFactories
+assert os.listdir(kiln.triton_backend()) == ["libtriton_kiln.so"]
 """
 USE_PYTORCH = """
 sys.path.append(sys.argv[1])

@@ -87,7 +87,7 @@ def test_a_missing_compiler_says_how_to_get_one(model, tmp_path):
 
 def test_folders_depend_one_way():
     table = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0], re.M)
-    layers = [" ".join(re.findall(r"\w+", row)) for row in table if row != "`cli`"]
+    layers = [" ".join(re.findall(r"\w+", row)) for row in table if row not in ("`cli`", "`servers`")]
     height = {folder: number for number, names in enumerate(layers) for folder in names.split()}
     for source in (ROOT / "src").rglob("*.[ch]"):
         own = source.relative_to(ROOT / "src").parts[0]

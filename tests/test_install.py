@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kit import KILN, ROOT, SMALL
+from kit import KILN, PROVIDER, ROOT, SMALL
 
 EXAMPLE = ROOT / "examples" / "classify.c"
 
@@ -52,3 +52,15 @@ def test_the_command_its_man_page_and_its_completion(prefix, tmp_path):
     assert completions("qu") == ["quantize"]
     assert completions("build", "--prec") == ["--precision"]
     assert completions("build", "--precision", "fp") == ["fp32", "fp16", "fp8"]
+
+
+def test_the_plug_ins_find_the_installed_library_and_export_only_their_entry_points(prefix):
+    [library], [backend] = prefix.rglob("libkiln.so.0"), prefix.rglob("backends/kiln/libtriton_kiln.so")
+    calls = "Initialize GetBackendAttribute ModelInitialize ModelFinalize"
+    calls += " ModelInstanceInitialize ModelInstanceFinalize ModelInstanceExecute"
+    entry_points = {backend: {f"TRITONBACKEND_{name}" for name in calls.split()}}
+    if PROVIDER.exists():
+        entry_points[library.with_name(PROVIDER.name)] = {"CreateEpFactories", "ReleaseEpFactory"}
+    for plugin, names in entry_points.items():
+        assert set(shell(f"nm -D --defined-only --format=just-symbols {plugin}", prefix).split()) == names
+        assert Path(shell(f"ldd {plugin} | awk '/libkiln/ {{ print $3 }}'", prefix).strip()).samefile(library)

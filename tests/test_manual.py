@@ -13,7 +13,19 @@ import transformers
 from PIL import Image
 
 from examples import vit
-from kit import DEVICE, ROOT, SMALL, SMALL_DATA, code_blocks, gaussian, kiln, make_model, save_batches, save_model
+from kit import (
+    DEVICE,
+    PROVIDER,
+    ROOT,
+    SMALL,
+    SMALL_DATA,
+    code_blocks,
+    gaussian,
+    kiln,
+    make_model,
+    save_batches,
+    save_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
@@ -68,6 +80,8 @@ def test_commands(page, folder):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and "ray" not in page])
 def test_programs(page, folder, monkeypatch):
+    if "serving" in page and not PROVIDER.exists():
+        pytest.skip("the build had no ONNX Runtime headers")
     torch.manual_seed(0)
     model = vit.untrained("sdpa", "gelu", width=32, layers=1, heads=1, labels=8, image_size=224, patch_size=56)
     monkeypatch.setattr(transformers.ViTForImageClassification, "from_pretrained", lambda _: model)

@@ -9,6 +9,7 @@
 #include "kiln/jobs.h"
 #include "kiln/options.h"
 #include "kiln/runtime.h"
+#include "kiln/serving.h"
 #include "kiln/types.h"
 
 #ifdef __cplusplus

@@ -20,6 +20,7 @@ from kiln.jobs import (
 )
 from kiln.modules import compile, fake_quantize, fine_tune, load_module, quantize
 from kiln.runtime import Context, Engine, KernelTime, Port, load
+from kiln.servers import provider_library, session_options, triton_backend
 
 __version__ = text(library().kiln_version())
 __all__ = [
@@ -52,7 +53,10 @@ __all__ = [
     "load",
     "load_module",
     "load_recipe",
+    "provider_library",
     "quantize",
     "repair",
+    "session_options",
+    "triton_backend",
     "tune",
 ]
