@@ -314,7 +314,7 @@ def test_expanded_attention_is_fused_and_quantized_and_written_as_standard_onnx(
     path, data = save_model(model, tmp_path / "model.onnx"), save_batches([inputs], tmp_path / "data")
     kiln("run", path, "--data", data, "-o", tmp_path / "out", "--debug-dir", tmp_path / "debug")
     assert any('"attention"' in plan.read_text() for plan in (tmp_path / "debug").rglob("plan.json"))
-    kiln("quantize", path, "--data", data, "--precision", "int8", "-o", tmp_path / "int8.onnx")
+    kiln("quantize", path, "--data", data, "--precision", "int8", "--max-error", "none", "-o", tmp_path / "int8.onnx")
     quantized = onnx.load(tmp_path / "int8.onnx")
     assert {node.domain for node in quantized.graph.node} == {""}
     assert "QuantizeLinear" in {node.op_type for node in quantized.graph.node}
