@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kiln as package
-from kit import DEVICE, floats, gaussian, kiln_json, make_model, run, run_batches, save_batches, save_model
+from kit import DEVICE, floats, gaussian, kiln_json, make_model, run, run_batches, save_batches, save_model, unsanitized
 
 COUNT = 40000
 
@@ -75,6 +75,7 @@ def test_each_run_draws_afresh_and_a_seed_repeats_them():
     assert are_independent(run(NOISY, SILENCE, "--seed", 7)["y"], first["y"])
 
 
+@unsanitized
 def test_the_contexts_of_an_engine_never_draw_the_same(tmp_path):
     engine = package.load(save_model(NOISY, tmp_path / "noisy.onnx"), device=DEVICE)
     one, other = engine.create_context(), engine.create_context()

@@ -22,7 +22,15 @@ from kiln.errors import Report, UsageError
 from kiln.runtime import Engine
 
 OnReport = Callable[[Report], object] | None
-FOR_READING = ("trust_paths", "max_nesting", "max_rank", "max_nodes", "max_tensor_bytes", "max_unpacked_bytes")
+FOR_READING = (
+    "plugin",
+    "trust_paths",
+    "max_nesting",
+    "max_rank",
+    "max_nodes",
+    "max_tensor_bytes",
+    "max_unpacked_bytes",
+)
 
 
 def is_path(value: object) -> bool:

@@ -124,6 +124,10 @@ static bool prepare_in_floats(const Preparation *with, Task *task)
 
 static void prepare_task(const Preparation *with, const Kernel *kernel, Task *task)
 {
+    if (kernel->kind == KERNEL_CUSTOM) {
+        *task = (Task){kernel, run_custom};
+        return;
+    }
     const Kernel *in_floats = with_float_sums(with->arena, with->plan, kernel);
     *task = plain_task(with->arena, in_floats ? in_floats : kernel);
     if (in_floats && !prepare_in_floats(with, task))

@@ -48,5 +48,7 @@ bool prepare_convolution(const Preparation *with, Task *task);
 bool prepare_matmul(const Preparation *with, Task *task);
 bool prepare_attention(const Preparation *with, Task *task);
 
+Status run_custom(const Task *task, const Run *run, Error *err);
+
 /* oneDNN's engine. */
 struct Library *library_open(Arena *arena);

@@ -67,6 +67,7 @@ struct Node {
     Values inputs, outputs; /* an optional one that is left out is null */
     VEC(Attribute) attributes;
     VEC(Property) metadata;
+    const struct Operator *custom; /* if a plug-in defines it */
     Node *previous, *next;
     const void *source;
 };

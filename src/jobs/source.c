@@ -11,6 +11,7 @@
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
+#include "ops/custom.h"
 #include "precision/quantize/scales.h"
 
 /* ---- Shapes ---- */
@@ -165,6 +166,7 @@ Status source_read(Arena *arena, const ModelFile *file, const Settings *settings
         read_files_add(file->name);
     for (int i = 0; i < source->model->data_files.count; i++)
         read_files_add(source->model->data_files.items[i]);
+    TRY(ops_bind_plugins(source->model, &settings->plugins, err));
     TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
     TRY(resolve_shapes(source, err));

@@ -29,7 +29,8 @@ static Status resume(Job *job, json_t **old_header, json_t **rows, Error *err)
     job->settings.configs = given.configs;
     for (size_t i = 0; i < json_array_size(options); i++) {
         const char *name, *value;
-        if (!json_unpack(json_array_get(options, i), "[ss]", &name, &value) && !was_given(&given, name))
+        if (!json_unpack(json_array_get(options, i), "[ss]", &name, &value) && !was_given(&given, name) &&
+            strcmp(name, "plugin") != 0) /* a stored file loads no library */
             TRY(add_context(err, settings_assign(&job->settings, name, value, err), "%s", given.tuning.cache));
     }
     for (int i = 0; i < given.given.count; i++)
@@ -190,7 +191,7 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
         if (!build->limits_on_data.score && (!strcmp(option->name, "score") || !strcmp(option->name, "max-drop")))
             continue;
         PUSH(arena, workers->building, argument);
-        if (!strcmp(option->name, "threads") || !strcmp(option->group, "Limits"))
+        if (!strcmp(option->name, "threads") || !strcmp(option->name, "plugin") || !strcmp(option->group, "Limits"))
             PUSH(arena, workers->inspecting, argument);
     }
     if (!settings->reference)

@@ -21,6 +21,8 @@ static bool is_in_domain(const Operator *op, const char *domain)
 
 const Operator *operator_find(const Node *node)
 {
+    if (node->custom)
+        return node->custom;
     for (int i = 0; i < COUNT_OF(families); i++)
         for (const Operator *op = families[i]->operators; op < families[i]->operators + families[i]->count; op++)
             if (*op->name == *node->op_type && !strcmp(op->name, node->op_type) && is_in_domain(op, node->domain))
@@ -69,7 +71,8 @@ Status ops_check_supported(const Model *model, Error *err)
     Status status = graph_visit(model->graph, note_if_missing, &missing, err);
     if (missing.list.length)
         status = fail(err, KILN_UNSUPPORTED,
-                      "export the model without these unsupported operators (docs/operators.md lists the others): %s",
+                      "give a --plugin for these unsupported operators, or export the model without them "
+                      "(docs/operators.md lists the others): %s",
                       missing.list.chars);
     arena_destroy(missing.list.arena);
     return status;

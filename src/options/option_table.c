@@ -139,6 +139,7 @@ static const Option OPTIONS[] = {
 
     OPTION("device", "cuda[:N]|cpu", "Device", ALL, set_device, 0, "The default is the GPU, if there is one."),
     OPTION("threads", "N", "Device", ALL, set_small_count, AT(threads), "For the CPU. The default is all."),
+    OPTION("plugin", "LIBRARY", "Device", ALL, add_pattern, AT(plugins), "Load custom operators. Repeatable."),
     OPTION("seed", "N", "Device", ALL, set_seed, AT(seed), "Of the model's random operators. The default is 0."),
     OPTION("target", "sm_75|sm_80|sm_86|sm_87|sm_89|sm_90a|sm_100|sm_120", "Device", "build inspect", set_target, AT(target),
            "Compile for this GPU, which need not be here, and check on the CPU."),

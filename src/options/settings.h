@@ -43,6 +43,7 @@ typedef struct kiln_options {
     int64_t most_workspace;
     bool never_compiles, ignores_kernels, allows_placeholder_scales;
     Bounds bounds;
+    Names plugins;
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 
     const char *data, *validate, *reference;

@@ -59,8 +59,8 @@ int kernel_target(const Kernel *kernel)
 
 const char *kernel_kind_name(KernelKind kind)
 {
-    static const char *const names[] = {"map",  "reduce",  "matmul", "conv",    "attention",
-                                        "scan", "scatter", "sort",   "suppress"};
+    static const char *const names[] = {"map",  "reduce",  "matmul", "conv",     "attention",
+                                        "scan", "scatter", "sort",   "suppress", "custom"};
     return names[kind];
 }
 
@@ -139,7 +139,8 @@ static uint64_t place_hash(const Plan *plan, int number, const Access *access, u
 uint64_t plan_hash(const Plan *plan, uint64_t seed)
 {
     for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
-        seed = shape_hash(&kernel->space, hash_bytes(&kernel->attr, sizeof kernel->attr, seed + kernel->kind));
+        const size_t size = kernel->kind == KERNEL_CUSTOM ? sizeof kernel->attr.custom.identity : sizeof kernel->attr;
+        seed = shape_hash(&kernel->space, hash_bytes(&kernel->attr, size, seed + kernel->kind));
         for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
             seed = place_hash(plan, operand->buffer, &operand->access, seed + operand->type);
         for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {

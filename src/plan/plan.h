@@ -64,12 +64,13 @@ typedef enum KernelKind {
     KERNEL_MATMUL,
     KERNEL_CONV,
     KERNEL_ATTENTION,
-    /* These four have no steps. Their operands are their primitive's, dense, and they write `result`, also dense.
+    /* These have no steps. Their operands are their primitive's, dense, and they write `result`, also dense.
      * A scatter's operands are (offsets, updates): an earlier kernel has copied the data to `result`. */
     KERNEL_SCAN,
     KERNEL_SCATTER,
     KERNEL_ARGSORT,
     KERNEL_SUPPRESS,
+    KERNEL_CUSTOM,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */

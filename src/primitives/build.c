@@ -26,7 +26,8 @@ static bool is_empty(const Prim *prim)
 static uint64_t fingerprint_of(const Prim *draft, uint64_t contents)
 {
     uint64_t hash = hash_bytes(draft->shape.dims, draft->shape.rank * sizeof(int64_t), draft->kind << 8 | draft->type);
-    hash = hash_number(hash_bytes(&draft->attr, sizeof draft->attr, 0) ^ contents, hash);
+    const size_t size = draft->kind == PRIM_CUSTOM ? sizeof draft->attr.custom.identity : sizeof draft->attr;
+    hash = hash_number(hash_bytes(&draft->attr, size, 0) ^ contents, hash);
     for (int i = 0; i < draft->in_count; i++)
         hash = hash_number(draft->in[i]->fingerprint, hash);
     return hash;
@@ -550,6 +551,17 @@ Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool n
     Prim draft = draft_of(PRIM_ATTENTION, in, count);
     draft.attr.attention.scale = scale;
     draft.attr.attention.nan_rows_are_zero = nan_rows_are_zero;
+    return build(p, &draft);
+}
+
+Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
+                  const Shape *shape)
+{
+    Prim draft = draft_of(PRIM_CUSTOM, in, count);
+    draft.type = type;
+    set_shape(&draft, shape);
+    draft.attr.custom.identity = identity;
+    draft.attr.custom.call = call;
     return build(p, &draft);
 }
 

@@ -71,6 +71,9 @@ Prim *prim_argsort(Program *p, Prim *x, bool descending);
 Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, int64_t limit);
 /* `in` holds 3 to 5 operands. The result is FP32. */
 Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero);
+/* Borrows the call. `identity` stands for all that it computes with, beside the operands. */
+Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
+                  const Shape *shape);
 
 /* A primitive like `model`, which may be another program's, on other operands of the same shapes and types. It goes
  * through the builder of its kind. A constant's tensor is borrowed unless it is tiny, and an input keeps its number.

@@ -6,6 +6,7 @@
 
 #include "base/resources.h"
 #include "primitives/blocks.h"
+#include "primitives/custom.h"
 #include "primitives/routines.h"
 
 enum { BLOCK = 1024, WORTH_THREADS = 1 << 16, FOREVER = INT_MAX };
@@ -154,6 +155,19 @@ static void evaluate_dense(Evaluation *e, Arena *scratch, const Prim *prim, cons
     }
 }
 
+static void evaluate_custom(Evaluation *e, Arena *scratch, const Prim *prim, const Tensor *out)
+{
+    void *operands[MAX_OPERANDS] = {0};
+    for (int i = 0; i < prim->in_count; i++) {
+        const Tensor value = dense_value(scratch, slot_of(e, prim->in[i]));
+        operands[i] = arena_copy(scratch, value.data, tensor_bytes(&value)); /* which aligns it */
+    }
+    Error err;
+    const Status status = custom_run(prim->attr.custom.call, operands, out->data, &err);
+    if (status != KILN_OK)
+        raise_error(status, "%s", err.message);
+}
+
 static Tensor compute(Evaluation *e, Arena *arena, const Prim *prim)
 {
     const Tensor out = tensor_create(arena, prim->type, &prim->shape);
@@ -165,6 +179,8 @@ static Tensor compute(Evaluation *e, Arena *arena, const Prim *prim)
         evaluate_map(e, scratch, prim, &out);
     else if (prim->kind == PRIM_CONCAT)
         evaluate_concat(e, prim, &out);
+    else if (prim->kind == PRIM_CUSTOM)
+        evaluate_custom(e, scratch, prim, &out);
     else
         evaluate_dense(e, scratch, prim, &out);
     arena_destroy(scratch);

@@ -52,18 +52,23 @@ typedef enum PrimKind {
      * (bool) are [batch..., queries, keys]. A score is (keep ? scale * q.k : 0) + bias. The result is softmax(scores)
      * v. */
     PRIM_ATTENTION,
+    /* (operands...): what a plug-in computes from them, as `attr.custom.call` describes. It has any type, and rank 1.
+     */
+    PRIM_CUSTOM,
 } PrimKind;
 
 enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
 
 /* Of any primitive but a concatenation. */
-enum { MAX_OPERANDS = 5 };
+enum { MAX_OPERANDS = 8 };
 
 typedef struct Convolution {
     int64_t groups;
     int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
     int64_t pads_before[MAX_SPATIAL_RANK], pads_after[MAX_SPATIAL_RANK]; /* never negative */
 } Convolution;
+
+typedef struct CustomCall CustomCall; /* in custom.h */
 
 /* Hashed as bytes, so unused ones are zero. */
 typedef union PrimAttributes {
@@ -85,6 +90,10 @@ typedef union PrimAttributes {
         float scale;
         bool nan_rows_are_zero; /* where the softmax would give NaN, as it does when every key is masked */
     } attention;
+    struct {
+        uint64_t identity; /* hashed in place of the call's address */
+        const CustomCall *call;
+    } custom;
 } PrimAttributes;
 
 typedef struct Prim Prim;

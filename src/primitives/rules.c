@@ -257,6 +257,7 @@ static const struct {
     [PRIM_ARGSORT] = {"argsort", 1, 1, infer_along_last_axis},
     [PRIM_SUPPRESS] = {"suppress", 2, 2, infer_suppress},
     [PRIM_ATTENTION] = {"attention", 3, 5, infer_attention},
+    [PRIM_CUSTOM] = {"custom", 1, MAX_OPERANDS},
 };
 
 const char *prim_kind_name(PrimKind kind)

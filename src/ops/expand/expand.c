@@ -14,6 +14,8 @@ const VendorFamily *vendor_family(int index)
 
 static const Vendor *vendor_find(const Node *node)
 {
+    if (node->custom)
+        return NULL;
     const bool is_microsoft = !strcmp(node->domain, "com.microsoft");
     for (int i = 0; vendor_family(i); i++) {
         const VendorFamily *family = vendor_family(i);
