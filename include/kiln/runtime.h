@@ -35,7 +35,8 @@ typedef struct kiln_tensor {
 
 /* ---- Engines ---- */
 
-/* `path` is an engine or an ONNX file. Takes notice of the same options as the job "run". */
+/* `path` is an engine or an ONNX file, which is copied, as is its external data. Takes notice of the same options as
+ * the job "run". */
 KILN_API kiln_status kiln_engine_load(const char *path, const kiln_options *options, kiln_engine **engine,
                                       kiln_error *err);
 /* The same from the bytes of such a file, which are copied. */
@@ -90,8 +91,8 @@ typedef struct kiln_call {
     const kiln_tensor *inputs; /* in the memory of the engine's device */
     int input_count;
     unsigned flags;
-    /* Called once for each output, when its shape is known. Returns room for it that overlaps no other tensor of the
-     * call, or null to give up. */
+    /* Called once for each output, when its shape is known. Returns room for it, or null to give up. Room that overlaps
+     * another tensor of the call, or is read-only host memory, fails the call with KILN_BAD_USAGE. */
     void *(*place_output)(void *user, int index, const kiln_tensor *output);
     /* If set, each kernel is timed on its own and reported, and the call waits. */
     void (*profile)(void *user, const kiln_kernel_time *kernel);

@@ -29,9 +29,16 @@ class NumPy:
 
     def convert(self, array: Any, dtype: str) -> Any:
         wanted = self.type_named(dtype)
-        converted = array.astype(wanted)
-        if wanted.kind in "iub" and not np.array_equal(converted, array):
-            raise UsageError(f"an input of {dtype} was given {array.dtype} values that it cannot hold")
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = array.astype(wanted)
+        if wanted.kind in "iub":
+            is_lost = converted != array
+        elif not (is_lost := ~np.isfinite(converted)).any():
+            return converted
+        else:
+            is_lost &= np.isfinite(array.astype(np.float64))
+        if is_lost.any():
+            raise UsageError(f"an input of {dtype} was given {array[is_lost][0]}, which it cannot hold")
         return converted
 
     def type_named(self, dtype: str) -> np.dtype[Any]:
@@ -100,6 +107,16 @@ class DLPack(NumPy):
         if self.gpu is not None:
             raise UsageError("kiln cannot allocate for this kind of tensor; give the outputs as `out`")
         return super().allocate(shape, dtype, stream)
+
+
+def is_read_only(tensor: Any) -> bool:
+    """NumPy's arrays and Python's buffers say so. JAX's arrays, which have `at`, never change."""
+    if isinstance(tensor, np.ndarray):
+        return not tensor.flags.writeable
+    try:
+        return memoryview(tensor).readonly
+    except (TypeError, BufferError):
+        return hasattr(tensor, "at")
 
 
 NUMPY = NumPy()

@@ -11,7 +11,7 @@ from typing import Any
 
 from kiln import _library
 from kiln._dlpack import View
-from kiln._frameworks import NUMPY, NumPy, framework_of
+from kiln._frameworks import NUMPY, NumPy, framework_of, is_read_only
 from kiln._library import Handle, call, library, text
 from kiln._options import Options
 from kiln.configs import File
@@ -89,6 +89,8 @@ class Outputs:
 
     def address_of_given(self, port: Port, shape: Shape) -> int:
         """Two views at different addresses are copies, which would take the result and be thrown away."""
+        if is_read_only(self.given[port.name]):
+            raise UsageError(f'`out["{port.name}"]` is read-only')
         self.views += [self.framework.view(self.given[port.name], port.dtype, self.stream) for _ in range(2)]
         view, again = self.views[-2:]
         if (view.dtype, tuple(view.shape), view.address) != (port.dtype, shape, again.address):
@@ -174,7 +176,8 @@ class Context:
         """Takes a tensor, a sequence of them or a mapping by name, and gives tensors of the same kind by name.
 
         Tensors on the GPU are used where they lie, and the call only queues the work. `stream` is a CUDA stream's
-        handle, or else CUDA's default; PyTorch's tensors use its current one. `out` has tensors to write into.
+        handle, or else CUDA's default; PyTorch's tensors use its current one. `out` has tensors to write into,
+        which must be writable and overlap no other tensor of the call.
         """
         tensors, outputs = self._in_order(inputs), self._outputs
         framework = framework_of(tensors)

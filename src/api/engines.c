@@ -33,7 +33,7 @@ static Status load(void *state, Error *err)
     Source source;
     Engine *engine;
     const ModelFile copy = {"the model in memory", map_copy(arena, loading->bytes), .bounds = loading->settings.bounds};
-    TRY(loading->path ? source_open(arena, loading->path, &loading->settings, &source, err)
+    TRY(loading->path ? source_load(arena, loading->path, &loading->settings, &source, err)
                       : source_read(arena, &copy, &loading->settings, &source, err));
     TRY(refuse_placeholder_scales(&source, err));
     TRY(source_engine(arena, &source, &engine, err));

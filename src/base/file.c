@@ -30,27 +30,62 @@ static Status map_descriptor(int descriptor, const char *path, Bytes *mapping, E
     return KILN_OK;
 }
 
-Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
+/* A shared mapping keeps its contents when its pages are dropped, as a file's does. */
+static void *map_blank(size_t size)
+{
+    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
+
+static Status copy_descriptor(int descriptor, const char *path, Bytes *mapping, Error *err)
+{
+    enum { PIECE = 16 << 20 };
+    struct stat info;
+    if (fstat(descriptor, &info) || !S_ISREG(info.st_mode) || !info.st_size)
+        return map_descriptor(descriptor, path, mapping, err);
+    uint8_t *copy = map_blank(info.st_size);
+    if (copy == MAP_FAILED)
+        return fail(err, KILN_NO_MEMORY, "out of memory: could not hold a copy of %s", path);
+    *mapping = (Bytes){copy, info.st_size};
+    for (size_t at = 0; at < mapping->size;) {
+        const ssize_t got = read(descriptor, copy + at, mapping->size - at < PIECE ? mapping->size - at : PIECE);
+        if (got <= 0)
+            return fail(err, KILN_IO_FAILED, "cannot read %s: %s", path, got ? strerror(errno) : "it shrank meanwhile");
+        file_drop_pages((Bytes){copy + at, got});
+        at += got;
+    }
+    return KILN_OK;
+}
+
+static Status open_contents(Arena *arena, const char *path, bool copies, Bytes *contents, Error *err)
 {
     Bytes *mapping = NEW(arena, Bytes);
     arena_own(arena, unmap, mapping);
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
         return fail(err, KILN_IO_FAILED, "cannot read %s: %s", path, strerror(errno));
-    const Status status = map_descriptor(descriptor, path, mapping, err);
+    const Status status = (copies ? copy_descriptor : map_descriptor)(descriptor, path, mapping, err);
     close(descriptor);
     *contents = *mapping;
     return status;
 }
 
-/* A shared mapping keeps its contents when its pages are dropped, as a file's does. */
+Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err)
+{
+    return open_contents(arena, path, false, contents, err);
+}
+
+Status file_map_copy(Arena *arena, const char *path, Bytes *contents, Error *err)
+{
+    return open_contents(arena, path, true, contents, err);
+}
+
 Bytes map_copy(Arena *arena, Bytes bytes)
 {
     Bytes *mapping = NEW(arena, Bytes);
     arena_own(arena, unmap, mapping);
     if (!bytes.size)
         return (Bytes){(const uint8_t *)""};
-    void *copy = mmap(NULL, bytes.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *copy = map_blank(bytes.size);
     if (copy == MAP_FAILED)
         raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu bytes", bytes.size);
     return *mapping = (Bytes){memcpy(copy, bytes.data, bytes.size), bytes.size};

@@ -12,6 +12,8 @@ typedef struct Bytes {
 
 /* The mapping is read-only, and lasts as long as the arena. */
 Status file_map(Arena *arena, const char *path, Bytes *contents, Error *err);
+/* The same from a copy in memory, which nothing that happens to the file can change. */
+Status file_map_copy(Arena *arena, const char *path, Bytes *contents, Error *err);
 
 /* The same for text, which is given as plain UTF-8 even if Windows saved it with a byte-order mark, or as UTF-16. */
 Status text_file_map(Arena *arena, const char *path, Bytes *contents, Error *err);

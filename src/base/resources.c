@@ -1,5 +1,6 @@
 #include "base/resources.h"
 
+#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -16,6 +17,10 @@ void require_spare_memory(void)
     munmap(spare, bytes);
 }
 
+/* ---- Threads ---- */
+
+static _Thread_local int team = 1; /* OpenMP keeps each caller's last team */
+
 /* Each thread starts the next and waits for it, so all are alive at once. */
 static void *start_in_chain(void *missing)
 {
@@ -27,7 +32,7 @@ static void *start_in_chain(void *missing)
 
 bool with_threads(bool is_worth_it)
 {
-    static _Thread_local int team = 1; /* OpenMP keeps each caller's last team */
+    is_worth_it = is_worth_it && !has_lost_threads();
     const int wanted = is_worth_it && !omp_in_parallel() ? omp_get_max_threads() : 1;
     if (wanted > team) {
         int missing = wanted - team + 1;
@@ -45,4 +50,40 @@ bool with_threads(bool is_worth_it)
         team = wanted;
     }
     return is_worth_it;
+}
+
+/* ---- Forks ---- */
+
+static int forks;
+static int (*pause_openmp)(int kind);
+
+/* A child has only the thread that forked, yet GNU OpenMP would wait for the rest of that thread's team. So the team
+ * ends before the fork, and each process starts another when it next wants one. */
+static void before_fork(void)
+{
+    enum { SOFT_PAUSE = 1 };
+    if (pause_openmp && !pause_openmp(SOFT_PAUSE))
+        team = 1;
+}
+
+static void in_child(void)
+{
+    forks++;
+}
+
+/* The function is looked up, since a program may have loaded an OpenMP older than 5.0 first. */
+__attribute__((constructor)) static void watch_for_forks(void)
+{
+    *(void **)&pause_openmp = dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    pthread_atfork(before_fork, NULL, in_child);
+}
+
+int fork_depth(void)
+{
+    return forks;
+}
+
+bool has_lost_threads(void)
+{
+    return forks && !pause_openmp;
 }

@@ -2,6 +2,7 @@
  * form that has packed weights on every processor. */
 #include <dnnl.h>
 #include <dnnl_debug.h>
+#include <omp.h>
 
 #include "base/resources.h"
 #include "cpu/prefix.h"
@@ -309,13 +310,18 @@ bool prepare_convolution(const Preparation *with, Task *task)
                                   ? layout_of(arena, &SHAPE(from_last(&problem.output, 0)), (int64_t[MAX_RANK]){1})
                                   : NULL};
     dnnl_primitive_desc_t description;
-    if (describe(&description, primitive->engine, layouts, &problem.conv, attributes_for(arena, &primitive->prefix)))
+    const int threads_at_work = omp_get_max_threads();
+    omp_set_num_threads(with->threads); /* oneDNN divides the work for as many as there are when it is asked */
+    if (describe(&description, primitive->engine, layouts, &problem.conv, attributes_for(arena, &primitive->prefix))) {
+        omp_set_num_threads(threads_at_work);
         return false;
+    }
     arena_own(arena, release_primitive_desc, description);
     primitive->description = description;
     check(dnnl_stream_create(&primitive->stream, primitive->engine, dnnl_stream_default_flags));
     arena_own(arena, release_stream, primitive->stream);
     primitive->convolution = instantiate(arena, description);
+    omp_set_num_threads(threads_at_work);
     primitive->source = memory_for(arena, primitive, layouts[0], NULL);
     primitive->sums = memory_for(arena, primitive, layouts[2], NULL);
     primitive->scratch = memory_for(arena, primitive, queried(primitive, dnnl_query_scratchpad_md), NULL);

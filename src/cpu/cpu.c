@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/resources.h"
+#include "cpu/crowding.h"
 #include "cpu/integers.h"
 #include "cpu/steps.h"
 #include "primitives/blocks.h"
@@ -176,18 +177,34 @@ static char *place_constant(Arena *holder, Device *device, const Prim *constant,
     return shared->contents;
 }
 
-static void restore_threads(void *count)
+typedef struct ThreadSettings {
+    int count, is_dynamic;
+} ThreadSettings;
+
+static void restore_threads(void *saved)
 {
-    omp_set_num_threads(*(int *)count);
+    const ThreadSettings *settings = saved;
+    omp_set_num_threads(settings->count);
+    omp_set_dynamic(settings->is_dynamic);
 }
 
-/* oneDNN takes its number of threads from OpenMP's setting for the calling thread, which is the caller's to keep. */
-static Arena *borrow_threads(Arena *parent, int threads)
+/* oneDNN asks for as many threads as a kernel was prepared for, and only a dynamic team may be smaller. The blocks of
+ * work stay as they were prepared, so the results keep their bits. */
+static void use_threads(int threads, int prepared_for)
+{
+    threads = has_lost_threads() ? 1 : threads;
+    omp_set_num_threads(threads);
+    omp_set_dynamic(threads < prepared_for);
+    with_threads(true);
+}
+
+/* oneDNN takes its number of threads from OpenMP's settings for the calling thread, which are the caller's to keep. */
+static Arena *borrow_threads(Arena *parent, int threads, int prepared_for)
 {
     Arena *loan = arena_create(parent);
-    arena_own(loan, restore_threads, arena_copy(loan, &(int){omp_get_max_threads()}, sizeof(int)));
-    omp_set_num_threads(threads);
-    with_threads(true);
+    const ThreadSettings saved = {omp_get_max_threads(), omp_get_dynamic()};
+    arena_own(loan, restore_threads, arena_copy(loan, &saved, sizeof saved));
+    use_threads(threads, prepared_for);
     require_spare_memory();
     return loan;
 }
@@ -195,19 +212,21 @@ static Arena *borrow_threads(Arena *parent, int threads)
 static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err)
 {
     (void)err;
-    Arena *loan = borrow_threads(arena, device->threads);
+    Arena *loan = borrow_threads(arena, crowding_begin_run(device->threads), device->threads);
     Executable *executable = *prepared = NEW(arena, Executable);
     *executable = (Executable){plan, device->threads, NEW_ARRAY(arena, Task, plan->kernels.count),
                                NEW_ARRAY(arena, char *, plan->buffers.count)};
     for (int i = 0; i < plan->kernels.count; i++) {
         Task *task = &executable->tasks[i];
-        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library, device->route},
+        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library, device->route, device->threads},
                      &plan->kernels.items[i], task);
         executable->scratch_bytes =
             round_up(max_i64((int64_t)executable->scratch_bytes, (int64_t)task->scratch_bytes), BUFFER_ALIGNMENT);
         executable->thread_bytes =
             round_up(max_i64((int64_t)executable->thread_bytes, (int64_t)task->thread_bytes), BUFFER_ALIGNMENT);
+        use_threads(crowding_after_kernel(device->threads), device->threads);
     }
+    crowding_end_run(device->threads);
     const Need *needs = find_needs(loan, executable);
     for (int i = 0; i < plan->buffers.count; i++)
         if (plan->buffers.items[i].constant && needs[i] != NOT_NEEDED)
@@ -248,7 +267,8 @@ static Status profile(Queue *queue, Executable *executable, const Bindings *bind
     for (int i = 0; i < plan->buffers.count; i++)
         if (plan->buffers.items[i].kind != BUFFER_CONSTANT)
             executable->addresses[i] = bound_address(bindings, &plan->buffers.items[i]);
-    Arena *loan = borrow_threads(queue->arena, executable->threads);
+    int threads = crowding_begin_run(executable->threads);
+    Arena *loan = borrow_threads(queue->arena, threads, executable->threads);
     Run run = {plan, executable->addresses, queue->scratch, queue->scratch + executable->scratch_bytes,
                executable->thread_bytes};
     Status status = KILN_OK;
@@ -259,7 +279,11 @@ static Status profile(Queue *queue, Executable *executable, const Bindings *bind
         arena_destroy(run.arena);
         if (milliseconds)
             milliseconds[i] = (clock_seconds() - start) * 1e3;
+        const int next = crowding_after_kernel(executable->threads);
+        if (next != threads)
+            use_threads(threads = next, executable->threads);
     }
+    crowding_end_run(executable->threads);
     arena_destroy(loan);
     return status;
 }

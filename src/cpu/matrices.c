@@ -1,5 +1,6 @@
 /* Products of two computed operands, and attention. Each thread takes a band of rows of one matrix at a time. */
 #include <dnnl.h>
+#include <omp.h>
 #include <string.h>
 
 #include "base/resources.h"
@@ -7,7 +8,7 @@
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
 
-enum { BAND = 96, CHUNK = 1024 };
+enum { BAND = 96, THIN_BAND = 24, CHUNK = 1024 };
 
 /* As BLAS takes it: in rows, or with `transposed` in columns, that start `pitch` apart. */
 typedef struct Matrix {
@@ -64,12 +65,15 @@ typedef bool BandWork(const Task *task, const Run *run, int64_t first_row, int64
 static Status run_bands(const Task *task, const Run *run, BandWork *work, Error *err)
 {
     const Shape *space = &task->kernel->space;
-    const int64_t rows = from_last(space, 1), bands = ceil_div(rows, BAND), height = ceil_div(rows, bands);
-    const int64_t count = shape_span(space, 0, space->rank - 2) * bands;
+    const int64_t rows = from_last(space, 1), matrices = shape_span(space, 0, space->rank - 2);
+    const bool is_one_band = matrices == 1 && rows <= BAND; /* which would leave the other threads idle */
+    const int64_t bands = ceil_div(rows, is_one_band ? THIN_BAND : BAND), height = ceil_div(rows, bands);
+    const int64_t count = matrices * bands;
     bool succeeded = true;
 #pragma omp parallel for if (with_threads(count > 1)) reduction(&& : succeeded)
     for (int64_t band = 0; band < count; band++) {
         const int64_t row = band % bands * height;
+        omp_set_num_threads(1); /* On threads of its own, oneDNN's sums would depend on their number. */
         succeeded =
             (row >= rows || work(task, run, band / bands * rows + row, min_i64(height, rows - row))) && succeeded;
     }

@@ -21,6 +21,7 @@ typedef struct Preparation {
     Sharing *sharing;
     struct Library *library;
     const Route *route;
+    int threads; /* of the device. Fewer may be at work just now. */
 } Preparation;
 
 struct Task {

@@ -10,10 +10,11 @@
 
 /* ---- Devices ---- */
 
-bool cuda_is_present(void)
+Status cuda_find_gpu(Error *err)
 {
     int count = 0;
-    return driver_load(&(Driver){0}, &count, &(Error){0}) == KILN_OK && count > 0;
+    TRY(driver_load(&(Driver){0}, &count, err));
+    return count ? KILN_OK : fail(err, KILN_DEVICE_FAILED, "the NVIDIA driver finds no GPU");
 }
 
 void cuda_restore_context(void)
@@ -183,6 +184,7 @@ static Status create_queue(Arena *arena, Device *device, Queue **created, Error 
 
 Status enter_queue(Queue *queue, Error *err)
 {
+    TRY(driver_check_process(err));
     const Driver *driver = driver_enter(queue->driver);
     if (queue->is_behind)
         TRY(driver_check(driver, driver->stream_follow(queue->stream, queue->handover, 0), "order two streams", err));

@@ -5,8 +5,8 @@
 
 extern const Backend cuda_backend;
 
-/* Whether there is a driver and a GPU. */
-bool cuda_is_present(void);
+/* Fails, saying why, unless there is a driver and a GPU. */
+Status cuda_find_gpu(Error *err);
 /* Gives this thread back the CUDA context that it had before kiln used a GPU. */
 void cuda_restore_context(void);
 /* A new object: "gpus", and "driver" and "nvrtc", each with its "version" or its "problem". */

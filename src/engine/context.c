@@ -1,5 +1,6 @@
 /* Running: the machine that a context walks its model with, and the device memory behind the registers. */
 #include "engine/faults.h"
+#include "engine/lending.h"
 #include "engine/stages.h"
 
 struct Context {
@@ -11,8 +12,10 @@ struct Context {
     Pool pool;
     Block **held; /* by register */
     Block workspace;
-    Block *lent;       /* the caller's memory, for each output and then each input */
-    IndexFault *fault; /* that kernels write */
+    Values inputs;
+    Block *lent_inputs, *lent_outputs; /* the caller's memory */
+    bool *is_placed;                   /* by output: the caller has been asked for room */
+    IndexFault *fault;                 /* that kernels write */
     bool has_inputs, has_warned, ignores_bad_indices;
     int replayed_run; /* or -1 */
     uint64_t random_state;
@@ -34,6 +37,7 @@ static Status check_fault(Context *context, Error *err)
 
 Status context_wait(Context *context, Error *err)
 {
+    TRY(engine_check_process(context->engine, err));
     TRY(context->backend->finish(context->queue, err));
     return check_fault(context, err);
 }
@@ -101,16 +105,41 @@ static bool is_usable_in_place(const Context *context, const void *address)
            (uintptr_t)address % context->backend->alignment == 0;
 }
 
-/* Asks once for each output. `lent` has bytes from then on, even for an empty one. */
+/* Kernels read their inputs while they write, so memory that served twice would give wrong results. */
+static Status check_room(const Context *context, int index, Error *err)
+{
+    const Graph *graph = context->walk.model->graph;
+    const Block *room = &context->lent_outputs[index];
+    const char *name = graph->outputs.items[index]->name;
+    if (room->bytes && !room->address)
+        return fail(err, KILN_NO_MEMORY, "the caller has no room for output \"%s\"", name);
+    for (int i = 0; i < context->inputs.count; i++) {
+        const Block *input = &context->lent_inputs[i];
+        if (memory_overlaps(room->address, room->bytes, input->address, input->bytes))
+            return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps input \"%s\"; give it its own",
+                        name, context->inputs.items[i]->name);
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const Block *other = &context->lent_outputs[i];
+        if (i != index && memory_overlaps(room->address, room->bytes, other->address, other->bytes))
+            return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps output \"%s\"; give it its own",
+                        name, graph->outputs.items[i]->name);
+    }
+    const bool is_on_host = context->call.is_in_host_memory || context->backend->is_host;
+    if (is_on_host && memory_is_read_only(room->address, room->bytes))
+        return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" is read-only", name);
+    return KILN_OK;
+}
+
+/* Asks once for each output. */
 static Status ask_for_room(Context *context, int index, const Tensor *output, Error *err)
 {
-    if (context->lent[index].bytes)
+    if (context->is_placed[index])
         return KILN_OK;
     void *address = context->call.place_output(context->call.state, index, &(Tensor){output->type, output->shape});
-    context->lent[index] = (Block){NULL, address, tensor_bytes(output) + 1};
-    return address || !tensor_bytes(output) ? KILN_OK
-                                            : fail(err, KILN_NO_MEMORY, "the caller has no room for output \"%s\"",
-                                                   context->walk.model->graph->outputs.items[index]->name);
+    context->lent_outputs[index] = (Block){NULL, address, tensor_bytes(output)};
+    context->is_placed[index] = true;
+    return check_room(context, index, err);
 }
 
 /* Where a plan's output goes: straight to the caller if it is one of the model's, or else into the pool. */
@@ -126,7 +155,7 @@ static Status choose_block(Context *context, const Stage *stage, int port, Block
             if (graph->outputs.items[index]->id != result->target)
                 continue;
             TRY(ask_for_room(context, index, &result->tensor, err));
-            if (is_usable_in_place(context, (*block = &context->lent[index])->address))
+            if (is_usable_in_place(context, (*block = &context->lent_outputs[index])->address))
                 return KILN_OK;
         }
     }
@@ -139,9 +168,9 @@ static Status deliver(Context *context, Error *err)
     for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
         const Tensor output = context_output(context, i);
         TRY(ask_for_room(context, i, &output, err));
-        if (tensor_bytes(&output) && output.data != context->lent[i].address)
+        if (tensor_bytes(&output) && output.data != context->lent_outputs[i].address)
             TRY((context->call.is_in_host_memory ? context->backend->download : context->backend->copy)(
-                context->queue, context->lent[i].address, output.data, tensor_bytes(&output), err));
+                context->queue, context->lent_outputs[i].address, output.data, tensor_bytes(&output), err));
     }
     return KILN_OK;
 }
@@ -198,6 +227,7 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     static const Machine runner = {run_segment, read_value, write_value, move_values};
     Context *context = *created = NEW(arena, Context);
     *context = (Context){.engine = engine, .backend = engine->options.backend, .replayed_run = -1};
+    TRY(engine_check_process(engine, err));
     TRY(context->backend->create_queue(arena, engine->device, &context->queue, err));
     void *fault;
     TRY(context->backend->allocate_staging(arena, engine->device, sizeof(IndexFault), &fault, err));
@@ -205,7 +235,11 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     *context->fault = (IndexFault){0};
     context->walk = walk_create(arena_create(arena), &runner, engine);
     context->held = NEW_ARRAY(arena, Block *, walk_register_count(&context->walk));
-    context->lent = NEW_ARRAY(arena, Block, engine->model->graph->outputs.count + engine->model->graph->inputs.count);
+    const Graph *graph = engine->model->graph;
+    context->inputs = graph->inputs;
+    context->lent_inputs = NEW_ARRAY(arena, Block, context->inputs.count);
+    context->lent_outputs = NEW_ARRAY(arena, Block, graph->outputs.count);
+    context->is_placed = NEW_ARRAY(arena, bool, graph->outputs.count);
     context->pool = (Pool){arena_create(arena), context->backend, engine->device, context->queue};
     stages_open(arena, engine, context->queue, &context->stages);
     return KILN_OK;
@@ -270,8 +304,8 @@ static Status take_inputs(Context *context, Error *err)
     const Graph *graph = context->walk.model->graph;
     for (int i = 0; i < graph->inputs.count; i++) {
         const int number = graph->inputs.items[i]->id;
-        Block *lent = &context->lent[graph->outputs.count + i];
-        *lent = (Block){.address = call->inputs[i].data};
+        Block *lent = &context->lent_inputs[i];
+        *lent = (Block){NULL, call->inputs[i].data, tensor_bytes(&call->inputs[i])};
         if (call->place_output && is_usable_in_place(context, lent->address))
             context->held[number] = lent;
         else
@@ -315,6 +349,7 @@ static Status walk_from_inputs(Context *context, Error *err)
 
 Status context_set_inputs(Context *context, const Tensor *inputs, Error *err)
 {
+    TRY(engine_check_process(context->engine, err));
     context->call = (Call){inputs, .is_in_host_memory = true};
     TRY(take_inputs(context, err));
     context->has_inputs = true;
@@ -336,8 +371,10 @@ Status context_launch(Context *context, Launch launch, Error *err)
 static Status serve_call(void *state, Error *err)
 {
     Context *context = state;
-    for (int i = 0; i < context->walk.model->graph->outputs.count; i++)
-        context->lent[i] = (Block){0};
+    for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
+        context->lent_outputs[i] = (Block){0};
+        context->is_placed[i] = false;
+    }
     TRY(add_context(err, check_fault(context, err), "in an earlier call"));
     TRY(take_inputs(context, err));
     TRY(walk_from_inputs(context, err));
@@ -347,6 +384,7 @@ static Status serve_call(void *state, Error *err)
 
 Status context_enqueue(Context *context, const Call *call, Error *err)
 {
+    TRY(engine_check_process(context->engine, err));
     context->call = *call;
     if (!call->stream || !context->backend->borrow_stream)
         return serve_call(context, err);
@@ -358,6 +396,7 @@ Status context_enqueue(Context *context, const Call *call, Error *err)
 
 Status context_pin(Context *context, size_t bytes, void **address, Error *err)
 {
+    TRY(engine_check_process(context->engine, err));
     return context->backend->allocate_staging(context->pool.arena, context->engine->device, bytes + !bytes, address,
                                               err);
 }

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/resources.h"
 #include "engine/internal.h"
 #include "onnx/onnx.h"
 #include "ops/expand/expand.h"
@@ -63,7 +64,8 @@ static const Shape *copy_shapes(Arena *arena, const Shape *shapes, const Model *
 Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **created, Error *err)
 {
     Engine *engine = *created = NEW(arena, Engine);
-    *engine = (Engine){*options, model_clone(arena, model), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *engine = (Engine){*options, model_clone(arena, model), .lock = PTHREAD_MUTEX_INITIALIZER,
+                       .fork_depth = fork_depth(), .locked_at = -1};
     const ShapeRange *range = &options->shapes;
     engine->options.shapes = (ShapeRange){copy_shapes(arena, range->min, model), copy_shapes(arena, range->opt, model),
                                           copy_shapes(arena, range->max, model)};
@@ -94,10 +96,26 @@ Selector *engine_selector(const Engine *engine)
     return backend->selector ? backend->selector(engine->device) : NULL;
 }
 
+Status engine_check_process(const Engine *engine, Error *err)
+{
+    if (engine->options.backend->is_host || engine->fork_depth == fork_depth())
+        return KILN_OK;
+    return fail(
+        err, KILN_DEVICE_FAILED,
+        "the engine was loaded on the GPU before this process forked, and CUDA does not survive a fork; load it "
+        "only in the workers, or start them with spawn");
+}
+
 Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err)
 {
+    const int locked_at = engine->locked_at;
+    if (locked_at >= 0 && locked_at != fork_depth())
+        return fail(err, KILN_BAD_USAGE,
+                    "the process forked while another thread was planning for this engine; load it again");
     pthread_mutex_lock(&engine->lock);
+    engine->locked_at = fork_depth();
     const Status status = guarded(work, state, err);
+    engine->locked_at = -1;
     pthread_mutex_unlock(&engine->lock);
     return status;
 }

@@ -10,8 +10,10 @@ struct Engine {
     Model *model;
     const Schedule *schedule;
     Device *device;
-    pthread_mutex_t lock; /* around whatever changes the device */
-    _Atomic int64_t runs; /* so far, if the model draws random numbers */
+    pthread_mutex_t lock;  /* around whatever changes the device */
+    _Atomic int locked_at; /* the fork depth of the lock's holder, or -1. An ancestor's thread will never let go. */
+    int fork_depth;        /* at which it was made */
+    _Atomic int64_t runs;  /* so far, if the model draws random numbers */
 };
 
 /* Brings a model to the one form that lowerings know. */
@@ -20,6 +22,9 @@ Status model_prepare(Model *model, Error *err);
 /* Lowers a segment and plans it. The plan is null if there is nothing to compute. */
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err);
+
+/* Fails for an engine on a GPU, in a child of the process that made it. */
+Status engine_check_process(const Engine *engine, Error *err);
 
 /* `guarded`, with the lock held. */
 Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err);

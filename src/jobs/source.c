@@ -119,13 +119,23 @@ Status advise_on_shapes(const Source *source, Status status, Error *err)
 
 /* ---- Opening ---- */
 
+static bool uses_gpu(Source *source)
+{
+    const Settings *settings = source->settings;
+    if (settings->device != ANY_DEVICE || settings->target)
+        return settings->device == CUDA_DEVICE;
+    Error why_not;
+    if (cuda_find_gpu(&why_not) == KILN_OK)
+        return true;
+    source->why_no_gpu = arena_string(source->arena, why_not.message);
+    return false;
+}
+
 static Status choose_device(Source *source, Error *err)
 {
     const Settings *settings = source->settings;
-    const bool uses_gpu =
-        settings->device == ANY_DEVICE ? !settings->target && cuda_is_present() : settings->device == CUDA_DEVICE;
     DeviceOptions *device = &source->options.device;
-    source->options.backend = uses_gpu ? &cuda_backend : &cpu_backend;
+    source->options.backend = uses_gpu(source) ? &cuda_backend : &cpu_backend;
     source->options.seed = settings->seed;
     *device = (DeviceOptions){settings->ordinal,
                               settings->threads,
@@ -148,6 +158,13 @@ Status source_open(Arena *arena, const char *path, const Settings *settings, Sou
 {
     ModelFile file = {path, .is_on_disk = true, settings->bounds};
     TRY(file_map(arena, path, &file.contents, err));
+    return source_read(arena, &file, settings, source, err);
+}
+
+Status source_load(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err)
+{
+    ModelFile file = {path, .is_on_disk = true, settings->bounds, .is_copy = true};
+    TRY(file_map_copy(arena, path, &file.contents, err));
     return source_read(arena, &file, settings, source, err);
 }
 
@@ -283,6 +300,10 @@ Status refuse_placeholder_scales(const Source *source, Error *err)
 Status source_engine(Arena *arena, const Source *source, Engine **engine, Error *err)
 {
     TRY(engine_create(arena, source->model, &source->options, engine, err));
+    const char *built_for = json_string_value(json_object_get(source->record, "target"));
+    if (source->why_no_gpu && built_for && strcmp(built_for, "cpu") != 0)
+        report(&source->settings->reporter, KILN_LOG_WARNING, "%s was built for %s, but runs on the CPU: %s",
+               source->model->path, built_for, source->why_no_gpu);
     source_restore_kernels(source, *engine);
     if (!source->record)
         warn_of_slow_layers(arena, *engine);

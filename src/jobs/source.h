@@ -19,9 +19,12 @@ typedef struct Source {
     const char *photo_fault;         /* why the scaling is unknown, if someone tried to say */
     const PhotoOptions *photos_read; /* as fitted to an input; null until data with photos is opened */
     Table announced;                 /* the paths of data whose other files the user has heard of */
+    const char *why_no_gpu;          /* if the CPU was taken for lack of one */
 } Source;
 
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
+/* The same from a copy of its files, for an engine that must outlast whatever happens to them. */
+Status source_load(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
 Status source_read(Arena *arena, const ModelFile *file, const Settings *settings, Source *source, Error *err);
 
 /* Puts the files of some data on the list of those that the job reads. Faults are left for source_samples to tell. */

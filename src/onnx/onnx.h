@@ -14,6 +14,7 @@ typedef struct ModelFile {
     Bytes contents;  /* mapped */
     bool is_on_disk; /* so the name is its path */
     Bounds bounds;
+    bool is_copy; /* of the file, and external data is to be copied too */
 } ModelFile;
 
 /* The model, and the mappings that its tensors point into, live in `arena`. It has passed model_verify. Nodes of other

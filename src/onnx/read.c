@@ -436,7 +436,8 @@ static Status read_model(TensorStore store, const char *name, bool is_stored_eng
 
 Status onnx_read(Arena *arena, const ModelFile *file, Model **model, Error *err)
 {
-    const TensorStore store = {arena, file->contents, file->bounds, file->is_on_disk ? file->name : NULL};
+    const TensorStore store = {arena, file->contents, file->bounds, file->is_on_disk ? file->name : NULL,
+                               .copies_files = file->is_copy};
     const Status status = add_context(err, read_model(store, file->name, false, model, err), "%s", file->name);
     file_drop_pages(file->contents);
     return explain_wrong_file(err, status, file->name, file->contents);

@@ -88,7 +88,7 @@ static Status map_location(TensorStore *store, const char *location, Bytes *file
                         "its data is in \"%s\", outside the model's folder; move it there, or give --trust-paths",
                         location);
         mapped = NEW(arena, Bytes);
-        TRY(add_context(err, file_map(arena, path, mapped, err),
+        TRY(add_context(err, (store->copies_files ? file_map_copy : file_map)(arena, path, mapped, err),
                         "its data is in another file, which must lie beside the model"));
         table_set_name(arena, &store->mapped, location, mapped);
         PUSH(arena, store->files, path);

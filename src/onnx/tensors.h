@@ -13,6 +13,7 @@ typedef struct TensorStore {
     Bounds bounds;
     const char *path; /* of the model's file; if null, all external data is `external` */
     Bytes external;
+    bool copies_files;
     Table mapped; /* from a location to its Bytes */
     Names files;  /* the paths of those */
 } TensorStore;

@@ -3,8 +3,20 @@
 #include <dlfcn.h>
 
 #include "base/containers.h"
+#include "base/resources.h"
 
 enum { OLDEST_DRIVER = 12000 };
+
+static _Atomic int started_at = -1; /* the fork depth of the process that started the driver */
+
+Status driver_check_process(Error *err)
+{
+    if (started_at < 0 || started_at == fork_depth())
+        return KILN_OK;
+    return fail(err, KILN_DEVICE_FAILED,
+                "CUDA was started before this process forked, and does not survive a fork; use the GPU only in the "
+                "workers, or start them with spawn");
+}
 
 Status driver_load(Driver *driver, int *gpu_count, Error *err)
 {
@@ -13,6 +25,7 @@ Status driver_load(Driver *driver, int *gpu_count, Error *err)
         const char *name;
         size_t offset;
     } symbols[] = {DRIVER_FUNCTIONS(DRIVER_SYMBOL)};
+    TRY(driver_check_process(err));
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library)
         return fail(err, KILN_DEVICE_FAILED, "there is no NVIDIA driver (%s); install one, or use --device cpu",
@@ -29,6 +42,7 @@ Status driver_load(Driver *driver, int *gpu_count, Error *err)
     if (lacking)
         return fail(err, KILN_DEVICE_FAILED, "the NVIDIA driver lacks %s; install one for CUDA 12 or later", lacking);
     TRY(driver_check(driver, driver->init(0), "start the driver", err));
+    started_at = fork_depth();
     return driver_check(driver, driver->device_count(gpu_count), "count the GPUs", err);
 }
 
@@ -72,6 +86,8 @@ typedef struct Owned {
 static void release_owned(void *resource)
 {
     const Owned *owned = resource;
+    if (driver_check_process(&(Error){0}) != KILN_OK) /* the object is the parent's */
+        return;
     driver_enter(owned->driver);
     owned->release(owned->object);
 }

@@ -104,6 +104,9 @@ typedef struct Driver {
 /* Loads the library, and counts the GPUs. */
 Status driver_load(Driver *driver, int *gpu_count, Error *err);
 
+/* Fails in a child of the process that started the driver, where any call into it may hang. */
+Status driver_check_process(Error *err);
+
 /* Turns a result into a status. `doing` completes "could not ...". */
 Status driver_check(const Driver *driver, int result, const char *doing, Error *err);
 
