@@ -55,6 +55,11 @@ KILN_API int kiln_engine_output_count(const kiln_engine *engine);
 KILN_API const kiln_port *kiln_engine_input(const kiln_engine *engine, int index);
 KILN_API const kiln_port *kiln_engine_output(const kiln_engine *engine, int index);
 
+/* The inputs that have a default. In a call they may follow the others, in this order. Those that are left off the end,
+ * or whose `type` is KILN_NO_TYPE, keep their defaults. */
+KILN_API int kiln_engine_optional_input_count(const kiln_engine *engine);
+KILN_API const kiln_port *kiln_engine_optional_input(const kiln_engine *engine, int index);
+
 /* ---- Contexts. Each call on one fails with KILN_BAD_USAGE if another is under way. ---- */
 
 KILN_API kiln_status kiln_context_create(kiln_engine *engine, kiln_context **context, kiln_error *err);

@@ -126,6 +126,8 @@ pytorch_on = functools.cache(PyTorch)
 def framework_of(tensors: Sequence[Any]) -> NumPy:
     """That of the first of PyTorch's tensors on a GPU, or else of the first tensor."""
     tensor = tensors[0] if tensors else None
+    if tensor is None:  # an optional input that keeps its default
+        tensor = next((each for each in tensors if each is not None), None)
     if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
         on_gpu = (each for each in tensors if getattr(each, "is_cuda", False))
         return pytorch_on((tensor if tensor.is_cuda or len(tensors) == 1 else next(on_gpu, tensor)).device)

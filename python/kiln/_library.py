@@ -70,6 +70,7 @@ SIGNATURES = {
     "engine_load_bytes": (c_int, c_char_p, c_size_t, c_void_p, c_void_p, c_void_p),
     "engine_device": (c_char_p, c_void_p),
     "engine_input": (POINTER(Port), c_void_p, c_int),
+    "engine_optional_input": (POINTER(Port), c_void_p, c_int),
     "engine_output": (POINTER(Port), c_void_p, c_int),
 }
 

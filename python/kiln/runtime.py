@@ -107,12 +107,13 @@ class Context:
     """What one call at a time needs. Engines make them."""
 
     def __init__(self, engine: "Engine") -> None:
-        self._inputs, self._gpu, self._outputs = engine.inputs, engine.gpu, Outputs(engine.outputs)
+        self._inputs, self._required = engine.inputs + engine.optional_inputs, len(engine.inputs)
+        self._gpu, self._types, self._outputs = engine.gpu, engine._types, Outputs(engine.outputs)
         self._handle = Handle(library().kiln_context_destroy, engine._handle)
         call(library().kiln_context_create, engine._handle.pointer, ctypes.byref(self._handle.pointer))
         # Making these costs more than the rest of a call, so they last.
         self._lock, self._error = threading.Lock(), _library.Error()
-        self._dims = [(ctypes.c_int64 * MOST_AXES)() for _ in engine.inputs]
+        self._dims = [(ctypes.c_int64 * MOST_AXES)() for _ in self._inputs]
         array = (_library.Tensor * len(self._dims))(
             *map(_library.Tensor, engine._types, itertools.repeat(0), self._dims)
         )
@@ -123,23 +124,27 @@ class Context:
         )
 
     def _in_order(self, inputs: Any) -> Sequence[Any]:
-        if isinstance(inputs, (list, tuple)) and len(inputs) == len(self._inputs):
+        """None stands for an optional input that keeps its default. Those at the end may be missing."""
+        if isinstance(inputs, (list, tuple)) and self._required <= len(inputs) <= len(self._inputs):
             return inputs
         names = [port.name for port in self._inputs]
+        required, optional = names[: self._required], names[self._required :]
         if isinstance(inputs, Mapping):
-            if set(inputs) != set(names):
-                raise UsageError(f"the inputs are {names}, but {list(inputs)} were given")
-            return [inputs[name] for name in names]
+            if set(required) <= set(inputs) <= set(names):
+                return [inputs.get(name) for name in (names if len(inputs) > len(required) else required)]
+        elif not isinstance(inputs, (list, tuple)) and self._required <= 1 <= len(names):
+            return [inputs]
         count = len(inputs) if isinstance(inputs, (list, tuple)) else 1
-        if count != len(names):
-            raise UsageError(f"the inputs are {names}, but {count} were given")
-        return [inputs]
+        given = list(inputs) if isinstance(inputs, Mapping) else count
+        others = f", and optionally {optional}" if optional else ""
+        raise UsageError(f"the inputs are {required}{others}, but {given} were given")
 
     def _set_input(self, index: int, shape: Sequence[int], address: int) -> None:
         if len(shape) > MOST_AXES:
             raise UsageError(f'input "{self._inputs[index].name}" has more than {MOST_AXES} axes')
         self._dims[index][: len(shape)] = shape  # type: ignore[call-overload]
-        self._tensors[index].rank, self._tensors[index].data = len(shape), address
+        tensor = self._tensors[index]
+        tensor.type, tensor.rank, tensor.data = self._types[index], len(shape), address
 
     def _take_lock(self) -> None:
         if not self._lock.acquire(blocking=False):
@@ -150,8 +155,13 @@ class Context:
         if not is_host and framework.gpu != self._gpu:
             place = "the CPU" if self._gpu is None else f"cuda:{self._gpu}"
             raise UsageError(f"the tensors are on cuda:{framework.gpu}, and the engine is on {place}")
-        for index, port in enumerate(self._inputs):
-            self._outputs.views.append(view := framework.view(tensors[index], port.dtype, stream))
+        request.input_count = len(tensors)
+        for index, tensor in enumerate(tensors):
+            port = self._inputs[index]
+            if tensor is None and index >= self._required:
+                self._tensors[index].type = 0
+                continue
+            self._outputs.views.append(view := framework.view(tensor, port.dtype, stream))
             if view.dtype != port.dtype:
                 raise UsageError(f'input "{port.name}" is {port.dtype}, but {view.dtype} was given')
             self._set_input(index, view.shape, view.address)
@@ -210,9 +220,9 @@ class Context:
         """Plans, compiles and allocates for the shape of each input."""
         self._take_lock()
         try:
-            for index, shape in enumerate(self._in_order(shapes)):
+            for index, shape in enumerate(self._in_order(shapes)[: self._required]):
                 self._set_input(index, shape, 0)
-            call(library().kiln_context_warm_up, self._handle.pointer, self._request.inputs, len(self._inputs))
+            call(library().kiln_context_warm_up, self._handle.pointer, self._request.inputs, self._required)
         finally:
             self._lock.release()
 
@@ -229,12 +239,14 @@ class Engine:
         else:
             call(library().kiln_engine_load, os.fsencode(model), settings.pointer, loaded)
         inputs = read_ports(library().kiln_engine_input, self._handle)
+        optional_inputs = read_ports(library().kiln_engine_optional_input, self._handle)
         gpu = library().kiln_engine_gpu(self._handle.pointer)
         self.inputs = tuple(map(describe, inputs))
+        self.optional_inputs = tuple(map(describe, optional_inputs))
         self.outputs = tuple(map(describe, read_ports(library().kiln_engine_output, self._handle)))
         self.device = text(library().kiln_engine_device(self._handle.pointer))
         self.gpu: int | None = gpu if gpu >= 0 else None
-        self._types = [port.type for port in inputs]
+        self._types = [port.type for port in inputs + optional_inputs]
         self._of_thread = threading.local()
 
     def create_context(self) -> Context:
@@ -255,7 +267,7 @@ class Engine:
     def __call__(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             return self.run({**inputs[0], **named})
-        names = [port.name for port in self.inputs]
+        names = [port.name for port in self.inputs + self.optional_inputs] if named else []
         return self.run(dict(zip(names[: len(inputs)], inputs, strict=True), **named) if named else inputs)
 
     def profile(self, inputs: Any) -> list[KernelTime]:

@@ -50,6 +50,7 @@ struct Request {
     size_t bytes;
     void *result;
     Arena *scratch;
+    Tensor *optional_inputs;
     bool has_context;
 };
 
@@ -73,25 +74,40 @@ static Status serve(Request *request, Error *err)
     return status;
 }
 
-static Status read_inputs(const Request *request, bool may_lack_data, Tensor **read, Error *err)
+static Status read_input(const kiln_tensor *given, const char *name, bool may_lack_data, Tensor *input, Error *err)
+{
+    const bool has_rank = given->rank >= 0 && given->rank <= MAX_MODEL_RANK;
+    *input = (Tensor){given->type, {has_rank ? given->rank : 0}, (void *)given->data};
+    for (int axis = 0; axis < input->shape.rank; axis++)
+        input->shape.dims[axis] = given->dims[axis];
+    if (!has_rank || !shape_is_valid(&input->shape))
+        return fail(err, KILN_BAD_DATA, "the shape of input \"%s\", of rank %d, is negative or too large", name,
+                    given->rank);
+    if (!may_lack_data && !given->data && shape_count(&input->shape))
+        return fail(err, KILN_BAD_DATA, "input \"%s\" has no data", name);
+    return KILN_OK;
+}
+
+/* Gives the inputs that must be given. The optional ones, if there are any, go to the request. */
+static Status read_inputs(Request *request, bool may_lack_data, Tensor **read, Error *err)
 {
     const kiln_engine *engine = request->context->engine;
-    if (request->call.input_count != engine->input_count)
-        return fail(err, KILN_BAD_USAGE, "%d inputs were given, and the model has %d", request->call.input_count,
-                    engine->input_count);
-    Tensor *inputs = *read = NEW_ARRAY(request->scratch, Tensor, engine->input_count);
-    for (int i = 0; i < engine->input_count; i++) {
-        const kiln_tensor *given = &request->call.inputs[i];
-        const bool has_rank = given->rank >= 0 && given->rank <= MAX_MODEL_RANK;
-        inputs[i] = (Tensor){given->type, {given->rank}, (void *)given->data};
-        for (int axis = 0; has_rank && axis < given->rank; axis++)
-            inputs[i].shape.dims[axis] = given->dims[axis];
-        if (!has_rank || !shape_is_valid(&inputs[i].shape))
-            return fail(err, KILN_BAD_DATA, "the shape of input \"%s\", of rank %d, is negative or too large",
-                        engine->inputs[i].name, given->rank);
-        if (!may_lack_data && !given->data && shape_count(&inputs[i].shape))
-            return fail(err, KILN_BAD_DATA, "input \"%s\" has no data", engine->inputs[i].name);
+    const kiln_tensor *given = request->call.inputs;
+    const int optional_count = request->call.input_count - engine->input_count;
+    if (optional_count < 0 || optional_count > engine->optional_input_count)
+        return fail(err, KILN_BAD_USAGE, "%d inputs were given, and the model has %d, and %d optional ones",
+                    request->call.input_count, engine->input_count, engine->optional_input_count);
+    *read = NEW_ARRAY(request->scratch, Tensor, engine->input_count);
+    for (int i = 0; i < engine->input_count; i++)
+        TRY(read_input(&given[i], engine->inputs[i].name, may_lack_data, &(*read)[i], err));
+    if (optional_count)
+        request->optional_inputs = NEW_ARRAY(request->scratch, Tensor, engine->optional_input_count);
+    for (int i = 0; i < optional_count; i++) {
+        const kiln_tensor *optional = &given[engine->input_count + i];
+        if (optional->type)
+            TRY(read_input(optional, engine->optional_inputs[i].name, false, &request->optional_inputs[i], err));
     }
+    context_give_optional_inputs(request->context->context, request->optional_inputs);
     return KILN_OK;
 }
 
@@ -146,6 +162,7 @@ static Status warm_up(Request *request, Error *err)
     TRY(context_wait(context, err));
     context_ignore_bad_indices(context, true);
     TRY(context_run(request->scratch, context, inputs, results, err));
+    context_give_optional_inputs(context, request->optional_inputs);
     return context_run(request->scratch, context, inputs, results, err);
 }
 

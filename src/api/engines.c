@@ -44,7 +44,9 @@ static Status load(void *state, Error *err)
                                 describe_ports(arena, &graph->inputs, &engine_options(engine)->shapes),
                                 describe_ports(arena, &graph->outputs, NULL),
                                 graph->inputs.count,
-                                graph->outputs.count};
+                                graph->outputs.count,
+                                describe_ports(arena, &graph->optional_inputs, NULL),
+                                graph->optional_inputs.count};
     loading->loaded = arena_copy(arena, &loaded, sizeof loaded);
     return KILN_OK;
 }
@@ -103,4 +105,14 @@ const kiln_port *kiln_engine_input(const kiln_engine *engine, int index)
 const kiln_port *kiln_engine_output(const kiln_engine *engine, int index)
 {
     return index >= 0 && index < engine->output_count ? &engine->outputs[index] : NULL;
+}
+
+int kiln_engine_optional_input_count(const kiln_engine *engine)
+{
+    return engine->optional_input_count;
+}
+
+const kiln_port *kiln_engine_optional_input(const kiln_engine *engine, int index)
+{
+    return index >= 0 && index < engine->optional_input_count ? &engine->optional_inputs[index] : NULL;
 }

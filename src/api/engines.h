@@ -11,4 +11,6 @@ struct kiln_engine {
     const char *device;
     kiln_port *inputs, *outputs;
     int input_count, output_count;
+    kiln_port *optional_inputs;
+    int optional_input_count;
 };

@@ -36,7 +36,9 @@ static Status start_job(void *state, Error *err)
     note_named_inputs(job);
     if (!job->settings.limits.score != !was_given(&job->settings, "max-drop"))
         return fail(err, KILN_BAD_USAGE, "--score and --max-drop go together");
-    if (job->model && ((JobCall *)state)->work != tune_job) /* which may first have to find its settings */
+    if (((JobCall *)state)->work == run_job)
+        TRY(source_load(job->arena, job->model, &job->settings, &job->source, err));
+    else if (job->model && ((JobCall *)state)->work != tune_job) /* which may first have to find its settings */
         TRY(source_open(job->arena, job->model, &job->settings, &job->source, err));
     const Status status = ((JobCall *)state)->work(job, err);
     if (status == KILN_OK || status == KILN_CHECK_MISSED)

@@ -367,6 +367,7 @@ void print_inspection(json_t *report)
            strcmp(text(report, "format"), "onnx") ? "An engine" : "An ONNX model", number(report, "opset"),
            number(report, "parameters"), number(report, "weight_bytes") * 1e-6);
     print_ports("Input  ", json_object_get(report, "inputs"));
+    print_ports("Optional input ", json_object_get(report, "optional_inputs"));
     print_ports("Output ", json_object_get(report, "outputs"));
     json_t *operators = json_object_get(report, "operators");
     fputs("Operators:", stdout);

@@ -1,5 +1,6 @@
 #include "data/arrays.h"
 
+#include <math.h>
 #include <string.h>
 #include <zip.h>
 
@@ -158,6 +159,15 @@ Status npz_write(Arena *arena, const char *path, const NamedTensor *tensors, int
     return KILN_OK;
 }
 
+/* Floats may be rounded, but not to infinity or NaN. */
+static bool holds_value(const Tensor *adopted, const Tensor *given, int64_t index)
+{
+    const double value = tensor_get(given, index);
+    if (dtype_is_float(adopted->type) && dtype_is_float(given->type))
+        return isfinite(tensor_get(adopted, index)) || !isfinite(value);
+    return tensor_get(adopted, index) == value;
+}
+
 Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
 {
     const bool is_untyped = tensor->type == UNTYPED_BYTE || tensor->type == UNTYPED_PAIR;
@@ -166,10 +176,11 @@ Status array_adopt_type(Arena *arena, Tensor *tensor, DType type, Error *err)
     if (tensor->type == type)
         return KILN_OK;
     const Tensor adopted = tensor_convert(arena, tensor, type);
-    const bool may_round = dtype_is_float(type) && dtype_is_float(tensor->type);
-    const int64_t checked = may_round ? 0 : shape_count(&tensor->shape);
+    const bool holds_all =
+        dtype_is_float(type) && dtype_is_float(tensor->type) && dtype_highest(type) >= dtype_highest(tensor->type);
+    const int64_t checked = holds_all ? 0 : shape_count(&tensor->shape);
     for (int64_t i = 0; i < checked; i++)
-        if (tensor_get(&adopted, i) != tensor_get(tensor, i))
+        if (!holds_value(&adopted, tensor, i))
             return fail(err, KILN_BAD_DATA, "the data is %s and holds %g, which the model's %s cannot",
                         dtype_name(tensor->type), tensor_get(tensor, i), dtype_name(type));
     *tensor = adopted;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "data/stacks.h"
+#include "graph/defaults.h"
 
 /* An input of bytes takes the pixels as they are. */
 static Status fit_photos(const Model *model, const PhotoOptions *options, const Shape *shapes, Folder *folder,
@@ -53,7 +54,11 @@ Status inputs_list(Arena *arena, const Model *model, const char *path, const Pho
                    Error *err)
 {
     const Values *inputs = &model->graph->inputs;
-    const Names names = value_names(arena, inputs);
+    Names names = value_names(arena, inputs);
+    for (int i = 0; i < model->graph->optional_inputs.count; i++)
+        PUSH(arena, names, model->graph->optional_inputs.items[i]->name);
+    for (int i = 0; i < model->frozen_inputs.count; i++) /* to be refused, not ignored */
+        PUSH(arena, names, model->frozen_inputs.items[i]);
     return batches_open_preferring(arena, path, &names, model->bounds.unpacked_bytes, preference_of(inputs, photo),
                                    files, err);
 }
@@ -175,5 +180,26 @@ Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, 
     }
     for (int i = 0; i < ports->count; i++)
         TRY(add_context(err, find_input(arena, files, batch, ports, i, &inputs[i], err), "%s", batch->path));
+    return KILN_OK;
+}
+
+Status inputs_match_optional(Arena *arena, const Model *model, const BatchSource *files, Batch *batch,
+                             NamedTensors *given, Error *err)
+{
+    const Values *ports = &model->graph->optional_inputs;
+    for (NamedTensor *array = batch->tensors.items; array < batch->tensors.items + batch->tensors.count; array++) {
+        const int i = values_find(ports, array->name);
+        if (i < 0) {
+            TRY(add_context(err, refuse_frozen_input(model, array->name, err), "%s", batch->path));
+            continue;
+        }
+        const Value *port = ports->items[i];
+        if (array->is_raw)
+            TRY(add_context(err, array_adopt_raw(array, port->type, &port->declared.shape, err), "input \"%s\"",
+                            port->name));
+        Tensor input;
+        TRY(add_context(err, find_input(arena, files, batch, ports, i, &input, err), "%s", batch->path));
+        PUSH(arena, *given, (NamedTensor){port->name, input});
+    }
     return KILN_OK;
 }

@@ -15,3 +15,6 @@ Status inputs_open(Arena *arena, const Model *model, const char *path, const Pho
 /* Fills `inputs`, in the order and the types of the model's. `shapes` are those of raw files, and may be null. */
 Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, Batch *batch,
                     Tensor *inputs, Error *err);
+/* Then adds to `given` the optional inputs that the batch has arrays for. */
+Status inputs_match_optional(Arena *arena, const Model *model, const BatchSource *files, Batch *batch,
+                             NamedTensors *given, Error *err);

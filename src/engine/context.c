@@ -12,7 +12,9 @@ struct Context {
     Pool pool;
     Block **held; /* by register */
     Block workspace;
-    Values inputs;
+    Values inputs;                     /* of this run: those that must be given, and then the optional ones that were */
+    Table schedules;                   /* for each set of optional inputs that has been given */
+    const Tensor *optional_inputs;     /* for the next inputs; may be null */
     Block *lent_inputs, *lent_outputs; /* the caller's memory */
     bool *is_placed;                   /* by output: the caller has been asked for room */
     IndexFault *fault;                 /* that kernels write */
@@ -233,11 +235,10 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     TRY(context->backend->allocate_staging(arena, engine->device, sizeof(IndexFault), &fault, err));
     context->fault = fault;
     *context->fault = (IndexFault){0};
-    context->walk = walk_create(arena_create(arena), &runner, engine);
+    context->walk = walk_create(arena_create(arena), &runner, engine->model, engine->schedule);
     context->held = NEW_ARRAY(arena, Block *, walk_register_count(&context->walk));
     const Graph *graph = engine->model->graph;
-    context->inputs = graph->inputs;
-    context->lent_inputs = NEW_ARRAY(arena, Block, context->inputs.count);
+    context->lent_inputs = NEW_ARRAY(arena, Block, graph->inputs.count + graph->optional_inputs.count);
     context->lent_outputs = NEW_ARRAY(arena, Block, graph->outputs.count);
     context->is_placed = NEW_ARRAY(arena, bool, graph->outputs.count);
     context->pool = (Pool){arena_create(arena), context->backend, engine->device, context->queue};
@@ -245,75 +246,100 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     return KILN_OK;
 }
 
+/* ---- Inputs ---- */
+
 /* Starting each launch from the same state gives the same addresses, which a CUDA graph depends on. */
-static void release_registers(Context *context, bool keeps_inputs)
+static void release_registers(Context *context, const Values *kept)
 {
-    const Values *inputs = &context->walk.model->graph->inputs;
     pool_free_all(&context->pool);
     for (int number = 0; number < walk_register_count(&context->walk); number++) {
-        bool is_input = false;
-        for (int i = 0; keeps_inputs && context->held[number] && i < inputs->count; i++)
-            is_input |= inputs->items[i]->id == number;
-        if (is_input)
+        if (!context->held[number])
+            continue;
+        bool is_kept = false;
+        for (int i = 0; i < kept->count; i++)
+            is_kept |= kept->items[i]->id == number;
+        if (is_kept)
             context->held[number]->users = 1;
         else
             context->held[number] = NULL;
     }
 }
 
-static void warn_if_outside_range(Context *context, const Shape *shapes)
+static void warn_if_outside_range(Context *context, int index, const Shape *shape)
 {
     const EngineOptions *options = &context->engine->options;
-    const Values *inputs = &context->walk.model->graph->inputs;
-    for (int i = 0; options->warns_outside_range && options->shapes.opt && !context->has_warned && i < inputs->count;
-         i++) {
-        const Shape *min = &options->shapes.min[i], *max = &options->shapes.max[i];
-        for (int axis = 0; axis < shapes[i].rank; axis++)
-            context->has_warned |= shapes[i].dims[axis] < min->dims[axis] || shapes[i].dims[axis] > max->dims[axis];
-        if (context->has_warned)
-            report(&options->device.reporter, KILN_LOG_WARNING,
-                   "input \"%s\" has the shape %s, outside the range from %s to %s; planning afresh",
-                   inputs->items[i]->name, shape_text(&shapes[i]).chars, shape_text(min).chars, shape_text(max).chars);
-    }
+    if (!options->warns_outside_range || !options->shapes.opt || context->has_warned)
+        return;
+    const Shape *min = &options->shapes.min[index], *max = &options->shapes.max[index];
+    for (int axis = 0; axis < shape->rank; axis++)
+        context->has_warned |= shape->dims[axis] < min->dims[axis] || shape->dims[axis] > max->dims[axis];
+    if (context->has_warned)
+        report(&options->device.reporter, KILN_LOG_WARNING,
+               "input \"%s\" has the shape %s, outside the range from %s to %s; planning afresh",
+               context->inputs.items[index]->name, shape_text(shape).chars, shape_text(min).chars,
+               shape_text(max).chars);
 }
 
-static Status check_inputs(Arena *scratch, Context *context, const Tensor *inputs, Error *err)
+static Status take_input(Context *context, Value *port, const Tensor *input, Error *err)
 {
-    const Values *ports = &context->walk.model->graph->inputs;
-    Shape *shapes = NEW_ARRAY(scratch, Shape, ports->count);
-    for (int i = 0; i < ports->count; i++) {
-        shapes[i] = inputs[i].shape;
-        if (inputs[i].type != ports->items[i]->type)
-            return fail(err, KILN_BAD_DATA, "input \"%s\" is %s, but the model takes %s", ports->items[i]->name,
-                        dtype_name(inputs[i].type), dtype_name(ports->items[i]->type));
-    }
-    TRY(walk_set_inputs(&context->walk, shapes, err));
-    warn_if_outside_range(context, shapes);
+    const Call *call = &context->call;
+    if (input->type != port->type)
+        return fail(err, KILN_BAD_DATA, "input \"%s\" is %s, but the model takes %s", port->name,
+                    dtype_name(input->type), dtype_name(port->type));
+    TRY(walk_set_input(&context->walk, port, &input->shape, err));
+    Block *lent = &context->lent_inputs[context->inputs.count];
+    *lent = (Block){NULL, input->data, tensor_bytes(input)};
+    PUSH(context->walk.arena, context->inputs, port);
+    if (!call->place_output || !is_usable_in_place(context, lent->address))
+        return fill_register(context, port->id, input,
+                             call->is_in_host_memory ? context->backend->upload : context->backend->copy, err);
+    context->held[port->id] = lent;
     return KILN_OK;
+}
+
+/* What depends on a default is computed ahead of time unless that input is given, so each choice has its own plans. */
+static const Schedule *schedule_for_inputs(Context *context)
+{
+    const Model *model = context->walk.model;
+    const int required = model->graph->inputs.count;
+    if (context->inputs.count == required)
+        return context->engine->schedule;
+    const Values given = {context->inputs.items + required, context->inputs.count - required};
+    const size_t key_bytes = given.count * sizeof(Value *);
+    const Schedule *schedule = table_get(&context->schedules, given.items, key_bytes);
+    if (!schedule) {
+        schedule = schedule_create(context->walk.arena, model, &given);
+        table_set(context->walk.arena, &context->schedules, given.items, key_bytes, (void *)schedule);
+    }
+    return schedule;
+}
+
+void context_give_optional_inputs(Context *context, const Tensor *inputs)
+{
+    context->optional_inputs = inputs;
 }
 
 static Status take_inputs(Context *context, Error *err)
 {
-    const Call *call = &context->call;
-    context->has_inputs = false;
-    Arena *scratch = arena_create(context->walk.arena);
-    const Status status = check_inputs(scratch, context, call->inputs, err);
-    arena_destroy(scratch);
-    TRY(status);
-    release_registers(context, false);
     const Graph *graph = context->walk.model->graph;
+    const Tensor *required = context->call.inputs, *optional = context->optional_inputs;
+    const int optional_count = optional ? graph->optional_inputs.count : 0;
+    context->optional_inputs = NULL;
+    context->has_inputs = false;
+    context->inputs.count = 0;
+    release_registers(context, &context->inputs);
     for (int i = 0; i < graph->inputs.count; i++) {
-        const int number = graph->inputs.items[i]->id;
-        Block *lent = &context->lent_inputs[i];
-        *lent = (Block){NULL, call->inputs[i].data, tensor_bytes(&call->inputs[i])};
-        if (call->place_output && is_usable_in_place(context, lent->address))
-            context->held[number] = lent;
-        else
-            TRY(fill_register(context, number, &call->inputs[i],
-                              call->is_in_host_memory ? context->backend->upload : context->backend->copy, err));
+        TRY(take_input(context, graph->inputs.items[i], &required[i], err));
+        warn_if_outside_range(context, i, &required[i].shape);
     }
+    for (int i = 0; i < optional_count; i++)
+        if (optional[i].type)
+            TRY(take_input(context, graph->optional_inputs.items[i], &optional[i], err));
+    context->walk.schedule = schedule_for_inputs(context);
     return KILN_OK;
 }
+
+/* ---- Runs ---- */
 
 void context_replay(Context *context, int run)
 {
@@ -333,7 +359,7 @@ static Status renew_random_state(Context *context, Error *err)
 
 static Status walk_from_inputs(Context *context, Error *err)
 {
-    release_registers(context, true);
+    release_registers(context, &context->inputs);
     if (schedule_draws_random_numbers(context->engine->schedule))
         TRY(renew_random_state(context, err));
     const Status status = walk_model(&context->walk, err);

@@ -14,11 +14,10 @@ static Status add_taps(Model *model, const EngineOptions *options, Error *err)
     Arena *scratch = arena_create(model->arena);
     Table by_name = {0};
     Graph *graph = model->graph;
-    for (int i = 0; i < graph->inputs.count + graph->initializers.count; i++) {
-        Value *value =
-            i < graph->inputs.count ? graph->inputs.items[i] : graph->initializers.items[i - graph->inputs.count];
-        table_set_name(scratch, &by_name, value->name, value);
-    }
+    const Values *const sources[] = {&graph->inputs, &graph->optional_inputs, &graph->initializers};
+    for (int list = 0; list < COUNT_OF(sources); list++)
+        for (int i = 0; i < sources[list]->count; i++)
+            table_set_name(scratch, &by_name, sources[list]->items[i]->name, sources[list]->items[i]);
     for (const Node *node = graph->first; node; node = node->next)
         for (int i = 0; i < node->outputs.count; i++)
             if (node->outputs.items[i])
@@ -71,7 +70,7 @@ Status engine_create(Arena *arena, const Model *model, const EngineOptions *opti
                                           copy_shapes(arena, range->max, model)};
     TRY(add_context(err, add_taps(engine->model, options, err), "%s", model->path));
     TRY(add_context(err, model_prepare(engine->model, err), "%s", model->path));
-    engine->schedule = schedule_create(arena, engine->model);
+    engine->schedule = schedule_create(arena, engine->model, NULL);
     return options->backend->open(arena, &engine->options.device, &engine->device, err);
 }
 
@@ -123,7 +122,7 @@ Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err)
 {
-    TRY(lower_segment(arena, engine->schedule, start, segment, err));
+    TRY(lower_segment(arena, start, segment, err));
     const EngineOptions *options = &engine->options;
     *plan = NULL;
     if (!segment->program->outputs.count)
@@ -190,8 +189,10 @@ static Status outline_with_guess(Arena *arena, const Engine *engine, const Shape
 {
     static const Machine sketcher = {sketch_segment, guess_value, forget_value, move_nothing, .guesses = true};
     *outline = (Outline){.shapes = NEW_ARRAY(arena, const Shape *, engine->model->value_count)};
-    Sketch sketch = {walk_create(arena, &sketcher, engine), engine, outline, guess};
-    TRY(walk_set_inputs(&sketch.walk, input_shapes, err));
+    Sketch sketch = {walk_create(arena, &sketcher, engine->model, engine->schedule), engine, outline, guess};
+    const Values *inputs = &engine->model->graph->inputs;
+    for (int i = 0; i < inputs->count; i++)
+        TRY(walk_set_input(&sketch.walk, inputs->items[i], &input_shapes[i], err));
     const Status status = walk_model(&sketch.walk, err);
     return outline->depends_on_data && status != KILN_NO_MEMORY ? KILN_OK : status;
 }

@@ -77,6 +77,10 @@ uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline);
 
 Status context_create(Arena *arena, Engine *engine, Context **created, Error *err);
 
+/* Goes with the next inputs only, and must last as they do. It has a tensor for each of the model's optional inputs,
+ * which has no type where the default is to stay. Null keeps them all. */
+void context_give_optional_inputs(Context *context, const Tensor *inputs);
+
 /* Host tensors in, and host tensors out, which are made in `arena`. */
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err);
 /* An engine numbers the runs of all its contexts, and each number draws other random numbers. This sets the number of

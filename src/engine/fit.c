@@ -22,8 +22,9 @@ static Status find_shapes(Arena *arena, const Model *model, const Shape *inputs,
     for (int i = 0; i < ready->graph->inputs.count; i++)
         registers[ready->graph->inputs.items[i]->id] = (Tensor){ready->graph->inputs.items[i]->type, inputs[i]};
     Segment segment;
-    TRY(lower_segment(arena, schedule_create(arena, ready),
-                      &(SegmentStart){ready->graph, ready->graph->first, registers, .shapes = *shapes}, &segment, err));
+    const SegmentStart start = {schedule_create(arena, ready, NULL), ready->graph, ready->graph->first, registers,
+                                .shapes = *shapes};
+    TRY(lower_segment(arena, &start, &segment, err));
     if (segment.stop)
         return add_node_context(err, fail(err, KILN_UNSUPPORTED, "data decides its shapes"), segment.stop);
     return KILN_OK;

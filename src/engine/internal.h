@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "engine/engine.h"
 #include "engine/walk.h"
 
 struct Engine {

@@ -70,13 +70,13 @@ Status stages_find(Stages *stages, const SegmentStart *start, Stage **found, Err
     Stage *stage = NULL;
     for (int i = stages->kept.count - 1; !stage && i >= 0; i--) {
         const Stage *kept = stages->kept.items[i];
-        if (kept->graph == start->graph && kept->first == start->first &&
+        if (kept->schedule == start->schedule && kept->graph == start->graph && kept->first == start->first &&
             kept->signature == signature_of(&kept->segment, start))
             stage = take_stage(stages, i);
     }
     if (!stage) {
         Arena *arena = arena_create(stages->arena);
-        stage = arena_copy(arena, &(Stage){arena, start->graph, start->first}, sizeof *stage);
+        stage = arena_copy(arena, &(Stage){arena, start->schedule, start->graph, start->first}, sizeof *stage);
         const Status status = engine_exclusively(stages->engine, make_stage, &(Making){stages, start, stage}, err);
         if (status != KILN_OK) {
             discard(stages, arena);

@@ -7,6 +7,7 @@
 /* A segment, ready to run. */
 typedef struct Stage {
     Arena *arena;
+    const Schedule *schedule;
     const Graph *graph;
     const Node *first;
     uint64_t signature;

@@ -10,9 +10,9 @@ int walk_register_count(const Walk *walk)
     return walk->model->value_count + EXTRA_REGISTERS;
 }
 
-Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine)
+Walk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule)
 {
-    Walk walk = {machine, engine_model(engine), arena};
+    Walk walk = {machine, model, schedule, arena};
     walk.registers = NEW_ARRAY(arena, Tensor, walk_register_count(&walk));
     walk.fixed_values = NEW_ARRAY(arena, Arena *, walk_register_count(&walk));
     walk.registers[walk.model->value_count + RANDOM_REGISTER].type = KILN_U64;
@@ -171,7 +171,7 @@ static Status walk_loop(Walk *walk, const Node *node, Error *err)
 
 static Status walk_segments(Arena *scratch, Walk *walk, const Graph *graph, Error *err)
 {
-    SegmentStart start = {graph, graph->first, walk->registers};
+    SegmentStart start = {walk->schedule, graph, graph->first, walk->registers};
     for (VEC(Tensor) answers = {0};; start.answers = answers.items, start.answer_count = answers.count) {
         const Segment *segment;
         TRY(walk->machine->run_segment(walk, &start, &segment, err));
@@ -207,15 +207,11 @@ Status walk_model(Walk *walk, Error *err)
     return add_context(err, walk_graph(walk, walk->model->graph, err), "%s", walk->model->path);
 }
 
-Status walk_set_inputs(Walk *walk, const Shape *shapes, Error *err)
+Status walk_set_input(Walk *walk, const Value *input, const Shape *shape, Error *err)
 {
-    const Values *inputs = &walk->model->graph->inputs;
-    for (int i = 0; i < inputs->count; i++) {
-        const Value *input = inputs->items[i];
-        if (!shape_is_valid(&shapes[i]) || !declared_shape_accepts(&input->declared, &shapes[i]))
-            return fail(err, KILN_BAD_DATA, "input \"%s\" has the shape %s, but %s takes %s", input->name,
-                        shape_text(&shapes[i]).chars, walk->model->path, declared_shape_text(&input->declared).chars);
-        set_register(walk, input->id, (Tensor){input->type, shapes[i]});
-    }
+    if (!shape_is_valid(shape) || !declared_shape_accepts(&input->declared, shape))
+        return fail(err, KILN_BAD_DATA, "input \"%s\" has the shape %s, but %s takes %s", input->name,
+                    shape_text(shape).chars, walk->model->path, declared_shape_text(&input->declared).chars);
+    set_register(walk, input->id, (Tensor){input->type, *shape});
     return KILN_OK;
 }

@@ -2,7 +2,6 @@
  * and an outline to see what would run; they differ in their Machine. */
 #pragma once
 
-#include "engine/engine.h"
 #include "ops/lower.h"
 
 typedef struct Walk Walk;
@@ -24,16 +23,17 @@ typedef struct Machine {
 struct Walk {
     const Machine *machine;
     const Model *model;
+    const Schedule *schedule; /* which may change between runs */
     Arena *arena;
     Tensor *registers;
     Arena **fixed_values; /* by register */
 };
 
-Walk walk_create(Arena *arena, const Machine *machine, const Engine *engine);
+Walk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule);
 int walk_register_count(const Walk *walk);
 
-/* Checks shapes, one for each input, against the model's, and puts them in the registers. */
-Status walk_set_inputs(Walk *walk, const Shape *shapes, Error *err);
+/* Checks a shape against the input's, and puts it in that register. */
+Status walk_set_input(Walk *walk, const Value *input, const Shape *shape, Error *err);
 /* Leaves the outputs in their registers. */
 Status walk_model(Walk *walk, Error *err);
 /* Makes sure that the machine has a register's value. */

@@ -54,6 +54,7 @@ static Graph *clone_graph(Cloner *cloner, const Graph *graph)
     copy->name = graph->name;
     copy->source = graph->source;
     copy->inputs = clone_values(cloner, &graph->inputs);
+    copy->optional_inputs = clone_values(cloner, &graph->optional_inputs);
     copy->initializers = clone_values(cloner, &graph->initializers);
     for (const Node *node = graph->first; node; node = node->next)
         clone_node(cloner, copy, node);
@@ -66,6 +67,7 @@ Model *model_clone(Arena *arena, const Model *model)
     Model *copy = arena_copy(arena, model, sizeof *model);
     copy->arena = arena;
     copy->names = (Table){0};
+    copy->frozen_inputs.capacity = copy->frozen_inputs.count; /* so that the copy's own list grows elsewhere */
     Cloner cloner = {copy, NEW_ARRAY(arena, Value *, model->value_count)};
     copy->graph = clone_graph(&cloner, model->graph);
     return copy;

@@ -24,9 +24,10 @@ typedef struct Value {
     int id;     /* unique in the model, below model->value_count, and kept by model_clone */
     DType type; /* KILN_NO_TYPE until it is declared or inferred */
     DeclaredShape declared;
-    const Tensor *constant; /* of an initializer. Constant nodes are read as initializers. */
-    Node *producer;         /* null for inputs and initializers */
-    const void *source;     /* what the reader found, so that the writer can keep fields that kiln does not know */
+    const Tensor *constant;      /* of an initializer. Constant nodes are read as initializers. */
+    const Tensor *default_value; /* of an optional input, which may be an initializer too: see defaults.h */
+    Node *producer;              /* null for inputs and initializers */
+    const void *source;          /* what the reader found, so that the writer can keep fields that kiln does not know */
 } Value;
 
 typedef VEC(Value *) Values;
@@ -75,7 +76,8 @@ struct Node {
 /* Nodes are in an order in which they can run. A nested graph points straight at the outer values that it captures. */
 struct Graph {
     const char *name;
-    Values inputs; /* without those that are only initializers */
+    Values inputs;          /* that must be given */
+    Values optional_inputs; /* of the main graph: those with a default */
     Values outputs;
     Values initializers;
     Node *first, *last;
@@ -91,8 +93,9 @@ typedef struct Model {
     int value_count;
     Table names; /* of values and nodes, so that new ones can be made unique */
     const void *source;
-    Bounds bounds;    /* on whatever is done with it */
-    Names data_files; /* that hold its external data */
+    Bounds bounds;       /* on whatever is done with it */
+    Names data_files;    /* that hold its external data */
+    Names frozen_inputs; /* once optional inputs, and now plain constants */
 } Model;
 
 /* ---- Reading nodes. A missing attribute, or one of another kind, gives null or the fallback. ---- */

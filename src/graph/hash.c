@@ -12,9 +12,11 @@ void hash_tensor(uint64_t *hash, const Tensor *tensor)
 static Status hash_node(void *hash, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
-    for (int i = 0; i < node->inputs.count; i++)
-        if (node->inputs.items[i] && node->inputs.items[i]->constant)
-            hash_tensor(hash, node->inputs.items[i]->constant);
+    for (int i = 0; i < node->inputs.count; i++) {
+        const Value *input = node->inputs.items[i];
+        if (input && (input->constant || input->default_value))
+            hash_tensor(hash, input->constant ? input->constant : input->default_value);
+    }
     for (int i = 0; i < node->attributes.count; i++) {
         const Attribute *attribute = &node->attributes.items[i];
         if (attribute->tensor)

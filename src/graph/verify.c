@@ -73,6 +73,10 @@ static Status verify_graph(Verifier *verifier, const Graph *graph)
         if (!graph->initializers.items[i]->constant)
             return fail(verifier->err, KILN_INTERNAL, "the initializer \"%s\" has no tensor",
                         graph->initializers.items[i]->name);
+    for (int i = 0; i < graph->optional_inputs.count; i++) {
+        TRY(check_id(verifier, graph->optional_inputs.items[i]));
+        verifier->visibility[graph->optional_inputs.items[i]->id] = IN_SCOPE;
+    }
     for (const Node *node = graph->first; node; node = node->next)
         TRY(add_node_context(verifier->err, verify_node(verifier, node), node));
     TRY(add_context(verifier->err, use(verifier, &graph->outputs), "the outputs of graph \"%s\"", graph->name));

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "diagnose/page.h"
+#include "graph/defaults.h"
 #include "jobs/job.h"
 #include "precision/floats/floats.h"
 #include "precision/quantize/scales.h"
@@ -38,6 +39,7 @@ Status as_reference(Job *job, const Source *source, Version *version, Error *err
         return KILN_OK;
     Model *wide = model_clone(job->arena, source->model);
     version->model = wide;
+    model_hide_defaults(wide);
     return convert_floats(wide, &(Floats){KILN_F32}, err);
 }
 

@@ -113,6 +113,7 @@ Status inspect_job(Job *job, Error *err)
                                      "opset", model->opset, "inputs", describe_ports(&model->graph->inputs), "outputs",
                                      describe_ports(&model->graph->outputs), "operators", census.operators,
                                      "parameters", census.parameters, "weight_bytes", census.bytes));
+    json_object_set_new(job->report, "optional_inputs", describe_ports(&model->graph->optional_inputs));
     json_object_update(job->report, job->source.record);
     if (job->settings.checks_tensorrt)
         return conclude_on_tensorrt(job, model, "kiln repair mends most of that", err);

@@ -1,6 +1,7 @@
 /* The job that mends another tool's quantized model. */
 #include "diagnose/repair.h"
 
+#include "graph/defaults.h"
 #include "jobs/build.h"
 
 /* The stripped model takes the place of the one given, as what is quantized and as the reference. */
@@ -37,6 +38,7 @@ Status repair_job(Job *job, Error *err)
         return fail(err, KILN_BAD_USAGE, "to quantize afresh, repair needs --data, and a precision of int8 or fp8");
     Build build = {job};
     Model *mended = model_clone(job->arena, job->source.model);
+    model_settle_defaults(mended);
     TRY(repair_exactly(mended, &job->source.options, err));
     TRY((settings->data ? quantize_afresh : check_mended)(&build, mended, err));
     TRY(build_conclude(&build, err));

@@ -11,6 +11,8 @@ typedef struct Saving {
     Job *job;
     const Samples *samples;
     bool has_warned, has_warned_of_range, has_tried_filling;
+    bool is_lowered;
+    const char *overflow; /* names the first output that was not finite, if it is lowered */
     Runner runner;
     Table stems;
     Names written;
@@ -66,6 +68,18 @@ static Status try_other_filling(Arena *arena, Saving *saving, const Sample *samp
     return KILN_OK;
 }
 
+static void note_overflow(Arena *arena, Saving *saving, const Sample *sample, const NamedTensor *output)
+{
+    if (saving->overflow || !dtype_is_float(output->tensor.type))
+        return;
+    const double *values = tensor_convert(arena, &output->tensor, KILN_F64).data;
+    int64_t faults = 0;
+    for (int64_t i = 0, count = shape_count(&output->tensor.shape); i < count; i++)
+        faults += !isfinite(values[i]);
+    if (faults)
+        saving->overflow = arena_format(saving->job->arena, "%s: output \"%s\"", sample->path, output->name);
+}
+
 static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Error *err)
 {
     Saving *saving = state;
@@ -84,6 +98,9 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
         saving->has_warned_of_range = warn_of_strange_input(arena, &job->source, sample);
     NamedTensors outputs = {0};
     TRY(runner_run(arena, &saving->runner, sample, &outputs, err));
+    if (saving->is_lowered)
+        for (int i = 0; i < outputs.count; i++)
+            note_overflow(arena, saving, sample, &outputs.items[i]);
     if (sample->filling.all_rows && !saving->has_tried_filling) {
         saving->has_tried_filling = true;
         TRY(try_other_filling(arena, saving, sample, &outputs, err));
@@ -108,6 +125,7 @@ Status run_job(Job *job, Error *err)
     Samples samples;
     Engine *engine;
     Saving saving = {job, &samples};
+    saving.is_lowered = job->source.record && narrowest_type(job->source.model, &(Route){0}) != KILN_F32;
     TRY(source_samples(&job->source, job->settings.data, &samples, err));
     TRY(open_engine(job, &engine, err));
     TRY(runner_create(job->arena, engine, &samples, &saving.runner, err));
@@ -115,5 +133,10 @@ Status run_job(Job *job, Error *err)
     for (int i = 0; i < saving.written.count; i++)
         TRY(new_file_commit(saving.pending.items[i], err));
     json_object_set_new(job->report, "files", json_names(&saving.written));
+    if (saving.overflow)
+        return fail(err, KILN_CHECK_MISSED,
+                    "%s holds infinity or NaN, and the engine's precision is lowered; unless the FP32 model gives them "
+                    "too, build it again with such data",
+                    saving.overflow);
     return KILN_OK;
 }

@@ -5,6 +5,7 @@
 
 #include "data/inputs.h"
 #include "data/random.h"
+#include "graph/defaults.h"
 #include "graph/rewrite.h"
 
 Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
@@ -99,27 +100,39 @@ bool sample_can_be_cut(const Samples *samples, const Sample *sample)
     return input >= 0 && input_has_rows(samples->model->graph->inputs.items[input]) && !sample->filling.all_rows;
 }
 
+static Tensor cut_rows(Arena *arena, const Value *port, const Tensor *whole, int64_t all, const int64_t *rows,
+                       int64_t count)
+{
+    if (!input_has_rows(port) || !whole->shape.rank || whole->shape.dims[0] != all)
+        return *whole;
+    Shape shape = whole->shape;
+    shape.dims[0] = count;
+    const Tensor part = tensor_create(arena, whole->type, &shape);
+    const size_t size = tensor_bytes(whole) / all;
+    if (!size)
+        return part;
+    for (int64_t row = 0; row < count; row++)
+        memcpy((char *)part.data + row * size, (const char *)whole->data + rows[row] * size, size);
+    return part;
+}
+
 Sample sample_cut(Arena *arena, const Samples *samples, const Sample *sample, const int64_t *rows, int64_t count)
 {
-    const Values *ports = &samples->model->graph->inputs;
+    const Values *ports = &samples->model->graph->inputs, *optional = &samples->model->graph->optional_inputs;
     const int64_t all = sample_rows(samples, sample);
-    Tensor *inputs = arena_copy(arena, sample->inputs, ports->count * sizeof(Tensor));
-    for (int i = 0; i < ports->count; i++) {
-        const Tensor *whole = &sample->inputs[i];
-        if (!input_has_rows(ports->items[i]) || !whole->shape.rank || whole->shape.dims[0] != all)
-            continue;
-        Shape shape = whole->shape;
-        shape.dims[0] = count;
-        inputs[i] = tensor_create(arena, whole->type, &shape);
-        const size_t size = tensor_bytes(whole) / all;
-        if (!size)
-            continue;
-        for (int64_t row = 0; row < count; row++)
-            memcpy((char *)inputs[i].data + row * size, (const char *)whole->data + rows[row] * size, size);
-    }
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
+    for (int i = 0; i < ports->count; i++)
+        inputs[i] = cut_rows(arena, ports->items[i], &sample->inputs[i], all, rows, count);
     Sample part = *sample;
     part.inputs = inputs;
     part.rows = rows;
+    part.optional = (NamedTensors){0};
+    for (int i = 0; i < sample->optional.count; i++) {
+        NamedTensor given = sample->optional.items[i];
+        given.tensor =
+            cut_rows(arena, optional->items[values_find(optional, given.name)], &given.tensor, all, rows, count);
+        PUSH(arena, part.optional, given);
+    }
     return part;
 }
 
@@ -155,6 +168,7 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
     *sample = (Sample){batch.path, batch.stem, inputs};
     TRY(inputs_match(arena, samples->model, &samples->files, samples->shapes, &batch, inputs, err));
+    TRY(inputs_match_optional(arena, samples->model, &samples->files, &batch, &sample->optional, err));
     sample->filling = batch.filling;
     if (selection.rows)
         *sample = sample_cut(arena, samples, sample, selection.rows, selection.row_count);
@@ -205,6 +219,23 @@ Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runne
     return KILN_OK;
 }
 
+static Status give_optional_inputs(Arena *arena, const Runner *runner, const NamedTensors *given, Error *err)
+{
+    const Values *ports = &runner->model->graph->optional_inputs;
+    Tensor *inputs = given->count ? NEW_ARRAY(arena, Tensor, ports->count) : NULL;
+    for (const NamedTensor *array = given->items; array < given->items + given->count; array++) {
+        const int i = values_find(ports, array->name);
+        if (i < 0) {
+            TRY(refuse_frozen_input(runner->model, array->name, err));
+            return fail(err, KILN_BAD_DATA, "%s has no input \"%s\"", runner->model->path, array->name);
+        }
+        inputs[i] = array->tensor;
+        TRY(array_adopt_type(arena, &inputs[i], ports->items[i]->type, err));
+    }
+    context_give_optional_inputs(runner->context, inputs);
+    return KILN_OK;
+}
+
 Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err)
 {
     const Graph *graph = runner->model->graph;
@@ -214,6 +245,7 @@ Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, Name
         inputs[i] = sample->inputs[runner->sources[i]];
         TRY(array_adopt_type(arena, &inputs[i], graph->inputs.items[i]->type, err));
     }
+    TRY(give_optional_inputs(arena, runner, &sample->optional, err));
     context_replay(runner->context, sample->index);
     TRY(context_run(arena, runner->context, inputs, results, err));
     for (int i = 0; i < graph->outputs.count; i++)

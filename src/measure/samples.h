@@ -26,8 +26,9 @@ typedef struct Sample {
     const char *stem;     /* of its file */
     const Tensor *inputs; /* in the order and the types of the model's inputs */
     int index;
-    Filling filling;     /* rows that only fill the batch up are no samples */
-    const int64_t *rows; /* which of its file's rows it has; null for all */
+    Filling filling;       /* rows that only fill the batch up are no samples */
+    const int64_t *rows;   /* which of its file's rows it has; null for all */
+    NamedTensors optional; /* the optional inputs that it gives */
 } Sample;
 
 /* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "base/file_kinds.h"
+#include "graph/defaults.h"
+#include "graph/rewrite.h"
 #include "onnx/attributes.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
@@ -359,6 +361,19 @@ static Status read_initializers(Scope *scope, const OnnxGraph *message)
     return KILN_OK;
 }
 
+/* An initializer that is listed as an input. A value for it may have any shape that the input allows. */
+static Status make_optional(Reader *reader, Graph *graph, Value *input, const OnnxValue *message)
+{
+    Value listed = {input->name};
+    TRY(declare(reader, &listed, message));
+    if (listed.declared.has_rank && declared_shape_accepts(&listed.declared, &input->constant->shape))
+        input->declared = listed.declared;
+    input->source = message;
+    input->default_value = input->constant;
+    PUSH(reader->model->arena, graph->optional_inputs, input);
+    return KILN_OK;
+}
+
 static Status read_graph(Reader *reader, Scope *outer, const OnnxGraph *message, Graph *graph)
 {
     Scope scope = outer ? *outer : (Scope){reader, .prefix = ""};
@@ -370,8 +385,11 @@ static Status read_graph(Reader *reader, Scope *outer, const OnnxGraph *message,
     TRY(read_initializers(&scope, message));
     for (size_t i = 0; i < message->n_inputs; i++) {
         Value *input = own_value(&scope, message->inputs[i]->name);
-        if (input && input->constant)
+        if (input && input->constant) {
+            if (!outer && !input->default_value)
+                TRY(make_optional(reader, graph, input, message->inputs[i]));
             continue;
+        }
         input = new_value(&scope, message->inputs[i]->name);
         TRY(bind(&scope, message->inputs[i]->name, input, NULL));
         TRY(declare(reader, input, message->inputs[i]));
@@ -417,6 +435,36 @@ static Status read_opset(const OnnxModel *message, int *opset, Error *err)
     return KILN_OK;
 }
 
+/* The nodes that are rewritten as standard ones may take the values of their constants with them. */
+static Status freeze_rewritten_inputs(void *model, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    if (!*node->domain && !node_is_any(node, " SequenceAt SequenceErase SequenceInsert SplitToSequence "))
+        return KILN_OK;
+    for (int i = 0; i < node->inputs.count; i++)
+        if (node->inputs.items[i] && node->inputs.items[i]->default_value)
+            model_freeze_input(model, node->inputs.items[i]);
+    return KILN_OK;
+}
+
+static Status find_frozen_inputs(Model *model, const OnnxModel *message, Error *err)
+{
+    enum { FIRST_IR_WITH_DEFAULTS = 4 }; /* before which every initializer had to be an input */
+    for (size_t i = 0; i < message->n_metadata; i++) {
+        if (strcmp(message->metadata[i]->key, FROZEN_INPUTS_KEY) != 0)
+            continue;
+        char *rest = arena_string(model->arena, message->metadata[i]->value);
+        while (rest)
+            PUSH(model->arena, model->frozen_inputs, strsep(&rest, "\n"));
+    }
+    const Values *optional = &model->graph->optional_inputs;
+    if (message->ir_version >= FIRST_IR_WITH_DEFAULTS)
+        return graph_visit(model->graph, freeze_rewritten_inputs, model, err);
+    while (optional->count)
+        model_freeze_input(model, optional->items[0]);
+    return KILN_OK;
+}
+
 static Status read_model(TensorStore store, const char *name, bool is_stored_engine, Model **model, Error *err)
 {
     Reader reader = {model_create(store.arena, 0), .store = store, .is_stored_engine = is_stored_engine, .err = err};
@@ -429,6 +477,7 @@ static Status read_model(TensorStore store, const char *name, bool is_stored_eng
     TRY(read_graph(&reader, NULL, reader.message->graph, reader.model->graph));
     reader.model->data_files = reader.store.files;
     TRY(model_verify(reader.model, err));
+    TRY(find_frozen_inputs(reader.model, reader.message, err));
     if (reader.model->opset == 8) /* whose Scan could not even be typed like the others */
         TRY(onnx_upgrade(reader.model, 9, err));
     return adopt_vendor_operators(reader.model, err);

@@ -198,7 +198,7 @@ static Status resize_11(const Site *site)
     Value *x = node_input(site->node, 0), *scales = node_input(site->node, 1);
     if (!x || !scales)
         return fail(site->err, KILN_BAD_MODEL, "it needs an input and scales");
-    const Tensor *known = scales->constant;
+    const Tensor *known = scales->default_value ? NULL : scales->constant;
     bool may_shrink = !known && strcmp(site->old_op_type, "Upsample") != 0, may_enlarge = !known;
     for (int64_t i = 0, count = known ? shape_count(&known->shape) : 0; i < count; i++) {
         may_shrink |= tensor_get(known, i) < 1;

@@ -170,13 +170,25 @@ static OnnxGraph *write_graph(Writer *writer, const Graph *graph)
     Arena *arena = writer->arena;
     OnnxGraph *message = start_message(arena, &onnx_graph__descriptor, graph->source);
     message->name = arena_string(arena, graph->name); /* the default itself would not be written */
-    message->inputs = write_values(arena, &graph->inputs, &message->n_inputs);
+    Values inputs = {0};
+    VEC(OnnxTensor *) stored = {0};
+    for (int i = 0; i < graph->inputs.count; i++)
+        PUSH(arena, inputs, graph->inputs.items[i]);
+    for (int i = 0; i < graph->optional_inputs.count; i++) {
+        Value *input = graph->optional_inputs.items[i];
+        PUSH(arena, inputs, input);
+        PUSH(arena, stored, write_tensor(writer, input->name, input->default_value));
+    }
+    for (int i = 0; i < graph->initializers.count; i++) {
+        const Value *value = graph->initializers.items[i];
+        if (!value->default_value)
+            PUSH(arena, stored, write_tensor(writer, value->name, value->constant));
+    }
+    message->inputs = write_values(arena, &inputs, &message->n_inputs);
     message->outputs = write_values(arena, &graph->outputs, &message->n_outputs);
     message->n_sparse_initializers = 0;
-    message->initializers = NEW_ARRAY(arena, OnnxTensor *, message->n_initializers = graph->initializers.count);
-    for (int i = 0; i < graph->initializers.count; i++)
-        message->initializers[i] =
-            write_tensor(writer, graph->initializers.items[i]->name, graph->initializers.items[i]->constant);
+    message->initializers = stored.items;
+    message->n_initializers = stored.count;
 
     VEC(OnnxNode *) nodes = {0};
     Values described = {0};
@@ -235,6 +247,21 @@ static Status import_for_node(void *state, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
+static void write_metadata(Arena *arena, const Model *model, OnnxModel *message)
+{
+    VEC(OnnxProperty *) kept = {0};
+    for (size_t i = 0; i < message->n_metadata; i++)
+        if (strcmp(message->metadata[i]->key, FROZEN_INPUTS_KEY) != 0)
+            PUSH(arena, kept, message->metadata[i]);
+    Text names = text_create(arena);
+    for (int i = 0; i < model->frozen_inputs.count; i++)
+        text_format(&names, "%s%s", i ? "\n" : "", model->frozen_inputs.items[i]);
+    if (names.length)
+        PUSH(arena, kept, write_property(arena, FROZEN_INPUTS_KEY, names.chars));
+    message->metadata = kept.items;
+    message->n_metadata = kept.count;
+}
+
 static OnnxModel *write_model(Writer *writer, const Model *model)
 {
     OnnxModel *message = start_message(writer->arena, &onnx_model__descriptor, model->source);
@@ -247,6 +274,7 @@ static OnnxModel *write_model(Writer *writer, const Model *model)
     message->has_ir_version = true;
     message->ir_version = max_i64(message->ir_version, lowest_ir_version(model->opset));
     message->graph = write_graph(writer, model->graph);
+    write_metadata(writer->arena, model, message);
     return message;
 }
 

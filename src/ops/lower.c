@@ -28,7 +28,7 @@ static void note_uses(Schedule *schedule, const Values *values, int place)
 static void schedule_graph(Arena *arena, Schedule *schedule, const Graph *graph, int *place)
 {
     for (int i = 0; i < graph->initializers.count; i++)
-        schedule->is_static[graph->initializers.items[i]->id] = true;
+        schedule->is_static[graph->initializers.items[i]->id] |= !graph->initializers.items[i]->default_value;
     for (const Node *node = graph->first; node; node = node->next) {
         ++*place;
         table_set(arena, &schedule->places, &node, sizeof(Node *), arena_copy(arena, place, sizeof *place));
@@ -47,11 +47,14 @@ static void schedule_graph(Arena *arena, Schedule *schedule, const Graph *graph,
     note_uses(schedule, &graph->outputs, ++*place);
 }
 
-const Schedule *schedule_create(Arena *arena, const Model *model)
+const Schedule *schedule_create(Arena *arena, const Model *model, const Values *given)
 {
     Schedule *schedule = NEW(arena, Schedule);
     *schedule = (Schedule){model->value_count, NEW_ARRAY(arena, int, model->value_count),
                            NEW_ARRAY(arena, bool, model->value_count), .bounds = model->bounds};
+    const Values *optional = &model->graph->optional_inputs;
+    for (int i = 0; i < optional->count; i++)
+        schedule->is_static[optional->items[i]->id] = !given || !values_contain(given, optional->items[i]);
     schedule_graph(arena, schedule, model->graph, &(int){0});
     return schedule;
 }
@@ -107,14 +110,15 @@ static Prim *prim_of(Lowering *lowering, const Value *value)
     Program *p = lowering->p;
     const char *origin = p->origin;
     p->origin = NULL;
-    if (value->constant && shape_count(&value->constant->shape) <= MOST_KNOWN_BY_CONTENTS)
-        bind(lowering, value, prim_constant(p, value->constant));
-    else if (value->constant)
-        bind(lowering, value, prim_weight(p, value->constant, hash_number(value->id, 0)));
-    else if (lowering->schedule->is_static[value->id])
-        lower_node(lowering, value->producer);
-    else
+    const Tensor *stored = value->default_value ? value->default_value : value->constant;
+    if (!lowering->schedule->is_static[value->id])
         bind(lowering, value, read_register(lowering, value->id));
+    else if (!stored)
+        lower_node(lowering, value->producer);
+    else if (shape_count(&stored->shape) <= MOST_KNOWN_BY_CONTENTS)
+        bind(lowering, value, prim_constant(p, stored));
+    else
+        bind(lowering, value, prim_weight(p, stored, hash_number(value->id, 0)));
     p->origin = origin;
     return lowering->bound[value->id];
 }
@@ -301,8 +305,9 @@ static Status gather_results(void *state, Error *err)
     return KILN_OK;
 }
 
-Status lower_segment(Arena *arena, const Schedule *schedule, const SegmentStart *start, Segment *segment, Error *err)
+Status lower_segment(Arena *arena, const SegmentStart *start, Segment *segment, Error *err)
 {
+    const Schedule *schedule = start->schedule;
     *segment = (Segment){program_create(arena), .stop = start->first};
     segment->program->bounds = &schedule->bounds;
     Lowering lowering = {segment->program, schedule, start, segment, NEW_ARRAY(arena, Prim *, schedule->value_count)};

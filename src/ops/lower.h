@@ -7,7 +7,8 @@
 
 /* What is known of a model before any shape is. The model must be checked, typed and at the newest opset. */
 typedef struct Schedule Schedule;
-const Schedule *schedule_create(Arena *arena, const Model *model);
+/* `given` are the optional inputs that will be in registers, and may be null. The others keep their defaults. */
+const Schedule *schedule_create(Arena *arena, const Model *model, const Values *given);
 bool schedule_draws_random_numbers(const Schedule *schedule);
 
 /* Tensors pass between segments in registers: one for each Value.id, and then these. The first holds the
@@ -15,6 +16,7 @@ bool schedule_draws_random_numbers(const Schedule *schedule);
 enum { RANDOM_REGISTER, QUESTION_REGISTER, FIRST_CARRY_REGISTER, EXTRA_REGISTERS = FIRST_CARRY_REGISTER + 4 };
 
 typedef struct SegmentStart {
+    const Schedule *schedule;
     const Graph *graph;
     const Node *first;
     /* The type and shape of each register. Only those whose values are fixed have data. */
@@ -53,4 +55,4 @@ typedef struct Segment {
     int carry_count;
 } Segment;
 
-Status lower_segment(Arena *arena, const Schedule *schedule, const SegmentStart *start, Segment *segment, Error *err);
+Status lower_segment(Arena *arena, const SegmentStart *start, Segment *segment, Error *err);

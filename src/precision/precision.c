@@ -1,6 +1,7 @@
 #include "precision/precision.h"
 
 #include "base/json.h"
+#include "graph/defaults.h"
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
 #include "onnx/qoperators.h"
@@ -285,6 +286,10 @@ Status precision_lower(Arena *arena, const Model *original, const PrecisionOptio
 {
     Lowerer lowerer = {arena, options, model_clone(arena, original), .result = lowered,
                        .deadline = options->time_limit > 0 ? clock_seconds() + options->time_limit : 0};
+    if (options->precision == KILN_F32)
+        model_hide_defaults(lowerer.base);
+    else
+        model_settle_defaults(lowerer.base);
     Wanted wanted;
     TRY(find_wanted(arena, options, &wanted, err));
     TRY(require_enough_data(options, &wanted, err));
