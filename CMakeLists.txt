@@ -31,12 +31,14 @@ find_package(Threads REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET jansson libprotobuf-c libxxhash libzip)
 pkg_check_modules(PHOTOS REQUIRED IMPORTED_TARGET libexif libjpeg libpng libtiff-4 libwebp libwebpdemux stb)
 find_library(ONEDNN dnnl REQUIRED)
+find_path(ONEDNN_HEADERS dnnl.h REQUIRED)
 
 # Everything but the command and the plug-ins, as objects, so that unit tests can reach what the shared library hides.
 file(GLOB_RECURSE LIBRARY_SOURCES CONFIGURE_DEPENDS src/*.c)
 list(FILTER LIBRARY_SOURCES EXCLUDE REGEX "/src/(cli|servers)/")
 add_library(kiln_objects OBJECT ${LIBRARY_SOURCES})
 target_include_directories(kiln_objects PUBLIC include src ${CMAKE_BINARY_DIR}/generated)
+target_include_directories(kiln_objects SYSTEM PRIVATE ${ONEDNN_HEADERS})
 target_link_libraries(kiln_objects PUBLIC PkgConfig::LIBRARIES PkgConfig::PHOTOS ${ONEDNN} OpenMP::OpenMP_C
                                           Threads::Threads ${CMAKE_DL_LIBS} m resolv)
 

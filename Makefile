@@ -4,15 +4,11 @@ C_FILES = $(shell find examples include src tests tools -name '*.[ch]' -o -name 
 DEMO = build/demo
 PREFIX = /usr/local
 
-# Without a CUDA toolkit, use the NVRTC that comes with PyTorch.
-export KILN_NVRTC ?= $(firstword $(shell ls /usr/local/cuda/lib64/libnvrtc.so 2>/dev/null) \
-                                 $(shell ls $(CURDIR)/.venv/lib/*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null))
-
 # The Python package of the checkout uses the build beside it.
 export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
 
 .PHONY: all install wheel demo test test-slow sanitize sanitize-threads test-packages lint lint-c lint-python
-.PHONY: format bench docs clean development programs
+.PHONY: oldest-compiler format bench docs clean development programs
 
 all:
 	@tools/install-packages build
@@ -61,10 +57,18 @@ UNSANITIZED = cuda_headers examples install manual provider python pytorch pytor
 SLOW = diagnosis fusion mixes tune vit
 
 test: lint
+	@$(MAKE) --no-print-directory oldest-compiler
 	@$(MAKE) --no-print-directory sanitize
 	@# Each of these two spends most of its time compiling kernels on one core.
 	ctest --test-dir build --output-on-failure --parallel 2 & $(PYTHON) -m pytest tests/test_cuda_headers.py && wait $$!
 	$(PYTEST) --ignore tests/test_cuda_headers.py
+
+# Ubuntu 22.04's. What it refuses does not depend on optimizing, which would take four times as long.
+oldest-compiler:
+	@tools/install-packages build gcc-11
+	@cmake -S . -B build/gcc-11 -G Ninja -DCMAKE_C_COMPILER=gcc-11 -DCMAKE_BUILD_TYPE=None -DKILN_WERROR=ON >/dev/null
+	@cmake --build build/gcc-11
+	build/gcc-11/kiln build tests/fixtures/small.onnx --data tests/fixtures/small.npy --device cpu -o build/gcc-11/small.kiln
 
 sanitize: development
 	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null

@@ -76,11 +76,12 @@ SIGNATURES = {
 
 
 def find_nvrtc() -> None:
-    """Names the oldest that pip installed, which suits the most drivers. A sweep's workers inherit the name."""
+    """Tells the library where pip has put NVRTC. It takes one that suits. A sweep's workers inherit the folders."""
     spec = importlib.util.find_spec("nvidia")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        for path in sorted(Path(folder).glob("*/lib/libnvrtc.so.1?"), key=lambda path: path.name):
-            os.environ.setdefault("KILN_NVRTC", str(path))
+    packages = (spec and spec.submodule_search_locations) or ()
+    found = [path for folder in packages for path in Path(folder).absolute().glob("*/lib/libnvrtc.so.1?")]
+    folders = [*os.environ.get("KILN_NVRTC_PATH", "").split(":"), *(str(path.parent) for path in sorted(found))]
+    os.environ["KILN_NVRTC_PATH"] = ":".join(dict.fromkeys(filter(None, folders)))
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, TypeVar
 
 from kiln._options import Options
 from kiln.errors import UsageError
@@ -12,6 +12,8 @@ from kiln.errors import UsageError
 File = str | os.PathLike[str]
 Shapes = str | Mapping[str, Sequence[int]] | Sequence[int]
 Limits = str | Sequence[str] | Mapping[str, float]
+
+Kind = TypeVar("Kind", bound="Config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,7 @@ class Config:
         Options({name: value for name, value in self.to_dict().items() if name != "recipe"})
 
     @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+    def from_dict(cls: type[Kind], settings: Mapping[str, Any]) -> Kind:
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(set(settings) - set(names)):
             raise UsageError(f"{cls.__name__} has no {', '.join(unknown)}; it has {', '.join(names)}")

@@ -317,7 +317,9 @@ void print_bench(json_t *report)
     for (int i = 0; i < COLUMNS; i++)
         printf(" %9s", columns[i]);
     printf(" %11s %6s\n", "samples/s", "runs");
-    for (int row = 0; row < 3 && rows[row]; row++) {
+    for (int row = 0; row < 3; row++) {
+        if (!rows[row])
+            break;
         printf("%-16s", labels[row ? row : !is_true(report, "has_graph") + 2 * is_true(report, "has_transfers")]);
         for (int i = 0; i < COLUMNS; i++)
             printf(" %9.3f", number(json_object_get(rows[row], "latency_ms"), columns[i]));
@@ -392,9 +394,32 @@ void print_inspection(json_t *report)
 
 static void print_part(const char *label, const json_t *part, const char *key)
 {
-    printf("%-8s%s", label, *text(part, key) ? "" : "LACKING: ");
-    print_name(text(part, *text(part, key) ? key : "problem"), 0);
+    const bool is_lacking = *text(part, "problem");
+    printf("%-8s%s", label, is_lacking ? "LACKING: " : "");
+    print_name(text(part, is_lacking ? "problem" : key), 0);
+    if (!is_lacking && *text(part, "path")) {
+        fputs(", at ", stdout);
+        print_name(text(part, "path"), 0);
+    }
     fputs("\n", stdout);
+}
+
+static void print_gpu(const json_t *gpu, size_t index)
+{
+    const json_t *kernel = json_object_get(gpu, "kernel");
+    printf("cuda:%-3zu%s, capability %s, %.0f GB", index, text(gpu, "name"), text(gpu, "capability"),
+           number(gpu, "bytes") * 1e-9);
+    if (!is_true(gpu, "is_supported")) {
+        puts("; older than Turing, so kiln cannot use it");
+        return;
+    }
+    puts(is_true(gpu, "has_fp8") ? "" : "; no FP8");
+    if (*text(kernel, "problem"))
+        print_part("", kernel, "problem");
+    else if (is_true(kernel, "is_right"))
+        puts("        A kernel was compiled and run, and its result is right");
+    else
+        puts("        LACKING: a kernel was compiled and run, but its result is wrong; install the driver again");
 }
 
 void print_machine(json_t *report)
@@ -404,11 +429,7 @@ void print_machine(json_t *report)
     print_part("CPU", report, "cpu");
     print_part("Driver", json_object_get(report, "driver"), "version");
     EACH(gpu, json_object_get(report, "gpus"))
-        printf("cuda:%-3zu%s, capability %s, %.0f GB%s\n", gpu_at, text(gpu, "name"), text(gpu, "capability"),
-               number(gpu, "bytes") * 1e-9,
-               !is_true(gpu, "is_supported") ? "; older than Ampere, so kiln cannot use it"
-               : is_true(gpu, "has_fp8")     ? ""
-                                             : "; no FP8");
+        print_gpu(gpu, gpu_at);
     print_part("NVRTC", json_object_get(report, "nvrtc"), "version");
     print_part("Cache", json_object_get(report, "cache"), "folder");
 }

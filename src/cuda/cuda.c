@@ -52,14 +52,13 @@ static json_t *version_or_problem(Status status, int version, const Error *probl
 json_t *cuda_examine(void)
 {
     Driver driver;
-    Error of_driver, of_compiler;
-    int count = 0, driver_version = 0, nvrtc_version = 0;
-    const Status loaded = driver_load(&driver, &count, &of_driver),
-                 found = compiler_version(&nvrtc_version, &of_compiler);
+    Error of_driver;
+    int count = 0, driver_version = 0;
+    const Status loaded = driver_load(&driver, &count, &of_driver);
     if (loaded == KILN_OK)
         driver.version(&driver_version);
-    return json_pack("{so so so}", "driver", version_or_problem(loaded, driver_version, &of_driver), "gpus",
-                     describe_gpus(&driver, count), "nvrtc", version_or_problem(found, nvrtc_version, &of_compiler));
+    return json_pack("{so so}", "driver", version_or_problem(loaded, driver_version, &of_driver), "gpus",
+                     describe_gpus(&driver, count));
 }
 
 static int attribute(const Driver *driver, int which)

@@ -103,7 +103,7 @@ void fake_forget(void)
 // clang-format off
 int cuInit(unsigned flags) { return 0; }
 int cuGetExportTable(const void **table, const void *id) { *table = NULL; return 1; } /* NVRTC asks */
-int cuDriverGetVersion(int *version) { *version = (int)setting("FAKE_CUDA_VERSION", 12040); return 0; }
+int cuDriverGetVersion(int *version) { *version = (int)setting("FAKE_CUDA_VERSION", 13000); return 0; }
 int cuGetErrorString(int error, const char **text) { *text = "out of memory"; return 0; }
 int cuDeviceGetCount(int *count) { *count = GPUS; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }

@@ -1,12 +1,12 @@
 #include "cuda/device/compiler.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/resources.h"
 #include "base/tensor.h"
+#include "cuda/device/nvrtc.h"
 
 /* ---- The templates ---- */
 
@@ -140,47 +140,6 @@ static void write_cached(Arena *scratch, const char *folder, const Binary *binar
 
 /* ---- NVRTC ---- */
 
-typedef struct Nvrtc {
-    int (*create)(void **, const char *, const char *, int, const char *const *, const char *const *);
-    int (*compile)(void *, int, const char *const *);
-    int (*log_size)(void *, size_t *), (*log)(void *, char *);
-    int (*code_size)(void *, size_t *), (*code)(void *, void *);
-    int (*ptx_size)(void *, size_t *), (*ptx)(void *, void *);
-    int (*destroy)(void **), (*version)(int *, int *);
-} Nvrtc;
-
-static Status load_nvrtc(Nvrtc *nvrtc, Error *err)
-{
-    static const char *const names[] = {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
-    const char *chosen = getenv("KILN_NVRTC");
-    chosen = chosen && *chosen ? chosen : NULL;
-    void *library = chosen ? dlopen(chosen, RTLD_NOW) : NULL;
-    for (int i = 0; !chosen && !library && i < COUNT_OF(names); i++)
-        library = dlopen(names[i], RTLD_NOW);
-    if (library)
-        *nvrtc = (Nvrtc){dlsym(library, "nvrtcCreateProgram"),     dlsym(library, "nvrtcCompileProgram"),
-                         dlsym(library, "nvrtcGetProgramLogSize"), dlsym(library, "nvrtcGetProgramLog"),
-                         dlsym(library, "nvrtcGetCUBINSize"),      dlsym(library, "nvrtcGetCUBIN"),
-                         dlsym(library, "nvrtcGetPTXSize"),        dlsym(library, "nvrtcGetPTX"),
-                         dlsym(library, "nvrtcDestroyProgram"),    dlsym(library, "nvrtcVersion")};
-    if (!library || !nvrtc->code)
-        return fail(err, KILN_DEVICE_FAILED,
-                    "kernels need compiling, and NVRTC, which does not come with the driver, was not found; install "
-                    "the CUDA toolkit, "
-                    "or \"pip install nvidia-cuda-nvrtc\" and set KILN_NVRTC to the libnvrtc.so in it");
-    return KILN_OK;
-}
-
-Status compiler_version(int *version, Error *err)
-{
-    Nvrtc nvrtc;
-    int major = 0, minor = 0;
-    TRY(load_nvrtc(&nvrtc, err));
-    nvrtc.version(&major, &minor);
-    *version = major * 1000 + minor * 10;
-    return KILN_OK;
-}
-
 typedef struct Job {
     Binary *binary;
     void *program;
@@ -216,7 +175,7 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
                     "%d kernel(s) for %s need compiling, which --no-compile forbids; build the "
                     "engine for this GPU, with this kiln, and with a range that has these shapes",
                     count, compiler->target);
-    TRY(load_nvrtc(&nvrtc, err));
+    TRY(nvrtc_load(scratch, compiler->target, &nvrtc, err));
     const char *const options[] = {arena_format(scratch, "--gpu-architecture=%s", compiler->target), "--std=c++17",
                                    "--disable-warnings", "--device-as-default-execution-space",
                                    "--ptxas-options=--verbose"};

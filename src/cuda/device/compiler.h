@@ -37,6 +37,3 @@ Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err);
 Bytes compiler_export(Arena *arena, const Compiler *compiler);
 /* Borrows the bytes. */
 void compiler_import(Compiler *compiler, Bytes cache);
-
-/* Of NVRTC, as the driver counts: 12040 is 12.4. */
-Status compiler_version(int *version, Error *err);

@@ -3,6 +3,7 @@
 
 #include "cuda/cuda.h"
 #include "cuda/device/device.h"
+#include "cuda/device/nvrtc.h"
 #include "cuda/emit/operands.h"
 #include "primitives/evaluate.h"
 
@@ -48,8 +49,9 @@ static Status load_function(Device *device, const Task *task, Error *err)
     if (driver->module_load(&module, binary->code.data)) {
         /* It may have been compiled elsewhere, for a newer driver. */
         TRY(compiler_rerun(&device->compiler, binary, err));
-        TRY(driver_check(driver, driver->module_load(&module, binary->code.data),
-                         "load a kernel; is NVRTC newer than the driver?", err));
+        const char *doing = arena_format(device->arena, "load a kernel (if NVRTC is newer than the driver: %s)",
+                                         nvrtc_advice(device->arena, device->compiler.target));
+        TRY(driver_check(driver, driver->module_load(&module, binary->code.data), doing, err));
     }
     driver_own(device->arena, driver, driver->module_unload, module);
     TRY(driver_check(driver, driver->module_function(&function, module, "kernel"), "find a kernel", err));
