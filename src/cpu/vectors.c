@@ -1,5 +1,6 @@
 #include "cpu/vectors.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -136,6 +137,11 @@ VECTORISED static double reduce(ScalarOp op, double total, const float *values, 
     for (int64_t i = 0; i < count; i++) {
         high = sign * values[i] > high ? sign * values[i] : high;
         nans |= isnan(values[i]);
+    }
+    if (high == -FLT_MAX) { /* Clang starts the reduction there, and not at minus infinity */
+        high = -INFINITY;
+        for (int64_t i = 0; i < count; i++)
+            high = fmaxf(high, sign * values[i]);
     }
     return nans ? NAN : sign * larger(sign * (float)total, high);
 }
