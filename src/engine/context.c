@@ -360,7 +360,7 @@ static Status renew_random_state(Context *context, Error *err)
 static Status walk_from_inputs(Context *context, Error *err)
 {
     release_registers(context, &context->inputs);
-    if (schedule_draws_random_numbers(context->engine->schedule))
+    if (context->engine->schedule->draws_random_numbers)
         TRY(renew_random_state(context, err));
     const Status status = walk_model(&context->walk, err);
     if (status != KILN_OK) {

@@ -1,7 +1,9 @@
-/* Compositions of primitives that many lowerings use. */
+#include "ops/compose.h"
+
 #include <inttypes.h>
 
-#include "ops/op.h"
+#include "ops/shapes.h"
+#include "primitives/evaluate.h"
 
 Prim *widen(Program *p, Prim *x)
 {
@@ -172,20 +174,4 @@ Prim *take_along(Program *p, Prim *x, Prim *indices, int axis)
     Prim *offsets = with_integer(p, SCALAR_MUL, clamped_indices(p, indices, x->shape.dims[axis]), access.strides[axis]);
     access.strides[axis] = 0;
     return prim_gather(p, x, offsets, &indices->shape, &access);
-}
-
-Prim *true_positions(Op *op, Prim *mask)
-{
-    Program *p = op->p;
-    const Shape all = SHAPE(shape_count(&mask->shape));
-    if (!all.dims[0])
-        return prim_fill(p, KILN_I64, &all, 0);
-    Prim *flat = prim_reshape(p, mask, &all);
-    Prim *running = prim_scan(p, SCALAR_ADD, prim_cast(p, flat, KILN_I64));
-    Prim *places = prim_select(p, flat, with_integer(p, SCALAR_SUB, running, 1), prim_integer(p, KILN_I64, -1));
-    places = op_carry(op, places);
-    const int64_t count = tensor_get_integer(op_value(op, prim_slice(p, running, 0, all.dims[0] - 1, 1, 1)), 0);
-    if (!count)
-        return prim_fill(p, KILN_I64, &SHAPE(0), 0);
-    return prim_scatter(p, SCALAR_CAST, prim_fill(p, KILN_I64, &SHAPE(count), 0), places, prim_iota(p, &all, 0));
 }

@@ -1,5 +1,5 @@
 /* Indices that a model supplies, and that must lie inside their range. Constant ones are checked as they are lowered,
- * and the rest as they are computed. A lowering's own indices need no check: see `take` in op.h. */
+ * and the rest as they are computed. A lowering's own indices need no check: see `take` in compose.h. */
 #pragma once
 
 #include "ops/op.h"

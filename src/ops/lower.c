@@ -2,67 +2,9 @@
 
 #include <string.h>
 
-#include "ops/ops.h"
+#include "ops/op.h"
 
 enum { MOST_KNOWN_BY_CONTENTS = 64, MOST_FIXED_ELEMENTS = 1024 };
-
-/* ---- The schedule ---- */
-
-/* Places number the nodes of all graphs in the order in which they are written. */
-struct Schedule {
-    int value_count;
-    int *last_use;   /* by Value.id: a place */
-    bool *is_static; /* by Value.id: made from initializers alone, so any segment can lower it again */
-    Table places;    /* from a node's address to its place */
-    Bounds bounds;
-    bool draws_random_numbers;
-};
-
-static void note_uses(Schedule *schedule, const Values *values, int place)
-{
-    for (int i = 0; i < values->count; i++)
-        if (values->items[i])
-            schedule->last_use[values->items[i]->id] = place;
-}
-
-static void schedule_graph(Arena *arena, Schedule *schedule, const Graph *graph, int *place)
-{
-    for (int i = 0; i < graph->initializers.count; i++)
-        schedule->is_static[graph->initializers.items[i]->id] |= !graph->initializers.items[i]->default_value;
-    for (const Node *node = graph->first; node; node = node->next) {
-        ++*place;
-        table_set(arena, &schedule->places, &node, sizeof(Node *), arena_copy(arena, place, sizeof *place));
-        note_uses(schedule, &node->inputs, *place);
-        schedule->draws_random_numbers |= is_random_key(node);
-        bool is_static = !node_is_any(node, " If Loop ") && !is_random_key(node);
-        for (int i = 0; i < node->inputs.count; i++)
-            is_static &= !node->inputs.items[i] || schedule->is_static[node->inputs.items[i]->id];
-        for (int i = 0; i < node->outputs.count; i++)
-            if (node->outputs.items[i])
-                schedule->is_static[node->outputs.items[i]->id] = is_static;
-        for (int i = 0; i < node->attributes.count; i++)
-            if (node->attributes.items[i].graph)
-                schedule_graph(arena, schedule, node->attributes.items[i].graph, place);
-    }
-    note_uses(schedule, &graph->outputs, ++*place);
-}
-
-const Schedule *schedule_create(Arena *arena, const Model *model, const Values *given)
-{
-    Schedule *schedule = NEW(arena, Schedule);
-    *schedule = (Schedule){model->value_count, NEW_ARRAY(arena, int, model->value_count),
-                           NEW_ARRAY(arena, bool, model->value_count), .bounds = model->bounds};
-    const Values *optional = &model->graph->optional_inputs;
-    for (int i = 0; i < optional->count; i++)
-        schedule->is_static[optional->items[i]->id] = !given || !values_contain(given, optional->items[i]);
-    schedule_graph(arena, schedule, model->graph, &(int){0});
-    return schedule;
-}
-
-bool schedule_draws_random_numbers(const Schedule *schedule)
-{
-    return schedule->draws_random_numbers;
-}
 
 /* ---- Values ---- */
 
@@ -84,6 +26,11 @@ typedef struct Lowering {
 } Lowering;
 
 static void lower_node(Lowering *lowering, const Node *node);
+
+static const ScheduledNode *scheduled(const Lowering *lowering, const Node *node)
+{
+    return table_get(&lowering->schedule->nodes, &node, sizeof(Node *));
+}
 
 static Prim *read_register(Lowering *lowering, int number)
 {
@@ -202,11 +149,11 @@ Prim **op_inline(Op *op, const Graph *body, Prim *const *inputs)
 static Status call_lowering(void *state, Error *err)
 {
     Op *op = state;
-    const Operator *entry = operator_find(op->node);
+    const Operator *entry = scheduled(op->lowering, op->node)->entry;
     op->variant = entry->variant;
     entry->lower(op);
     for (int i = 0; i < op->node->outputs.count; i++)
-        if (op_wants_output(op, i) && !op->lowering->bound[node_output(op->node, i)->id])
+        if (node_output(op->node, i) && !op->lowering->bound[node_output(op->node, i)->id])
             return fail(err, KILN_UNSUPPORTED, "its output %d is not supported in this form", i);
     for (int i = 0; i < op->learned.count; i++)
         op->lowering->bound[op->learned.items[i].value->id] = op->learned.items[i].prim;
@@ -286,7 +233,7 @@ static Status gather_results(void *state, Error *err)
         add_results(lowering, &lowering->start->graph->outputs);
         return KILN_OK;
     }
-    const int stop = *(const int *)table_get(&schedule->places, &segment->stop, sizeof(Node *));
+    const int stop = scheduled(lowering, segment->stop)->place;
     for (const Node *node = lowering->start->first; node != segment->stop; node = node->next) {
         for (int i = 0; i < node->outputs.count; i++) {
             const Value *value = node->outputs.items[i];

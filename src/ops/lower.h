@@ -2,14 +2,8 @@
  * decides what comes next: a shape, a branch, or another turn of a loop. docs/shapes.md has the whole story. */
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/schedule.h"
 #include "primitives/program.h"
-
-/* What is known of a model before any shape is. The model must be checked, typed and at the newest opset. */
-typedef struct Schedule Schedule;
-/* `given` are the optional inputs that will be in registers, and may be null. The others keep their defaults. */
-const Schedule *schedule_create(Arena *arena, const Model *model, const Values *given);
-bool schedule_draws_random_numbers(const Schedule *schedule);
 
 /* Tensors pass between segments in registers: one for each Value.id, and then these. The first holds the
  * run's random state, and the others serve a node that is interrupted. */

@@ -6,7 +6,8 @@
 #include <limits.h>
 
 #include "graph/graph.h"
-#include "primitives/build.h"
+#include "ops/compose.h"
+#include "ops/shapes.h"
 #include "primitives/evaluate.h"
 
 typedef struct Op Op;
@@ -98,11 +99,6 @@ _Noreturn void op_interrupt(Op *op);
 /* UINT64, of rank 0: a number that differs from run to run. */
 Prim *op_random_state(Op *op);
 
-typedef struct Ints {
-    const int64_t *items;
-    int count;
-} Ints;
-
 /* An input's elements, through op_value. Empty, with null items, if it is left out. */
 Ints op_ints(Op *op, int index);
 /* The same for an input of one element. */
@@ -110,59 +106,13 @@ int64_t op_int(Op *op, int index, int64_t fallback);
 double op_number(Op *op, int index, double fallback);
 /* An input that spells a shape, checked. */
 Shape op_shape(Op *op, int index);
+/* INT64, rank 1: where the true elements of a bool tensor are, counted in row-major order. It calls op_value. */
+Prim *true_positions(Op *op, Prim *mask);
 
-/* ---- Attributes, axes and shapes. All of these check. ---- */
+/* ---- Attributes. All of these check. ---- */
 
 /* Empty, with null items, if it is missing. */
 Ints op_attribute_ints(const Op *op, const char *name);
 int64_t op_required_int(const Op *op, const char *name);
 /* Which of `choices`, a list that ends in null, a string attribute is. The first is the default. */
 int op_choice(const Op *op, const char *name, const char *const *choices);
-
-/* From [-rank, rank) to [0, rank). */
-int normal_axis(int64_t axis, int64_t rank);
-/* Bit i is axis i. No axis may come twice. */
-uint32_t axes_mask(Ints axes, int64_t rank);
-/* Only the rank is checked. */
-Shape shape_from_ints(Ints extents);
-/* Raises unless shape_is_valid. */
-Shape checked_shape(Shape shape);
-Shape shape_with(Shape shape, int axis, int64_t extent);
-Shape shape_insert(Shape shape, int axis, int64_t extent);
-Shape shape_remove(Shape shape, int axis);
-/* These raise on overflow. */
-int64_t checked_add(int64_t a, int64_t b);
-int64_t checked_mul(int64_t a, int64_t b);
-
-/* ---- Compositions of primitives that many lowerings use ---- */
-
-/* Floats narrower than FP32 become FP32; anything else is returned as it is. Null stays null. */
-Prim *widen(Program *p, Prim *x);
-Prim *reshape_to(Program *p, Prim *x, Shape shape);
-Prim *unsqueeze(Program *p, Prim *x, int axis);
-Prim *squeeze(Program *p, Prim *x, int axis);
-Prim *reverse_axis(Program *p, Prim *x, int axis);
-/* A vector of one element or of the axis's extent, shaped to broadcast along `axis` of a tensor of `rank`. */
-Prim *along_axis(Program *p, Prim *vector, int axis, int64_t rank);
-/* INT64: 0 to `extent` - 1, shaped in the same way. */
-Prim *index_along(Program *p, int64_t extent, int axis, int64_t rank);
-/* INT64, rank 1. */
-Prim *constant_ints(Program *p, const int64_t *items, int count);
-/* `x op number`, exact for any INT64. */
-Prim *with_integer(Program *p, ScalarOp op, Prim *x, int64_t number);
-Prim *clamp(Program *p, Prim *x, double lowest, double highest);
-/* Adds elements of `fill`, of rank 0 and x's type, at the ends of an axis. Negative amounts remove elements. */
-Prim *pad_axis(Program *p, Prim *x, int axis, int64_t before, int64_t after, Prim *fill);
-
-/* Indices as INT64, the negative ones counted from the end. */
-Prim *from_the_start(Program *p, Prim *indices, int64_t extent);
-/* Raises unless the indices have x's rank, and are no longer than x on any other axis. */
-void check_element_indices(const Prim *x, const Prim *indices, int axis);
-/* As ONNX's Gather: the indices' axes stand in for `axis`. Negative indices count from the end, and any that is still
- * outside is clamped, so check those that the model supplies first (indices.h). Evenly spaced constant indices give a
- * view. */
-Prim *take(Program *p, Prim *x, Prim *indices, int axis);
-/* As GatherElements, with the same treatment of indices. They have x's rank, and their shape is the result's. */
-Prim *take_along(Program *p, Prim *x, Prim *indices, int axis);
-/* INT64, rank 1: where the true elements of a bool tensor are, counted in row-major order. It calls op_value. */
-Prim *true_positions(Op *op, Prim *mask);

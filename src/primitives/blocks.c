@@ -75,7 +75,7 @@ static uint64_t quotient(uint64_t a, uint64_t b, bool is_signed)
     return (int64_t)b == -1 ? -a : (uint64_t)((int64_t)a / (int64_t)b);
 }
 
-static uint64_t power(uint64_t base, uint64_t exponent, bool is_signed)
+static uint64_t integer_power(uint64_t base, uint64_t exponent, bool is_signed)
 {
     if (is_signed && (int64_t)exponent < 0 && base != 1 && (int64_t)base != -1)
         return 0;
@@ -121,7 +121,7 @@ static void apply_integer(ScalarOp op, DType type, uint64_t *out, const uint64_t
         CASE(MUL, out, a[i] * b[i]);
         CASE(DIV, out, quotient(a[i], b[i], is_signed));
         CASE(REM, out, b[i] ? a[i] - quotient(a[i], b[i], is_signed) * b[i] : 0);
-        CASE(POW, out, power(a[i], b[i], is_signed));
+        CASE(POW, out, integer_power(a[i], b[i], is_signed));
         CASE(MIN, out, (b[i] ^ sign) < (a[i] ^ sign) ? b[i] : a[i]);
         CASE(MAX, out, (b[i] ^ sign) > (a[i] ^ sign) ? b[i] : a[i]);
         CASE(AND, out, a[i] & b[i]);

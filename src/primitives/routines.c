@@ -8,7 +8,7 @@
 
 enum { WORTH_THREADS = 1 << 16 };
 
-static Scalar *widen(Arena *scratch, const Tensor *tensor)
+static Scalar *to_scalars(Arena *scratch, const Tensor *tensor)
 {
     return tensor_convert(scratch, tensor, scalar_type(tensor->type)).data;
 }
@@ -18,7 +18,7 @@ static Scalar *zeros_for(Arena *scratch, const Tensor *tensor)
     return NEW_ARRAY(scratch, Scalar, shape_count(&tensor->shape));
 }
 
-static void narrow(const Tensor *out, const Scalar *values)
+static void store_scalars(const Tensor *out, const Scalar *values)
 {
     dtype_convert(out->data, out->type, values, scalar_type(out->type), shape_count(&out->shape), false);
 }
@@ -30,7 +30,7 @@ static int64_t from_end(const Tensor *tensor, int axis)
 
 void routine_reduce(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
-    const Scalar *x = widen(scratch, in);
+    const Scalar *x = to_scalars(scratch, in);
     const Access dense = access_dense(&in->shape);
     Shape reduced = in->shape;
     for (int axis = 0; axis < reduced.rank; axis++)
@@ -49,17 +49,17 @@ void routine_reduce(Arena *scratch, const PrimAttributes *attr, const Tensor *in
             result = scalar_combine(attr->reduce.op, out->type, result, first[offsets[j]]);
         results[i] = result;
     }
-    narrow(out, results);
+    store_scalars(out, results);
 }
 
 void routine_scan(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
-    Scalar *x = widen(scratch, in);
+    Scalar *x = to_scalars(scratch, in);
     const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
     for (int64_t first = 0; first < count; first += length)
         for (int64_t i = first + 1; i < first + length; i++)
             x[i] = scalar_combine(attr->op, in->type, x[i - 1], x[i]);
-    narrow(out, x);
+    store_scalars(out, x);
 }
 
 void routine_gather(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
@@ -108,7 +108,7 @@ static inline void multiply_add(Scalar *sum, Scalar a, Scalar b, bool is_float)
 void routine_matmul(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
     (void)attr;
-    const Scalar *a = widen(scratch, &in[0]), *b = widen(scratch, &in[1]);
+    const Scalar *a = to_scalars(scratch, &in[0]), *b = to_scalars(scratch, &in[1]);
     Scalar *sums = zeros_for(scratch, out);
     const int64_t depth = from_end(&in[0], 1), columns = from_end(out, 1), rows = shape_count(&out->shape) / columns;
     const int64_t rows_per_matrix = rows / shape_span(&in[1].shape, 0, in[1].shape.rank - 2);
@@ -120,7 +120,7 @@ void routine_matmul(Arena *scratch, const PrimAttributes *attr, const Tensor *in
             for (int64_t n = 0; n < columns; n++)
                 multiply_add(&sums[row * columns + n], a[row * depth + k], matrix[k * columns + n], is_float);
     }
-    narrow(out, sums);
+    store_scalars(out, sums);
 }
 
 int64_t convolution_source(const Convolution *conv, const Shape *x, const Shape *w, const Shape *out, int64_t pixel,
@@ -142,7 +142,7 @@ int64_t convolution_source(const Convolution *conv, const Shape *x, const Shape 
 
 void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
-    const Scalar *x = widen(scratch, &in[0]), *w = widen(scratch, &in[1]);
+    const Scalar *x = to_scalars(scratch, &in[0]), *w = to_scalars(scratch, &in[1]);
     Scalar *sums = zeros_for(scratch, out);
     const int64_t channels = from_end(&in[0], 1), depth = from_end(&in[1], 1), filters = from_end(out, 1);
     const int64_t pixels = shape_count(&out->shape) / filters, taps = shape_count(&in[1].shape) / filters / depth;
@@ -158,7 +158,7 @@ void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, 
             }
         }
     }
-    narrow(out, sums);
+    store_scalars(out, sums);
 }
 
 typedef struct Ranked {
@@ -187,7 +187,7 @@ static int compare_ranked(const void *first, const void *second)
 
 void routine_argsort(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
-    const Scalar *x = widen(scratch, in);
+    const Scalar *x = to_scalars(scratch, in);
     const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
     Ranked *ranked = NEW_ARRAY(scratch, Ranked, count);
     int64_t *indices = out->data;
@@ -232,7 +232,7 @@ void routine_suppress(Arena *scratch, const PrimAttributes *attr, const Tensor *
     }
 }
 
-static void softmax(Scalar *scores, int64_t count, bool nan_is_zero)
+static void softmax_in_place(Scalar *scores, int64_t count, bool nan_is_zero)
 {
     double highest = -INFINITY, sum = 0;
     for (int64_t i = 0; i < count; i++)
@@ -245,8 +245,8 @@ static void softmax(Scalar *scores, int64_t count, bool nan_is_zero)
 
 void routine_attention(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
-    const Scalar *q = widen(scratch, &in[0]), *k = widen(scratch, &in[1]), *v = widen(scratch, &in[2]);
-    const Scalar *bias = in[3].data ? widen(scratch, &in[3]) : NULL;
+    const Scalar *q = to_scalars(scratch, &in[0]), *k = to_scalars(scratch, &in[1]), *v = to_scalars(scratch, &in[2]);
+    const Scalar *bias = in[3].data ? to_scalars(scratch, &in[3]) : NULL;
     const uint8_t *keep = in[4].data;
     const int64_t queries = from_end(&in[0], 2), depth = from_end(&in[0], 1), keys = from_end(&in[1], 2);
     const int64_t width = from_end(out, 1), rows = shape_count(&out->shape) / width;
@@ -261,10 +261,10 @@ void routine_attention(Arena *scratch, const PrimAttributes *attr, const Tensor 
             if (bias) /* In FP32, where a mask of the lowest float swallows the score. */
                 scores[j].real = (float)(scores[j].real + bias[row * keys + j].real);
         }
-        softmax(scores, keys, attr->attention.nan_rows_are_zero);
+        softmax_in_place(scores, keys, attr->attention.nan_rows_are_zero);
         for (int64_t j = 0; j < keys; j++)
             for (int64_t e = 0; e < width; e++)
                 sums[row * width + e].real += scores[j].real * v[(first_key + j) * width + e].real;
     }
-    narrow(out, sums);
+    store_scalars(out, sums);
 }
