@@ -156,6 +156,28 @@ def test_smoothing_saves_channels_that_are_far_apart(lower):
     assert smoothed < 0.06 < 0.3 < plain
 
 
+@pytest.mark.parametrize("is_image", [True, False])
+def test_smoothing_is_dropped_where_channels_that_slept_would_be_clipped(is_image, lower):
+    """Each channel is faint, but for one sample in twenty, in which it is as loud as any."""
+
+    def batch(rows, seed):
+        is_awake = np.random.default_rng(seed).random((rows, 64)) < 0.05
+        x = gaussian(rows, 64, seed=seed) * np.where(is_awake, 1, 0.01).astype(np.float32)
+        return {"x": x[..., None] if is_image else x}
+
+    convolution = make_model("(float[N,64,1] x) => (float[N,8,1] y) { y = Conv(x, w) }", {"w": gaussian(8, 64, 1)})
+    model, fresh = convolution if is_image else linear(gaussian(64, 8)), batch(500, 99)
+    batches = [batch(2, seed) for seed in range(16)]
+    forced, validated = (
+        rel(
+            run(lower("quantize", model, "--max-error", "none", *more, batches=batches)[1], fresh),
+            referee(model, fresh),
+        )
+        for more in (("--smoothing", 0.65), ())
+    )
+    assert validated < 0.12 < 0.25 < forced
+
+
 def test_bias_correction_keeps_the_means(lower):
     model, batch = linear(gaussian(64, 32), b=gaussian(32)), {"x": gaussian(4096, 64, scale=0.1) + 3}
     kept, corrected = (

@@ -141,6 +141,7 @@ Status build_lower(Build *build, Error *err)
     options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
     options.quantization.stores_codes |= build->is_for_engine;
     options.quantization.linear_fitting = linear_fitting(settings);
+    options.quantization.validates_smoothing = !was_given(settings, "smoothing");
     options.has_int8_options = given_in_group(settings, "INT8");
     options.has_one_weight_scale = settings->weight_scales == PER_TENSOR;
     options.may_use_tf32 = calibrating.backend == &cuda_backend; /* whose rounding the CPU cannot check */

@@ -57,6 +57,7 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
     if (!recipe_is_default(recipe) && !options->has_int8_options)
         quantizers.how = (Quantization){.fitting = {BY_MAX}, .linear_fitting = {BY_MAX}, .keeps_biases = true};
     quantizers.how.type = type;
+    quantizers.how.validates_smoothing &= lowerer->split.calibration_count >= FEWEST_TO_VALIDATE_SMOOTHING;
     Sites *sites = &quantizers.sites;
     TRY(recipe_apply(recipe, sites, err));
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {

@@ -18,9 +18,12 @@ typedef struct Quantization {
     /* For INT8: */
     Fitting fitting, linear_fitting; /* the second is for the inputs of MatMul and Gemm layers */
     double percentile;
+    bool validates_smoothing; /* so a layer may get less of it than its fitting says */
     bool keeps_biases;
     bool is_asymmetric; /* activations are UINT8, with zero points */
 } Quantization;
+
+enum { FEWEST_TO_VALIDATE_SMOOTHING = 4 }; /* samples */
 
 const Fitting *fitting_for(const Quantization *how, const Site *site);
 /* For INT8: gives the enabled sites that have one scale their `range`. */

@@ -22,6 +22,8 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
             (own->calibrator != how->fitting.calibrator || own->smoothing != how->fitting.smoothing))
             text_format(&text, "(%d %a)", own->calibrator, own->smoothing);
     }
+    if (how->validates_smoothing)
+        text_format(&text, " validated");
     uint64_t hash = model_hash(arena, model, text.chars);
     for (int i = 0; i < samples_count(samples); i++) {
         Arena *scratch = arena_create(arena);

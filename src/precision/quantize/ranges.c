@@ -7,13 +7,15 @@
 #include "base/resources.h"
 #include "precision/probe.h"
 #include "precision/quantize/range_cache.h"
+#include "precision/quantize/smoothing.h"
 #include "precision/quantize/weights.h"
 
 typedef struct Study {
     Range *range;
     VEC(const Site *) weights; /* of the layers that read it */
-    float *least, *most;       /* by channel */
-    double *sums, count;
+    Channel *channels;
+    int64_t samples;
+    double count; /* of each channel's elements */
     double squares, squared_error;
     Histogram *histogram;
 } Study;
@@ -58,30 +60,51 @@ static Studies plan_studies(Arena *arena, Sites *sites)
     return studies;
 }
 
+static bool is_image(const Range *range)
+{
+    return range->channels > 1 && node_is(range->site->node, "Conv");
+}
+
 /* In FP32, as [outer, channels, inner]. */
 static Value *by_channel(Probe *probe, const Range *range)
 {
     Value *x = site_value(range->site, table_get_name(&probe->nodes, range->site->node->name));
-    const bool is_image = range->channels > 1 && node_is(range->site->node, "Conv");
-    const Shape shape = is_image ? SHAPE(0, range->channels, -1) : SHAPE(-1, range->channels, 1);
+    const Shape shape = is_image(range) ? SHAPE(0, range->channels, -1) : SHAPE(-1, range->channels, 1);
     return probe_add(probe, "Reshape", probe_cast(probe, x, KILN_F32), probe_list(probe, shape));
 }
 
 /* ---- Channels ---- */
 
+/* The first two are by sample and channel, and the last is one number. The others are by channel. */
+enum { LEAST, MOST, SUM, SQUARES, NONZEROS, SIZE, STATISTIC_COUNT };
+
+static void note_extremes(Channel *channel, float least, float most)
+{
+    const float largest = fmaxf(most, -least);
+    channel->least = fminf(channel->least, least);
+    channel->most = fmaxf(channel->most, most);
+    channel->runner_up = fmaxf(channel->runner_up, fminf(channel->peak, largest));
+    channel->peak = fmaxf(channel->peak, largest);
+}
+
 static Status observe_channels(void *state, const NamedTensors *outputs, Error *err)
 {
     const Studies *studies = state;
-    const NamedTensor *seen = outputs->items;
-    for (Study *study = studies->items; study < studies->items + studies->count; study++, seen += 4) {
-        const float *least = seen[0].tensor.data, *most = seen[1].tensor.data, *sums = seen[2].tensor.data;
-        study->count += tensor_get(&seen[3].tensor, 0) / (double)study->range->channels;
-        for (int64_t i = 0; i < study->range->channels; i++) {
+    for (int which = 0; which < studies->count; which++) {
+        Study *study = &studies->items[which];
+        const NamedTensor *seen = outputs->items + (int64_t)which * STATISTIC_COUNT;
+        const float *least = seen[LEAST].tensor.data, *most = seen[MOST].tensor.data, *sums = seen[SUM].tensor.data;
+        const int64_t channels = study->range->channels, extremes = shape_count(&seen[MOST].tensor.shape);
+        study->count += tensor_get(&seen[SIZE].tensor, 0) / (double)channels;
+        study->samples += extremes / channels;
+        for (int64_t i = 0; i < extremes; i++)
+            note_extremes(&study->channels[i % channels], least[i], most[i]);
+        for (int64_t i = 0; i < channels; i++) {
             if (!isfinite(sums[i]))
                 return refuse_not_finite(study->range->site, err);
-            study->least[i] = fminf(study->least[i], least[i]);
-            study->most[i] = fmaxf(study->most[i], most[i]);
-            study->sums[i] += sums[i];
+            study->channels[i].sum += sums[i];
+            study->channels[i].squares += tensor_get(&seen[SQUARES].tensor, i);
+            study->channels[i].nonzeros += tensor_get(&seen[NONZEROS].tensor, i);
         }
     }
     return KILN_OK;
@@ -90,16 +113,17 @@ static Status observe_channels(void *state, const NamedTensors *outputs, Error *
 static Status study_channels(Arena *arena, const Model *model, Studies *studies, const Samples *samples,
                              const EngineOptions *options, Error *err)
 {
-    static const char *const reductions[] = {"ReduceMin", "ReduceMax", "ReduceSum"};
     Probe probe;
     TRY(probe_create(arena, model, &probe, err));
     for (Study *study = studies->items; study < studies->items + studies->count; study++) {
-        study->least = NEW_ARRAY(arena, float, study->range->channels);
-        study->most = NEW_ARRAY(arena, float, study->range->channels);
-        study->sums = NEW_ARRAY(arena, double, study->range->channels);
-        Value *x = by_channel(&probe, study->range);
-        for (int i = 0; i < COUNT_OF(reductions); i++)
-            probe_output(&probe, probe_add(&probe, reductions[i], x, probe_list(&probe, SHAPE(0, 2))));
+        study->channels = NEW_ARRAY(arena, Channel, study->range->channels);
+        Value *x = by_channel(&probe, study->range), *all = probe_list(&probe, SHAPE(0, 2));
+        Value *one_sample = is_image(study->range) ? probe_list(&probe, SHAPE(2)) : all;
+        probe_output(&probe, probe_add(&probe, "ReduceMin", x, one_sample));
+        probe_output(&probe, probe_add(&probe, "ReduceMax", x, one_sample));
+        probe_output(&probe, probe_add(&probe, "ReduceSum", x, all));
+        probe_output(&probe, probe_add(&probe, "ReduceSumSquare", x, all));
+        probe_output(&probe, probe_add(&probe, "ReduceL1", probe_add(&probe, "Sign", x, NULL), all));
         probe_output(&probe, probe_add(&probe, "Size", x, NULL));
     }
     return probe_run(&probe, samples, options, "Calibrating", observe_channels, studies, err);
@@ -107,43 +131,35 @@ static Status study_channels(Arena *arena, const Model *model, Studies *studies,
 
 /* ---- Smoothing ---- */
 
-static float with_eight_bits(float x)
+/* Null for none. */
+static float *choose_factors(Arena *arena, const Study *study, const Quantization *how)
 {
-    const int shift = 7 - ilogbf(x);
-    return ldexpf(rintf(ldexpf(x, shift)), -shift);
-}
-
-/* SmoothQuant's balance (Xiao et al., 2022). The factors are exact in every float type, and the least is 1. */
-static float *smoothing_factors(Arena *arena, const Study *study, float strength)
-{
-    const float most = 1024, faintest_weight = 1.0F / 64;
-    const int64_t channels = study->range->channels;
-    float *factors = NEW_ARRAY(arena, float, channels), least = INFINITY;
+    const int64_t count = study->range->channels;
+    float strength = (float)fitting_for(how, study->range->site)->smoothing;
+    if (!study->weights.count || strength == 0)
+        return NULL;
+    float *weights = NEW_ARRAY(arena, float, count);
     for (int i = 0; i < study->weights.count; i++)
-        note_channel_weights(arena, study->weights.items[i], factors);
-    for (int64_t i = 0; i < channels; i++) {
-        const float largest = fmaxf(study->most[i], -study->least[i]);
-        factors[i] = powf(fmaxf(factors[i], faintest_weight / most), 1 - strength) / powf(largest, strength);
-        least = fminf(least, factors[i]);
-    }
-    /* A channel that the data never lit may be as large as any. */
-    for (int64_t i = 0; i < channels; i++)
-        factors[i] = isfinite(factors[i]) ? with_eight_bits(fminf(factors[i] / least, most)) : 1;
-    return factors;
+        note_channel_weights(arena, study->weights.items[i], weights);
+    for (int64_t i = 0; i < count; i++)
+        study->channels[i].weight = weights[i];
+    if (how->validates_smoothing && study->samples >= FEWEST_TO_VALIDATE_SMOOTHING)
+        strength = safe_strength(study->channels, count, strength);
+    return strength > 0 ? smoothing_factors(arena, study->channels, count, strength) : NULL;
 }
 
 static void smooth(Arena *arena, Study *study, const Quantization *how)
 {
     Range *range = study->range;
-    const float strength = (float)fitting_for(how, range->site)->smoothing;
-    range->factors = study->weights.count && strength > 0 ? smoothing_factors(arena, study, strength) : NULL;
+    range->factors = choose_factors(arena, study, how);
     range->means = NEW_ARRAY(arena, float, range->channels);
     range->drifts = NEW_ARRAY(arena, float, range->channels);
     for (int64_t i = 0; i < range->channels; i++) {
+        const Channel *channel = &study->channels[i];
         const float factor = range->factors ? range->factors[i] : 1;
-        range->means[i] = (float)(study->sums[i] / fmax(study->count, 1)) * factor;
-        range->lowest = fminf(range->lowest, study->least[i] * factor);
-        range->highest = fmaxf(range->highest, study->most[i] * factor);
+        range->means[i] = (float)(channel->sum / fmax(study->count, 1)) * factor;
+        range->lowest = fminf(range->lowest, channel->least * factor);
+        range->highest = fmaxf(range->highest, channel->most * factor);
     }
 }
 
