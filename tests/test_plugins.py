@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 
-import kiln as package
 from kit import (
     DEVICE,
     KILN,
@@ -86,6 +85,8 @@ def test_a_sweep_passes_the_library_on_and_its_cache_does_not(folder):
 
 @unsanitized
 def test_python_builds_and_loads_with_a_plug_in(folder):
+    import kiln as package  # which loads the library
+
     package.autocast("model.onnx", "half.onnx", data=[{"x": X}], plugin=LIMITER, device=DEVICE)
     assert {(entry.domain, entry.version) for entry in onnx.load("half.onnx").opset_import} >= {("example", 3)}
     assert_close(package.load("half.onnx", plugin=[LIMITER], device=DEVICE)(X), expected_of(X), 0.01)

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-import kiln as package
 from kit import DEVICE, floats, gaussian, kiln_json, make_model, run, run_batches, save_batches, save_model, unsanitized
 
 COUNT = 40000
@@ -77,6 +76,8 @@ def test_each_run_draws_afresh_and_a_seed_repeats_them():
 
 @unsanitized
 def test_the_contexts_of_an_engine_never_draw_the_same(tmp_path):
+    import kiln as package  # which loads the library
+
     engine = package.load(save_model(NOISY, tmp_path / "noisy.onnx"), device=DEVICE)
     one, other = engine.create_context(), engine.create_context()
     assert len({context.run(SILENCE)["y"].tobytes() for context in (one, other, one, other)}) == 4

@@ -332,7 +332,7 @@ static void grouped_heads(Expansion *e, int64_t heads, int64_t key_heads, Value 
 static Value *updated_cache(Expansion *e, Value *past, Value *x, Value *total, Value *earlier, Value *places)
 {
     if (!past)
-        past = emit_slice(e, x, 2, INTS(e, 0), INTS(e, 0));
+        return x;
     Value *held = emit_extent(e, past, 2), *room = EMIT(e, "Max", held, total);
     Value *cache =
         EMIT(e, "Pad", past, CONCAT(e, 0, INTS(e, 0, 0, 0, 0, 0, 0), EMIT(e, "Sub", room, held), INTS(e, 0)));
