@@ -106,6 +106,19 @@ def test_products_of_quantized_weights():
     assert_matches("MatMulIntegerToFloat", [*operands, Weight(codes(np.int8, 6)), weights(6)])
 
 
+@pytest.mark.parametrize("kind", [2, 4, 8, "int4", "uint4"])
+def test_embeddings_in_blocks(kind):
+    bits, rows = kind if isinstance(kind, int) else 4, ints([7, 0, -1])
+    table, zero_points = codes(np.uint8, 9, 48 * bits // 8), codes(np.uint8, 9, -(-3 * bits // 8))
+    if isinstance(kind, str):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind.upper()))
+        table, zero_points = ((codes(np.int8, 9, width) % 16 - 8 * (kind == "int4")).astype(dtype) for width in (48, 3))
+    for given in ([], [Weight(zero_points)]):
+        assert_matches(
+            "GatherBlockQuantized", [Weight(table), rows, weights(9, 3), *given], opset=21, bits=bits, block_size=16
+        )
+
+
 def test_layers_that_onnx_runtime_has_only_on_gpus():
     x, other, bias, f = torch.tensor(X), torch.tensor(OTHER), torch.tensor(BIAS.array), torch.nn.functional
     left, right = (x + bias).chunk(2, -1)
@@ -146,6 +159,10 @@ def test_embeddings_with_their_norm():
     operands = [words, words % 2, *tables, weights(2, WIDTH), GAMMA, BETA, mask]
     assert_matches("EmbedLayerNormalization", operands, 3, epsilon=0.01)
     assert_matches("EmbedLayerNormalization", [*operands, words[:1] % 9], 3)
+    stored = [Weight(codes(np.uint8, *rows, WIDTH)) for rows in ([128], [9], [2], [], [])]
+    scales = [Weight(np.array(0.01 * index, np.float32)) for index in range(1, 6)]
+    zero_points = [Weight(np.array(120 + index, np.uint8)) for index in range(5)]
+    assert_matches("QEmbedLayerNormalization", [words, words % 2, *stored, mask, *scales, *zero_points], 2)
 
 
 @pytest.mark.parametrize("skip", [None, (2, 8), (2, 1, 1, 8), IMAGE.shape])
@@ -314,6 +331,7 @@ def test_expanded_attention_is_fused_and_quantized_and_written_as_standard_onnx(
     path, data = save_model(model, tmp_path / "model.onnx"), save_batches([inputs], tmp_path / "data")
     kiln("run", path, "--data", data, "-o", tmp_path / "out", "--debug-dir", tmp_path / "debug")
     assert any('"attention"' in plan.read_text() for plan in (tmp_path / "debug").rglob("plan.json"))
+    assert "com.microsoft.Attention" in kiln("inspect", path, "--tensorrt", "--json", status=3).stdout
     kiln("quantize", path, "--data", data, "--precision", "int8", "--max-error", "none", "-o", tmp_path / "int8.onnx")
     quantized = onnx.load(tmp_path / "int8.onnx")
     assert {node.domain for node in quantized.graph.node} == {""}

@@ -153,8 +153,9 @@ static const TensorRtRule RULES[] = {
     {has_output_dtype, "no-output-dtype", "a DequantizeLinear has output_dtype", AFRESH},
 };
 
-static const TensorRtRule QOPERATOR = {NULL, "no-qoperator",
-                                       "TensorRT takes quantization only as standard Q and DQ nodes", EXACTLY};
+static const TensorRtRule QOPERATOR = {
+    NULL, "no-qoperator",
+    "TensorRT takes none of ONNX Runtime's own operators, and quantization only as standard Q and DQ nodes", EXACTLY};
 static const TensorRtRule DYNAMIC = {NULL, "no-dynamic", "TensorRT has no dynamic quantization or integer products",
                                      AFRESH};
 

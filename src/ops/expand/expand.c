@@ -8,7 +8,8 @@
 
 const VendorFamily *vendor_family(int index)
 {
-    static const VendorFamily *const families[] = {&vendor_layers, &vendor_norms, &vendor_attention, &vendor_detectors};
+    static const VendorFamily *const families[] = {&vendor_layers, &vendor_norms, &vendor_attention, &vendor_decoders,
+                                                   &vendor_detectors};
     return index < COUNT_OF(families) ? families[index] : NULL;
 }
 
@@ -64,6 +65,9 @@ static Status expand_vendor(Expansion *e, Error *err)
             return fail(err, KILN_UNSUPPORTED, "its output %d (\"%s\") is not supported", i, output->name);
     }
     expansion_end(e);
+    const Value *first = node_output(e->node, 0);
+    if (first && !vendor->is_any_domain)
+        first->producer->respelled = arena_format(e->model->arena, "com.microsoft.%s", vendor->name);
     return KILN_OK;
 }
 

@@ -3,7 +3,7 @@
 
 #include "ops/expand/expansion.h"
 
-enum { GELU_OPSET = 20 };
+enum { GELU_OPSET = 20, GRID_SAMPLE_OPSET = 20, FOUR_BIT_OPSET = 21 };
 
 /* ---- Activations ---- */
 
@@ -194,6 +194,46 @@ static void expand_dynamic_quantize_matmul(Expansion *e)
     give(e, 0, emit_add(e, EMIT(e, "Mul", sums, EMIT(e, "Mul", scale, operand(e, 2))), operand(e, 4)));
 }
 
+/* ---- Embeddings in blocks of a few bits ---- */
+
+/* Some rows of a table of codes, as floats. Each byte of a UINT8 table holds several, the first in its low bits. */
+static Value *code_rows(Expansion *e, Value *table, Value *rows, int64_t bits, DType type)
+{
+    if (table->type != KILN_U8)
+        return emit_cast(e, EMIT(e, "Gather", emit_cast(e, table, KILN_I8), rows), type);
+    Tensor shifts = tensor_create(e->model->arena, KILN_U8, &SHAPE(8 / bits));
+    for (int i = 0; i < 8 / bits; i++)
+        tensor_set(&shifts, i, (double)(i * bits));
+    Value *bytes = EMIT(e, "Unsqueeze", EMIT(e, "Gather", table, rows), INTS(e, -1));
+    Value *codes = with_string(e, EMIT(e, "BitShift", bytes, emit_tensor(e, &shifts)), "direction", "RIGHT");
+    codes = emit_with_number(e, "BitwiseAnd", codes, (1 << bits) - 1);
+    Value *width = emit_scaled(e, emit_extent(e, table, 1), (double)shifts.shape.dims[0]);
+    return emit_cast(e, emit_reshape(e, codes, CONCAT(e, 0, EMIT(e, "Shape", rows), width)), type);
+}
+
+static void expand_gather_block_quantized(Expansion *e)
+{
+    enum { TABLE, ROWS, SCALES, ZERO_POINTS };
+    Value *table = operand(e, TABLE), *rows = operand(e, ROWS);
+    const int64_t bits = node_int(e->node, "bits", 4), block = node_int(e->node, "block_size", 128);
+    const int64_t gathered = node_int(e->node, "gather_axis", 0), quantized = node_int(e->node, "quantize_axis", 1);
+    if (known_rank(table) != 2 || (gathered != 0 && gathered != -2) || (quantized != 1 && quantized != -1) ||
+        dtype_is_float(table->type) || block < 1 || (bits != 2 && bits != 4 && bits != 8))
+        raise_error(KILN_UNSUPPORTED,
+                    "it must gather rows from a matrix of integers of 2, 4 or 8 bits, in blocks along the rows");
+    const DType type = operand(e, SCALES)->type;
+    Value *codes = code_rows(e, table, rows, bits, type);
+    Value *blocks = emit_with_number(e, "Div", emit_range(e, emit_extent(e, codes, -1)), (double)block);
+    if (operand(e, ZERO_POINTS)) {
+        Value *zero_points = code_rows(e, operand(e, ZERO_POINTS), rows, bits, type);
+        codes = EMIT(e, "Sub", codes, with_int(e, EMIT(e, "Gather", zero_points, blocks), "axis", -1));
+    } else if (table->type == KILN_U8) {
+        codes = emit_with_number(e, "Sub", codes, 1 << (bits - 1));
+    }
+    Value *scales = EMIT(e, "Gather", operand(e, SCALES), rows);
+    give(e, 0, EMIT(e, "Mul", codes, with_int(e, EMIT(e, "Gather", scales, blocks), "axis", -1)));
+}
+
 /* ---- Standard operators under other names ---- */
 
 static void expand_copy(Expansion *e)
@@ -228,9 +268,11 @@ static const Vendor operators[] = {
     {"FusedMatMulActivation", 2, 2, MATMUL_ATTRIBUTES "activation activation_alpha activation_beta activation_gamma ",
      expand_fused_matmul},
     {"GatedAdd", 3, 3, "", expand_gated_add, .note = "Without gate_weight."},
+    {"GatherBlockQuantized", 3, 4, " bits block_size gather_axis quantize_axis ", expand_gather_block_quantized,
+     FOUR_BIT_OPSET, "Rows of a matrix of integers."},
     {"Gelu", 1, 1, "", expand_gelu, GELU_OPSET},
     {"GemmFastGelu", 2, 3, "", expand_gemm_fast_gelu, GELU_OPSET},
-    {"GridSample", 2, 2, " align_corners mode padding_mode ", expand_grid_sample, 20},
+    {"GridSample", 2, 2, " align_corners mode padding_mode ", expand_grid_sample, GRID_SAMPLE_OPSET},
     {"MatMulIntegerToFloat", 4, 7, "", expand_matmul_integer_to_float},
     {"MemcpyFromHost", 1, 1, "", expand_copy, .is_any_domain = true},
     {"MemcpyToHost", 1, 1, "", expand_copy, .is_any_domain = true},

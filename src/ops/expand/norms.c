@@ -38,29 +38,59 @@ static void expand_rms_norm(Expansion *e)
     give(e, 0, with_attributes(e, y, " axis epsilon stash_type "));
 }
 
-static void expand_embed_layer_norm(Expansion *e)
+enum { WORDS, SEGMENTS, WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE, GAMMA_OF_EMBEDDING, BETA_OF_EMBEDDING, WORD_MASK };
+
+/* How many words each sequence has; zero if there is no mask. */
+static void give_lengths(Expansion *e)
 {
-    enum { WORDS, SEGMENTS, WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE, GAMMA, BETA, MASK, POSITIONS };
-    Value *words = operand(e, WORDS), *positions = operand(e, POSITIONS);
-    if (!positions)
-        positions = emit_range(e, emit_extent(e, words, 1));
-    Value *sum = EMIT(e, "Gather", required_operand(e, WORD_TABLE, "word_embedding"), words);
-    sum = emit_add(e, sum, EMIT(e, "Gather", required_operand(e, POSITION_TABLE, "position_embedding"), positions));
-    if (operand(e, SEGMENTS))
-        sum = emit_add(
-            e, sum, EMIT(e, "Gather", required_operand(e, SEGMENT_TABLE, "segment_embedding"), operand(e, SEGMENTS)));
-    Value *y = EMIT(e, "LayerNormalization", sum, required_operand(e, GAMMA, "gamma"), operand(e, BETA));
-    give(e, 0, with_epsilon(e, y, BERT_EPSILON));
-    give(e, 2, sum);
-    if (!node_output(e->node, 1))
+    Value *output = node_output(e->node, 1), *mask = operand(e, WORD_MASK);
+    if (!output)
         return;
     Value *is_word =
-        operand(e, MASK) ? emit_with_number(e, "Equal", operand(e, MASK), 1) : EMIT(e, "Less", words, words);
+        mask ? emit_with_number(e, "Equal", mask, 1) : EMIT(e, "Less", operand(e, WORDS), operand(e, WORDS));
     give(e, 1, with_int(e, EMIT(e, "ReduceSum", emit_cast(e, is_word, KILN_I32), INTS(e, 1)), "keepdims", 0));
-    node_output(e->node, 1)->declared.has_rank = true;
-    Shape *lengths = &node_output(e->node, 1)->declared.shape;
-    if (lengths->rank != 1)
-        *lengths = SHAPE(-1);
+    if (!output->declared.has_rank) /* which tells Attention what kind of mask it is */
+        output->declared = (DeclaredShape){true, SHAPE(-1)};
+}
+
+/* Gives the floats of a table's rows, or of the whole input if `rows` is null. */
+typedef Value *TableReader(Expansion *e, int index, Value *rows);
+
+static void embed(Expansion *e, TableReader *read, Value *positions)
+{
+    if (!positions)
+        positions = emit_range(e, emit_extent(e, operand(e, WORDS), 1));
+    Value *sum = read(e, WORD_TABLE, operand(e, WORDS));
+    sum = emit_add(e, sum, read(e, POSITION_TABLE, positions));
+    if (operand(e, SEGMENTS))
+        sum = emit_add(e, sum, read(e, SEGMENT_TABLE, operand(e, SEGMENTS)));
+    Value *gamma = read(e, GAMMA_OF_EMBEDDING, NULL), *beta = read(e, BETA_OF_EMBEDDING, NULL);
+    give(e, 0, with_epsilon(e, EMIT(e, "LayerNormalization", sum, gamma, beta), BERT_EPSILON));
+    give_lengths(e);
+    give(e, 2, sum);
+}
+
+static Value *read_stored(Expansion *e, int index, Value *rows)
+{
+    Value *table = required_operand(e, index, "of embeddings or of the norm's weights");
+    return rows ? EMIT(e, "Gather", table, rows) : table;
+}
+
+/* After the mask come the five scales, and then the five zero points. */
+static Value *read_quantized(Expansion *e, int index, Value *rows)
+{
+    Value *scale = required_operand(e, index + 6, "of a scale");
+    return EMIT(e, "DequantizeLinear", read_stored(e, index, rows), scale, operand(e, index + 11));
+}
+
+static void expand_embed_layer_norm(Expansion *e)
+{
+    embed(e, read_stored, operand(e, WORD_MASK + 1));
+}
+
+static void expand_quantized_embed_layer_norm(Expansion *e)
+{
+    embed(e, read_quantized, NULL);
 }
 
 static void expand_group_norm(Expansion *e)
@@ -90,6 +120,7 @@ static void expand_group_norm(Expansion *e)
 static const Vendor operators[] = {
     {"EmbedLayerNormalization", 1, 9, " epsilon mask_index_type ", expand_embed_layer_norm},
     {"GroupNorm", 3, 3, " activation channels_last epsilon groups ", expand_group_norm, GROUP_NORM_OPSET},
+    {"QEmbedLayerNormalization", 1, 18, " epsilon ", expand_quantized_embed_layer_norm},
     {"SimplifiedLayerNormalization", 2, 2, " axis epsilon stash_type ", expand_rms_norm, RMS_NORM_OPSET,
      "Without the output for training.", .is_any_domain = true},
     {"SkipGroupNorm", 4, 5, " activation channels_last epsilon groups ", expand_group_norm, GROUP_NORM_OPSET},

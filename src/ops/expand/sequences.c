@@ -249,7 +249,7 @@ static Container split_to_sequence(Expansion *e)
 
 static Container make_optional(Expansion *e, const Container *held)
 {
-    Container optional = {0};
+    Container optional;
     const Attribute *type = node_attribute(e->node, "type", ATTRIBUTE_INTS);
     if (held) {
         optional = *held;
