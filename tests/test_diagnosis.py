@@ -1,6 +1,7 @@
 """compare --layers, and the HTML report."""
 
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -88,6 +89,8 @@ def test_the_report_draws_itself_and_keeps_names_as_text(tmp_path):
     )
     assert re.findall(r"https?://[^\"]*", page.read_text()) == ["http://www.w3.org/2000/svg"]
 
+    if not shutil.which("chromium"):
+        pytest.skip("there is no Chromium to draw the page")
     browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     shown = subprocess.run([*browser, *offline, page.as_uri()], capture_output=True, text=True, timeout=120).stdout

@@ -140,6 +140,27 @@ def test_external_data_stays_in_the_models_folder(location, tmp_path):
     assert_close(run(model, {"x": gaussian(1, 200)}, "--trust-paths"), referee(layer(), {"x": gaussian(1, 200)}))
 
 
+@pytest.mark.parametrize("model_blob", ["models--a--b/blobs/model", "blobs/aa/model"])
+def test_a_hugging_face_cache_whose_blobs_are_shared(model_blob, tmp_path):
+    """Large files lie in a store for the whole cache, behind a second link."""
+    repository = tmp_path / "models--a--b"
+    (snapshot := repository / "snapshots" / "123" / "onnx").mkdir(parents=True)
+    for folder in (repository / "blobs", tmp_path / "blobs" / "bb"):
+        folder.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to(save_with_weights_at("model.onnx_data", tmp_path / model_blob))
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/data")
+    (repository / "blobs" / "data").symlink_to("../../blobs/bb/data")
+    gaussian(200, 100).tofile(tmp_path / "blobs" / "bb" / "data")
+    assert_close(run(snapshot / "model.onnx", {"x": gaussian(1, 200)}), referee(layer(), {"x": gaussian(1, 200)}))
+    sweep = ["--cache", tmp_path / "sweep", "--routes=-fuse=off", "--trial-time", 0, "--device", "cpu"]
+    kiln("tune", snapshot / "model.onnx", *sweep, "-o", tmp_path / "engine")
+    kiln("tune", "--continue", *sweep)
+
+    (tmp_path / "blobs" / "bb" / "data").rename(tmp_path / "private")
+    (tmp_path / "blobs" / "bb" / "data").symlink_to(tmp_path / "private")
+    assert "--trust-paths" in refusal("inspect", snapshot / "model.onnx")
+
+
 def test_a_hugging_face_cache_of_links_works(tmp_path):
     save_with_weights_at("model.onnx_data", tmp_path / "blobs" / "aa")
     gaussian(200, 100).tofile(tmp_path / "blobs" / "bb")

@@ -2,11 +2,13 @@
 
 import json
 import re
+import signal
+import subprocess
 
 import numpy as np
 import pytest
 
-from kit import DEVICE, SMALL, SMALL_DATA, kiln, kiln_json, referee
+from kit import DEVICE, KILN, SMALL, SMALL_DATA, gaussian, kiln, kiln_json, make_model, referee, save_model
 
 BRIEF = ["--warmUp=0", "--duration=0", "--shapes=x:2x32x2x2", f"--device={DEVICE}"]
 
@@ -68,3 +70,38 @@ def test_flags_without_meaning_warn_and_wrong_ones_fail(raw, tmp_path):
     assert len(json.loads(kiln("trtexec", "--helpBuildRoute=fuse").stdout)["tuner_options"]) == 1
     (tmp_path / "x.bin").write_bytes(bytes(10))
     assert "10 bytes" in kiln("trtexec", f"--onnx={SMALL}", *BRIEF, raw[0], status=1).stderr
+
+
+def test_tensorrts_timing_cache_and_memory_pool_stop_nothing(tmp_path):
+    (cache := tmp_path / "timing.cache").write_bytes(contents := bytes(range(256)))
+    flags = [f"--timingCacheFile={cache}", "--memPoolSize=workspace:1B", "--decomposableAttentions=*", "--iterations=0"]
+    assert "left as it is" in kiln("trtexec", f"--onnx={SMALL}", *BRIEF, *flags).stderr
+    assert cache.read_bytes() == contents
+
+
+def test_wildcards_and_files_for_only_some_inputs(tmp_path):
+    text = """(float[N,3] in_a, float[N,3] in_b, float[M] other) => (float[N,3] y, float[M] z) {
+        y = Sub(in_a, in_b)  z = Neg(other) }"""
+    model, exported = save_model(make_model(text), tmp_path / "m.onnx"), tmp_path / "out.json"
+    for seed in range(2):
+        gaussian(2, 3, seed=seed).tofile(tmp_path / f"{seed}.bin")
+    flags = [f"--onnx={model}", *BRIEF, "--shapes=other:5,*:2x3", f"--exportOutput={exported}"]
+    for precision in ([], ["--int8"]):
+        done = kiln("trtexec", *flags, *precision, f"--loadInputs='in_*':{tmp_path}/0.bin,in_b:{tmp_path}/1.bin")
+        assert "lacks some inputs" in done.stderr
+        y, z = json.loads(exported.read_text())
+        np.testing.assert_allclose(y["values"], (gaussian(2, 3) - gaussian(2, 3, seed=1)).ravel(), atol=1e-6)
+        assert len(set(z["values"])) == 5
+    slip = kiln("trtexec", *flags, f"--loadInputs=in_a:{tmp_path}/0.bin,in_c:{tmp_path}/1.bin", status=2)
+    assert "in_c" in slip.stderr
+    assert '"x*"' in kiln("trtexec", f"--onnx={model}", "--shapes=x*:2x3", status=2).stderr
+
+
+def test_a_duration_of_minus_one_runs_until_it_is_stopped():
+    command = [KILN, "trtexec", f"--onnx={SMALL}", *BRIEF, "--duration=-1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "until it is stopped" in line)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+        process.send_signal(signal.SIGINT)
+        assert "PASSED" in process.communicate()[0]

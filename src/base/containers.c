@@ -124,3 +124,12 @@ void text_format(Text *text, const char *format, ...)
     vsnprintf(end, size + 1, format, arguments);
     va_end(arguments);
 }
+
+bool name_matches(const char *pattern, const char *name)
+{
+    const char *star = strchr(pattern, '*');
+    if (!star)
+        return !strcmp(pattern, name);
+    const size_t before = star - pattern, after = strlen(star + 1), length = strlen(name);
+    return length >= before + after && !strncmp(pattern, name, before) && !strcmp(star + 1, name + length - after);
+}

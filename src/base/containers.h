@@ -1,6 +1,8 @@
 /* Growing arrays, hash tables and text, all in arenas. A zeroed one is empty and ready for use. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/arena.h"
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -19,6 +21,9 @@
 void *vec_make_room(Arena *arena, void *items, int count, int *capacity, size_t size);
 
 typedef VEC(const char *) Names;
+
+/* The first * in a pattern stands for any text, as in trtexec. */
+bool name_matches(const char *pattern, const char *name);
 
 uint64_t hash_bytes(const void *bytes, size_t size, uint64_t seed);
 uint64_t hash_number(uint64_t number, uint64_t seed);

@@ -36,18 +36,63 @@ static kiln_status list_knobs(Session *session, kiln_error *err)
 
 /* ---- Building ---- */
 
-static bool is_quantized(Session *session)
+/* What inspect says of the ONNX file. Null if it cannot be read, which the build will report. */
+static json_t *read_contents(Session *session)
 {
     kiln_options *options;
     char *report = NULL;
     if (!kiln_options_create(&options, NULL) && !kiln_options_set(options, "tensorrt", "true", NULL))
         kiln_inspect(session->flags[ONNX], options, &report, NULL); /* which then plans nothing */
-    json_t *contents = take_report(session, report, NULL), *operators = json_object_get(contents, "operators");
+    kiln_options_destroy(options);
+    return take_report(session, report, NULL);
+}
+
+static bool is_quantized(Session *session)
+{
+    json_t *contents = read_contents(session), *operators = json_object_get(contents, "operators");
     const bool is =
         json_object_get(operators, "DequantizeLinear") || json_object_get(operators, "DynamicQuantizeLinear");
     json_decref(contents);
-    kiln_options_destroy(options);
     return is;
+}
+
+/* An entry is "name:file" or "'name':file", and the name may have a *. */
+static bool is_loaded(const char *list, const char *input)
+{
+    for (const char *entry = list; *entry; entry += strspn(entry, ",;")) {
+        const char *end = entry + strcspn(entry, ",;"), *colon = memrchr(entry, ':', end - entry);
+        const int is_quoted = *entry == '\'';
+        const char *name = entry + is_quoted, *name_end = is_quoted ? memchr(name, '\'', end - name) : colon;
+        entry = end;
+        if (!name_end)
+            continue;
+        const char *star = memchr(name, '*', name_end - name);
+        const size_t before = (star ? star : name_end) - name, after = star ? name_end - star - 1 : 0;
+        const size_t length = strlen(input);
+        if ((star ? length >= before + after : length == before) && !strncmp(name, input, before) &&
+            !strncmp(name_end - after, input + length - after, after))
+            return true;
+    }
+    return false;
+}
+
+/* Inputs that are partly random can be timed, but must neither calibrate nor pass for real data. */
+static kiln_status give_inputs_to_build(Session *session, kiln_error *err)
+{
+    const char *list = session->lists[0];
+    if (!list || !*list)
+        return KILN_OK;
+    json_t *contents = session->flags[ONNX] ? read_contents(session) : NULL, *input;
+    bool has_all = true;
+    EACH(input, json_object_get(contents, "inputs"))
+        has_all &= is_loaded(list, text(input, "name"));
+    json_decref(contents);
+    if (has_all || session->flags[REFERENCES])
+        return kiln_options_set(session->options[BUILD], "data", list, err);
+    session->flags[INPUTS] = NULL;
+    console_log(&session->console, KILN_LOG_WARNING,
+                "--loadInputs lacks some inputs, so it is timed, but neither calibrates nor checks");
+    return KILN_OK;
 }
 
 /* To TensorRT a flag only allows a type, and a model with Q and DQ has chosen its 8-bit layers already. */
@@ -81,7 +126,9 @@ static kiln_status build(Session *session, const char *engine, json_t **written,
 {
     char *report = NULL;
     const bool tunes = session->flags[ROUTES];
-    kiln_status status = session->flags[ONNX] ? choose_precision(session, err) : KILN_OK;
+    kiln_status status = give_inputs_to_build(session, err);
+    if (!status && session->flags[ONNX])
+        status = choose_precision(session, err);
     if (!status)
         status = (tunes ? kiln_tune : kiln_build)(session->flags[ONNX], engine, session->options[BUILD], &report, err);
     *written = take_report(session, report, tunes ? print_tuning : print_lowering);
@@ -89,6 +136,17 @@ static kiln_status build(Session *session, const char *engine, json_t **written,
 }
 
 /* ---- Running ---- */
+
+/* Being stopped is its proper end. */
+static kiln_status run_endlessly(Session *session, const char *engine, kiln_error *err)
+{
+    console_log(&session->console, KILN_LOG_WARNING, "--duration=-1 runs until it is stopped, with Ctrl-C");
+    kiln_status status = KILN_OK;
+    while (!status)
+        status = kiln_bench(engine, session->options[BENCH], NULL, err);
+    console_erase_bar(&session->console);
+    return status == KILN_CANCELLED ? KILN_OK : status;
+}
 
 static kiln_status examine(Session *session, const char *engine, kiln_error *err)
 {
@@ -108,6 +166,8 @@ static kiln_status examine(Session *session, const char *engine, kiln_error *err
     }
     if (status || flags[SKIP_INFERENCE])
         return status;
+    if (session->is_endless)
+        return run_endlessly(session, engine, err);
     status = kiln_bench(engine, session->options[BENCH], &report, err);
     json_t *timing = take_report(session, report, NULL);
     status = status ? status : present_timing(session, timing, err);

@@ -22,6 +22,7 @@ typedef enum Flag {
     THRESHOLD,
     ROUTES,
     KNOBS,
+    DURATION,
     AVERAGED_RUNS,
     PERCENTILES,
     DUMP_OUTPUT,
@@ -45,6 +46,7 @@ typedef struct Session {
     char *lists[2];                /* of inputs and of references, with a semicolon between pairs; these are owned */
     const char *engine;            /* that is being examined */
     kiln_options *options[JOB_COUNT];
+    bool is_endless;
     Console console;
 } Session;
 

@@ -23,14 +23,27 @@ static const char *from_gpu_number(const char *value, char *room)
     return room;
 }
 
-/* Such as "workspace:4096,dlaSRAM:1". A size with no unit is in mebibytes. */
-static const char *from_pool_sizes(const char *value, char *room)
+/* A timing cache that TensorRT wrote is of no use here, and is worth keeping. */
+static const char *unless_foreign(const char *path, char *room)
 {
-    const char *own = strstr(value, "workspace:"), *size = own ? strchr(own, ':') + 1 : value;
-    const int digits = (int)strspn(size, "0123456789.");
-    const char unit = size[digits] && size[digits] != ',' ? size[digits] : 'M';
-    snprintf(room, LONGEST, "%.*s%.*s", digits, size, unit != 'B', &unit);
-    return own || !strchr(value, ':') ? room : NULL;
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return path;
+    const size_t size = fread(room, 1, LONGEST, file);
+    fclose(file);
+    if (!size || memmem(room, size, "kiln_timing_cache", strlen("kiln_timing_cache")))
+        return path;
+    fprintf(stderr,
+            "kiln: warning: %s is not one of kiln's timing caches, so it is left as it is, and kiln uses its cache "
+            "folder\n",
+            path);
+    return NULL;
+}
+
+static const char *at_least_one(const char *value, char *room)
+{
+    snprintf(room, LONGEST, "%s", strcmp(value, "0") ? value : "1");
+    return room;
 }
 
 static const char *unless_negative(const char *value, char *room)
@@ -52,20 +65,18 @@ typedef struct Meaning {
 static const Meaning MEANINGS[] = {
     {"onnx", ONNX}, {"saveEngine", SAVE_ENGINE}, {"loadEngine", LOAD_ENGINE},
     {"skipInference", SKIP_INFERENCE, .fixed = ""}, {"buildOnly", SKIP_INFERENCE, .fixed = ""},
-    {"timingCacheFile", NO_FLAG, "timing-cache", BUILDING},
+    {"timingCacheFile", NO_FLAG, "timing-cache", BUILDING, .translate = unless_foreign},
     {"shapes", NO_FLAG, "shapes", BOTH},
     {"minShapes", NO_FLAG, "min-shapes", BUILDING},
     {"optShapes", NO_FLAG, "opt-shapes", BUILDING},
     {"maxShapes", NO_FLAG, "max-shapes", BUILDING},
     {"builderOptimizationLevel", NO_FLAG, "effort", BUILDING},
-    {"memPoolSize", NO_FLAG, "max-workspace", BOTH, .translate = from_pool_sizes},
-    {"workspace", NO_FLAG, "max-workspace", BOTH, .translate = from_pool_sizes},
     {"device", NO_FLAG, "device", BOTH, .translate = from_gpu_number},
     {"fp16", FP16, .fixed = ""}, {"bf16", BF16, .fixed = ""}, {"int8", INT8, .fixed = ""}, {"fp8", FP8, .fixed = ""},
     {"best", BEST, .fixed = ""}, {"noTF32", NO_TF32, .fixed = ""},
     {"warmUp", NO_FLAG, "warm-up", RUNNING, .translate = from_milliseconds},
-    {"duration", NO_FLAG, "duration", RUNNING},
-    {"iterations", NO_FLAG, "iterations", RUNNING},
+    {"duration", DURATION},
+    {"iterations", NO_FLAG, "iterations", RUNNING, .translate = at_least_one},
     {"infStreams", NO_FLAG, "streams", RUNNING}, {"streams", NO_FLAG, "streams", RUNNING},
     {"avgRuns", AVERAGED_RUNS}, {"percentile", PERCENTILES},
     {"noCudaGraph", NO_FLAG, "no-graph", RUNNING, "true"}, {"useCudaGraph", NO_FLAG, "no-graph", RUNNING, "false"},
@@ -98,10 +109,12 @@ static const struct {
 } MEANINGLESS[] = {
     {"calib calibProfile minShapesCalib optShapesCalib maxShapesCalib", "kiln calibrates on --loadInputs or --data"},
     {"precisionConstraints layerPrecisions layerOutputTypes", "pin nodes to FP32 with --nodes-to-exclude"},
+    {"memPoolSize workspace", "it bounds only the scratch memory of TensorRT's kernels; --max-workspace bounds all of "
+                              "kiln's intermediate tensors"},
     {"int4", "4-bit weights run as the model has them"},
     {"inputIOFormats outputIOFormats directIO", "inputs and outputs are dense, and have the model's types"},
     {"stronglyTyped explicitBatch versionCompatible vc hardwareCompatibilityLevel separateProfileRun "
-     "profilingVerbosity",
+     "profilingVerbosity decomposableAttentions",
      "kiln always behaves so"},
     {"useSpinWait noSpinWait threads sleepTime idleTime exposeDMA useManagedMemory maxAuxStreams persistentCacheRatio "
      "allocationStrategy batch maxBatch useProfile profile sparsity tacticSources preview heuristic avgTiming "
@@ -112,7 +125,9 @@ static const struct {
      "stripWeights stripAllWeights weightless allowWeightStreaming weightStreamingBudget excludeLeanRuntime useRuntime "
      "leanDLLPath runtimePlatform tempdir tempfileControls asyncFileReader getPlanVersionOnly monitorMemory markDebug "
      "markUnfusedTensorsAsDebugTensors saveDebugTensors saveAllDebugTensors dumpRawBindingsToFile "
-     "dumpOptimizationProfile timeDeserialize timeRefit uint8AsymmetricQuantizationDLA",
+     "dumpOptimizationProfile timeDeserialize timeRefit uint8AsymmetricQuantizationDLA adjustForDLA "
+     "reportCapabilityDLA distributiveIndependence dumpKernelText enablePluginOverride refitFromOnnx "
+     "remoteAutoTuningConfig safetyPlugins tuningResultFile",
      "kiln has nothing like it"},
 };
 
@@ -203,6 +218,15 @@ static kiln_status read_flag(Session *session, const char *word, kiln_error *err
     return pass_on(session, BOTH, name, equals ? value : "true", err);
 }
 
+/* A duration of -1 has no end, and is run in rounds. */
+static kiln_status set_duration(Session *session, kiln_error *err)
+{
+    const char *seconds = session->flags[DURATION] ? session->flags[DURATION] : "3";
+    session->is_endless = strtod(seconds, NULL) == -1;
+    TRY(pass_on(session, RUNNING, "trace", session->is_endless ? "false" : "true", err));
+    return pass_on(session, RUNNING, "duration", session->is_endless ? "20" : seconds, err);
+}
+
 /* As in trtexec, a threshold of zero turns the check off. */
 static kiln_status set_limit(const Session *session, kiln_error *err)
 {
@@ -217,14 +241,14 @@ static kiln_status set_limit(const Session *session, kiln_error *err)
 
 kiln_status read_flags(Session *session, int argc, char **argv, kiln_error *err)
 {
-    static const char *const defaults[][2] = {
-        {"warm-up", "0.2"}, {"duration", "3"}, {"iterations", "10"}, {"trace", "true"}};
-    for (size_t i = 0; i < sizeof defaults / sizeof *defaults; i++)
-        TRY(pass_on(session, RUNNING, defaults[i][0], defaults[i][1], err));
+    TRY(pass_on(session, RUNNING, "warm-up", "0.2", err));
+    TRY(pass_on(session, RUNNING, "iterations", "10", err));
     for (int i = 0; i < argc; i++)
         TRY(read_flag(session, argv[i], err));
-    for (int i = 0; i < 2; i++)
-        if (session->lists[i] && *session->lists[i])
-            TRY(pass_on(session, BOTH, i ? "reference" : "data", session->lists[i], err));
+    if (session->lists[0] && *session->lists[0]) /* whether the build gets them depends on the model */
+        TRY(pass_on(session, RUNNING, "data", session->lists[0], err));
+    if (session->lists[1] && *session->lists[1])
+        TRY(pass_on(session, BUILDING, "reference", session->lists[1], err));
+    TRY(set_duration(session, err));
     return set_limit(session, err);
 }

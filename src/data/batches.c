@@ -50,6 +50,32 @@ static Status add_folder(const Search *search, const char *name, const char *pat
     return KILN_OK;
 }
 
+/* Where the path starts in "name:path" or "'name':path", if the name is the input's or, with `takes_patterns`, matches
+ * it. Both may have colons of their own. */
+static const char *path_for(Arena *arena, const char *entry, const char *input, bool takes_patterns)
+{
+    const char *found = NULL;
+    for (const char *colon = entry; (colon = strchr(colon, ':')); colon++) {
+        const int is_quoted = *entry == '\'' && colon - entry >= 2 && colon[-1] == '\'';
+        const char *name = arena_format(arena, "%.*s", (int)(colon - entry) - 2 * is_quoted, entry + is_quoted);
+        const bool is_its = takes_patterns ? name_matches(name, input) : !strcmp(name, input);
+        if (is_its && (!found || !file_exists(found)))
+            found = colon + 1;
+    }
+    return found;
+}
+
+static const char *place_in_list(Arena *arena, const char *list, const char *input, bool takes_patterns)
+{
+    char *rest = arena_string(arena, list);
+    while (rest) {
+        const char *place = path_for(arena, strsep(&rest, ","), input, takes_patterns);
+        if (place)
+            return place;
+    }
+    return NULL;
+}
+
 /* Null if the input has no place of its own. */
 static const char *place_of(Arena *arena, const char *path, const char *input)
 {
@@ -61,11 +87,8 @@ static const char *place_of(Arena *arena, const char *path, const char *input)
             return inside;
         return file_exists(array) ? array : NULL;
     }
-    const char *list = arena_format(arena, ",%s", path);
-    const char *plain = arena_format(arena, ",%s:", input), *quoted = arena_format(arena, ",'%s':", input);
-    const char *label = strstr(list, quoted) ? quoted : plain, *found = strstr(list, label);
-    const char *start = found ? found + strlen(label) : NULL;
-    return start ? arena_format(arena, "%.*s", (int)strcspn(start, ","), start) : NULL;
+    const char *own = place_in_list(arena, path, input, false);
+    return own ? own : place_in_list(arena, path, input, true);
 }
 
 /* Puts a folder's files in the order of the first's. Single files need not share a name. */
@@ -93,8 +116,10 @@ static Status match_names(Arena *arena, const Folder *first, Folder *folder, Err
 }
 
 /* What lies beside the inputs' own places, in a folder or in a list. */
-static Status note_the_rest(Arena *arena, const char *path, const Table *places, BatchSource *source, Error *err)
+static Status note_the_rest(const Search *search, const char *path, const Table *places, BatchSource *source,
+                            Error *err)
 {
+    Arena *arena = search->arena;
     Names entries = {0};
     if (is_folder(path)) {
         TRY(list_entries(arena, path, &entries, err));
@@ -105,10 +130,10 @@ static Status note_the_rest(Arena *arena, const char *path, const Table *places,
     }
     char *rest = arena_string(arena, path);
     for (const char *entry; (entry = strsep(&rest, ","));) {
-        const char *colon = strchr(entry, ':');
-        while (colon && !table_get_name(places, colon + 1))
-            colon = strchr(colon + 1, ':');
-        if (!colon && *entry)
+        bool is_used = !*entry;
+        for (int i = 0; i < search->inputs->count; i++)
+            is_used |= path_for(arena, entry, search->inputs->items[i], true) != NULL;
+        if (!is_used)
             PUSH(arena, source->left_out, entry);
     }
     return KILN_OK;
@@ -133,7 +158,7 @@ static Status open_folders(const Search *search, const char *path, BatchSource *
         TRY(match_names(arena, other, &first, err)); /* on a copy, to find the files that only `other` has */
         TRY(match_names(arena, source->folders.items, other, err));
     }
-    return note_the_rest(arena, path, &places, source, err);
+    return note_the_rest(search, path, &places, source, err);
 }
 
 static void append_names(Arena *arena, Names *to, const Names *more)

@@ -52,6 +52,7 @@ typedef struct BatchSource {
     const json_t *saved;  /* if set, the one file is Polygraphy's, and these are its batches */
     const Piece *pieces;  /* if set, some files are split, and these are all the batches */
     HeldFile *held;
+    const Tensor *stand_ins;         /* if set, one for each input, for those that have no files */
     const Shape *smallest, *largest; /* that a raw file may have, for each input; null, or rank -1, for no bounds */
 } BatchSource;
 

@@ -130,6 +130,8 @@ static Status find_input(Arena *arena, const BatchSource *files, Batch *batch, c
 {
     const Value *port = ports->items[index];
     const Tensor *found = array_for_input(&batch->tensors, ports, index);
+    if (!found && files->stand_ins)
+        found = &files->stand_ins[index];
     if (!found)
         return lacks_input(arena, batch, port, err);
     *input = *found;

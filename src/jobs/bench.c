@@ -28,6 +28,7 @@ Status bench_job(Job *job, Error *err)
     Samples samples;
     Engine *engine;
     Sample first;
+    job->source.invents_missing = true;
     TRY(source_samples(&job->source, job->settings.data, &samples, err));
     TRY(samples_read(job->arena, &samples, 0, &first, err));
     TRY(open_engine(job, &engine, err));

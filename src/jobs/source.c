@@ -24,21 +24,48 @@ json_t *describe_shapes(const Model *model, const Shape *shapes)
     return described;
 }
 
+static bool names_input(const NamedShape *named, const Values *inputs, int index)
+{
+    return *named->name ? name_matches(named->name, inputs->items[index]->name) : inputs->count == 1;
+}
+
+/* An input's own name wins over a pattern, and otherwise the last does. Null if none is for it. */
+static const NamedShape *given_for(const NamedShapes *given, const Values *inputs, int index)
+{
+    const NamedShape *exact = NULL, *matching = NULL;
+    for (const NamedShape *named = given->items; named < given->items + given->count; named++) {
+        if (!strcmp(named->name, inputs->items[index]->name))
+            exact = named;
+        else if (names_input(named, inputs, index))
+            matching = named;
+    }
+    return exact ? exact : matching;
+}
+
+static Status check_name(const Source *source, const NamedShape *named, Error *err)
+{
+    const Values *inputs = &source->model->graph->inputs;
+    Text names = text_create(source->arena);
+    for (int i = 0; i < inputs->count; i++) {
+        if (names_input(named, inputs, i))
+            return KILN_OK;
+        text_format(&names, "%s\"%s\"", i ? ", " : "", inputs->items[i]->name);
+    }
+    return fail(err, KILN_BAD_USAGE, "a shape is given for \"%s\", but the inputs of %s are %s", named->name,
+                source->model->path, names.chars);
+}
+
 /* A shape that is not known has rank -1. */
 static Status read_given(const Source *source, const NamedShapes *given, Shape *shapes, Error *err)
 {
     const Values *inputs = &source->model->graph->inputs;
-    for (int i = 0; i < inputs->count; i++)
+    for (int i = 0; i < given->count; i++)
+        TRY(check_name(source, &given->items[i], err));
+    for (int i = 0; i < inputs->count; i++) {
+        const NamedShape *named = given_for(given, inputs, i);
         shapes[i].rank = -1;
-    for (const NamedShape *named = given->items; named < given->items + given->count; named++) {
-        const int i = !*named->name && inputs->count == 1 ? 0 : values_find(inputs, named->name);
-        if (i < 0) {
-            Text names = text_create(source->arena);
-            for (int j = 0; j < inputs->count; j++)
-                text_format(&names, "%s\"%s\"", j ? ", " : "", inputs->items[j]->name);
-            return fail(err, KILN_BAD_USAGE, "a shape is given for \"%s\", but the inputs of %s are %s", named->name,
-                        source->model->path, names.chars);
-        }
+        if (!named)
+            continue;
         const DeclaredShape *declared = &inputs->items[i]->declared;
         if (declared->has_rank && declared->shape.rank != named->shape.rank)
             return fail(err, KILN_BAD_USAGE, "the shape %s does not suit \"%s\", which is %s",
@@ -252,6 +279,19 @@ static Status bound_raw_files(const Source *source, BatchSource *files, Error *e
     return KILN_OK;
 }
 
+/* A name that is no input's would be a slip, which random values must not hide. */
+static Status invent_missing(const Source *source, const char *list, BatchSource *files, Error *err)
+{
+    const int missing = source->model->graph->inputs.count - files->folders.count;
+    if (!source->invents_missing || file_exists(list) || !*files->folders.items->name || !missing)
+        return KILN_OK;
+    if (files->left_out.count)
+        return fail(err, KILN_BAD_USAGE, "%s is for no input of %s", files->left_out.items[0], source->model->path);
+    report(&source->settings->reporter, KILN_LOG_INFO, "%d input(s) have no data, and get random values", missing);
+    files->stand_ins = samples_invent(source->arena, source->model, source->options.shapes.opt).invented;
+    return KILN_OK;
+}
+
 Status source_samples(Source *source, const char *path, Samples *samples, Error *err)
 {
     const Shape *opt = source->options.shapes.opt;
@@ -262,6 +302,7 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
     TRY(samples_open(source->arena, source->model, path, &source->photo, source->has_open_shapes ? NULL : opt, samples,
                      err));
     TRY(bound_raw_files(source, &samples->files, err));
+    TRY(invent_missing(source, path, &samples->files, err));
     announce_left_out(source, path, &samples->files);
     TRY(check_photos(source, &samples->files, err));
     if (!source->has_open_shapes || source->options.warns_outside_range)

@@ -13,6 +13,7 @@ typedef struct Source {
     Bytes kernels;
     EngineOptions options;           /* the device, the route and the range, with the engine's own as defaults */
     bool has_open_shapes;            /* some extents were not given, and are taken as 1 */
+    bool invents_missing;            /* inputs that a list such as x:x.bin leaves out get random values */
     const char *saved_outputs;       /* of a reference: if set, the model only describes those */
     PhotoOptions photo;              /* see choose_preparation */
     const char *photo_config;        /* the file that it came from, if any */

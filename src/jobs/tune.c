@@ -114,10 +114,11 @@ static Status list_routes(Job *job, const Sweep *sweep, Error *err)
 
 /* ---- Setting out ---- */
 
+/* Links are not followed, since a model's external data lies beside the link. */
 static json_t *absolute(Arena *arena, const char *path)
 {
-    const char *whole = real_path(arena, path), *folder = whole || *path == '/' ? NULL : real_path(arena, ".");
-    return json_name(folder ? arena_format(arena, "%s/%s", folder, path) : whole ? whole : path);
+    const char *folder = *path == '/' ? NULL : real_path(arena, ".");
+    return json_name(folder ? arena_format(arena, "%s/%s", folder, path) : path);
 }
 
 /* Random inputs can drift where real ones would not, so there the default route's own error sets the limit. */

@@ -65,12 +65,31 @@ static bool lies_under(Arena *arena, const char *file, const char *folder)
     return real && !strncmp(file, prefix, strlen(prefix));
 }
 
-/* Links are followed. In a Hugging Face cache the model and its data are both links into one other folder. */
+/* Hugging Face's cache has links in CACHE/models--NAME/snapshots. They lead to the repository's own "blobs" folder, or
+ * on to the one that the whole cache shares. All these paths are real, so "blobs" cannot itself lead elsewhere. */
+static bool is_blob_of_snapshot(Arena *arena, const char *file, const char *folder)
+{
+    for (const char *repository = folder; (repository = strstr(repository, "/models--")); repository++) {
+        const char *end = strchrnul(repository + 1, '/');
+        const char *own = arena_format(arena, "%.*s/blobs/", (int)(end - folder), folder);
+        const char *shared = arena_format(arena, "%.*s/blobs/", (int)(repository - folder), folder);
+        if (!strncmp(end, "/snapshots/", strlen("/snapshots/")) &&
+            (!strncmp(file, own, strlen(own)) || !strncmp(file, shared, strlen(shared))))
+            return true;
+    }
+    return false;
+}
+
+/* Links are followed, the model's own too. */
 static bool is_beside_model(const TensorStore *store, const char *path)
 {
-    const char *file = real_path(store->arena, path), *model = real_path(store->arena, store->path);
-    return !file || lies_under(store->arena, file, folder_of(store->arena, store->path)) ||
-           (model && lies_under(store->arena, file, folder_of(store->arena, model)));
+    Arena *arena = store->arena;
+    const char *file = real_path(arena, path), *model = real_path(arena, store->path);
+    const char *folder = real_path(arena, folder_of(arena, store->path));
+    if (!file) /* reading it will say so */
+        return true;
+    return (folder && (lies_under(arena, file, folder) || is_blob_of_snapshot(arena, file, folder))) ||
+           (model && lies_under(arena, file, folder_of(arena, model)));
 }
 
 static Status map_location(TensorStore *store, const char *location, Bytes *file, Error *err)
