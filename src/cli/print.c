@@ -143,6 +143,49 @@ static void print_layers(const json_t *report)
     }
 }
 
+static const char *const METRICS[] = {"nrmse", "rel", "l0", "l1", "l2", "linf", "cos", "top1"};
+enum { METRIC_COLUMNS = sizeof METRICS / sizeof *METRICS };
+
+/* An engine of an earlier release has no nrmse. */
+static void print_metrics(const char *label, const json_t *measured)
+{
+    fputs("\n", stdout);
+    print_name(label, 24);
+    for (int i = 0; i < METRIC_COLUMNS; i++) {
+        if (json_object_get(measured, METRICS[i]))
+            printf(" %9.3g", number(measured, METRICS[i]));
+        else
+            printf(" %9s", "-");
+    }
+}
+
+static void print_output(const json_t *output)
+{
+    const json_t *replayed = json_object_get(output, "replayed"), *judged = replayed ? replayed : output, *sample;
+    const char *kind = text(output, "kind");
+    print_metrics(text(output, "name"), output);
+    if (*text(output, "choice"))
+        printf("  %s a choice", text(output, "choice"));
+    if (!strcmp(kind, "labels") && isfinite(number(output, "mismatch")))
+        printf("\n  %.1f%% of the labels agree by position", 100 * (1 - number(output, "mismatch")));
+    if (isfinite(number(output, "agreement")))
+        printf(", %.1f%% agree in any order", 100 * number(output, "agreement"));
+    if (replayed)
+        print_metrics("  with choices replayed", replayed);
+    if (!strcmp(kind, "scores"))
+        printf("\n  Top-1 agrees in %.1f%% of the rows, near ties aside; KL is %.3g",
+               100 * (1 - number(judged, "mismatch")), number(judged, "kl"));
+    if (json_object_get(judged, "rowcos"))
+        printf("\n  The rows' mean cosine is %.6f", 1 - number(judged, "rowcos"));
+    EACH(sample, json_object_get(judged, "worst_samples")) {
+        fputs(sample_at ? ", " : "\n  Worst samples: ", stdout);
+        print_name(text(sample, "file"), 0);
+        if (json_object_get(sample, "row"))
+            printf(" row %.0f", number(sample, "row"));
+        printf(" (%.3g)", number(sample, "nrmse"));
+    }
+}
+
 static void print_outcome(const json_t *check)
 {
     if (!strcmp(text(check, "outcome"), "not checked")) {
@@ -163,25 +206,15 @@ static void print_outcome(const json_t *check)
 
 void print_comparison(json_t *report)
 {
-    static const char *const metrics[] = {"rel", "l0", "l1", "l2", "linf", "cos", "top1"};
-    enum { METRICS = sizeof metrics / sizeof *metrics };
     const json_t *check = json_object_get(report, "check"), *output;
     print_bad_scales(json_object_get(report, "replaced_bad_scales"), "The model given had ");
     print_bad_scales(json_object_get(report, "bad_scales"), "The model has ");
     print_layers(report);
     printf("%-24s", "Output");
-    for (int i = 0; i < METRICS; i++)
-        printf(" %9s", metrics[i]);
-    EACH(output, json_object_get(check, "outputs")) {
-        fputs("\n", stdout);
-        print_name(text(output, "name"), 24);
-        for (int i = 0; i < METRICS; i++)
-            printf(" %9.3g", number(output, metrics[i]));
-        if (*text(output, "choice"))
-            printf("  %s a choice", text(output, "choice"));
-        if (isfinite(number(output, "agreement")))
-            printf(", %.1f%% of which agrees", 100 * number(output, "agreement"));
-    }
+    for (int i = 0; i < METRIC_COLUMNS; i++)
+        printf(" %9s", METRICS[i]);
+    EACH(output, json_object_get(check, "outputs"))
+        print_output(output);
     print_outcome(check);
     print_name(text(check, "summary"), 0);
     fputs("\n", stdout);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "data/random.h"
 #include "diagnose/tensorrt.h"
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
@@ -252,4 +253,31 @@ Status strip_quantization(Model *model, const EngineOptions *options, Error *err
     TRY(fold_dequantized(model, true, options, err));
     TRY(graph_visit(model->graph, strip_activation, &(Stripping){model, model_find_uses(model->arena, model)}, err));
     return settle(model, err);
+}
+
+/* ---- What the weights' rounding has cost ---- */
+
+/* Rounding has a variance of a twelfth of a step, as does a step up or down for one code in twelve. */
+bool disturb_stored_weights(Model *model)
+{
+    enum { ODDS = 24 };
+    bool has_any = false;
+    for (Node *node = model->graph->first; node; node = node->next) {
+        const int index = node_is_any(node, " ConvInteger MatMulInteger ");
+        const Tensor *stored = index || node_is(node, "DequantizeLinear") ? node_constant(node, index) : NULL;
+        if (!stored || (stored->type != KILN_I8 && stored->type != KILN_U8) || stored->shape.rank < 2)
+            continue;
+        Value *weight = node_input(node, index);
+        Tensor codes = tensor_convert(model->arena, stored, stored->type);
+        const uint8_t *dice = random_tensor(model->arena, KILN_U8, &codes.shape, weight->id, ODDS).data;
+        for (int64_t i = 0, count = shape_count(&codes.shape); i < count; i++) {
+            if (dice[i] > 1)
+                continue;
+            const double moved = tensor_get(&codes, i) + (dice[i] ? 1 : -1);
+            tensor_set(&codes, i, fmin(fmax(moved, dtype_lowest(codes.type)), dtype_highest(codes.type)));
+        }
+        node_set_input(model, node, index, graph_add_initializer(model, model->graph, weight->name, &codes));
+        has_any = true;
+    }
+    return has_any;
 }

@@ -95,7 +95,7 @@ Status build_open(Build *build, Error *err)
     if (settings->reference)
         TRY(open_reference(job, settings->reference, &build->reference, err));
     build->limits = settings->limits;
-    build->limits.default_rel = default_rel_limit(type_of_limit(build));
+    build->limits.narrowest = type_of_limit(build);
     TRY(limits_match(&build->limits, build->reference.model, err));
     build->limits_on_data = build->limits;
     if (settings->validate) /* since calibration data seldom has labels */
@@ -214,6 +214,7 @@ Status build_conclude(Build *build, Error *err)
     if (job->settings.validate && (verdict->passed || is_up_to_score))
         TRY(validate(build, err));
     note_independence(build);
+    TRY(explain_miss(job, &build->reference, build->lowered.judge, &build->lowered.verdict, err));
     if (has_placeholder_scales(build->lowered.model)) {
         json_object_set_new(job->report, "placeholder_scales", json_true());
         report(&job->settings.reporter, KILN_LOG_WARNING,

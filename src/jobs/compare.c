@@ -1,5 +1,4 @@
 /* Comparing two versions of a model: as a job, layer by layer, and as a page. */
-#include <math.h>
 #include <string.h>
 
 #include "diagnose/page.h"
@@ -52,6 +51,15 @@ Status create_judge(Job *job, const Source *reference, const Samples *samples, c
                         err);
 }
 
+Status explain_miss(Job *job, const Source *reference, Judge *judge, Verdict *verdict, Error *err)
+{
+    if (verdict->passed || reference->saved_outputs)
+        return KILN_OK;
+    const DType type = narrowest_type(reference->model, &(Route){0});
+    const bool runs_in_fp32 = reference->record ? type == KILN_F32 : type != KILN_I8;
+    return runs_in_fp32 ? judge_conditioning(job->arena, judge, verdict, err) : KILN_OK;
+}
+
 static Status add_layers(Job *job, const Version *lowered, const Version *reference, const Samples *samples,
                          json_t *report, Error *err)
 {
@@ -94,6 +102,24 @@ Status write_page(Job *job, const Model *model, Engine *engine, const Source *re
     return file_write(job->arena, job->settings.page, page, strlen(page), err);
 }
 
+static int count_dequantizers(const Model *model)
+{
+    int count = 0;
+    for (const Node *node = model->graph->first; node; node = node->next)
+        count += node_is(node, "DequantizeLinear");
+    return count;
+}
+
+/* The type whose rounding can set two models apart. Weights that both store in 8 bits excuse nothing. */
+static DType type_between(const Source *a, const Source *b)
+{
+    const Route *a_route = &a->options.device.route, *b_route = &b->options.device.route;
+    if (b->saved_outputs || count_dequantizers(a->model) != count_dequantizers(b->model))
+        return narrower_type(narrowest_type(a->model, a_route), narrowest_type(b->model, b_route));
+    return narrower_type(narrowest_lowered_type(a->model, a_route, KILN_NO_TYPE),
+                         narrowest_lowered_type(b->model, b_route, KILN_NO_TYPE));
+}
+
 Status compare_job(Job *job, Error *err)
 {
     Samples samples;
@@ -111,11 +137,11 @@ Status compare_job(Job *job, Error *err)
         job->source.options.device.route = route_reference();
     TRY(open_engine(job, &engine, err));
     job->source.options.device.route = usual;
-    limits.default_rel = fmax(default_rel_limit(narrowest_type(job->source.model, &job->source.options.device.route)),
-                              default_rel_limit(narrowest_type(reference.model, &reference.options.device.route)));
+    limits.narrowest = type_between(&job->source, &reference);
     TRY(create_judge(job, &reference, &samples, &limits, &judge, err));
     Verdict verdict;
     TRY(advise_on_shapes(&job->source, judge_engine(job->arena, judge, engine, &verdict, err), err));
+    TRY(explain_miss(job, &reference, judge, &verdict, err));
     if (!job->source.record || !verdict.passed) /* an engine that is right should need no compiler */
         TRY(note_bad_scales(job, &samples, err));
     if (job->settings.compares_layers) {

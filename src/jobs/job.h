@@ -46,6 +46,9 @@ Status as_reference(Job *job, const Source *source, Version *version, Error *err
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
                     Error *err);
 
+/* If the verdict is a miss, adds whether the reference is so ill-conditioned that even FP32 moves. */
+Status explain_miss(Job *job, const Source *reference, Judge *judge, Verdict *verdict, Error *err);
+
 /* For runs that only serve the job, and may keep any tensor: moves them to the CPU if on the GPU they could pass
  * the option "max-workspace". */
 Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err);

@@ -4,6 +4,39 @@
 #include "graph/defaults.h"
 #include "jobs/build.h"
 
+/* The stripped model is no witness to what its own weights have lost. If rounding them once more would ruin it, then
+ * rounding them the first time did. `disturbed` is the model before stripping. */
+static Status check_stored_weights(Job *job, Model *disturbed, const Samples *samples, Error *err)
+{
+    enum { MOST_BATCHES = 16 };
+    const Settings *settings = &job->settings;
+    Limits limits = settings->limits;
+    if (settings->reference || limits.none || limits.chosen.count || limits.score || !disturb_stored_weights(disturbed))
+        return KILN_OK;
+    limits.narrowest = KILN_I8;
+    limits.named_type = KILN_NO_TYPE;
+    const Samples few = samples_first(samples, MOST_BATCHES);
+    Judge *judge;
+    Engine *engine;
+    Verdict verdict;
+    Version exact;
+    TRY(strip_quantization(disturbed, &job->source.options, err));
+    TRY(as_reference(job, &job->source, &exact, err));
+    Arena *scratch = arena_create(job->arena);
+    TRY(judge_create(scratch, exact.model, &exact.options, NULL, &few, &limits, &judge, err));
+    TRY(engine_create(scratch, disturbed, &exact.options, &engine, err));
+    TRY(judge_engine(job->arena, judge, engine, &verdict, err));
+    arena_destroy(scratch);
+    if (verdict.passed)
+        return KILN_OK;
+    verdict.summary = arena_format(job->arena,
+                                   "the stored weights are too coarse to mend, so quantize the float model instead. "
+                                   "With as much error again as their rounding left, %s",
+                                   verdict.summary);
+    json_object_set_new(verdict.report, "summary", json_name(verdict.summary));
+    return conclude(job, &verdict, err);
+}
+
 /* The stripped model takes the place of the one given, as what is quantized and as the reference. */
 static Status quantize_afresh(Build *build, Model *mended, Error *err)
 {
@@ -13,9 +46,11 @@ static Status quantize_afresh(Build *build, Model *mended, Error *err)
     TRY(note_bad_scales(job, &samples, err));
     json_object_set(job->report, "replaced_bad_scales", json_object_get(job->report, "bad_scales"));
     json_object_del(job->report, "bad_scales");
+    Model *unstripped = model_clone(job->arena, mended);
     TRY(strip_quantization(mended, &job->source.options, err));
     job->source.model = mended;
     job->source.record = NULL;
+    TRY(advise_on_shapes(&job->source, check_stored_weights(job, unstripped, &samples, err), err));
     if (!job->settings.lowering.precision)
         job->settings.lowering.precision = KILN_I8;
     return build_lower(build, err);

@@ -125,14 +125,17 @@ static json_t *absolute(Arena *arena, const char *path)
 static Limit main_limit(const Build *build)
 {
     const Limits *limits = &build->limits;
-    const double usual = build->samples.invented ? 1.5 * build->lowered.verdict.worst_rel : 0;
-    return limits->chosen.count ? limits->chosen.items[0]
-                                : (Limit){NULL, METRIC_REL, fmax(limits->default_rel, isfinite(usual) ? usual : 0)};
+    if (limits->chosen.count)
+        return limits->chosen.items[0];
+    const double usual = build->samples.invented ? 1.5 * build->lowered.verdict.worst_nrmse : 0;
+    return (Limit){NULL, METRIC_NRMSE,
+                   fmax(default_limit(limits_type(limits), METRIC_NRMSE), isfinite(usual) ? usual : 0)};
 }
 
 static json_t *make_header(const Build *build, const Sweep *sweep)
 {
-    static const char *const algorithms[METRIC_COUNT] = {"Rel", "L0", "L1", "L2", "LInf", "Cosine", "Top1"};
+    static const char *const algorithms[METRIC_COUNT] = {"Rel",  "L0",    "L1", "L2",       "LInf",      "Cosine",
+                                                         "Top1", "NRMSE", "KL", "Mismatch", "RowCosine", "Ripple"};
     const Job *job = build->job;
     const Settings *settings = &job->settings;
     json_t *options = json_array(), *limits = json_array();
@@ -198,7 +201,9 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
     if (!settings->reference)
         PUSH(arena, workers->building, arena_format(arena, "--reference=%s", job->model));
     if (!settings->limits.chosen.count && !settings->limits.none && !settings->limits.score)
-        PUSH(arena, workers->building, arena_format(arena, "--max-error=rel=%g", limit.most));
+        PUSH(arena, workers->building,
+             build->samples.invented ? arena_format(arena, "--max-error=nrmse=%g", limit.most)
+                                     : arena_format(arena, "--max-error=%s", dtype_name(limits_type(&build->limits))));
     if (!settings->limits.chosen.count && settings->limits.score && !build->limits_on_data.score)
         PUSH(arena, workers->building, "--max-error=none"); /* the winner's score on the validation data decides */
     if (job->source.options.device.timing_cache)

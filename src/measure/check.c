@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/json.h"
+#include "data/random.h"
 #include "data/results.h"
 #include "measure/score.h"
 
@@ -17,6 +19,7 @@ typedef struct Expectation {
 struct Judge {
     Arena *arena;
     Engine *engine;
+    Choices choices; /* none if the reference is saved outputs */
     Runner runner;
     Arena *runner_arena; /* null once every batch is remembered */
     bool has_looked_ahead;
@@ -31,19 +34,13 @@ struct Judge {
     Table outlines; /* from the inputs' shapes to those of every value */
 };
 
-/* An engine that also gives whatever enters the choices of `like`, as far as it has tensors of those names. */
-static Status create_with_taps(Arena *arena, const Model *model, const Model *like, EngineOptions options,
-                               Engine **engine, Error *err)
+static Status create_reference(Judge *judge, EngineOptions options, Error *err)
 {
-    const Values entering = find_choices(arena, like).entering;
-    Names taps = {0};
-    for (int i = 0; i < entering.count; i++)
-        if (model_has_name(model, NAME_OF_VALUE, entering.items[i]->name))
-            PUSH(arena, taps, entering.items[i]->name);
+    const Names taps = comparison_taps(judge->arena, judge->model, &judge->choices);
     options.taps = taps.items;
     options.tap_count = taps.count;
     options.warns_outside_range = false;
-    return engine_create(arena, model, &options, engine, err);
+    return engine_create(judge->arena, judge->model, &options, &judge->engine, err);
 }
 
 Status judge_create(Arena *arena, const Model *model, const EngineOptions *options, const char *saved,
@@ -64,7 +61,10 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
     if (judge->listed.file_count && judge->listed.file_count < samples_count(samples))
         return fail(err, KILN_BAD_DATA, "%s has %d batch(es), and the data has %d", saved, judge->listed.file_count,
                     samples_count(samples));
-    TRY(create_with_taps(arena, model, model, *options, &judge->engine, err));
+    judge->choices = find_choices(arena, model);
+    if (saved)
+        judge->choices.all.count = 0;
+    TRY(create_reference(judge, *options, err));
     judge->runner_arena = arena_create(arena);
     return runner_create(judge->runner_arena, judge->engine, samples, &judge->runner, err);
 }
@@ -155,7 +155,8 @@ static Status look_ahead(Arena *scratch, Judge *judge, Error *err)
 typedef struct Trial {
     Judge *judge;
     Comparison *comparison;
-    Runner as_shipped, with_taps;
+    Runner as_shipped, replaying;
+    bool nudges_inputs;
     const char *folders[2]; /* for the score: of the candidate's outputs, and of the reference's. Each may be null. */
 } Trial;
 
@@ -174,33 +175,93 @@ static Status save_for_score(Arena *arena, const Trial *trial, const Sample *sam
     return KILN_OK;
 }
 
+/* The candidate again, with the reference's picks. Its outputs are in the order that replaying_model gives them. */
+static Status replay(Arena *arena, const Trial *trial, const Sample *sample, const Expectation *expected,
+                     Observation *observation, Error *err)
+{
+    const Choices *choices = &trial->judge->choices;
+    const Graph *own = trial->as_shipped.model->graph;
+    VEC(Tensor) inputs = {0};
+    for (int i = 0; i < own->inputs.count; i++)
+        PUSH(arena, inputs, sample->inputs[trial->as_shipped.sources[i]]);
+    for (int i = 0; i < choices->all.count; i++) {
+        const Values *replaced = &choices->all.items[i].replaced;
+        for (int j = 0; j < replaced->count; j++)
+            PUSH(arena, inputs, *named_tensor_find(&expected->tensors, replaced->items[j]->name));
+    }
+    const Sample fed = {.inputs = inputs.items, .index = sample->index};
+    NamedTensors *results = &observation->replayed;
+    TRY(add_context(err, runner_run(arena, &trial->replaying, &fed, results, err), "with the reference's choices"));
+    Tensor *own_picks = NEW_ARRAY(arena, Tensor, choices->all.count);
+    NamedTensor *next = results->items + own->outputs.count;
+    for (int i = 0; i < choices->all.count; i++) {
+        const Values *entering = &choices->all.items[i].entering;
+        for (int j = 0; j < entering->count; j++)
+            next++->name = entering->items[j]->name;
+        own_picks[i] = next++->tensor;
+    }
+    observation->own_picks = own_picks;
+    return KILN_OK;
+}
+
+/* Moves FP32 inputs by about their last bit. Whole numbers stay, since they may be counts or positions. */
+static Sample nudged(Arena *arena, const Samples *samples, const Sample *sample)
+{
+    const int count = samples->model->graph->inputs.count;
+    Tensor *inputs = arena_copy(arena, sample->inputs, count * sizeof(Tensor));
+    for (int i = 0; i < count; i++) {
+        if (inputs[i].type != KILN_F32)
+            continue;
+        inputs[i] = tensor_convert(arena, &inputs[i], KILN_F32);
+        const float *noise = random_tensor(arena, KILN_F32, &inputs[i].shape, i + 1, 0).data;
+        float *values = inputs[i].data;
+        for (int64_t at = 0, end = shape_count(&inputs[i].shape); at < end; at++)
+            if (values[at] != floorf(values[at]))
+                values[at] = nextafterf(values[at], copysignf(INFINITY, noise[at]));
+    }
+    Sample moved = *sample;
+    moved.inputs = inputs;
+    return moved;
+}
+
 static Status try_sample(void *state, Arena *arena, const Sample *sample, Error *err)
 {
     Trial *trial = state;
+    Judge *judge = trial->judge;
     Expectation expected;
-    NamedTensors actual = {0};
-    TRY(expect(arena, trial->judge, sample, &expected, err));
-    TRY(runner_run(arena, &trial->as_shipped, sample, &actual, err));
-    TRY(save_for_score(arena, trial, sample, (const NamedTensors *[]){&actual, &expected.tensors}, err));
-    if (trial->with_taps.context)
-        TRY(runner_run(arena, &trial->with_taps, sample, &actual, err));
-    return comparison_add(trial->comparison, &actual, &expected.tensors, expected.shapes, err);
+    TRY(expect(arena, judge, sample, &expected, err));
+    Observation observation = {judge->samples, sample, expected.shapes, expected.tensors};
+    const Sample fed = trial->nudges_inputs ? nudged(arena, judge->samples, sample) : *sample;
+    TRY(runner_run(arena, &trial->as_shipped, &fed, &observation.shipped, err));
+    TRY(save_for_score(arena, trial, sample, (const NamedTensors *[]){&observation.shipped, &expected.tensors}, err));
+    if (trial->replaying.context)
+        TRY(replay(arena, trial, &fed, &expected, &observation, err));
+    return comparison_add(trial->comparison, &observation, err);
 }
 
-static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, Error *err)
+/* A candidate that lacks one of the reference's choices is judged only as it ships. */
+static Status start_replaying(Arena *arena, Trial *trial, const Engine *candidate, Error *err)
+{
+    const Model *model = replaying_model(arena, engine_model(candidate), &trial->judge->choices);
+    if (!model)
+        return KILN_OK;
+    EngineOptions options = *engine_options(candidate);
+    options.shapes = (ShapeRange){0};
+    options.warns_outside_range = false;
+    Engine *engine;
+    TRY(engine_create(arena, model, &options, &engine, err));
+    return runner_create(arena, engine, &(Samples){model}, &trial->replaying, err);
+}
+
+static Status hold_trial(Arena *scratch, Trial *trial, Engine *candidate, const Samples *samples, Error *err)
 {
     Judge *judge = trial->judge;
     TRY(look_ahead(scratch, judge, err));
-    for (int i = 0; judge->limits->score && i < 1 + !!isnan(judge->score); i++)
-        TRY(temporary_folder(scratch, &trial->folders[i], err));
-    TRY(runner_create(scratch, candidate, judge->samples, &trial->as_shipped, err));
-    if (engine_options(judge->engine)->tap_count && !judge->saved) {
-        Engine *tapped;
-        TRY(create_with_taps(scratch, engine_model(candidate), judge->model, *engine_options(candidate), &tapped, err));
-        TRY(runner_create(scratch, tapped, judge->samples, &trial->with_taps, err));
-    }
-    return samples_visit(scratch, judge->samples, &engine_options(candidate)->device.reporter, "Checking", try_sample,
-                         trial, err);
+    TRY(runner_create(scratch, candidate, samples, &trial->as_shipped, err));
+    if (judge->choices.all.count)
+        TRY(start_replaying(scratch, trial, candidate, err));
+    return samples_visit(scratch, samples, &engine_options(candidate)->device.reporter, "Checking", try_sample, trial,
+                         err);
 }
 
 static Status reach_verdict(Arena *arena, const Trial *trial, Verdict *verdict, Error *err)
@@ -218,13 +279,48 @@ static Status reach_verdict(Arena *arena, const Trial *trial, Verdict *verdict, 
     return KILN_OK;
 }
 
+static Status try_engine(Arena *arena, Arena *scratch, Judge *judge, Engine *candidate, Verdict *verdict, Error *err)
+{
+    Trial trial = {judge, comparison_create(scratch, judge->model, &judge->choices, judge->limits)};
+    if (judge->limits->score)
+        TRY(temporary_folder(scratch, &trial.folders[0], err));
+    if (judge->limits->score && isnan(judge->score))
+        TRY(temporary_folder(scratch, &trial.folders[1], err));
+    TRY(hold_trial(scratch, &trial, candidate, judge->samples, err));
+    return reach_verdict(arena, &trial, verdict, err);
+}
+
 Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err)
 {
     Arena *scratch = arena_create(arena);
-    Trial trial = {judge, comparison_create(scratch, judge->model, judge->limits)};
-    Status status = hold_trial(scratch, &trial, candidate, err);
-    if (status == KILN_OK)
-        status = reach_verdict(arena, &trial, verdict, err);
+    const Status status = try_engine(arena, scratch, judge, candidate, verdict, err);
     arena_destroy(scratch);
     return status;
+}
+
+/* A well-conditioned model moves by about a thousandth of FP32's limit. */
+Status judge_conditioning(Arena *arena, Judge *judge, Verdict *verdict, Error *err)
+{
+    enum { MOST_BATCHES = 4 };
+    const double most_movement = default_limit(KILN_F32, METRIC_NRMSE) / 10;
+    Arena *scratch = arena_create(arena);
+    const Limits none = {.none = true};
+    const Samples few = samples_first(judge->samples, MOST_BATCHES);
+    EngineOptions options = *engine_options(judge->engine);
+    options.tap_count = 0;
+    options.device.route = (Route){0};
+    Engine *fused;
+    Trial trial = {judge, comparison_create(scratch, judge->model, &judge->choices, &none), .nudges_inputs = true};
+    TRY(engine_create(scratch, judge->model, &options, &fused, err));
+    TRY(hold_trial(scratch, &trial, fused, &few, err));
+    const double movement = comparison_verdict(scratch, trial.comparison, &none, false).worst_nrmse;
+    arena_destroy(scratch);
+    if (movement > most_movement)
+        verdict->summary =
+            arena_format(arena, "%s. The model is ill-conditioned: FP32's own rounding moves it by an nrmse of %.2g",
+                         verdict->summary, movement);
+    json_object_update_new(verdict->report,
+                           json_pack("{so so sb}", "summary", json_name(verdict->summary), "fp32_nrmse",
+                                     json_measure(movement), "is_ill_conditioned", movement > most_movement));
+    return KILN_OK;
 }

@@ -16,3 +16,7 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
 
 /* A missed limit is a verdict, not a failure. The candidate has the reference's inputs and outputs, by name. */
 Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err);
+
+/* Adds to a verdict how far the reference moves under FP32's own rounding: of its inputs, and in another order of
+ * its sums. The reference must be a model in FP32. */
+Status judge_conditioning(Arena *arena, Judge *judge, Verdict *verdict, Error *err);

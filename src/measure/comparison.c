@@ -1,67 +1,61 @@
 #include "measure/comparison.h"
 
-#include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/json.h"
+#include "measure/gathered.h"
 #include "ops/op.h"
-#include "ops/ops.h"
 
-typedef struct Part {
-    const char *name;
-    PartSums sums;
-} Part;
-
-typedef struct Judged {
-    const Value *value;
-    bool is_chosen, enters_choice;
-    bool is_seen, has_wrong_shape;
-    ErrorSums sums;
-    VEC(Part) parts;
-    int64_t choices, agreeing;
-} Judged;
-
-struct Comparison {
-    Arena *arena;
-    VEC(Judged) tensors;
-    int batches;
-};
-
-Choices find_choices(Arena *arena, const Model *model)
+static bool is_ranked(const Choices *choices, const Value *value)
 {
-    Choices choices = {NEW_ARRAY(arena, bool, model->value_count)};
-    for (const Node *node = model->graph->first; node; node = node->next) {
-        bool follows = false;
-        for (int i = 0; i < node->inputs.count; i++)
-            follows |= node->inputs.items[i] && choices.follows[node->inputs.items[i]->id];
-        const int deciding = follows ? 0 : suppresses_boxes(node) ? 2 : node_is_any(node, " ArgMax ArgMin TopK ");
-        for (int i = 0; i < deciding; i++) {
-            Value *input = node->inputs.items[i];
-            follows |= dtype_is_float(input->type) && input->producer;
-            if (dtype_is_float(input->type) && input->producer && !values_contain(&choices.entering, input))
-                PUSH(arena, choices.entering, input);
-        }
-        for (int i = 0; i < node->outputs.count; i++)
-            if (node->outputs.items[i])
-                choices.follows[node->outputs.items[i]->id] = follows && !node_is_any(node, " Shape Size ");
+    for (int i = 0; i < choices->all.count; i++) {
+        const Node *node = choices->all.items[i].node;
+        const int64_t axis = node_int(node, "axis", 0);
+        const bool is_last = axis == -1 || (axis == 1 && node_output(node, 0)->declared.has_rank &&
+                                            node_output(node, 0)->declared.shape.rank == 1);
+        if (choices->all.items[i].scores == value && node_is(node, "ArgMax") && is_last)
+            return true;
     }
-    return choices;
+    return false;
 }
 
-Comparison *comparison_create(Arena *arena, const Model *model, const Limits *limits)
+/* The user knows best what an output is. A limit for all outputs says that only if there is one. */
+static bool is_asked_for(const Limits *limits, const Model *model, const Value *value, Metric metric)
+{
+    const Limit *limit = limits_find(limits, value->name, metric);
+    return limit && (limit->output || (model->graph->outputs.count == 1 && model->graph->outputs.items[0] == value));
+}
+
+static void add_judged(Comparison *comparison, const Model *model, const Limits *limits, const Value *value, Role role)
+{
+    for (int i = 0; role == ENTERS_CHOICE && i < comparison->tensors.count; i++)
+        if (comparison->tensors.items[i].value == value)
+            return;
+    const Meaning meaning = find_meaning(value, model->opset, is_ranked(comparison->choices, value));
+    const Measures empty = {.sums = {limits->atol, limits->rtol}};
+    Judged judged = {value, role, meaning, .shipped = empty, .replayed = empty};
+    if (meaning.kind != KIND_LABELS) {
+        judged.has_scores = meaning.kind == KIND_LINEAR || meaning.kind == KIND_LOGITS ||
+                            meaning.kind == KIND_PROBABILITIES || is_asked_for(limits, model, value, METRIC_KL) ||
+                            is_asked_for(limits, model, value, METRIC_MISMATCH);
+        judged.has_directions = meaning.kind == KIND_EMBEDDING || is_asked_for(limits, model, value, METRIC_ROWCOS);
+    }
+    PUSH(comparison->arena, comparison->tensors, judged);
+}
+
+Comparison *comparison_create(Arena *arena, const Model *model, const Choices *choices, const Limits *limits)
 {
     Comparison *comparison = NEW(arena, Comparison);
-    comparison->arena = arena;
-    const Choices choices = find_choices(arena, model);
+    *comparison = (Comparison){arena, choices, .regrets = NEW_ARRAY(arena, Regret, choices->all.count)};
     const Values *outputs = &model->graph->outputs;
     for (int i = 0; i < outputs->count; i++)
-        PUSH(arena, comparison->tensors, (Judged){outputs->items[i], choices.follows[outputs->items[i]->id]});
-    for (int i = 0; i < choices.entering.count; i++)
-        if (!values_contain(outputs, choices.entering.items[i]))
-            PUSH(arena, comparison->tensors, (Judged){choices.entering.items[i], .enters_choice = true});
-    for (int i = 0; i < comparison->tensors.count; i++)
-        comparison->tensors.items[i].sums = (ErrorSums){limits->atol, limits->rtol};
+        add_judged(comparison, model, limits, outputs->items[i],
+                   choices->follows[outputs->items[i]->id] ? FOLLOWS_CHOICE : PLAIN_OUTPUT);
+    for (int i = 0; i < choices->all.count; i++) {
+        const Values *entering = &choices->all.items[i].entering;
+        for (int j = 0; j < entering->count; j++)
+            if (entering->items[j]->producer)
+                add_judged(comparison, model, limits, entering->items[j], ENTERS_CHOICE);
+    }
     return comparison;
 }
 
@@ -69,24 +63,77 @@ Comparison *comparison_create(Arena *arena, const Model *model, const Limits *li
 
 typedef struct Splitting {
     Comparison *comparison;
-    Judged *judged;
-    const Shape *const *shapes;
+    const Judged *judged;
+    Measures *measures;
+    BatchRows rows;
+    const Observation *observation;
     Program *p;
 } Splitting;
 
-static bool ends_in_concat(const Splitting *splitting, const Value *value)
+/* Null if it is not known. */
+static const Shape *shape_of(const Splitting *splitting, const Value *value)
 {
-    for (const Node *node = value->producer; node; node = node->inputs.items[0]->producer) {
-        const bool joins = node_is(node, "Concat");
-        if (!joins && !node_is_any(node, " Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze "))
+    if (splitting->observation->shapes[value->id])
+        return splitting->observation->shapes[value->id];
+    const Tensor *known =
+        value->constant ? value->constant : named_tensor_find(&splitting->observation->expected, value->name);
+    return known ? &known->shape : NULL;
+}
+
+/* The concatenation that a value is a rearrangement of; may be null. */
+static const Node *concat_behind(const Value *value)
+{
+    const Node *node = value->producer;
+    while (node_is_any(node, " Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze "))
+        node = node_input(node, 0)->producer;
+    return node_is(node, "Concat") ? node : NULL;
+}
+
+static int count_pieces(const Node *node)
+{
+    return node_is(node, "Concat") ? node->inputs.count : 1;
+}
+
+static bool can_split(const Splitting *splitting, const Value *value)
+{
+    if (!concat_behind(value))
+        return false;
+    const Node *node = value->producer;
+    for (int i = 0; i < count_pieces(node); i++)
+        if (!shape_of(splitting, node_input(node, i)))
             return false;
-        for (int i = 0; i < (joins ? node->inputs.count : 1); i++)
-            if (!splitting->shapes[node->inputs.items[i]->id])
-                return false;
-        if (joins)
-            return true;
+    return node_is(node, "Concat") || can_split(splitting, node_input(node, 0));
+}
+
+static void add_piece_names(Arena *arena, const Value *value, Names *names)
+{
+    if (!concat_behind(value))
+        return;
+    for (int i = 0; i < count_pieces(value->producer); i++) {
+        const Value *piece = node_input(value->producer, i);
+        if (piece->producer)
+            PUSH(arena, *names, piece->name);
+        add_piece_names(arena, piece, names);
     }
-    return false;
+}
+
+/* Behind a choice the data decides the shapes, so the pieces of outputs are tapped for theirs. */
+Names comparison_taps(Arena *arena, const Model *model, const Choices *choices)
+{
+    Names taps = {0};
+    if (!choices->all.count)
+        return taps;
+    for (const Choice *choice = choices->all.items; choice < choices->all.items + choices->all.count; choice++) {
+        for (int i = 0; i < choice->entering.count; i++)
+            if (choice->entering.items[i]->producer)
+                PUSH(arena, taps, choice->entering.items[i]->name);
+        for (int i = 0; i < choice->replaced.count; i++)
+            PUSH(arena, taps, choice->replaced.items[i]->name);
+    }
+    for (int i = 0; i < model->graph->outputs.count; i++)
+        if (choices->follows[model->graph->outputs.items[i]->id])
+            add_piece_names(arena, model->graph->outputs.items[i], &taps);
+    return taps;
 }
 
 static Prim *undo(Program *p, const Node *node, Prim *result, const Shape *before)
@@ -100,30 +147,40 @@ static Prim *undo(Program *p, const Node *node, Prim *result, const Shape *befor
     return prim_transpose(p, result, back);
 }
 
+static void add_part(const Splitting *splitting, const Value *value, const Tensor *actual, const Tensor *expected)
+{
+    Arena *arena = splitting->comparison->arena;
+    const Judged *judged = splitting->judged;
+    Measures *measures = splitting->measures;
+    int at = 0;
+    while (at < measures->parts.count && measures->parts.items[at].value != value)
+        at++;
+    if (at == measures->parts.count)
+        PUSH(arena, measures->parts, (Part){value});
+    Part *part = &measures->parts.items[at];
+    const Kind kind = judged->meaning.kind;
+    part_sums_add(arena, &part->sums, actual, expected);
+    sample_errors_add(arena, &part->errors, actual, expected, splitting->rows,
+                      (kind == KIND_LINEAR || kind == KIND_LOGITS) && judged->meaning.axis == -1);
+}
+
 static void add_parts(const Splitting *splitting, const Value *value, Prim *actual, Prim *expected)
 {
     Program *p = splitting->p;
     const Node *node = value->producer;
-    if (!ends_in_concat(splitting, value)) {
-        Judged *judged = splitting->judged;
-        int at = 0;
-        while (at < judged->parts.count && judged->parts.items[at].name != value->name)
-            at++;
-        if (at == judged->parts.count)
-            PUSH(splitting->comparison->arena, judged->parts, (Part){value->name});
-        part_sums_add(splitting->comparison->arena, &judged->parts.items[at].sums, prim_value(p, actual),
-                      prim_value(p, expected));
+    if (!can_split(splitting, value)) {
+        add_part(splitting, value, prim_value(p, actual), prim_value(p, expected));
     } else if (node_is(node, "Concat")) {
         const int axis = normal_axis(node_int(node, "axis", 0), actual->shape.rank);
         for (int64_t i = 0, start = 0; i < node->inputs.count; i++) {
-            const int64_t extent = splitting->shapes[node->inputs.items[i]->id]->dims[axis];
+            const int64_t extent = shape_of(splitting, node_input(node, i))->dims[axis];
             if (extent)
                 add_parts(splitting, node->inputs.items[i], prim_slice(p, actual, axis, start, extent, 1),
                           prim_slice(p, expected, axis, start, extent, 1));
             start += extent;
         }
     } else {
-        const Shape *before = splitting->shapes[node->inputs.items[0]->id];
+        const Shape *before = shape_of(splitting, node_input(node, 0));
         add_parts(splitting, node->inputs.items[0], undo(p, node, actual, before), undo(p, node, expected, before));
     }
 }
@@ -152,147 +209,96 @@ static int64_t count_agreeing(Arena *scratch, const Tensor *actual, const Tensor
     return agreeing;
 }
 
-Status comparison_add(Comparison *comparison, const NamedTensors *actual, const NamedTensors *expected,
-                      const Shape *const *shapes, Error *err)
+/* Without the rows that only fill the batch up. */
+static Tensor own_rows(const Tensor *tensor, BatchRows rows)
 {
-    comparison->batches++;
-    for (Judged *judged = comparison->tensors.items; judged < comparison->tensors.items + comparison->tensors.count;
-         judged++) {
-        const Tensor *got = named_tensor_find(actual, judged->value->name),
-                     *wanted = named_tensor_find(expected, judged->value->name);
-        if ((!got || !wanted) && !judged->enters_choice)
-            return fail(err, KILN_BAD_MODEL, "only one side has the output \"%s\"", judged->value->name);
-        if (!got || !wanted)
-            continue;
-        Arena *scratch = arena_create(comparison->arena);
-        judged->is_seen = true;
-        if (judged->is_chosen && !dtype_is_float(wanted->type)) {
-            judged->choices += max_i64(shape_count(&got->shape), shape_count(&wanted->shape));
-            judged->agreeing += count_agreeing(scratch, got, wanted);
-        }
-        const bool is_alike = shape_equal(&got->shape, &wanted->shape);
-        judged->has_wrong_shape |= !is_alike;
-        Program *p = program_create(scratch);
-        const Shape *const own = shapes[judged->value->id];
-        if (is_alike && own && shape_equal(own, &got->shape))
-            add_parts(&(Splitting){comparison, judged, shapes, p}, judged->value, prim_weight(p, got, 1),
-                      prim_weight(p, wanted, 2));
-        else if (is_alike)
-            add_parts(&(Splitting){comparison, judged, shapes, p}, &(Value){judged->value->name},
-                      prim_weight(p, got, 1), prim_weight(p, wanted, 2));
-        if (is_alike)
-            error_sums_add(&judged->sums, got, wanted);
-        arena_destroy(scratch);
+    Tensor own = *tensor;
+    if (own.shape.rank && own.shape.dims[0] == rows.all)
+        own.shape.dims[0] = rows.own;
+    return own;
+}
+
+static void measure(Splitting *splitting, const Tensor *got, const Tensor *wanted)
+{
+    const Judged *judged = splitting->judged;
+    Measures *measures = splitting->measures;
+    measures->is_seen = true;
+    if (!shape_equal(&got->shape, &wanted->shape)) {
+        measures->has_wrong_shape = true;
+        return;
     }
+    Arena *scratch = arena_create(splitting->comparison->arena);
+    Program *p = splitting->p = program_create(scratch);
+    const Shape *outlined = splitting->observation->shapes[judged->value->id];
+    if (!outlined || shape_equal(outlined, &got->shape))
+        add_parts(splitting, judged->value, prim_weight(p, got, 1), prim_weight(p, wanted, 2));
+    else
+        add_part(splitting, judged->value, got, wanted);
+    const Tensor own_got = own_rows(got, splitting->rows), own_wanted = own_rows(wanted, splitting->rows);
+    error_sums_add(&measures->sums, &own_got, &own_wanted);
+    if (judged->has_scores)
+        row_sums_add_scores(scratch, &measures->scores, &own_got, &own_wanted, judged->meaning);
+    if (judged->has_directions)
+        row_sums_add_cosines(scratch, &measures->directions, &own_got, &own_wanted);
+    arena_destroy(scratch);
+}
+
+static BatchRows note_batch(Comparison *comparison, const Samples *samples, const Sample *sample)
+{
+    Arena *arena = comparison->arena;
+    const int64_t own = sample_rows(samples, sample);
+    const BatchRows rows = {comparison->batches.count, own, max_i64(own, sample->filling.all_rows)};
+    const int64_t *numbers = sample->rows ? arena_copy(arena, sample->rows, own * sizeof(int64_t)) : NULL;
+    PUSH(arena, comparison->batches, (SeenBatch){arena_string(arena, sample->path), own, numbers});
+    for (int i = 0; i < samples->model->graph->inputs.count; i++) {
+        if (i == comparison->inputs.count)
+            PUSH(arena, comparison->inputs, (ProbeList){0});
+        probes_add(arena, &comparison->inputs.items[i], &sample->inputs[i], rows);
+    }
+    return rows;
+}
+
+static void add_choices(Comparison *comparison, const Observation *observation)
+{
+    Arena *scratch = arena_create(comparison->arena);
+    comparison->has_replayed = true;
+    for (int i = 0; i < comparison->choices->all.count; i++) {
+        const Choice *choice = &comparison->choices->all.items[i];
+        regret_add(scratch, &comparison->regrets[i], choice,
+                   named_tensor_find(&observation->expected, choice->scores->name), &observation->own_picks[i],
+                   named_tensor_find(&observation->expected, choice->picks->name));
+    }
+    arena_destroy(scratch);
+}
+
+Status comparison_add(Comparison *comparison, const Observation *observation, Error *err)
+{
+    Splitting splitting = {comparison, .rows = note_batch(comparison, observation->samples, observation->sample),
+                           .observation = observation};
+    for (int i = 0; i < comparison->tensors.count; i++) {
+        Judged *judged = &comparison->tensors.items[i];
+        const char *name = judged->value->name;
+        const Tensor *wanted = named_tensor_find(&observation->expected, name);
+        splitting.judged = judged;
+        if (judged->role != ENTERS_CHOICE) {
+            const Tensor *got = named_tensor_find(&observation->shipped, name);
+            if (!got || !wanted)
+                return fail(err, KILN_BAD_MODEL, "only one side has the output \"%s\"", name);
+            splitting.measures = &judged->shipped;
+            measure(&splitting, got, wanted);
+            if (judged->role == FOLLOWS_CHOICE && !dtype_is_float(wanted->type)) {
+                Arena *scratch = arena_create(comparison->arena);
+                judged->integers += max_i64(shape_count(&got->shape), shape_count(&wanted->shape));
+                judged->agreeing += count_agreeing(scratch, got, wanted);
+                arena_destroy(scratch);
+            }
+        }
+        if (judged->role != PLAIN_OUTPUT && observation->own_picks) {
+            splitting.measures = &judged->replayed;
+            measure(&splitting, named_tensor_find(&observation->replayed, name), wanted);
+        }
+    }
+    if (observation->own_picks)
+        add_choices(comparison, observation);
     return KILN_OK;
-}
-
-/* ---- The verdict ---- */
-
-typedef struct Court {
-    Arena *arena;
-    Verdict verdict;
-    json_t *misses; /* of the tensor in hand */
-} Court;
-
-static void weigh(Court *court, double error, double limit, const char *finding)
-{
-    const double excess = error == 0 ? 0 : error / limit;
-    if (!(error <= limit)) {
-        court->verdict.passed = false;
-        json_array_append_new(court->misses, json_name(finding));
-    }
-    if (excess > court->verdict.excess || !court->verdict.summary) {
-        court->verdict.excess = excess;
-        court->verdict.summary = finding;
-    }
-}
-
-static void weigh_collapse(Court *court, const Judged *judged)
-{
-    for (int i = 0; i < judged->parts.count; i++) {
-        int channel;
-        const double rel = part_sums_worst_channel(&judged->parts.items[i].sums, &channel);
-        if (rel > COLLAPSED_REL)
-            weigh(court, rel, COLLAPSED_REL,
-                  arena_format(court->arena, "channel %d of \"%s\" has collapsed: rel is %.3g, and the limit %g",
-                               channel, judged->parts.items[i].name, rel, COLLAPSED_REL));
-    }
-}
-
-static json_t *judge_tensor(Court *court, const Judged *judged, const Limits *limits, bool is_invented, bool is_excused)
-{
-    const char *name = judged->value->name;
-    const Part *worst = judged->parts.items;
-    for (int i = 1; i < judged->parts.count; i++)
-        worst =
-            part_sums_rel(&judged->parts.items[i].sums) > part_sums_rel(&worst->sums) ? &judged->parts.items[i] : worst;
-    json_t *report = json_pack("{so so}", "name", json_name(name), "misses", court->misses = json_array());
-    bool has_own_limit = false;
-    for (Metric metric = 0; metric < METRIC_COUNT; metric++)
-        has_own_limit |= limits_find(limits, name, metric) != NULL;
-    const bool counts = !limits->none && (!is_invented || has_own_limit);
-    for (Metric metric = 0; metric < METRIC_COUNT; metric++) {
-        const bool is_by_part = metric == METRIC_REL && worst;
-        const double error = judged->has_wrong_shape ? INFINITY
-                             : is_by_part            ? part_sums_rel(&worst->sums)
-                                                     : error_sums_metric(&judged->sums, metric);
-        json_object_set_new(report, metric_name(metric), json_measure(error));
-        if (metric == METRIC_REL && !is_excused && error > court->verdict.worst_rel) {
-            court->verdict.worst_rel = error;
-            court->verdict.spread = worst ? part_sums_spread(&worst->sums) : 0;
-        }
-        const Limit *chosen = limits_find(limits, name, metric);
-        const bool has_default = metric == METRIC_REL && !has_own_limit && limits->default_rel > 0 && !limits->score;
-        if (!counts || (chosen ? is_excused && !chosen->output : is_excused || !has_default))
-            continue;
-        const double most = chosen ? chosen->most : limits->default_rel;
-        if (metric != METRIC_L0 && metric != METRIC_TOP1 && most > 0)
-            court->verdict.smooth_excess =
-                fmax(court->verdict.smooth_excess,
-                     metric == METRIC_L2 || metric == METRIC_COS ? sqrt(error / most) : error / most);
-        const char *part =
-            is_by_part && worst->name != name ? arena_format(court->arena, " in its part \"%s\"", worst->name) : "";
-        weigh(court, error, most,
-              arena_format(court->arena, "%s of \"%s\" is %.3g%s, and the limit %g", metric_name(metric), name, error,
-                           part, most));
-    }
-    if (counts && judged->has_wrong_shape && !is_excused)
-        weigh(court, INFINITY, 1, arena_format(court->arena, "\"%s\" differs in shape", name));
-    if (counts && judged->sums.non_finite)
-        weigh(court, INFINITY, 1,
-              arena_format(court->arena, "\"%s\" has %lld values that are not finite", name,
-                           (long long)judged->sums.non_finite));
-    if (counts && !is_excused)
-        weigh_collapse(court, judged);
-    if (worst && judged->parts.count > 1)
-        json_object_set_new(report, "worst_part", json_name(worst->name));
-    if (judged->is_chosen || judged->enters_choice)
-        json_object_set_new(report, "choice", json_string(judged->is_chosen ? "follows" : "enters"));
-    if (judged->sums.non_finite)
-        json_object_set_new(report, "is_not_finite", json_true());
-    if (judged->choices)
-        json_object_set_new(report, "agreement", json_real((double)judged->agreeing / (double)judged->choices));
-    return report;
-}
-
-Verdict comparison_verdict(Arena *arena, const Comparison *comparison, const Limits *limits, bool is_invented)
-{
-    Court court = {arena, {.passed = true}};
-    bool saw_choices = true;
-    for (int i = 0; i < comparison->tensors.count; i++)
-        saw_choices &= comparison->tensors.items[i].is_seen;
-    json_t *outputs = json_array();
-    for (const Judged *judged = comparison->tensors.items;
-         judged < comparison->tensors.items + comparison->tensors.count; judged++)
-        if (judged->is_seen)
-            json_array_append_new(outputs,
-                                  judge_tensor(&court, judged, limits, is_invented, judged->is_chosen && saw_choices));
-    Verdict verdict = court.verdict;
-    if (!verdict.summary)
-        verdict.summary = arena_format(arena, "rel is at most %.3g, and no limit applies", verdict.worst_rel);
-    verdict.report =
-        json_owned(arena, json_pack("{sb sb si so so}", "passed", verdict.passed, "verified", !is_invented, "batches",
-                                    comparison->batches, "summary", json_name(verdict.summary), "outputs", outputs));
-    return verdict;
 }

@@ -10,7 +10,9 @@ static Status parse_metric(const char *name, Metric *metric, Error *err)
     for (*metric = 0; *metric < METRIC_COUNT; ++*metric)
         if (!strcasecmp(name, metric_name(*metric)))
             return KILN_OK;
-    return fail(err, KILN_BAD_USAGE, "there is no metric \"%s\"; the metrics are: rel, l0, l1, l2, linf, cos, top1",
+    return fail(err, KILN_BAD_USAGE,
+                "there is no metric \"%s\"; the metrics are: rel, l0, l1, l2, linf, cos, top1, nrmse, kl, mismatch, "
+                "rowcos, ripple",
                 name);
 }
 
@@ -19,7 +21,8 @@ static Status parse_limit(Arena *arena, const char *text, Limit *limit, Error *e
 {
     char *subject = arena_string(arena, text), *equals = strrchr(subject, '='), *end = NULL;
     if (!equals)
-        return fail(err, KILN_BAD_USAGE, "\"%s\" is not of the form [OUTPUT:]METRIC=X, nor \"none\"", text);
+        return fail(err, KILN_BAD_USAGE, "\"%s\" is not of the form [OUTPUT:]METRIC=X, nor a precision, nor \"none\"",
+                    text);
     *equals = '\0';
     limit->most = strtod(equals + 1, &end);
     if (end == equals + 1 || *end || !isfinite(limit->most) || limit->most < 0)
@@ -34,11 +37,18 @@ static Status parse_limit(Arena *arena, const char *text, Limit *limit, Error *e
 Status limits_parse(Arena *arena, Limits *limits, const char *text, Error *err)
 {
     const bool is_none = !strcmp(text, "none");
-    if (is_none ? limits->chosen.count > 0 : limits->none)
+    if (is_none ? limits->chosen.count || limits->named_type : limits->none)
         return fail(err, KILN_BAD_USAGE, "\"none\" cannot go with another limit");
     if (is_none) {
         limits->none = true;
         return KILN_OK;
+    }
+    static const DType types[] = {KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3, KILN_I8};
+    for (int i = 0; i < COUNT_OF(types); i++) {
+        if (!strcasecmp(text, dtype_name(types[i]))) {
+            limits->named_type = types[i];
+            return KILN_OK;
+        }
     }
     Limit limit;
     TRY(parse_limit(arena, text, &limit, err));
@@ -75,11 +85,23 @@ const Limit *limits_find(const Limits *limits, const char *output, Metric metric
     return particular ? particular : general;
 }
 
-double default_rel_limit(DType narrowest)
+DType limits_type(const Limits *limits)
 {
+    return limits->named_type ? limits->named_type : limits->narrowest;
+}
+
+/* These lie between the sound builds and the ruined ones of benchmarks/verdicts.py. */
+double default_limit(DType narrowest, Metric metric)
+{
+    enum { FP32, FP16, BF16, EIGHT_BITS, COLUMNS };
+    static const double limits[METRIC_COUNT][COLUMNS] = {
+        [METRIC_NRMSE] = {0.001, 0.01, 0.08, 0.3},    [METRIC_KL] = {1e-5, 0.001, 0.02, 0.08},
+        [METRIC_MISMATCH] = {0.001, 0.01, 0.02, 0.1}, [METRIC_ROWCOS] = {1e-6, 1e-4, 0.005, 0.02},
+        [METRIC_RIPPLE] = {0.5, 0.5, 0.5, 0.5},
+    };
     if (narrowest == KILN_F16)
-        return 0.005;
+        return limits[metric][FP16];
     if (narrowest == KILN_BF16)
-        return 0.04;
-    return dtype_size(narrowest) == 1 ? 0.25 : 0.001;
+        return limits[metric][BF16];
+    return limits[metric][dtype_size(narrowest) == 1 ? EIGHT_BITS : FP32];
 }

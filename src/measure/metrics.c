@@ -9,7 +9,8 @@ static const double QUIET_CHANNEL = 0.1;
 
 const char *metric_name(Metric metric)
 {
-    static const char *const names[METRIC_COUNT] = {"rel", "l0", "l1", "l2", "linf", "cos", "top1"};
+    static const char *const names[METRIC_COUNT] = {"rel",  "l0",    "l1", "l2",       "linf",   "cos",
+                                                    "top1", "nrmse", "kl", "mismatch", "rowcos", "ripple"};
     return names[metric];
 }
 
@@ -19,7 +20,7 @@ typedef struct Block {
     double actual[BLOCK], reference[BLOCK];
 } Block;
 
-static void load_doubles(double *to, const Tensor *tensor, int64_t first, int count)
+void load_doubles(double *to, const Tensor *tensor, int64_t first, int64_t count)
 {
     dtype_convert(to, KILN_F64, (const char *)tensor->data + first * dtype_size(tensor->type), tensor->type, count,
                   false);
@@ -35,6 +36,7 @@ static void load_block(Block *block, const Tensor *actual, const Tensor *referen
 static void add_element(ErrorSums *sums, double actual, double reference)
 {
     sums->count++;
+    sums->unequal += actual != reference;
     if (!isfinite(reference)) {
         sums->beyond_tolerance += isnan(reference) ? !isnan(actual) : actual != reference;
     } else if (!isfinite(actual)) {
@@ -200,13 +202,15 @@ double part_sums_spread(const PartSums *sums)
            2;
 }
 
-double part_sums_worst_channel(const PartSums *sums, int *channel)
+double part_sums_worst_channel(const PartSums *sums, double least_spread, int *channel)
 {
     const ChannelSums all = all_channels(sums);
     const double least_mean_square = QUIET_CHANNEL * QUIET_CHANNEL * share(all.reference_squares, all.count);
     double worst = 0;
     *channel = 0;
-    for (int i = 0; sums->has_channels && i < sums->channels.count; i++) {
+    if (!sums->has_channels || sqrt(share(all.reference_squares, all.count)) < QUIET_CHANNEL * least_spread)
+        return 0;
+    for (int i = 0; i < sums->channels.count; i++) {
         const ChannelSums *one = &sums->channels.items[i];
         if (one->reference_squares == 0 || share(one->reference_squares, one->count) < least_mean_square)
             continue;

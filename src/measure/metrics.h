@@ -13,15 +13,23 @@ typedef enum Metric {
     METRIC_LINF,
     METRIC_COS,
     METRIC_TOP1,
+    /* ErrorSums does not give the rest. */
+    METRIC_NRMSE,
+    METRIC_KL,
+    METRIC_MISMATCH,
+    METRIC_ROWCOS,
+    METRIC_RIPPLE,
     METRIC_COUNT
 } Metric;
 
 const char *metric_name(Metric metric);
 
+void load_doubles(double *to, const Tensor *tensor, int64_t first, int64_t count);
+
 /* Elements whose reference is not finite add to no sum. */
 typedef struct ErrorSums {
     double atol, rtol; /* of l0 */
-    int64_t count, beyond_tolerance;
+    int64_t count, unequal, beyond_tolerance;
     int64_t non_finite; /* where the reference is finite */
     int64_t rows, moved_rows;
     double absolute_error, squared_error, largest_error;
@@ -52,5 +60,6 @@ void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Ten
 double part_sums_rel(const PartSums *sums);
 /* The standard error of `rel`, as a share of it: zero if the batches are alike, and near 0.7 if one holds all. */
 double part_sums_spread(const PartSums *sums);
-/* The largest `rel` of a channel, leaving out those under a tenth of the part's root mean square. */
-double part_sums_worst_channel(const PartSums *sums, int *channel);
+/* The largest `rel` of a channel, leaving out those under a tenth of the part's root mean square. It is zero for a
+ * part that is blank, which is one under a tenth of `least_spread`. */
+double part_sums_worst_channel(const PartSums *sums, double least_spread, int *channel);

@@ -99,7 +99,8 @@ static const Option OPTIONS[] = {
     OPTION("reference", "PATH", "Data", LOWERERS, set_text, AT(reference),
            "Judge against this model, or this folder of outputs, instead of the model given."),
     OPTION("max-error", "[OUTPUT:]METRIC=X", "Data", JUDGES, add_limit, AT(limits),
-           "A limit on rel, l0, l1, l2, linf, cos or top1. Repeatable, or none."),
+           "A limit on nrmse, kl, mismatch, rowcos, ripple, rel, l0, l1, l2, linf, cos or top1. Repeatable. Or a "
+           "precision, for its default limits, or none."),
     OPTION("atol", "X", "Data", JUDGES, set_amount, AT(limits.atol), "Of l0. The default is 1e-5."),
     OPTION("rtol", "X", "Data", JUDGES, set_amount, AT(limits.rtol), "Of l0. The default is 1e-5."),
     OPTION("score", "COMMAND", "Data", JUDGES, set_text, AT(limits.score),

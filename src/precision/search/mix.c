@@ -192,7 +192,7 @@ static Status try_recovery(Lowerer *lowerer, const Mix *mix, bool *has_helped, E
         TRY(judge_engine(lowerer->candidate_arena, lowerer->trial_judge, result->engine, &verdicts[is_recovered], err));
     }
     const Verdict *before = &verdicts[0], *after = &verdicts[1];
-    *has_helped = after->passed == before->passed ? after->worst_rel <= before->worst_rel : after->passed;
+    *has_helped = after->passed == before->passed ? ranking_error(after) <= ranking_error(before) : after->passed;
     report(reporter, *has_helped ? KILN_LOG_INFO : KILN_LOG_WARNING,
            "Recovery took rel from %.3g to %.3g on samples that it had not seen%s", before->worst_rel, after->worst_rel,
            *has_helped ? "" : ", so it is left out");

@@ -30,7 +30,7 @@ typedef struct Search {
 
 static double squared_error(const Verdict *verdict)
 {
-    return pow(verdict->smooth_excess > 0 ? verdict->smooth_excess : verdict->worst_rel, 2);
+    return pow(ranking_error(verdict), 2);
 }
 
 /* What a mix must take less than, to be the best. A blend is fitted to the data and to one timing, so a single

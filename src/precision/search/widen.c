@@ -68,7 +68,7 @@ static Status widen_stage(const Stage *stage, bool *passes, Error *err)
         set_wide(stage, all, true);
         set_wide(stage, stretches[i], false);
         TRY(try_mix(lowerer, stage->mix, NULL, err));
-        stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : verdict->worst_rel;
+        stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : ranking_error(verdict);
     }
     qsort(stretches, count, sizeof *stretches, compare_stretches);
     set_wide(stage, all, false);
