@@ -104,12 +104,12 @@ bool access_compose(const Shape *space, const Access *outer, const Shape *shape,
 }
 
 /* A rectangle of the two innermost axes: small enough that a transposition stays in the cache. */
-typedef struct Patch {
+typedef struct CopyTile {
     int64_t rows, columns;
     int64_t to_row, to_column, from_row, from_column; /* strides in bytes */
-} Patch;
+} CopyTile;
 
-static inline void copy_patch(char *to, const char *from, Patch patch, size_t size)
+static inline void copy_patch(char *to, const char *from, CopyTile patch, size_t size)
 {
     const bool whole_rows = patch.to_column == (int64_t)size && patch.from_column == (int64_t)size;
     for (int64_t row = 0; row < patch.rows; row++, to += patch.to_row, from += patch.from_row) {
@@ -122,7 +122,7 @@ static inline void copy_patch(char *to, const char *from, Patch patch, size_t si
 }
 
 /* Constant sizes turn each memcpy into one move. */
-static void copy_sized_patch(char *to, const char *from, Patch patch, int size)
+static void copy_sized_patch(char *to, const char *from, CopyTile patch, int size)
 {
     if (size == 1)
         copy_patch(to, from, patch, 1);
@@ -162,9 +162,9 @@ void copy_strided(void *to, const Access *to_access, const void *from, const Acc
             to_at += rest % shape.dims[axis] * write.strides[axis];
             from_at += rest % shape.dims[axis] * read.strides[axis];
         }
-        const Patch extent = {min_i64(height, shape.dims[major] - row), min_i64(width, shape.dims[minor] - column),
-                              write.strides[major] * element_size,      write.strides[minor] * element_size,
-                              read.strides[major] * element_size,       read.strides[minor] * element_size};
+        const CopyTile extent = {min_i64(height, shape.dims[major] - row), min_i64(width, shape.dims[minor] - column),
+                                 write.strides[major] * element_size,      write.strides[minor] * element_size,
+                                 read.strides[major] * element_size,       read.strides[minor] * element_size};
         copy_sized_patch((char *)to + to_at * element_size, (const char *)from + from_at * element_size, extent,
                          element_size);
     }

@@ -11,9 +11,9 @@
 
 enum { FIRST_BLOCK = 4 << 10, LARGEST_BLOCK = 256 << 10, CACHE_LINE = 64 };
 
-typedef struct Block {
-    struct Block *next;
-} Block;
+typedef struct Chunk {
+    struct Chunk *next;
+} Chunk;
 
 typedef struct Resource {
     struct Resource *older, *newer;
@@ -25,7 +25,7 @@ struct Arena {
     Arena *parent;
     Resource in_parent; /* lives here, so that short-lived children cost their parent nothing */
     Resource *newest;
-    Block *blocks;
+    Chunk *blocks;
     char *free_space;
     size_t room, next_block_size;
 };
@@ -87,7 +87,7 @@ void arena_destroy(Arena *arena)
             free(entry);
         newest.release(newest.resource);
     }
-    for (Block *block = arena->blocks, *next; block; block = next) {
+    for (Chunk *block = arena->blocks, *next; block; block = next) {
         next = block->next;
         free(block);
     }
@@ -112,7 +112,7 @@ static size_t padding_for(const char *address, size_t alignment)
 
 static char *add_block(Arena *arena, size_t size)
 {
-    Block *block = zeroed_or_raise(sizeof(Block) + CACHE_LINE + size);
+    Chunk *block = zeroed_or_raise(sizeof(Chunk) + CACHE_LINE + size);
     block->next = arena->blocks;
     arena->blocks = block;
     char *start = (char *)(block + 1);

@@ -25,10 +25,10 @@ typedef struct Primitive {
     size_t sums_at, scratch_at;
 } Primitive;
 
-typedef struct Window {
+typedef struct ConvolutionSteps {
     int64_t groups;
     dnnl_dims_t strides, gaps, pads_before, pads_after;
-} Window;
+} ConvolutionSteps;
 
 static void check(dnnl_status_t status)
 {
@@ -78,7 +78,7 @@ static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides
 }
 
 static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
-                              const Window *conv, const_dnnl_primitive_attr_t attr)
+                              const ConvolutionSteps *conv, const_dnnl_primitive_attr_t attr)
 {
     return dnnl_convolution_forward_primitive_desc_create(
         result, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[0], layouts[1], layouts[3], layouts[2],
@@ -97,7 +97,7 @@ static Layout layout_of(Arena *arena, const Shape *shape, const int64_t *strides
 }
 
 static dnnl_status_t describe(dnnl_primitive_desc_t *result, dnnl_engine_t engine, const Layout *layouts,
-                              const Window *conv, const_dnnl_primitive_attr_t attr)
+                              const ConvolutionSteps *conv, const_dnnl_primitive_attr_t attr)
 {
     dnnl_convolution_desc_t operation;
     const dnnl_status_t status = dnnl_dilated_convolution_forward_desc_init(
@@ -250,7 +250,7 @@ static Status run_convolution(const Task *task, const Run *run, Error *err)
 typedef struct Problem {
     Shape input, output;
     Operand filters;
-    Window conv;
+    ConvolutionSteps conv;
 } Problem;
 
 static bool problem_of(const Plan *plan, const Kernel *kernel, Problem *problem)

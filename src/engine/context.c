@@ -4,20 +4,20 @@
 #include "engine/stages.h"
 
 struct Context {
-    Walk walk;
+    ModelWalk walk;
     Engine *engine;
     const Backend *backend;
     Queue *queue;
     Stages stages;
-    Pool pool;
-    Block **held; /* by register */
-    Block workspace;
-    Values inputs;                     /* of this run: those that must be given, and then the optional ones that were */
-    Table schedules;                   /* for each set of optional inputs that has been given */
-    const Tensor *optional_inputs;     /* for the next inputs; may be null */
-    Block *lent_inputs, *lent_outputs; /* the caller's memory */
-    bool *is_placed;                   /* by output: the caller has been asked for room */
-    IndexFault *fault;                 /* that kernels write */
+    MemoryPool pool;
+    Allocation **held; /* by register */
+    Allocation workspace;
+    Values inputs;                 /* of this run: those that must be given, and then the optional ones that were */
+    Table schedules;               /* for each set of optional inputs that has been given */
+    const Tensor *optional_inputs; /* for the next inputs; may be null */
+    Allocation *lent_inputs, *lent_outputs; /* the caller's memory */
+    bool *is_placed;                        /* by output: the caller has been asked for room */
+    IndexFault *fault;                      /* that kernels write */
     bool has_inputs, has_warned, ignores_bad_indices;
     int replayed_run; /* or -1 */
     uint64_t random_state;
@@ -51,7 +51,7 @@ void context_ignore_bad_indices(Context *context, bool ignores)
 
 /* ---- Registers ---- */
 
-static void hold(Context *context, int number, Block *block)
+static void hold(Context *context, int number, Allocation *block)
 {
     if (block)
         block->users++;
@@ -62,7 +62,7 @@ static void hold(Context *context, int number, Block *block)
 
 static Status fill_register(Context *context, int number, const Tensor *value, Transfer *transfer, Error *err)
 {
-    Block *block;
+    Allocation *block;
     hold(context, number, NULL);
     TRY(pool_take(&context->pool, tensor_bytes(value), &block, err));
     context->held[number] = block;
@@ -70,14 +70,14 @@ static Status fill_register(Context *context, int number, const Tensor *value, T
                                : KILN_OK;
 }
 
-static Status write_value(Walk *walk, int number, const Tensor *value, Error *err)
+static Status write_value(ModelWalk *walk, int number, const Tensor *value, Error *err)
 {
     Context *context = (Context *)walk;
     TRY(fill_register(context, number, value, context->backend->upload, err));
     return context->backend->finish(context->queue, err);
 }
 
-static Status read_value(Arena *arena, Walk *walk, int number, Tensor *value, Error *err)
+static Status read_value(Arena *arena, ModelWalk *walk, int number, Tensor *value, Error *err)
 {
     Context *context = (Context *)walk;
     *value = tensor_create(arena, walk->registers[number].type, &walk->registers[number].shape);
@@ -87,11 +87,11 @@ static Status read_value(Arena *arena, Walk *walk, int number, Tensor *value, Er
     return context_wait(context, err);
 }
 
-static void move_values(Walk *walk, const int *to, const int *from, int count)
+static void move_values(ModelWalk *walk, const int *to, const int *from, int count)
 {
     Context *context = (Context *)walk;
     Arena *scratch = arena_create(walk->arena);
-    Block **blocks = NEW_ARRAY(scratch, Block *, count);
+    Allocation **blocks = NEW_ARRAY(scratch, Allocation *, count);
     for (int i = 0; i < count; i++)
         blocks[i] = context->held[from[i]];
     for (int i = 0; i < count; i++)
@@ -111,18 +111,18 @@ static bool is_usable_in_place(const Context *context, const void *address)
 static Status check_room(const Context *context, int index, Error *err)
 {
     const Graph *graph = context->walk.model->graph;
-    const Block *room = &context->lent_outputs[index];
+    const Allocation *room = &context->lent_outputs[index];
     const char *name = graph->outputs.items[index]->name;
     if (room->bytes && !room->address)
         return fail(err, KILN_NO_MEMORY, "the caller has no room for output \"%s\"", name);
     for (int i = 0; i < context->inputs.count; i++) {
-        const Block *input = &context->lent_inputs[i];
+        const Allocation *input = &context->lent_inputs[i];
         if (memory_overlaps(room->address, room->bytes, input->address, input->bytes))
             return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps input \"%s\"; give it its own",
                         name, context->inputs.items[i]->name);
     }
     for (int i = 0; i < graph->outputs.count; i++) {
-        const Block *other = &context->lent_outputs[i];
+        const Allocation *other = &context->lent_outputs[i];
         if (i != index && memory_overlaps(room->address, room->bytes, other->address, other->bytes))
             return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps output \"%s\"; give it its own",
                         name, graph->outputs.items[i]->name);
@@ -139,13 +139,13 @@ static Status ask_for_room(Context *context, int index, const Tensor *output, Er
     if (context->is_placed[index])
         return KILN_OK;
     void *address = context->call.place_output(context->call.state, index, &(Tensor){output->type, output->shape});
-    context->lent_outputs[index] = (Block){NULL, address, tensor_bytes(output)};
+    context->lent_outputs[index] = (Allocation){NULL, address, tensor_bytes(output)};
     context->is_placed[index] = true;
     return check_room(context, index, err);
 }
 
 /* Where a plan's output goes: straight to the caller if it is one of the model's, or else into the pool. */
-static Status choose_block(Context *context, const Stage *stage, int port, Block **block, Error *err)
+static Status choose_block(Context *context, const Stage *stage, int port, Allocation **block, Error *err)
 {
     const Prim *prim = stage->segment.program->outputs.items[port];
     const Tensor output = {prim->type, prim->shape};
@@ -198,7 +198,7 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
     return KILN_OK;
 }
 
-static Status run_segment(Walk *walk, const SegmentStart *start, const Segment **ran, Error *err)
+static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segment **ran, Error *err)
 {
     Context *context = (Context *)walk;
     Stage *stage;
@@ -236,12 +236,12 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     context->fault = fault;
     *context->fault = (IndexFault){0};
     context->walk = walk_create(arena_create(arena), &runner, engine->model, engine->schedule);
-    context->held = NEW_ARRAY(arena, Block *, walk_register_count(&context->walk));
+    context->held = NEW_ARRAY(arena, Allocation *, walk_register_count(&context->walk));
     const Graph *graph = engine->model->graph;
-    context->lent_inputs = NEW_ARRAY(arena, Block, graph->inputs.count + graph->optional_inputs.count);
-    context->lent_outputs = NEW_ARRAY(arena, Block, graph->outputs.count);
+    context->lent_inputs = NEW_ARRAY(arena, Allocation, graph->inputs.count + graph->optional_inputs.count);
+    context->lent_outputs = NEW_ARRAY(arena, Allocation, graph->outputs.count);
     context->is_placed = NEW_ARRAY(arena, bool, graph->outputs.count);
-    context->pool = (Pool){arena_create(arena), context->backend, engine->device, context->queue};
+    context->pool = (MemoryPool){arena_create(arena), context->backend, engine->device, context->queue};
     stages_open(arena, engine, context->queue, &context->stages);
     return KILN_OK;
 }
@@ -287,8 +287,8 @@ static Status take_input(Context *context, Value *port, const Tensor *input, Err
         return fail(err, KILN_BAD_DATA, "input \"%s\" is %s, but the model takes %s", port->name,
                     dtype_name(input->type), dtype_name(port->type));
     TRY(walk_set_input(&context->walk, port, &input->shape, err));
-    Block *lent = &context->lent_inputs[context->inputs.count];
-    *lent = (Block){NULL, input->data, tensor_bytes(input)};
+    Allocation *lent = &context->lent_inputs[context->inputs.count];
+    *lent = (Allocation){NULL, input->data, tensor_bytes(input)};
     PUSH(context->walk.arena, context->inputs, port);
     if (!call->place_output || !is_usable_in_place(context, lent->address))
         return fill_register(context, port->id, input,
@@ -398,7 +398,7 @@ static Status serve_call(void *state, Error *err)
 {
     Context *context = state;
     for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
-        context->lent_outputs[i] = (Block){0};
+        context->lent_outputs[i] = (Allocation){0};
         context->is_placed[i] = false;
     }
     TRY(add_context(err, check_fault(context, err), "in an earlier call"));

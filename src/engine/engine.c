@@ -143,13 +143,13 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
 enum { TYPICAL_GUESS = 2 };
 
 typedef struct Sketch {
-    Walk walk;
+    ModelWalk walk;
     const Engine *engine;
     Outline *outline;
     int64_t guess;
 } Sketch;
 
-static Status sketch_segment(Walk *walk, const SegmentStart *start, const Segment **sketched, Error *err)
+static Status sketch_segment(ModelWalk *walk, const SegmentStart *start, const Segment **sketched, Error *err)
 {
     Sketch *sketch = (Sketch *)walk;
     SegmentStart noting = *start;
@@ -164,7 +164,7 @@ static Status sketch_segment(Walk *walk, const SegmentStart *start, const Segmen
     return KILN_OK;
 }
 
-static Status guess_value(Arena *arena, Walk *walk, int number, Tensor *value, Error *err)
+static Status guess_value(Arena *arena, ModelWalk *walk, int number, Tensor *value, Error *err)
 {
     (void)err;
     *value = tensor_create(arena, walk->registers[number].type, &walk->registers[number].shape);
@@ -173,13 +173,13 @@ static Status guess_value(Arena *arena, Walk *walk, int number, Tensor *value, E
     return KILN_OK;
 }
 
-static Status forget_value(Walk *walk, int number, const Tensor *value, Error *err)
+static Status forget_value(ModelWalk *walk, int number, const Tensor *value, Error *err)
 {
     (void)walk, (void)number, (void)value, (void)err;
     return KILN_OK;
 }
 
-static void move_nothing(Walk *walk, const int *to, const int *from, int count)
+static void move_nothing(ModelWalk *walk, const int *to, const int *from, int count)
 {
     (void)walk, (void)to, (void)from, (void)count;
 }

@@ -4,13 +4,13 @@
 #include "graph/rewrite.h"
 #include "ops/ops.h"
 
-typedef struct Fitting {
+typedef struct ExtentFitting {
     Model *model;
     const Shape **before, **after; /* by Value.id; null where lowering did not reach */
     int before_count;
     int64_t old_extent;
     Table mended; /* by node name */
-} Fitting;
+} ExtentFitting;
 
 /* The shapes are there even if it fails, as far as it came. */
 static Status find_shapes(Arena *arena, const Model *model, const Shape *inputs, const Shape ***shapes, Error *err)
@@ -30,13 +30,13 @@ static Status find_shapes(Arena *arena, const Model *model, const Shape *inputs,
     return KILN_OK;
 }
 
-static const Shape *shape_before(const Fitting *fitting, const Value *value)
+static const Shape *shape_before(const ExtentFitting *fitting, const Value *value)
 {
     return value && value->id < fitting->before_count ? fitting->before[value->id] : NULL;
 }
 
 /* Bit i is set if axis i has another extent now. */
-static uint32_t changed_axes(const Fitting *fitting, const Value *value)
+static uint32_t changed_axes(const ExtentFitting *fitting, const Value *value)
 {
     const Shape *before = shape_before(fitting, value), *after = before ? fitting->after[value->id] : NULL;
     uint32_t axes = 0;
@@ -45,7 +45,7 @@ static uint32_t changed_axes(const Fitting *fitting, const Value *value)
     return axes;
 }
 
-static Value *add_ints(const Fitting *fitting, const Node *node, Shape items)
+static Value *add_ints(const ExtentFitting *fitting, const Node *node, Shape items)
 {
     const Tensor list =
         tensor_convert(fitting->model->arena, &(Tensor){KILN_I64, SHAPE(items.rank), items.dims}, KILN_I64);
@@ -53,7 +53,7 @@ static Value *add_ints(const Fitting *fitting, const Node *node, Shape items)
                                  arena_format(fitting->model->arena, "%s/extents", node->name), &list);
 }
 
-static Value *add_before(const Fitting *fitting, Node *node, const char *op_type, Value *a, Value *b)
+static Value *add_before(const ExtentFitting *fitting, Node *node, const char *op_type, Value *a, Value *b)
 {
     Model *model = fitting->model;
     return graph_add_operation(model, model->graph, node, op_type,
@@ -61,7 +61,7 @@ static Value *add_before(const Fitting *fitting, Node *node, const char *op_type
 }
 
 /* `fixed`, but with one extent taken from the shape of `like`. */
-static Value *extents_following(const Fitting *fitting, Node *node, Shape fixed, Value *like, int axis)
+static Value *extents_following(const ExtentFitting *fitting, Node *node, Shape fixed, Value *like, int axis)
 {
     Shape chooser = {fixed.rank};
     chooser.dims[axis] = 1;
@@ -72,7 +72,7 @@ static Value *extents_following(const Fitting *fitting, Node *node, Shape fixed,
 }
 
 /* The freed extent goes to the axis of the result that begins where it does, or else that holds it. */
-static bool mend_reshape(const Fitting *fitting, Node *node, int axis)
+static bool mend_reshape(const ExtentFitting *fitting, Node *node, int axis)
 {
     Shape result = *shape_before(fitting, node_output(node, 0));
     const int64_t outside = shape_span(shape_before(fitting, node_input(node, 0)), 0, axis);
@@ -89,7 +89,7 @@ static bool mend_reshape(const Fitting *fitting, Node *node, int axis)
 }
 
 /* A piece such as a class token was expanded to the batch of 1, and folded. */
-static void mend_concat(const Fitting *fitting, Node *node, Value *changed, int axis)
+static void mend_concat(const ExtentFitting *fitting, Node *node, Value *changed, int axis)
 {
     for (int i = 0; i < node->inputs.count; i++) {
         const Shape *piece = shape_before(fitting, node->inputs.items[i]);
@@ -109,7 +109,7 @@ static bool follows_shapes(const Value *value, int depth)
 }
 
 /* Mends one node, if it needs that. A changed input makes all later shapes stale. */
-static Status mend(Fitting *fitting, Node *node, bool *has_changed, Error *err)
+static Status mend(ExtentFitting *fitting, Node *node, bool *has_changed, Error *err)
 {
     Value *x = node_input(node, 0);
     for (int i = 1; node_is(node, "Concat") && i < node->inputs.count && !changed_axes(fitting, x); i++)
@@ -137,7 +137,7 @@ static Status mend(Fitting *fitting, Node *node, bool *has_changed, Error *err)
     return KILN_OK;
 }
 
-static Status mend_all(Arena *scratch, Fitting *fitting, const Shape *probe, Error *err)
+static Status mend_all(Arena *scratch, ExtentFitting *fitting, const Shape *probe, Error *err)
 {
     for (bool has_changed = true; has_changed;) {
         Arena *attempt = arena_create(scratch);
@@ -154,7 +154,7 @@ static Status mend_all(Arena *scratch, Fitting *fitting, const Shape *probe, Err
     return KILN_OK;
 }
 
-static void free_declared_extents(const Fitting *fitting, const Values *values)
+static void free_declared_extents(const ExtentFitting *fitting, const Values *values)
 {
     for (int i = 0; i < values->count; i++)
         for (int axis = 0; values->items[i] && axis < values->items[i]->declared.shape.rank; axis++)
@@ -167,7 +167,7 @@ static Status fit(Arena *scratch, Model *model, const ShapeRange *range, Error *
     const Values *inputs = &model->graph->inputs;
     Shape *own = arena_copy(scratch, range->opt, inputs->count * sizeof *own),
           *probe = arena_copy(scratch, own, inputs->count * sizeof *own);
-    Fitting fitting = {model, .before_count = model->value_count};
+    ExtentFitting fitting = {model, .before_count = model->value_count};
     for (int i = 0; i < inputs->count; i++) {
         DeclaredShape *declared = &inputs->items[i]->declared;
         for (int axis = 0; axis < declared->shape.rank; axis++) {

@@ -4,25 +4,25 @@
 
 #include "plan/backend.h"
 
-typedef struct Block {
+typedef struct Allocation {
     Arena *arena; /* null if the memory is the caller's */
     void *address;
     size_t bytes;
     int users;
-} Block;
+} Allocation;
 
-typedef struct Pool {
+typedef struct MemoryPool {
     Arena *arena;
     const Backend *backend;
     Device *device;
     Queue *queue;
-    VEC(Block *) blocks;
+    VEC(Allocation *) blocks;
     int first_free; /* no block before it is free */
-} Pool;
+} MemoryPool;
 
 /* Loses the contents. The block need not be one of the pool's. */
-Status pool_resize(Pool *pool, Block *block, size_t bytes, Error *err);
+Status pool_resize(MemoryPool *pool, Allocation *block, size_t bytes, Error *err);
 /* The smallest free block that is large enough, or else the largest, enlarged. The caller is its one user. */
-Status pool_take(Pool *pool, size_t bytes, Block **taken, Error *err);
-void pool_release(Pool *pool, Block *block);
-void pool_free_all(Pool *pool);
+Status pool_take(MemoryPool *pool, size_t bytes, Allocation **taken, Error *err);
+void pool_release(MemoryPool *pool, Allocation *block);
+void pool_free_all(MemoryPool *pool);

@@ -36,7 +36,7 @@ static Status make_stage(void *state, Error *err)
     const Program *program = stage->segment.program;
     stage->inputs = NEW_ARRAY(stage->arena, void *, program->inputs.count);
     stage->outputs = NEW_ARRAY(stage->arena, void *, program->outputs.count);
-    stage->blocks = NEW_ARRAY(stage->arena, Block *, program->outputs.count + program->inputs.count);
+    stage->blocks = NEW_ARRAY(stage->arena, Allocation *, program->outputs.count + program->inputs.count);
     if (!stage->plan)
         return KILN_OK;
     stage->milliseconds = NEW_ARRAY(stage->arena, double, stage->plan->kernels.count);

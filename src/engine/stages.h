@@ -15,7 +15,7 @@ typedef struct Stage {
     Plan *plan;
     Executable *executable;
     void **inputs, **outputs;
-    Block **blocks; /* for the outputs, and then the inputs */
+    Allocation **blocks; /* for the outputs, and then the inputs */
     double *milliseconds;
 } Stage;
 

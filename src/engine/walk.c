@@ -5,14 +5,14 @@
 
 #include "ops/ops.h"
 
-int walk_register_count(const Walk *walk)
+int walk_register_count(const ModelWalk *walk)
 {
     return walk->model->value_count + EXTRA_REGISTERS;
 }
 
-Walk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule)
+ModelWalk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule)
 {
-    Walk walk = {machine, model, schedule, arena};
+    ModelWalk walk = {machine, model, schedule, arena};
     walk.registers = NEW_ARRAY(arena, Tensor, walk_register_count(&walk));
     walk.fixed_values = NEW_ARRAY(arena, Arena *, walk_register_count(&walk));
     walk.registers[walk.model->value_count + RANDOM_REGISTER].type = KILN_U64;
@@ -21,7 +21,7 @@ Walk walk_create(Arena *arena, const Machine *machine, const Model *model, const
 
 /* ---- Registers ---- */
 
-static void set_register(Walk *walk, int number, Tensor tensor)
+static void set_register(ModelWalk *walk, int number, Tensor tensor)
 {
     Arena *old = walk->fixed_values[number];
     walk->fixed_values[number] = tensor.data ? arena_create(walk->arena) : NULL;
@@ -31,19 +31,19 @@ static void set_register(Walk *walk, int number, Tensor tensor)
     arena_destroy(old);
 }
 
-static Status write_register(Walk *walk, int number, Tensor value, Error *err)
+static Status write_register(ModelWalk *walk, int number, Tensor value, Error *err)
 {
     TRY(walk->machine->write(walk, number, &value, err));
     set_register(walk, number, (Tensor){value.type, value.shape});
     return KILN_OK;
 }
 
-Status walk_unfix(Walk *walk, int number, Error *err)
+Status walk_unfix(ModelWalk *walk, int number, Error *err)
 {
     return walk->registers[number].data ? write_register(walk, number, walk->registers[number], err) : KILN_OK;
 }
 
-static Status read_register(Arena *arena, Walk *walk, int number, Tensor *value, Error *err)
+static Status read_register(Arena *arena, ModelWalk *walk, int number, Tensor *value, Error *err)
 {
     const Tensor *known = &walk->registers[number];
     if (!known->data)
@@ -53,7 +53,7 @@ static Status read_register(Arena *arena, Walk *walk, int number, Tensor *value,
 }
 
 /* Leaves `number` as it is if there is no value. */
-static Status read_number(Walk *walk, const Value *value, int64_t *number, Error *err)
+static Status read_number(ModelWalk *walk, const Value *value, int64_t *number, Error *err)
 {
     if (!value)
         return KILN_OK;
@@ -68,7 +68,7 @@ static Status read_number(Walk *walk, const Value *value, int64_t *number, Error
 }
 
 /* What goes round a loop is never fixed, so that one plan serves every turn. */
-static Status move_values(Walk *walk, Value *const *to, Value *const *from, int count, Error *err)
+static Status move_values(ModelWalk *walk, Value *const *to, Value *const *from, int count, Error *err)
 {
     Arena *scratch = arena_create(walk->arena);
     int *targets = NEW_ARRAY(scratch, int, count), *sources = NEW_ARRAY(scratch, int, count), moved = 0;
@@ -92,9 +92,9 @@ static Status move_values(Walk *walk, Value *const *to, Value *const *from, int 
 
 /* ---- Control flow ---- */
 
-static Status walk_graph(Walk *walk, const Graph *graph, Error *err);
+static Status walk_graph(ModelWalk *walk, const Graph *graph, Error *err);
 
-static Status walk_if(Walk *walk, const Node *node, Error *err)
+static Status walk_if(ModelWalk *walk, const Node *node, Error *err)
 {
     int64_t condition = 0;
     TRY(read_number(walk, node->inputs.items[0], &condition, err));
@@ -111,7 +111,7 @@ typedef struct Stack {
     Text bytes;
 } Stack;
 
-static Status push_slice(Walk *walk, Stack *stack, const Value *value, Error *err)
+static Status push_slice(ModelWalk *walk, Stack *stack, const Value *value, Error *err)
 {
     Arena *scratch = arena_create(stack->bytes.arena);
     Tensor slice;
@@ -126,7 +126,7 @@ static Status push_slice(Walk *walk, Stack *stack, const Value *value, Error *er
     return KILN_OK;
 }
 
-static Status turn_loop(Walk *walk, const Node *node, const Graph *body, Stack *stacks, Error *err)
+static Status turn_loop(ModelWalk *walk, const Node *node, const Graph *body, Stack *stacks, Error *err)
 {
     Value *const *inputs = body->inputs.items, *const *outputs = body->outputs.items;
     const int carried = body->inputs.count - 2;
@@ -149,7 +149,7 @@ static Status turn_loop(Walk *walk, const Node *node, const Graph *body, Stack *
     return move_values(walk, node->outputs.items, inputs + 2, (int)min_i64(carried, node->outputs.count), err);
 }
 
-static Status walk_loop(Walk *walk, const Node *node, Error *err)
+static Status walk_loop(ModelWalk *walk, const Node *node, Error *err)
 {
     const Graph *body = node_body(node, "body");
     Arena *scratch = arena_create(walk->arena);
@@ -169,7 +169,7 @@ static Status walk_loop(Walk *walk, const Node *node, Error *err)
 
 /* ---- Segments ---- */
 
-static Status walk_segments(Arena *scratch, Walk *walk, const Graph *graph, Error *err)
+static Status walk_segments(Arena *scratch, ModelWalk *walk, const Graph *graph, Error *err)
 {
     SegmentStart start = {walk->schedule, graph, graph->first, walk->registers};
     for (VEC(Tensor) answers = {0};; start.answers = answers.items, start.answer_count = answers.count) {
@@ -194,7 +194,7 @@ static Status walk_segments(Arena *scratch, Walk *walk, const Graph *graph, Erro
     }
 }
 
-static Status walk_graph(Walk *walk, const Graph *graph, Error *err)
+static Status walk_graph(ModelWalk *walk, const Graph *graph, Error *err)
 {
     Arena *scratch = arena_create(walk->arena);
     const Status status = walk_segments(scratch, walk, graph, err);
@@ -202,12 +202,12 @@ static Status walk_graph(Walk *walk, const Graph *graph, Error *err)
     return status;
 }
 
-Status walk_model(Walk *walk, Error *err)
+Status walk_model(ModelWalk *walk, Error *err)
 {
     return add_context(err, walk_graph(walk, walk->model->graph, err), "%s", walk->model->path);
 }
 
-Status walk_set_input(Walk *walk, const Value *input, const Shape *shape, Error *err)
+Status walk_set_input(ModelWalk *walk, const Value *input, const Shape *shape, Error *err)
 {
     if (!shape_is_valid(shape) || !declared_shape_accepts(&input->declared, shape))
         return fail(err, KILN_BAD_DATA, "input \"%s\" has the shape %s, but %s takes %s", input->name,

@@ -4,23 +4,23 @@
 
 #include "ops/lower.h"
 
-typedef struct Walk Walk;
+typedef struct ModelWalk ModelWalk;
 
 /* Each register is a tensor, which has data if its value is fixed, or else stands for something that the machine has.
  */
 typedef struct Machine {
     /* Finds or makes the segment, and runs it. It must last until the next call. */
-    Status (*run_segment)(Walk *walk, const SegmentStart *start, const Segment **segment, Error *err);
+    Status (*run_segment)(ModelWalk *walk, const SegmentStart *start, const Segment **segment, Error *err);
     /* The value of a register that is not fixed, in `arena`. */
-    Status (*read)(Arena *arena, Walk *walk, int number, Tensor *value, Error *err);
+    Status (*read)(Arena *arena, ModelWalk *walk, int number, Tensor *value, Error *err);
     /* Hands the machine a value for a register. */
-    Status (*write)(Walk *walk, int number, const Tensor *value, Error *err);
+    Status (*write)(ModelWalk *walk, int number, const Tensor *value, Error *err);
     /* As if all at once. */
-    void (*move)(Walk *walk, const int *to, const int *from, int count);
+    void (*move)(ModelWalk *walk, const int *to, const int *from, int count);
     bool guesses; /* so both branches are walked, and a loop turns twice */
 } Machine;
 
-struct Walk {
+struct ModelWalk {
     const Machine *machine;
     const Model *model;
     const Schedule *schedule; /* which may change between runs */
@@ -29,12 +29,12 @@ struct Walk {
     Arena **fixed_values; /* by register */
 };
 
-Walk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule);
-int walk_register_count(const Walk *walk);
+ModelWalk walk_create(Arena *arena, const Machine *machine, const Model *model, const Schedule *schedule);
+int walk_register_count(const ModelWalk *walk);
 
 /* Checks a shape against the input's, and puts it in that register. */
-Status walk_set_input(Walk *walk, const Value *input, const Shape *shape, Error *err);
+Status walk_set_input(ModelWalk *walk, const Value *input, const Shape *shape, Error *err);
 /* Leaves the outputs in their registers. */
-Status walk_model(Walk *walk, Error *err);
+Status walk_model(ModelWalk *walk, Error *err);
 /* Makes sure that the machine has a register's value. */
-Status walk_unfix(Walk *walk, int number, Error *err);
+Status walk_unfix(ModelWalk *walk, int number, Error *err);

@@ -82,7 +82,7 @@ Value *graph_add_operation(Model *model, Graph *graph, Node *before, const char 
     return node->outputs.items[0];
 }
 
-typedef struct Sweep {
+typedef struct RewriteSweep {
     Arena *arena;
     Model *model;
     RewriteRule *rule;
@@ -91,9 +91,9 @@ typedef struct Sweep {
     bool *touched; /* by Value.id: its entry in `uses` may be stale, as may that of any newer value */
     Values neighbours;
     bool changed;
-} Sweep;
+} RewriteSweep;
 
-static void list_neighbours(Sweep *sweep, const Node *node)
+static void list_neighbours(RewriteSweep *sweep, const Node *node)
 {
     for (int i = 0; i < node->inputs.count + node->outputs.count; i++) {
         Value *value = i < node->inputs.count ? node_input(node, i) : node_output(node, i - node->inputs.count);
@@ -102,7 +102,7 @@ static void list_neighbours(Sweep *sweep, const Node *node)
     }
 }
 
-static bool any_neighbour_touched(const Sweep *sweep)
+static bool any_neighbour_touched(const RewriteSweep *sweep)
 {
     for (int i = 0; i < sweep->neighbours.count; i++) {
         const int id = sweep->neighbours.items[i]->id;
@@ -113,7 +113,7 @@ static bool any_neighbour_touched(const Sweep *sweep)
 }
 
 /* A rule may have handed what its node's producers read to the readers of its node, so the mark goes a step further. */
-static void touch_neighbours(Sweep *sweep)
+static void touch_neighbours(RewriteSweep *sweep)
 {
     for (int i = 0, direct = sweep->neighbours.count; i < direct; i++)
         if (sweep->neighbours.items[i]->producer)
@@ -126,7 +126,7 @@ static void touch_neighbours(Sweep *sweep)
 static Status apply_rule(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)err;
-    Sweep *sweep = state;
+    RewriteSweep *sweep = state;
     sweep->neighbours.count = 0;
     list_neighbours(sweep, node);
     if (any_neighbour_touched(sweep) || !sweep->rule(sweep->state, sweep->model, graph, node, &sweep->uses))
@@ -142,12 +142,12 @@ void model_rewrite(Model *model, RewriteRule *rule, void *state)
     for (bool changed = true; changed;) {
         model_remove_dead(model);
         Arena *scratch = arena_create(model->arena);
-        Sweep sweep = {scratch,
-                       model,
-                       rule,
-                       state,
-                       model_find_uses(scratch, model),
-                       .touched = NEW_ARRAY(scratch, bool, model->value_count)};
+        RewriteSweep sweep = {scratch,
+                              model,
+                              rule,
+                              state,
+                              model_find_uses(scratch, model),
+                              .touched = NEW_ARRAY(scratch, bool, model->value_count)};
         Error unused;
         graph_visit(model->graph, apply_rule, &sweep, &unused);
         changed = sweep.changed;

@@ -5,13 +5,13 @@
 #include "graph/rewrite.h"
 
 /* A quantized operand is three inputs: its values, its scale and its zero point. The result's are two. */
-typedef struct Form {
+typedef struct QuantizedForm {
     const char *name, *float_name;
     int first, operands; /* no count: as many as there are */
     int result, bias;    /* no bias: 0 */
-} Form;
+} QuantizedForm;
 
-static const Form FORMS[] = {
+static const QuantizedForm FORMS[] = {
     {"QGemm", "Gemm", 0, 2, 7, 6},
     {"QLinearAdd", "Add", 0, 2, 6},
     {"QLinearAveragePool", "AveragePool", 0, 1, 3},
@@ -26,13 +26,13 @@ static const Form FORMS[] = {
     {"QLinearWhere", "Where", 1, 2, 7},
 };
 
-static int operand_count(const Form *form, const Node *node)
+static int operand_count(const QuantizedForm *form, const Node *node)
 {
     return form->operands ? form->operands : (node->inputs.count - form->first) / 3;
 }
 
 /* Without a zero point, the result's type could not be known yet. */
-static bool is_expandable(const Form *form, const Node *node)
+static bool is_expandable(const QuantizedForm *form, const Node *node)
 {
     bool fits = node_output(node, 0) && !node_int(node, "channels_last", 0) &&
                 (node_input(node, form->result) ? node_input(node, form->result + 1) != NULL : form == FORMS);
@@ -76,7 +76,7 @@ static Value *dequantized(Model *model, Graph *graph, Node *node, const Node *or
 
 bool expand_qoperator(Model *model, Graph *graph, Node *node)
 {
-    const Form *form = FORMS;
+    const QuantizedForm *form = FORMS;
     while (form < FORMS + COUNT_OF(FORMS) && strcmp(form->name, node->op_type) != 0)
         form++;
     if (form == FORMS + COUNT_OF(FORMS) || !is_expandable(form, node))

@@ -13,40 +13,40 @@ typedef struct Upgrade {
     bool needs_allowzero;
 } Upgrade;
 
-typedef struct Site {
+typedef struct OldNode {
     Upgrade *upgrade;
     Model *model;
     Graph *graph;
     Node *node;
     const char *old_op_type;
     Error *err;
-} Site;
+} OldNode;
 
 /* ---- Edits that the rules share ---- */
 
-static const char *name_for(const Site *site, const char *part)
+static const char *name_for(const OldNode *site, const char *part)
 {
     return arena_format(site->model->arena, "%s/%s", site->node->name, part);
 }
 
-static Value *add_constant(const Site *site, const char *part, const Tensor *tensor, DType type)
+static Value *add_constant(const OldNode *site, const char *part, const Tensor *tensor, DType type)
 {
     const Tensor copy = tensor_convert(site->model->arena, tensor, type);
     return graph_add_initializer(site->model, site->graph, name_for(site, part), &copy);
 }
 
-static Value *add_ints(const Site *site, const char *part, Shape items)
+static Value *add_ints(const OldNode *site, const char *part, Shape items)
 {
     return add_constant(site, part, &(Tensor){KILN_I64, SHAPE(items.rank), items.dims}, KILN_I64);
 }
 
-static Value *add_before(const Site *site, const char *op_type, Value *a, Value *b)
+static Value *add_before(const OldNode *site, const char *op_type, Value *a, Value *b)
 {
     return graph_add_operation(site->model, site->graph, site->node, op_type, name_for(site, op_type),
                                (Value *[]){a, b}, 2);
 }
 
-static void ints_to_input(const Site *site, const char *name, int index)
+static void ints_to_input(const OldNode *site, const char *name, int index)
 {
     const Attribute *list = node_attribute(site->node, name, ATTRIBUTE_INTS);
     if (list && list->count)
@@ -56,7 +56,7 @@ static void ints_to_input(const Site *site, const char *name, int index)
 }
 
 /* The input takes the type of the node's first. */
-static void float_to_input(const Site *site, const char *name, int index)
+static void float_to_input(const OldNode *site, const char *name, int index)
 {
     const Attribute *number = node_attribute(site->node, name, ATTRIBUTE_FLOAT);
     const Value *x = node_input(site->node, 0);
@@ -67,13 +67,13 @@ static void float_to_input(const Site *site, const char *name, int index)
     node_remove_attribute(site->node, name);
 }
 
-static void set_string(const Site *site, const char *name, const char *text)
+static void set_string(const OldNode *site, const char *name, const char *text)
 {
     const char *const *strings = arena_copy(site->model->arena, &text, sizeof text);
     node_set_attribute(site->model, site->node, (Attribute){name, ATTRIBUTE_STRING, 1, .strings = strings});
 }
 
-static void set_float(const Site *site, const char *name, float number)
+static void set_float(const OldNode *site, const char *name, float number)
 {
     const float *floats = arena_copy(site->model->arena, &number, sizeof number);
     node_set_attribute(site->model, site->node, (Attribute){name, ATTRIBUTE_FLOAT, 1, .floats = floats});
@@ -81,7 +81,7 @@ static void set_float(const Site *site, const char *name, float number)
 
 /* ---- The rules ---- */
 
-static Status refuse_old_broadcast(const Site *site)
+static Status refuse_old_broadcast(const OldNode *site)
 {
     if (node_int(site->node, "broadcast", 0) && node_attribute(site->node, "axis", ATTRIBUTE_INT))
         return fail(site->err, KILN_UNSUPPORTED, "it broadcasts as before opset 7; export at a newer opset");
@@ -90,7 +90,7 @@ static Status refuse_old_broadcast(const Site *site)
     return KILN_OK;
 }
 
-static Status batch_norm_9(const Site *site)
+static Status batch_norm_9(const OldNode *site)
 {
     if (!node_int(site->node, "spatial", 1))
         return fail(site->err, KILN_UNSUPPORTED, "spatial=0 is not supported; export at opset 9 or later");
@@ -98,7 +98,7 @@ static Status batch_norm_9(const Site *site)
     return KILN_OK;
 }
 
-static Status batch_norm_14(const Site *site)
+static Status batch_norm_14(const OldNode *site)
 {
     for (; site->node->outputs.count > 1; site->node->outputs.count--)
         if (node_output(site->node, site->node->outputs.count - 1))
@@ -107,7 +107,7 @@ static Status batch_norm_14(const Site *site)
 }
 
 /* Everything had a batch axis first, so the node becomes a Scan over that axis of a Scan of the new kind. */
-static Status scan_9(const Site *site)
+static Status scan_9(const OldNode *site)
 {
     Model *model = site->model;
     Node *outer = site->node;
@@ -136,7 +136,7 @@ static Status scan_9(const Site *site)
     return KILN_OK;
 }
 
-static Status upsample_9(const Site *site)
+static Status upsample_9(const OldNode *site)
 {
     const Attribute *scales = node_attribute(site->node, "scales", ATTRIBUTE_FLOATS);
     if (scales) {
@@ -147,13 +147,13 @@ static Status upsample_9(const Site *site)
     return KILN_OK;
 }
 
-static Status upsample_10(const Site *site)
+static Status upsample_10(const OldNode *site)
 {
     site->node->op_type = "Resize";
     return KILN_OK;
 }
 
-static Status slice_10(const Site *site)
+static Status slice_10(const OldNode *site)
 {
     ints_to_input(site, "starts", 1);
     ints_to_input(site, "ends", 2);
@@ -161,28 +161,28 @@ static Status slice_10(const Site *site)
     return KILN_OK;
 }
 
-static Status top_k_10(const Site *site)
+static Status top_k_10(const OldNode *site)
 {
     node_set_input(site->model, site->node, 1, add_ints(site, "k", SHAPE(node_int(site->node, "k", -1))));
     node_remove_attribute(site->node, "k");
     return KILN_OK;
 }
 
-static Status clip_11(const Site *site)
+static Status clip_11(const OldNode *site)
 {
     float_to_input(site, "min", 1);
     float_to_input(site, "max", 2);
     return KILN_OK;
 }
 
-static Status pad_11(const Site *site)
+static Status pad_11(const OldNode *site)
 {
     ints_to_input(site, "pads", 1);
     float_to_input(site, "value", 2);
     return KILN_OK;
 }
 
-static void respell_resize(Site site, Node *node, Value *scales, const char *nearest_mode)
+static void respell_resize(OldNode site, Node *node, Value *scales, const char *nearest_mode)
 {
     site.node = node;
     node_set_input(site.model, node, 1, add_constant(&site, "roi", &(Tensor){KILN_F32, SHAPE(0)}, KILN_F32));
@@ -193,7 +193,7 @@ static void respell_resize(Site site, Node *node, Value *scales, const char *nea
 
 /* The old nearest neighbour rounds down along an axis that it enlarges, and up along one that it shrinks. If it may do
  * both, it becomes two nodes. */
-static Status resize_11(const Site *site)
+static Status resize_11(const OldNode *site)
 {
     Value *x = node_input(site->node, 0), *scales = node_input(site->node, 1);
     if (!x || !scales)
@@ -216,20 +216,20 @@ static Status resize_11(const Site *site)
     return KILN_OK;
 }
 
-static Status scatter_11(const Site *site)
+static Status scatter_11(const OldNode *site)
 {
     site->node->op_type = "ScatterElements";
     return KILN_OK;
 }
 
-static Status dropout_12(const Site *site)
+static Status dropout_12(const OldNode *site)
 {
     node_remove_attribute(site->node, "ratio");
     return KILN_OK;
 }
 
 /* These used to work on all the axes from `axis` on, as one. */
-static Status softmax_13(const Site *site)
+static Status softmax_13(const OldNode *site)
 {
     Node *node = site->node;
     Value *x = node_input(node, 0), *y = node_output(node, 0);
@@ -249,32 +249,32 @@ static Status softmax_13(const Site *site)
     return KILN_OK;
 }
 
-static Status axes_become_input(const Site *site)
+static Status axes_become_input(const OldNode *site)
 {
     ints_to_input(site, "axes", 1);
     return KILN_OK;
 }
 
-static Status split_13(const Site *site)
+static Status split_13(const OldNode *site)
 {
     ints_to_input(site, "split", 1);
     return KILN_OK;
 }
 
-static Status roi_align_16(const Site *site)
+static Status roi_align_16(const OldNode *site)
 {
     set_string(site, "coordinate_transformation_mode", "output_half_pixel");
     return KILN_OK;
 }
 
-static Status split_18(const Site *site)
+static Status split_18(const OldNode *site)
 {
     if (!node_input(site->node, 1))
         node_set_int(site->model, site->node, "num_outputs", site->node->outputs.count);
     return KILN_OK;
 }
 
-static Status dft_20(const Site *site)
+static Status dft_20(const OldNode *site)
 {
     int64_t axis = node_int(site->node, "axis", 1);
     node_set_input(site->model, site->node, 2,
@@ -283,7 +283,7 @@ static Status dft_20(const Site *site)
     return KILN_OK;
 }
 
-static Status grid_sample_20(const Site *site)
+static Status grid_sample_20(const OldNode *site)
 {
     const char *mode = node_string(site->node, "mode", "bilinear");
     set_string(site, "mode", strncmp(mode, "bi", 2) != 0 ? mode : mode + 2);
@@ -291,7 +291,7 @@ static Status grid_sample_20(const Site *site)
 }
 
 /* The scale and the bias were one for each group, and are now one for each channel. */
-static Status group_norm_21(const Site *site)
+static Status group_norm_21(const OldNode *site)
 {
     if (!node_input(site->node, 0) || !node_input(site->node, 1) || !node_input(site->node, 2))
         return KILN_OK;
@@ -308,7 +308,7 @@ static Status group_norm_21(const Site *site)
 }
 
 /* From here on it is a function, which ONNX's checker cannot expand without its axes. */
-static Status mean_variance_13(const Site *site)
+static Status mean_variance_13(const OldNode *site)
 {
     static const int64_t axes[] = {0, 2, 3};
     if (!node_attribute(site->node, "axes", ATTRIBUTE_INTS))
@@ -316,7 +316,7 @@ static Status mean_variance_13(const Site *site)
     return KILN_OK;
 }
 
-static Status hamming_29(const Site *site)
+static Status hamming_29(const OldNode *site)
 {
     set_float(site, "alpha", 25.0F / 46);
     set_float(site, "beta", 21.0F / 46);
@@ -326,7 +326,7 @@ static Status hamming_29(const Site *site)
 typedef struct Rule {
     int opset;            /* that made the change */
     const char *op_types; /* each between spaces */
-    Status (*apply)(const Site *site);
+    Status (*apply)(const OldNode *site);
 } Rule;
 
 static const Rule RULES[] = {
@@ -358,7 +358,7 @@ static const Rule RULES[] = {
 };
 
 /* Not every change before opset 7 has a rule. An attribute that is left over shows one that has none. */
-static Status refuse_leftovers(const Site *site)
+static Status refuse_leftovers(const OldNode *site)
 {
     node_remove_attribute(site->node, "consumed_inputs"); /* a hint to reuse memory */
     node_remove_attribute(site->node, "output_sequence");
@@ -370,7 +370,7 @@ static Status refuse_leftovers(const Site *site)
 static Status upgrade_node(void *state, Graph *graph, Node *node, Error *err)
 {
     Upgrade *upgrade = state;
-    const Site site = {upgrade, upgrade->model, graph, node, node->op_type, err};
+    const OldNode site = {upgrade, upgrade->model, graph, node, node->op_type, err};
     if (*node->domain)
         return KILN_OK;
     for (const Rule *rule = RULES; rule < RULES + COUNT_OF(RULES); rule++)

@@ -6,11 +6,11 @@
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 
-typedef struct Writer {
+typedef struct ModelWriter {
     Arena *arena;
     const char *location; /* if set, large tensors are external */
     SplitModel *split;
-} Writer;
+} ModelWriter;
 
 typedef VEC(OnnxValue *) ValueMessages;
 
@@ -31,7 +31,7 @@ static OnnxProperty *write_property(Arena *arena, const char *key, const char *v
     return message;
 }
 
-static void place_outside(Writer *writer, OnnxTensor *message, Bytes raw, bool is_mapped)
+static void place_outside(ModelWriter *writer, OnnxTensor *message, Bytes raw, bool is_mapped)
 {
     Arena *arena = writer->arena;
     const uint64_t offset = round_up((int64_t)writer->split->weights_size, ONNX_WEIGHT_ALIGNMENT);
@@ -45,7 +45,7 @@ static void place_outside(Writer *writer, OnnxTensor *message, Bytes raw, bool i
     message->has_is_external = message->is_external = 1;
 }
 
-static OnnxTensor *write_tensor(Writer *writer, const char *name, const Tensor *tensor)
+static OnnxTensor *write_tensor(ModelWriter *writer, const char *name, const Tensor *tensor)
 {
     enum { WORTH_PLACING_OUTSIDE = 1024 };
     OnnxTensor *message = start_message(writer->arena, &onnx_tensor__descriptor, NULL);
@@ -92,9 +92,9 @@ static void write_value(Arena *arena, ValueMessages *list, const Value *value)
     PUSH(arena, *list, message);
 }
 
-static OnnxGraph *write_graph(Writer *writer, const Graph *graph);
+static OnnxGraph *write_graph(ModelWriter *writer, const Graph *graph);
 
-static OnnxAttribute *write_attribute(Writer *writer, const Attribute *attribute)
+static OnnxAttribute *write_attribute(ModelWriter *writer, const Attribute *attribute)
 {
     OnnxAttribute *message = start_message(writer->arena, &onnx_attribute__descriptor, NULL);
     message->name = (char *)attribute->name;
@@ -138,7 +138,7 @@ static char **write_names(Arena *arena, const Values *values, size_t *count)
     return names;
 }
 
-static OnnxNode *write_node(Writer *writer, const Node *node)
+static OnnxNode *write_node(ModelWriter *writer, const Node *node)
 {
     Arena *arena = writer->arena;
     OnnxNode *message = start_message(arena, &onnx_node__descriptor, node->source);
@@ -165,7 +165,7 @@ static OnnxValue **write_values(Arena *arena, const Values *values, size_t *coun
     return list.items;
 }
 
-static OnnxGraph *write_graph(Writer *writer, const Graph *graph)
+static OnnxGraph *write_graph(ModelWriter *writer, const Graph *graph)
 {
     Arena *arena = writer->arena;
     OnnxGraph *message = start_message(arena, &onnx_graph__descriptor, graph->source);
@@ -262,7 +262,7 @@ static void write_metadata(Arena *arena, const Model *model, OnnxModel *message)
     message->n_metadata = kept.count;
 }
 
-static OnnxModel *write_model(Writer *writer, const Model *model)
+static OnnxModel *write_model(ModelWriter *writer, const Model *model)
 {
     OnnxModel *message = start_message(writer->arena, &onnx_model__descriptor, model->source);
     Imports imports = {writer->arena, model->source};
@@ -281,7 +281,7 @@ static OnnxModel *write_model(Writer *writer, const Model *model)
 Status onnx_split(Arena *arena, const Model *model, const char *location, SplitModel *split, Error *err)
 {
     *split = (SplitModel){0};
-    const OnnxModel *message = write_model(&(Writer){arena, location, split}, model);
+    const OnnxModel *message = write_model(&(ModelWriter){arena, location, split}, model);
     const size_t size = onnx_model__get_packed_size(message);
     if (size > INT32_MAX)
         return fail(err, KILN_UNSUPPORTED, "%s: its graph alone takes more than 2 GB", model->path);
@@ -328,7 +328,7 @@ static Status write_files(Arena *arena, const Model *model, const char *path, Er
     TRY(onnx_split(arena, model, basename(weights_path), &split, err));
     if (split.message.size + split.weights_size <= INT32_MAX) {
         StreamBuffer buffer = {{append_to_stream}, file->stream};
-        onnx_model__pack_to_buffer(write_model(&(Writer){arena}, model), &buffer.base);
+        onnx_model__pack_to_buffer(write_model(&(ModelWriter){arena}, model), &buffer.base);
         return new_file_commit(file, err);
     }
     if (!file->target)

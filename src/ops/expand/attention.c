@@ -52,11 +52,11 @@ static Value *visible_keys(Expansion *e, Value *mask, Value *k)
 
 /* ---- Attention and MultiHeadAttention ---- */
 
-typedef struct Attention {
+typedef struct AttentionParts {
     Value *q, *k, *v;
     Value *past_k, *past_v, *mask, *bias; /* each may be null */
     Value *scores;
-} Attention;
+} AttentionParts;
 
 static Value *with_past(Expansion *e, Value *past, Value *x)
 {
@@ -64,7 +64,7 @@ static Value *with_past(Expansion *e, Value *past, Value *x)
 }
 
 /* Gives the node's first output, and leaves the past joined to k and v. */
-static void attend(Expansion *e, Attention *a)
+static void attend(Expansion *e, AttentionParts *a)
 {
     a->k = with_past(e, a->past_k, a->k);
     a->v = with_past(e, a->past_v, a->v);
@@ -99,7 +99,7 @@ static void attend_to_projection(Expansion *e, Value *projected, Value *mask, Va
         emit_split(e, projected, -1, 3, parts);
     for (int i = 0; i < 3; i++)
         parts[i] = split_heads(e, parts[i], heads);
-    Attention a = {parts[0], parts[1], parts[2], .mask = mask, .bias = bias};
+    AttentionParts a = {parts[0], parts[1], parts[2], .mask = mask, .bias = bias};
     if (past) {
         a.past_k = emit_pick(e, past, 0, 0);
         a.past_v = emit_pick(e, past, 0, 1);
@@ -168,7 +168,8 @@ static void expand_multi_head_attention(Expansion *e)
         Value *rest = EMIT(e, "Sub", emit_extent(e, operand(e, BIAS), 0), both);
         split_by_sizes(e, operand(e, BIAS), CONCAT(e, 0, width, width, rest), biases);
     }
-    Attention a = {.past_k = operand(e, PAST_KEY), operand(e, PAST_VALUE), operand(e, MASK), operand(e, SCORE_BIAS)};
+    AttentionParts a = {
+        .past_k = operand(e, PAST_KEY), operand(e, PAST_VALUE), operand(e, MASK), operand(e, SCORE_BIAS)};
     a.q = split_heads(e, emit_add(e, q, biases[0]), heads);
     a.k = heads_of_either_rank(e, k, biases[1], heads);
     a.v = heads_of_either_rank(e, v, biases[2], heads);

@@ -4,26 +4,26 @@
 
 /* ---- A container's parts: its tensor, then its shapes if it is a sequence, then its flag if it is an optional ---- */
 
-typedef struct Form {
+typedef struct ValueForm {
     bool is_sequence, is_optional;
     DType type;
-} Form;
+} ValueForm;
 
-static Form form_of(const Containers *containers, const Value *value)
+static ValueForm form_of(const Containers *containers, const Value *value)
 {
     const Container *container = container_of(containers, value);
     if (!container)
-        return (Form){.type = value ? value->type : KILN_NO_TYPE};
-    return (Form){container->is_sequence, container->is_present != NULL, container->type};
+        return (ValueForm){.type = value ? value->type : KILN_NO_TYPE};
+    return (ValueForm){container->is_sequence, container->is_present != NULL, container->type};
 }
 
-static bool is_plain(Form form)
+static bool is_plain(ValueForm form)
 {
     return !form.is_sequence && !form.is_optional;
 }
 
 /* Each is copied, since a graph's outputs must be its own values. */
-static void push_parts(Expansion *e, Values *list, Container container, Form form)
+static void push_parts(Expansion *e, Values *list, Container container, ValueForm form)
 {
     if (container.is_sequence != form.is_sequence || (container.is_present && !form.is_optional))
         raise_error(KILN_BAD_MODEL, "a value is a sequence or an optional in one place, and not in another");
@@ -37,7 +37,7 @@ static void push_parts(Expansion *e, Values *list, Container container, Form for
             PUSH(e->model->arena, *list, EMIT(e, "Identity", parts[i]));
 }
 
-static void push_value(Expansion *e, const Containers *containers, Values *list, Value *value, Form form)
+static void push_value(Expansion *e, const Containers *containers, Values *list, Value *value, ValueForm form)
 {
     const Container *container = container_of(containers, value);
     if (!container && is_plain(form))
@@ -53,7 +53,7 @@ static Value *push_new(Expansion *e, Values *list, const char *part, DType type)
     return value;
 }
 
-static Container push_new_parts(Expansion *e, Values *list, Form form)
+static Container push_new_parts(Expansion *e, Values *list, ValueForm form)
 {
     Container container = {form.is_sequence, form.type, .tensor = push_new(e, list, "elements", form.type)};
     if (form.is_sequence)
@@ -64,7 +64,7 @@ static Container push_new_parts(Expansion *e, Values *list, Form form)
 }
 
 /* For a graph's input or a node's output. */
-static void push_receiver(Expansion *e, Containers *containers, Values *list, Value *value, Form form)
+static void push_receiver(Expansion *e, Containers *containers, Values *list, Value *value, ValueForm form)
 {
     if (is_plain(form))
         PUSH(e->model->arena, *list, value);
@@ -100,7 +100,7 @@ static void leave_if(Expansion *e, Containers *containers)
     Graph *branches[] = {body_of(e, "then_branch", 0, count), body_of(e, "else_branch", 0, count)};
     Values results[2] = {0}, outputs = {0};
     for (int i = 0; i < count; i++) {
-        Form form = form_of(containers, branches[0]->outputs.items[i]);
+        ValueForm form = form_of(containers, branches[0]->outputs.items[i]);
         form.is_optional |= form_of(containers, branches[1]->outputs.items[i]).is_optional;
         for (int side = 0; side < 2; side++) {
             Expansion branch = inside(e, branches[side], NULL);
@@ -137,7 +137,7 @@ static void leave_loop(Expansion *e, Containers *containers)
     PUSH(e->model->arena, results, body->outputs.items[0]);
     for (int i = 0; i + 1 < body->outputs.count; i++) {
         Value *result = body->outputs.items[i + 1], *output = node_output(e->node, i);
-        const Form form = form_of(containers, operand(e, FIRST_CARRIED + i));
+        const ValueForm form = form_of(containers, operand(e, FIRST_CARRIED + i));
         if (FIRST_CARRIED + i < e->node->inputs.count)
             push_value(e, containers, &inputs, operand(e, FIRST_CARRIED + i), form);
         push_value(&end, containers, &results, result, form);
@@ -189,7 +189,7 @@ static void leave_map(Expansion *e, Containers *containers)
     PUSH(e->model->arena, results, EMIT(&end, "Identity", body->inputs.items[1]));
     for (int i = 0; i < e->node->outputs.count; i++) {
         Value *element = body->outputs.items[i];
-        const Form form = {true, .type = element->type};
+        const ValueForm form = {true, .type = element->type};
         push_parts(e, &inputs, (Container){true, form.type}, form);
         push_parts(&end, &results, sequence_insert(&end, push_new_parts(e, &body->inputs, form), element, NULL), form);
         push_receiver(e, containers, &outputs, node_output(e->node, i), form);

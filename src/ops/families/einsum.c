@@ -5,10 +5,10 @@
 #include "ops/algebra.h"
 
 /* Letters label axes. Those under an ellipsis are labelled by their distance from its end, which no letter is near. */
-typedef struct Term {
+typedef struct EinsumTerm {
     Prim *x;
     char labels[MAX_RANK + 1];
-} Term;
+} EinsumTerm;
 
 static void add_label(char *labels, char label)
 {
@@ -34,22 +34,22 @@ static const char *read_labels(const char *text, int64_t hidden, char *labels)
     return text;
 }
 
-static int axis_of(const Term *term, char label)
+static int axis_of(const EinsumTerm *term, char label)
 {
     const char *at = strchr(term->labels, label);
     return at ? (int)(at - term->labels) : -1;
 }
 
-static int64_t extent_of(const Term *term, char label)
+static int64_t extent_of(const EinsumTerm *term, char label)
 {
     return axis_of(term, label) < 0 ? 1 : term->x->shape.dims[axis_of(term, label)];
 }
 
 /* A view with these labels. One that the term repeats takes the diagonal; `other` may widen an extent of 1. */
-static Term arranged(Program *p, const Term *term, const char *labels, const Term *other)
+static EinsumTerm arranged(Program *p, const EinsumTerm *term, const char *labels, const EinsumTerm *other)
 {
     const Access dense = access_dense(&term->x->shape);
-    Term result = {0};
+    EinsumTerm result = {0};
     Shape shape = {(int64_t)strlen(labels)};
     Access access = {0};
     for (int i = 0; i < shape.rank; i++) {
@@ -67,7 +67,7 @@ static Term arranged(Program *p, const Term *term, const char *labels, const Ter
     return result;
 }
 
-static Term keep_only(Program *p, const Term *term, const bool *is_needed, const char *also_needed)
+static EinsumTerm keep_only(Program *p, const EinsumTerm *term, const bool *is_needed, const char *also_needed)
 {
     char distinct[MAX_RANK + 1] = "", kept[MAX_RANK + 1] = "";
     uint32_t summed = 0;
@@ -80,13 +80,13 @@ static Term keep_only(Program *p, const Term *term, const bool *is_needed, const
             summed |= 1U << strlen(distinct);
         add_label(distinct, *label);
     }
-    Term result = arranged(p, term, distinct, NULL);
+    EinsumTerm result = arranged(p, term, distinct, NULL);
     result.x = sum_over(p, result.x, summed);
     return arranged(p, &result, kept, NULL);
 }
 
-static Prim *as_matrices(Program *p, const Term *term, const Term *other, const char *batch, const char *rows,
-                         const char *columns)
+static Prim *as_matrices(Program *p, const EinsumTerm *term, const EinsumTerm *other, const char *batch,
+                         const char *rows, const char *columns)
 {
     Prim *x = arranged(p, term, arena_format(p->arena, "%s%s%s", batch, rows, columns), other).x;
     const int64_t first_row = (int64_t)strlen(batch), first_column = first_row + (int64_t)strlen(rows);
@@ -98,9 +98,9 @@ static Prim *as_matrices(Program *p, const Term *term, const Term *other, const 
                       shape_insert(shape, (int)first_row + 1, shape_span(&x->shape, first_column, x->shape.rank)));
 }
 
-static Term contract(Program *p, const Term *left, const Term *right, const bool *is_needed)
+static EinsumTerm contract(Program *p, const EinsumTerm *left, const EinsumTerm *right, const bool *is_needed)
 {
-    const Term a = keep_only(p, left, is_needed, right->labels), b = keep_only(p, right, is_needed, left->labels);
+    const EinsumTerm a = keep_only(p, left, is_needed, right->labels), b = keep_only(p, right, is_needed, left->labels);
     char batch[MAX_RANK + 1] = "", rows[MAX_RANK + 1] = "", columns[MAX_RANK + 1] = "", summed[MAX_RANK + 1] = "";
     for (const char *label = a.labels; *label; label++) {
         char *shared = is_needed[(int)*label] ? batch : summed;
@@ -109,7 +109,7 @@ static Term contract(Program *p, const Term *left, const Term *right, const bool
     for (const char *label = b.labels; *label; label++)
         if (axis_of(&a, *label) < 0)
             add_label(columns, *label);
-    Term result = {0};
+    EinsumTerm result = {0};
     Shape shape = {0};
     for (const char *label = arena_format(p->arena, "%s%s%s", batch, rows, columns); *label; label++) {
         add_label(result.labels, *label);
@@ -124,7 +124,7 @@ static void lower_einsum(Op *op)
 {
     enum { LABELS = 128 };
     const char *text = node_string(op->node, "equation", "");
-    Term *terms = NEW_ARRAY(op->arena, Term, op->in_count);
+    EinsumTerm *terms = NEW_ARRAY(op->arena, EinsumTerm, op->in_count);
     int uses[LABELS] = {0}, most_hidden = 0;
     for (int i = 0; i < op->in_count; i++) {
         char letters[MAX_RANK + 1] = "";
@@ -147,7 +147,7 @@ static void lower_einsum(Op *op)
         if (uses[label] == 1)
             add_label(wanted, (char)label);
 
-    Term result = terms[0];
+    EinsumTerm result = terms[0];
     for (int i = 1; i <= op->in_count; i++) {
         bool is_needed[LABELS] = {0};
         for (int label = 1; label < LABELS; label++) {

@@ -24,15 +24,15 @@ static Prim *inverse_deviation(Op *op, Prim *variance)
     return reciprocal(op->p, prim_unary(op->p, SCALAR_SQRT, guarded_variance));
 }
 
-typedef struct Moments {
+typedef struct MeanAndVariance {
     Prim *mean, *centered, *variance;
-} Moments;
+} MeanAndVariance;
 
 /* In two passes, so that a large mean does not swamp the variance. */
-static Moments moments(Program *p, Prim *x, uint32_t axes)
+static MeanAndVariance moments(Program *p, Prim *x, uint32_t axes)
 {
     Prim *mean = mean_over(p, x, axes), *centered = subtract(p, x, mean);
-    return (Moments){mean, centered, mean_over(p, multiply(p, centered, centered), axes)};
+    return (MeanAndVariance){mean, centered, mean_over(p, multiply(p, centered, centered), axes)};
 }
 
 /* The scale and the bias, which may be null, are broadcast to x. */
@@ -51,7 +51,7 @@ static void lower_layer_norm(Op *op)
 {
     Program *p = op->p;
     Prim *x = wide_input(op, 1);
-    const Moments m = moments(p, x, axes_between(chosen_axis(op), x->shape.rank));
+    const MeanAndVariance m = moments(p, x, axes_between(chosen_axis(op), x->shape.rank));
     Prim *inverse = inverse_deviation(op, m.variance);
     give(op, scale_and_shift(p, multiply(p, m.centered, inverse), op->in[1], op_input(op, 2)));
     if (op_wants_output(op, 1))
@@ -80,7 +80,7 @@ static void lower_instance_norm(Op *op)
 {
     Program *p = op->p;
     Prim *x = channels_last(p, wide_input(op, 2));
-    const Moments m = moments(p, x, axes_between(1, x->shape.rank - 1));
+    const MeanAndVariance m = moments(p, x, axes_between(1, x->shape.rank - 1));
     Prim *factor = multiply(p, inverse_deviation(op, m.variance), per_channel(op, 1, "scale"));
     give(op, channels_first(p, scale_and_shift(p, m.centered, factor, per_channel(op, 2, "B"))));
 }
@@ -126,7 +126,7 @@ static void lower_batch_norm(Op *op)
     Prim *x = wide_input(op, 1), *mean = per_channel(op, 3, "input_mean"), *variance = per_channel(op, 4, "input_var");
     const int64_t rank = x->shape.rank;
     if (node_int(op->node, "training_mode", 0)) {
-        const Moments m = moments(p, x, axes_between(0, rank) & ~2U);
+        const MeanAndVariance m = moments(p, x, axes_between(0, rank) & ~2U);
         Prim *batch_mean = reshape_to(p, m.mean, mean->shape), *batch_variance = reshape_to(p, m.variance, mean->shape);
         update_running_statistic(op, 1, mean, batch_mean);
         update_running_statistic(op, 2, variance, batch_variance);
@@ -149,7 +149,8 @@ static void lower_mean_variance_norm(Op *op)
     Prim *x = wide_input(op, 0);
     const bool has_axes = node_attribute(op->node, "axes", ATTRIBUTE_INTS);
     const Ints axes = has_axes ? op_attribute_ints(op, "axes") : (Ints){all_but_channels, 3};
-    const Moments m = moments(p, x, axes.count ? axes_mask(axes, x->shape.rank) : axes_between(0, x->shape.rank));
+    const MeanAndVariance m =
+        moments(p, x, axes.count ? axes_mask(axes, x->shape.rank) : axes_between(0, x->shape.rank));
     Prim *deviation = shift_by(p, prim_unary(p, SCALAR_SQRT, m.variance), node_float(op->node, "epsilon", 1e-9F));
     give(op, divide(p, m.centered, deviation));
 }

@@ -1,16 +1,16 @@
 /* Small codes packed into words. Groups of codes are numbers in some radix, and their bits form one stream. */
 #include "ops/algebra.h"
 
-typedef struct Packing {
+typedef struct BitPacking {
     int64_t radix, group_size, group_bits;
     int axis, last;
-} Packing;
+} BitPacking;
 
-static Packing read_packing(Op *op)
+static BitPacking read_packing(Op *op)
 {
     const int64_t bits = node_int(op->node, "bits", 0), rank = op_input_of_rank(op, 0, 1, MAX_MODEL_RANK)->shape.rank;
-    Packing packing = {bits >= 1 && bits <= 8 ? 1 << bits : op_count(op, "radix", 0), op_count(op, "group_size", 1), 0,
-                       normal_axis(node_int(op->node, "axis", -1), rank), (int)rank - 1};
+    BitPacking packing = {bits >= 1 && bits <= 8 ? 1 << bits : op_count(op, "radix", 0), op_count(op, "group_size", 1),
+                          0, normal_axis(node_int(op->node, "axis", -1), rank), (int)rank - 1};
     if (packing.radix < 2)
         raise_error(KILN_BAD_MODEL, "radix must be 2 or more");
     int64_t choices = 1;
@@ -52,7 +52,7 @@ static DType packed_type(const Node *node, int output)
 static void lower_pack(Op *op)
 {
     Program *p = op->p;
-    const Packing how = read_packing(op);
+    const BitPacking how = read_packing(op);
     const DType type = packed_type(op->node, 0);
     Prim *codes = prim_move_axis(p, prim_cast(p, op->in[0], KILN_I64), how.axis, how.last);
     Prim *bits = to_digits(p, from_digits(p, codes, how.radix, how.group_size), 2, how.group_bits);
@@ -64,7 +64,7 @@ static void lower_pack(Op *op)
 static void lower_unpack(Op *op)
 {
     Program *p = op->p;
-    const Packing how = read_packing(op);
+    const BitPacking how = read_packing(op);
     Prim *words = prim_move_axis(p, prim_cast(p, op->in[0], KILN_I64), how.axis, how.last);
     Prim *groups = from_digits(p, to_digits(p, words, 2, 8L * dtype_size(op->in[0]->type)), 2, how.group_bits);
     Prim *codes = prim_slice(p, to_digits(p, groups, how.radix, how.group_size), how.last, 0, op_int(op, 1, 0), 1);

@@ -2,7 +2,7 @@
 #include "ops/indices.h"
 #include "ops/window.h"
 
-typedef enum Pool { MAX_POOL, AVERAGE_POOL, LP_POOL } Pool;
+typedef enum Pooling { MAX_POOL, AVERAGE_POOL, LP_POOL } Pooling;
 
 static Prim *identity_of(Program *p, ScalarOp by, DType type)
 {

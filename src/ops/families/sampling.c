@@ -5,23 +5,23 @@
 #include "ops/window.h"
 
 /* Where to read along one axis, and how much each reading counts. An index outside the axis reads as zero. */
-typedef struct Taps {
+typedef struct AxisTaps {
     int count;
     Prim *indices[4]; /* whole numbers, in floats */
     Prim *weights[4]; /* null for 1 */
-} Taps;
+} AxisTaps;
 
-static Taps linear_taps(Program *p, Prim *place)
+static AxisTaps linear_taps(Program *p, Prim *place)
 {
     Prim *low = prim_unary(p, SCALAR_FLOOR, place), *fraction = subtract(p, place, low);
-    return (Taps){2, {low, shift_by(p, low, 1)}, {subtract_from(p, 1, fraction), fraction}};
+    return (AxisTaps){2, {low, shift_by(p, low, 1)}, {subtract_from(p, 1, fraction), fraction}};
 }
 
-static Taps cubic_taps(Program *p, Prim *place)
+static AxisTaps cubic_taps(Program *p, Prim *place)
 {
     const double a = -0.75;
     Prim *low = prim_unary(p, SCALAR_FLOOR, place), *fraction = subtract(p, place, low);
-    Taps taps = {4};
+    AxisTaps taps = {4};
     for (int i = 0; i < 4; i++) {
         Prim *d = i < 2 ? shift_by(p, fraction, 1 - i) : subtract_from(p, i - 1, fraction);
         Prim *near = shift_by(p, multiply(p, multiply(p, shift_by(p, scale_by(p, d, a + 2), -a - 3), d), d), 1);
@@ -34,7 +34,7 @@ static Taps cubic_taps(Program *p, Prim *place)
 
 typedef struct Sampler {
     Prim *image; /* [N, spatial..., C] */
-    Taps axes[MAX_SPATIAL_RANK];
+    AxisTaps axes[MAX_SPATIAL_RANK];
     int64_t channels; /* how many neighbouring ones are read at each place: they make a last axis */
     ScalarOp combine; /* ADD, or MAX */
 } Sampler;
@@ -54,7 +54,7 @@ static Prim *sample_from(Program *p, const Sampler *sampler, int axis, Prim *off
         values = dtype_is_float(values->type) ? values : prim_cast(p, values, weight->type);
         return multiply(p, values, unsqueeze(p, prim_cast(p, weight, values->type), (int)weight->shape.rank));
     }
-    const Taps *taps = &sampler->axes[axis];
+    const AxisTaps *taps = &sampler->axes[axis];
     Prim *result = NULL;
     for (int i = 0; i < taps->count; i++) {
         Prim *steps = with_integer(p, SCALAR_MUL, prim_cast(p, taps->indices[i], KILN_I64),
@@ -105,14 +105,14 @@ static void lower_grid_sample(Op *op)
         Prim *place =
             scale_by(p, shift_by(p, pick(p, grid, last, last - 2 - i), 1), (aligns ? extent - 1 : extent) / 2);
         place = shift_by(p, place, aligns ? 0 : -0.5);
-        Taps *taps = &sampler.axes[i];
+        AxisTaps *taps = &sampler.axes[i];
         if (mode == CUBIC) {
             *taps = cubic_taps(p, place);
             for (int tap = 0; tap < taps->count; tap++)
                 taps->indices[tap] = bring_inside(p, taps->indices[tap], extent, border, aligns);
         } else {
             place = bring_inside(p, place, extent, border, aligns);
-            *taps = mode == LINEAR ? linear_taps(p, place) : (Taps){1, {prim_unary(p, SCALAR_ROUND, place)}};
+            *taps = mode == LINEAR ? linear_taps(p, place) : (AxisTaps){1, {prim_unary(p, SCALAR_ROUND, place)}};
         }
     }
     Prim *y = sample_from(p, &sampler, 0, image_offsets(p, x, index_along(p, x->shape.dims[0], 0, last)), NULL);
@@ -224,7 +224,7 @@ static void lower_max_roi_pool(Op *op)
             clamp(p, add(p, start, prim_unary(p, SCALAR_CEIL, multiply(p, shift_by(p, bin, 1), size))), 0, extent);
         Prim *place = add(p, low, counting(p, low->type, most_samples(op, subtract(p, end, low)), 3 + i, REGION_RANK));
         is_sample = prim_binary(p, SCALAR_AND, is_sample, prim_binary(p, SCALAR_LESS, place, end));
-        sampler.axes[i] = (Taps){1, {place}};
+        sampler.axes[i] = (AxisTaps){1, {place}};
     }
     Prim *images = op_checked_range(op, prim_cast(p, region_column(p, regions, 0), KILN_I64), x->shape.dims[0]);
     Prim *samples = sample_from(p, &sampler, 0, image_offsets(p, x, images), NULL);
