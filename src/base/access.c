@@ -30,9 +30,21 @@ bool access_is_dense(const Access *access, const Shape *shape)
 int64_t access_offset(const Access *access, const Shape *shape, int64_t index)
 {
     int64_t offset = access->offset;
-    for (int64_t axis = shape->rank - 1; axis >= 0 && index; index /= shape->dims[axis--])
+    for (int64_t axis = shape->rank - 1; axis >= 0; axis--) {
+        if (!index)
+            break;
         offset += index % shape->dims[axis] * access->strides[axis];
+        index /= shape->dims[axis];
+    }
     return offset;
+}
+
+static bool all_walk_as_one(Access *const *accesses, int count, int64_t outer, int inner, int64_t inner_extent)
+{
+    for (int i = 0; i < count; i++)
+        if (accesses[i]->strides[outer] != accesses[i]->strides[inner] * inner_extent)
+            return false;
+    return true;
 }
 
 void access_coalesce(Shape *space, Access *const *accesses, int count)
@@ -42,10 +54,7 @@ void access_coalesce(Shape *space, Access *const *accesses, int count)
         const int64_t extent = space->dims[axis];
         if (extent == 1)
             continue;
-        bool merges = rank > 0;
-        for (int i = 0; merges && i < count; i++)
-            merges = accesses[i]->strides[rank - 1] == accesses[i]->strides[axis] * extent;
-        if (merges)
+        if (rank > 0 && all_walk_as_one(accesses, count, rank - 1, axis, extent))
             space->dims[rank - 1] *= extent;
         else
             space->dims[rank++] = extent;

@@ -25,7 +25,7 @@ struct Arena {
     Arena *parent;
     Resource in_parent; /* lives here, so that short-lived children cost their parent nothing */
     Resource *newest;
-    Chunk *blocks;
+    Chunk *chunks;
     char *free_space;
     size_t room, next_block_size;
 };
@@ -87,9 +87,9 @@ void arena_destroy(Arena *arena)
             free(entry);
         newest.release(newest.resource);
     }
-    for (Chunk *block = arena->blocks, *next; block; block = next) {
-        next = block->next;
-        free(block);
+    for (Chunk *chunk = arena->chunks, *next; chunk; chunk = next) {
+        next = chunk->next;
+        free(chunk);
     }
     free(arena);
 }
@@ -110,12 +110,12 @@ static size_t padding_for(const char *address, size_t alignment)
     return -(uintptr_t)address & (alignment - 1);
 }
 
-static char *add_block(Arena *arena, size_t size)
+static char *add_chunk(Arena *arena, size_t size)
 {
-    Chunk *block = zeroed_or_raise(sizeof(Chunk) + CACHE_LINE + size);
-    block->next = arena->blocks;
-    arena->blocks = block;
-    char *start = (char *)(block + 1);
+    Chunk *chunk = zeroed_or_raise(sizeof(Chunk) + CACHE_LINE + size);
+    chunk->next = arena->chunks;
+    arena->chunks = chunk;
+    char *start = (char *)(chunk + 1);
     return start + padding_for(start, CACHE_LINE);
 }
 
@@ -125,15 +125,15 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > PTRDIFF_MAX / 2)
         raise_error(KILN_NO_MEMORY, "out of memory: could not allocate %zu items of %zu bytes", count, size);
 #ifdef KILN_SEPARATE_BLOCKS
-    char *alone = add_block(arena, bytes); /* so that overruns are seen */
-    ASAN_POISON_MEMORY_REGION(alone + bytes, (char *)(arena->blocks + 1) + CACHE_LINE - alone);
+    char *alone = add_chunk(arena, bytes); /* so that overruns are seen */
+    ASAN_POISON_MEMORY_REGION(alone + bytes, (char *)(arena->chunks + 1) + CACHE_LINE - alone);
     return alone;
 #else
     if (bytes > arena->next_block_size / 4)
-        return add_block(arena, bytes);
+        return add_chunk(arena, bytes);
     size_t padding = padding_for(arena->free_space, bytes >= 256 ? CACHE_LINE : 16);
     if (!arena->free_space || padding + bytes > arena->room) {
-        arena->free_space = add_block(arena, arena->next_block_size);
+        arena->free_space = add_chunk(arena, arena->next_block_size);
         arena->room = arena->next_block_size;
         if (arena->next_block_size < LARGEST_BLOCK)
             arena->next_block_size *= 2;

@@ -60,7 +60,9 @@ const char *dtype_name(int onnx_type)
 
 DType type_named(const char *name)
 {
-    for (int type = 0; name && type <= KILN_I4; type++)
+    if (!name)
+        return KILN_NO_TYPE;
+    for (int type = 0; type <= KILN_I4; type++)
         if (dtype_is_supported(type) && !strcmp(name, dtype_name(type)))
             return type;
     return KILN_NO_TYPE;

@@ -47,13 +47,16 @@ static Status watch(const Spawn *spawn, Child *child, Text *output, Finished *fi
 {
     enum { POLL_MILLISECONDS = 100 };
     const double started = clock_seconds();
-    for (ssize_t count = -1; count && !finished->timed_out;) {
+    while (!finished->timed_out) {
         char bytes[4096];
         TRY(report_progress(spawn->reporter, spawn->task, spawn->done, spawn->total, err));
         const bool is_ready = poll(&(struct pollfd){child->pipe, POLLIN}, 1, POLL_MILLISECONDS) > 0;
-        if ((count = is_ready ? read(child->pipe, bytes, sizeof bytes) : -1) > 0)
+        const ssize_t count = is_ready ? read(child->pipe, bytes, sizeof bytes) : -1;
+        if (!count)
+            break;
+        if (count > 0)
             text_append(output, bytes, count);
-        finished->timed_out = count && spawn->time_limit > 0 && clock_seconds() - started > spawn->time_limit;
+        finished->timed_out = spawn->time_limit > 0 && clock_seconds() - started > spawn->time_limit;
     }
     if (finished->timed_out)
         kill(child->id, SIGKILL);

@@ -1,28 +1,8 @@
 /* Running: the machine that a context walks its model with, and the device memory behind the registers. */
+#include "engine/context.h"
+
 #include "engine/faults.h"
 #include "engine/lending.h"
-#include "engine/stages.h"
-
-struct Context {
-    ModelWalk walk;
-    Engine *engine;
-    const Backend *backend;
-    Queue *queue;
-    Stages stages;
-    MemoryPool pool;
-    Allocation **held; /* by register */
-    Allocation workspace;
-    Values inputs;                 /* of this run: those that must be given, and then the optional ones that were */
-    Table schedules;               /* for each set of optional inputs that has been given */
-    const Tensor *optional_inputs; /* for the next inputs; may be null */
-    Allocation *lent_inputs, *lent_outputs; /* the caller's memory */
-    bool *is_placed;                        /* by output: the caller has been asked for room */
-    IndexFault *fault;                      /* that kernels write */
-    bool has_inputs, has_warned, ignores_bad_indices;
-    int replayed_run; /* or -1 */
-    uint64_t random_state;
-    Call call; /* that is under way */
-};
 
 /* ---- Waiting ---- */
 
@@ -51,22 +31,22 @@ void context_ignore_bad_indices(Context *context, bool ignores)
 
 /* ---- Registers ---- */
 
-static void hold(Context *context, int number, Allocation *block)
+static void hold(Context *context, int number, Allocation *allocation)
 {
-    if (block)
-        block->users++;
+    if (allocation)
+        allocation->users++;
     if (context->held[number])
         pool_release(&context->pool, context->held[number]);
-    context->held[number] = block;
+    context->held[number] = allocation;
 }
 
 static Status fill_register(Context *context, int number, const Tensor *value, Transfer *transfer, Error *err)
 {
-    Allocation *block;
+    Allocation *allocation;
     hold(context, number, NULL);
-    TRY(pool_take(&context->pool, tensor_bytes(value), &block, err));
-    context->held[number] = block;
-    return tensor_bytes(value) ? transfer(context->queue, block->address, value->data, tensor_bytes(value), err)
+    TRY(pool_take(&context->pool, tensor_bytes(value), &allocation, err));
+    context->held[number] = allocation;
+    return tensor_bytes(value) ? transfer(context->queue, allocation->address, value->data, tensor_bytes(value), err)
                                : KILN_OK;
 }
 
@@ -91,90 +71,12 @@ static void move_values(ModelWalk *walk, const int *to, const int *from, int cou
 {
     Context *context = (Context *)walk;
     Arena *scratch = arena_create(walk->arena);
-    Allocation **blocks = NEW_ARRAY(scratch, Allocation *, count);
+    Allocation **allocations = NEW_ARRAY(scratch, Allocation *, count);
     for (int i = 0; i < count; i++)
-        blocks[i] = context->held[from[i]];
+        allocations[i] = context->held[from[i]];
     for (int i = 0; i < count; i++)
-        hold(context, to[i], blocks[i]);
+        hold(context, to[i], allocations[i]);
     arena_destroy(scratch);
-}
-
-/* ---- The caller's memory ---- */
-
-static bool is_usable_in_place(const Context *context, const void *address)
-{
-    return (!context->call.is_in_host_memory || context->backend->is_host) && address &&
-           (uintptr_t)address % context->backend->alignment == 0;
-}
-
-/* Kernels read their inputs while they write, so memory that served twice would give wrong results. */
-static Status check_room(const Context *context, int index, Error *err)
-{
-    const Graph *graph = context->walk.model->graph;
-    const Allocation *room = &context->lent_outputs[index];
-    const char *name = graph->outputs.items[index]->name;
-    if (room->bytes && !room->address)
-        return fail(err, KILN_NO_MEMORY, "the caller has no room for output \"%s\"", name);
-    for (int i = 0; i < context->inputs.count; i++) {
-        const Allocation *input = &context->lent_inputs[i];
-        if (memory_overlaps(room->address, room->bytes, input->address, input->bytes))
-            return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps input \"%s\"; give it its own",
-                        name, context->inputs.items[i]->name);
-    }
-    for (int i = 0; i < graph->outputs.count; i++) {
-        const Allocation *other = &context->lent_outputs[i];
-        if (i != index && memory_overlaps(room->address, room->bytes, other->address, other->bytes))
-            return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" overlaps output \"%s\"; give it its own",
-                        name, graph->outputs.items[i]->name);
-    }
-    const bool is_on_host = context->call.is_in_host_memory || context->backend->is_host;
-    if (is_on_host && memory_is_read_only(room->address, room->bytes))
-        return fail(err, KILN_BAD_USAGE, "the memory for output \"%s\" is read-only", name);
-    return KILN_OK;
-}
-
-/* Asks once for each output. */
-static Status ask_for_room(Context *context, int index, const Tensor *output, Error *err)
-{
-    if (context->is_placed[index])
-        return KILN_OK;
-    void *address = context->call.place_output(context->call.state, index, &(Tensor){output->type, output->shape});
-    context->lent_outputs[index] = (Allocation){NULL, address, tensor_bytes(output)};
-    context->is_placed[index] = true;
-    return check_room(context, index, err);
-}
-
-/* Where a plan's output goes: straight to the caller if it is one of the model's, or else into the pool. */
-static Status choose_block(Context *context, const Stage *stage, int port, Allocation **block, Error *err)
-{
-    const Prim *prim = stage->segment.program->outputs.items[port];
-    const Tensor output = {prim->type, prim->shape};
-    const Graph *graph = context->walk.model->graph;
-    for (int i = 0; context->call.place_output && stage->graph == graph && i < stage->segment.results.count; i++) {
-        const SegmentResult *result = &stage->segment.results.items[i];
-        for (int index = 0; result->kind == RESULT_COMPUTED && result->port == port && index < graph->outputs.count;
-             index++) {
-            if (graph->outputs.items[index]->id != result->target)
-                continue;
-            TRY(ask_for_room(context, index, &result->tensor, err));
-            if (is_usable_in_place(context, (*block = &context->lent_outputs[index])->address))
-                return KILN_OK;
-        }
-    }
-    return pool_take(&context->pool, tensor_bytes(&output), block, err);
-}
-
-/* Copies the outputs that were not written where the caller wants them. */
-static Status deliver(Context *context, Error *err)
-{
-    for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
-        const Tensor output = context_output(context, i);
-        TRY(ask_for_room(context, i, &output, err));
-        if (tensor_bytes(&output) && output.data != context->lent_outputs[i].address)
-            TRY((context->call.is_in_host_memory ? context->backend->download : context->backend->copy)(
-                context->queue, context->lent_outputs[i].address, output.data, tensor_bytes(&output), err));
-    }
-    return KILN_OK;
 }
 
 /* ---- Segments ---- */
@@ -183,8 +85,8 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
 {
     const Call *call = &context->call;
     for (int i = 0; i < stage->segment.program->outputs.count; i++) {
-        TRY(choose_block(context, stage, i, &stage->blocks[i], err));
-        stage->outputs[i] = stage->blocks[i]->address;
+        TRY(place_plan_output(context, stage, i, &stage->allocations[i], err));
+        stage->outputs[i] = stage->allocations[i]->address;
     }
     if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
         TRY(pool_resize(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
@@ -206,8 +108,8 @@ static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segm
     const Segment *segment = *ran = &stage->segment;
     const int outputs = segment->program->outputs.count;
     for (int i = 0; i < segment->inputs.count; i++) {
-        stage->blocks[outputs + i] = context->held[segment->inputs.items[i]];
-        stage->inputs[i] = stage->blocks[outputs + i]->address;
+        stage->allocations[outputs + i] = context->held[segment->inputs.items[i]];
+        stage->inputs[i] = stage->allocations[outputs + i]->address;
     }
     if (stage->plan)
         TRY(run_plan(context, stage, err));
@@ -216,9 +118,9 @@ static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segm
         hold(context, result->target,
              result->kind == RESULT_FIXED
                  ? NULL
-                 : stage->blocks[result->port + (result->kind == RESULT_PASSED ? outputs : 0)]);
+                 : stage->allocations[result->port + (result->kind == RESULT_PASSED ? outputs : 0)]);
     for (int i = 0; i < outputs; i++)
-        pool_release(&context->pool, stage->blocks[i]);
+        pool_release(&context->pool, stage->allocations[i]);
     return KILN_OK;
 }
 
@@ -404,7 +306,7 @@ static Status serve_call(void *state, Error *err)
     TRY(add_context(err, check_fault(context, err), "in an earlier call"));
     TRY(take_inputs(context, err));
     TRY(walk_from_inputs(context, err));
-    TRY(deliver(context, err));
+    TRY(deliver_outputs(context, err));
     return context->backend->is_host ? check_fault(context, err) : KILN_OK;
 }
 
@@ -429,9 +331,7 @@ Status context_pin(Context *context, size_t bytes, void **address, Error *err)
 
 Tensor context_output(const Context *context, int index)
 {
-    const int number = context->walk.model->graph->outputs.items[index]->id;
-    return (Tensor){context->walk.registers[number].type, context->walk.registers[number].shape,
-                    context->held[number]->address};
+    return held_tensor(context, context->walk.model->graph->outputs.items[index]->id);
 }
 
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err)

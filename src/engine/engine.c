@@ -251,8 +251,8 @@ static void survey_between(Engine *engine, const ShapeRange *range)
 {
     const int count = engine->model->graph->inputs.count;
     Shape *shapes = NEW_ARRAY(engine->model->arena, Shape, count);
-    for (int64_t beyond = 1, varies = true; varies; beyond += beyond < 3 ? 1 : beyond + 1) {
-        varies = false;
+    for (int64_t beyond = 1;; beyond += beyond < 3 ? 1 : beyond + 1) {
+        bool varies = false;
         for (int i = 0; i < count; i++) {
             shapes[i] = range->max[i];
             for (int axis = 0; axis < shapes[i].rank; axis++) {
@@ -261,8 +261,9 @@ static void survey_between(Engine *engine, const ShapeRange *range)
                 shapes[i].dims[axis] = min_i64(shapes[i].dims[axis], lowest + beyond * unit);
             }
         }
-        if (varies)
-            (void)survey_shapes(engine, shapes, beyond + 1, &(Error){0});
+        if (!varies)
+            return;
+        (void)survey_shapes(engine, shapes, beyond + 1, &(Error){0});
     }
 }
 

@@ -39,8 +39,10 @@ static const Shape *shape_before(const ExtentFitting *fitting, const Value *valu
 static uint32_t changed_axes(const ExtentFitting *fitting, const Value *value)
 {
     const Shape *before = shape_before(fitting, value), *after = before ? fitting->after[value->id] : NULL;
+    if (!after)
+        return 0;
     uint32_t axes = 0;
-    for (int axis = 0; after && axis < before->rank; axis++)
+    for (int axis = 0; axis < before->rank; axis++)
         axes |= (uint32_t)(before->dims[axis] != after->dims[axis]) << axis;
     return axes;
 }
@@ -102,18 +104,28 @@ static void mend_concat(const ExtentFitting *fitting, Node *node, Value *changed
 static bool follows_shapes(const Value *value, int depth)
 {
     const Node *producer = value ? value->producer : NULL;
-    bool follows = node_is_any(producer, " Shape Size ");
-    for (int i = 0; producer && depth && !follows && i < producer->inputs.count; i++)
-        follows = follows_shapes(producer->inputs.items[i], depth - 1);
-    return follows;
+    if (node_is_any(producer, " Shape Size "))
+        return true;
+    if (!producer || !depth)
+        return false;
+    for (int i = 0; i < producer->inputs.count; i++)
+        if (follows_shapes(producer->inputs.items[i], depth - 1))
+            return true;
+    return false;
+}
+
+static Value *first_changed_input(const ExtentFitting *fitting, const Node *node)
+{
+    for (int i = 0; i < node->inputs.count; i++)
+        if (changed_axes(fitting, node->inputs.items[i]))
+            return node->inputs.items[i];
+    return NULL;
 }
 
 /* Mends one node, if it needs that. A changed input makes all later shapes stale. */
 static Status mend(ExtentFitting *fitting, Node *node, bool *has_changed, Error *err)
 {
-    Value *x = node_input(node, 0);
-    for (int i = 1; node_is(node, "Concat") && i < node->inputs.count && !changed_axes(fitting, x); i++)
-        x = node->inputs.items[i];
+    Value *x = node_is(node, "Concat") ? first_changed_input(fitting, node) : node_input(node, 0);
     const uint32_t axes = changed_axes(fitting, x);
     const Value *result = node_output(node, 0);
     if (!axes || !shape_before(fitting, result) || table_get_name(&fitting->mended, node->name))
@@ -137,15 +149,26 @@ static Status mend(ExtentFitting *fitting, Node *node, bool *has_changed, Error 
     return KILN_OK;
 }
 
+static Status mend_next(ExtentFitting *fitting, bool *has_changed, Error *err)
+{
+    for (Node *node = fitting->model->graph->first; node; node = node->next) {
+        TRY(mend(fitting, node, has_changed, err));
+        if (*has_changed)
+            break;
+    }
+    return KILN_OK;
+}
+
 static Status mend_all(Arena *scratch, ExtentFitting *fitting, const Shape *probe, Error *err)
 {
-    for (bool has_changed = true; has_changed;) {
+    bool has_changed = true;
+    while (has_changed) {
         Arena *attempt = arena_create(scratch);
         Error cause;
         const Status status = find_shapes(attempt, fitting->model, probe, &fitting->after, &cause);
         has_changed = false;
-        for (Node *node = fitting->model->graph->first; fitting->after && node && !has_changed; node = node->next)
-            TRY(mend(fitting, node, &has_changed, err));
+        if (fitting->after)
+            TRY(mend_next(fitting, &has_changed, err));
         if (!has_changed && status != KILN_OK)
             return fail(err, status, "%s", cause.message);
         if (has_changed)
@@ -156,10 +179,14 @@ static Status mend_all(Arena *scratch, ExtentFitting *fitting, const Shape *prob
 
 static void free_declared_extents(const ExtentFitting *fitting, const Values *values)
 {
-    for (int i = 0; i < values->count; i++)
-        for (int axis = 0; values->items[i] && axis < values->items[i]->declared.shape.rank; axis++)
-            if (changed_axes(fitting, values->items[i]) >> axis & 1)
-                values->items[i]->declared.shape.dims[axis] = -1;
+    for (int i = 0; i < values->count; i++) {
+        Value *value = values->items[i];
+        if (!value)
+            continue;
+        for (int axis = 0; axis < value->declared.shape.rank; axis++)
+            if (changed_axes(fitting, value) >> axis & 1)
+                value->declared.shape.dims[axis] = -1;
+    }
 }
 
 static Status fit(Arena *scratch, Model *model, const ShapeRange *range, Error *err)

@@ -1,9 +1,11 @@
-/* Checks on the memory that a caller lends for an output. */
+/* The memory that a caller lends for a call's inputs and outputs. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "engine/context.h"
 
-bool memory_overlaps(const void *a, size_t a_bytes, const void *b, size_t b_bytes);
-/* Of host memory, judged by its first and last bytes. It changes neither. */
-bool memory_is_read_only(void *address, size_t bytes);
+/* Whether kernels can work at that address, with no copy. */
+bool is_usable_in_place(const Context *context, const void *address);
+/* Where a plan's output goes: straight to the caller if it is one of the model's, or else into the pool. */
+Status place_plan_output(Context *context, const Stage *stage, int port, Allocation **allocation, Error *err);
+/* Copies the outputs that were not written where the caller wants them. */
+Status deliver_outputs(Context *context, Error *err);

@@ -1,5 +1,5 @@
-/* The device memory of one context. Its queue is in order, so a block may be handed out again while earlier work still
- * uses it. */
+/* The device memory of one context. Its queue is in order, so an allocation may be handed out again while earlier work
+ * still uses it. */
 #pragma once
 
 #include "plan/backend.h"
@@ -16,13 +16,13 @@ typedef struct MemoryPool {
     const Backend *backend;
     Device *device;
     Queue *queue;
-    VEC(Allocation *) blocks;
-    int first_free; /* no block before it is free */
+    VEC(Allocation *) allocations;
+    int first_free; /* no allocation before it is free */
 } MemoryPool;
 
-/* Loses the contents. The block need not be one of the pool's. */
-Status pool_resize(MemoryPool *pool, Allocation *block, size_t bytes, Error *err);
-/* The smallest free block that is large enough, or else the largest, enlarged. The caller is its one user. */
+/* Loses the contents. The allocation need not be one of the pool's. */
+Status pool_resize(MemoryPool *pool, Allocation *allocation, size_t bytes, Error *err);
+/* The smallest free allocation that is large enough, or else the largest, enlarged. The caller is its one user. */
 Status pool_take(MemoryPool *pool, size_t bytes, Allocation **taken, Error *err);
-void pool_release(MemoryPool *pool, Allocation *block);
+void pool_release(MemoryPool *pool, Allocation *allocation);
 void pool_free_all(MemoryPool *pool);

@@ -36,7 +36,7 @@ static Status make_stage(void *state, Error *err)
     const Program *program = stage->segment.program;
     stage->inputs = NEW_ARRAY(stage->arena, void *, program->inputs.count);
     stage->outputs = NEW_ARRAY(stage->arena, void *, program->outputs.count);
-    stage->blocks = NEW_ARRAY(stage->arena, Allocation *, program->outputs.count + program->inputs.count);
+    stage->allocations = NEW_ARRAY(stage->arena, Allocation *, program->outputs.count + program->inputs.count);
     if (!stage->plan)
         return KILN_OK;
     stage->milliseconds = NEW_ARRAY(stage->arena, double, stage->plan->kernels.count);
@@ -65,15 +65,21 @@ static Stage *take_stage(Stages *stages, int index)
     return stage;
 }
 
-Status stages_find(Stages *stages, const SegmentStart *start, Stage **found, Error *err)
+/* Null if none is kept for that start. */
+static Stage *take_kept_stage(Stages *stages, const SegmentStart *start)
 {
-    Stage *stage = NULL;
-    for (int i = stages->kept.count - 1; !stage && i >= 0; i--) {
+    for (int i = stages->kept.count - 1; i >= 0; i--) {
         const Stage *kept = stages->kept.items[i];
         if (kept->schedule == start->schedule && kept->graph == start->graph && kept->first == start->first &&
             kept->signature == signature_of(&kept->segment, start))
-            stage = take_stage(stages, i);
+            return take_stage(stages, i);
     }
+    return NULL;
+}
+
+Status stages_find(Stages *stages, const SegmentStart *start, Stage **found, Error *err)
+{
+    Stage *stage = take_kept_stage(stages, start);
     if (!stage) {
         Arena *arena = arena_create(stages->arena);
         stage = arena_copy(arena, &(Stage){arena, start->schedule, start->graph, start->first}, sizeof *stage);

@@ -15,7 +15,7 @@ typedef struct Stage {
     Plan *plan;
     Executable *executable;
     void **inputs, **outputs;
-    Allocation **blocks; /* for the outputs, and then the inputs */
+    Allocation **allocations; /* for the outputs, and then the inputs */
     double *milliseconds;
 } Stage;
 

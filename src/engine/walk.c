@@ -135,7 +135,11 @@ static Status turn_loop(ModelWalk *walk, const Node *node, const Graph *body, St
     TRY(read_number(walk, node_input(node, 1), &goes_on, err));
     TRY(move_values(walk, inputs + 2, node->inputs.items + 2, carried, err));
     const Shape condition = node_input(node, 1) ? walk->registers[node_input(node, 1)->id].shape : (Shape){0};
-    for (int64_t turn = 0; walk->machine->guesses ? turn < 2 : turn < most_turns && goes_on; turn++) {
+    const bool guesses = walk->machine->guesses;
+    const int64_t turns = guesses ? 2 : most_turns;
+    for (int64_t turn = 0; turn < turns; turn++) {
+        if (!goes_on && !guesses)
+            break;
         if (turn == walk->model->bounds.turns)
             return fail(err, KILN_BAD_DATA, "it has not ended after %" PRId64 " turns; --max-turns allows more", turn);
         TRY(write_register(walk, inputs[0]->id, (Tensor){KILN_I64, .data = &turn}, err));
@@ -149,6 +153,16 @@ static Status turn_loop(ModelWalk *walk, const Node *node, const Graph *body, St
     return move_values(walk, node->outputs.items, inputs + 2, (int)min_i64(carried, node->outputs.count), err);
 }
 
+static Status write_stacks(ModelWalk *walk, const Node *node, int carried, const Stack *stacks, Error *err)
+{
+    for (int i = carried; i < node->outputs.count; i++) {
+        const Value *output = node->outputs.items[i];
+        if (output)
+            TRY(write_register(walk, output->id, (Tensor){output->type, stacks[i].shape, stacks[i].bytes.chars}, err));
+    }
+    return KILN_OK;
+}
+
 static Status walk_loop(ModelWalk *walk, const Node *node, Error *err)
 {
     const Graph *body = node_body(node, "body");
@@ -157,12 +171,8 @@ static Status walk_loop(ModelWalk *walk, const Node *node, Error *err)
     for (int i = 0; i < node->outputs.count; i++)
         stacks[i] = (Stack){empty_stack_shape(body->outputs.items[1 + i]), text_create(scratch)};
     Status status = turn_loop(walk, node, body, stacks, err);
-    for (int i = body->inputs.count - 2; status == KILN_OK && i < node->outputs.count; i++) {
-        const Value *output = node->outputs.items[i];
-        if (output)
-            status =
-                write_register(walk, output->id, (Tensor){output->type, stacks[i].shape, stacks[i].bytes.chars}, err);
-    }
+    if (status == KILN_OK)
+        status = write_stacks(walk, node, body->inputs.count - 2, stacks, err);
     arena_destroy(scratch);
     return status;
 }
@@ -172,7 +182,10 @@ static Status walk_loop(ModelWalk *walk, const Node *node, Error *err)
 static Status walk_segments(Arena *scratch, ModelWalk *walk, const Graph *graph, Error *err)
 {
     SegmentStart start = {walk->schedule, graph, graph->first, walk->registers};
-    for (VEC(Tensor) answers = {0};; start.answers = answers.items, start.answer_count = answers.count) {
+    VEC(Tensor) answers = {0};
+    while (true) {
+        start.answers = answers.items;
+        start.answer_count = answers.count;
         const Segment *segment;
         TRY(walk->machine->run_segment(walk, &start, &segment, err));
         for (int i = 0; i < segment->results.count; i++)

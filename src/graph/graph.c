@@ -6,10 +6,14 @@
 
 bool declared_shape_accepts(const DeclaredShape *declared, const Shape *shape)
 {
-    bool accepts = declared->shape.rank == shape->rank;
-    for (int axis = 0; accepts && axis < shape->rank; axis++)
-        accepts = declared->shape.dims[axis] < 0 || declared->shape.dims[axis] == shape->dims[axis];
-    return accepts || !declared->has_rank;
+    if (!declared->has_rank)
+        return true;
+    if (declared->shape.rank != shape->rank)
+        return false;
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (declared->shape.dims[axis] >= 0 && declared->shape.dims[axis] != shape->dims[axis])
+            return false;
+    return true;
 }
 
 ShapeText declared_shape_text(const DeclaredShape *declared)

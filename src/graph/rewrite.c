@@ -6,14 +6,10 @@ Status graph_visit(Graph *graph, NodeVisitor *visit, void *state, Error *err)
         next = node->next;
         if (!graph_holds_node(graph, node))
             continue;
-        Status status = KILN_OK;
-        for (int i = 0; status == KILN_OK && i < node->attributes.count; i++)
+        for (int i = 0; i < node->attributes.count; i++)
             if (node->attributes.items[i].graph)
-                status = graph_visit(node->attributes.items[i].graph, visit, state, err);
-        if (status == KILN_OK)
-            status = visit(state, graph, node, err);
-        if (status != KILN_OK)
-            return add_node_context(err, status, node);
+                TRY(add_node_context(err, graph_visit(node->attributes.items[i].graph, visit, state, err), node));
+        TRY(add_node_context(err, visit(state, graph, node, err), node));
     }
     return KILN_OK;
 }
@@ -139,7 +135,8 @@ static Status apply_rule(void *state, Graph *graph, Node *node, Error *err)
 
 void model_rewrite(Model *model, RewriteRule *rule, void *state)
 {
-    for (bool changed = true; changed;) {
+    bool changed = true;
+    while (changed) {
         model_remove_dead(model);
         Arena *scratch = arena_create(model->arena);
         RewriteSweep sweep = {scratch,

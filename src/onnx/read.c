@@ -3,9 +3,8 @@
 #include <string.h>
 
 #include "base/file_kinds.h"
-#include "graph/defaults.h"
-#include "graph/rewrite.h"
 #include "onnx/attributes.h"
+#include "onnx/frozen_inputs.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 #include "onnx/vendor.h"
@@ -79,7 +78,9 @@ static Value *own_value(const Scope *scope, const char *name)
 static Status look_up(Scope *scope, const char *name, Value **value)
 {
     *value = NULL;
-    for (Scope *at = scope; *name && at; at = at->outer) {
+    if (!*name)
+        return KILN_OK;
+    for (Scope *at = scope; at; at = at->outer) {
         const Definition *definition = table_get_name(&at->definitions, name);
         if (!definition)
             continue;
@@ -88,7 +89,7 @@ static Status look_up(Scope *scope, const char *name, Value **value)
         *value = definition->value;
         return definition->producer ? read_node(at, definition->producer) : KILN_OK;
     }
-    return *name ? fail(scope->reader->err, KILN_BAD_MODEL, "nothing defines \"%s\"", name) : KILN_OK;
+    return fail(scope->reader->err, KILN_BAD_MODEL, "nothing defines \"%s\"", name);
 }
 
 /* ---- Attributes ---- */
@@ -435,36 +436,6 @@ static Status read_opset(const OnnxModel *message, int *opset, Error *err)
     return KILN_OK;
 }
 
-/* The nodes that are rewritten as standard ones may take the values of their constants with them. */
-static Status freeze_rewritten_inputs(void *model, Graph *graph, Node *node, Error *err)
-{
-    (void)graph, (void)err;
-    if (!*node->domain && !node_is_any(node, " SequenceAt SequenceErase SequenceInsert SplitToSequence "))
-        return KILN_OK;
-    for (int i = 0; i < node->inputs.count; i++)
-        if (node->inputs.items[i] && node->inputs.items[i]->default_value)
-            model_freeze_input(model, node->inputs.items[i]);
-    return KILN_OK;
-}
-
-static Status find_frozen_inputs(Model *model, const OnnxModel *message, Error *err)
-{
-    enum { FIRST_IR_WITH_DEFAULTS = 4 }; /* before which every initializer had to be an input */
-    for (size_t i = 0; i < message->n_metadata; i++) {
-        if (strcmp(message->metadata[i]->key, FROZEN_INPUTS_KEY) != 0)
-            continue;
-        char *rest = arena_string(model->arena, message->metadata[i]->value);
-        while (rest)
-            PUSH(model->arena, model->frozen_inputs, strsep(&rest, "\n"));
-    }
-    const Values *optional = &model->graph->optional_inputs;
-    if (message->ir_version >= FIRST_IR_WITH_DEFAULTS)
-        return graph_visit(model->graph, freeze_rewritten_inputs, model, err);
-    while (optional->count)
-        model_freeze_input(model, optional->items[0]);
-    return KILN_OK;
-}
-
 static Status read_model(TensorStore store, const char *name, bool is_stored_engine, Model **model, Error *err)
 {
     Reader reader = {model_create(store.arena, 0), .store = store, .is_stored_engine = is_stored_engine, .err = err};
@@ -477,7 +448,7 @@ static Status read_model(TensorStore store, const char *name, bool is_stored_eng
     TRY(read_graph(&reader, NULL, reader.message->graph, reader.model->graph));
     reader.model->data_files = reader.store.files;
     TRY(model_verify(reader.model, err));
-    TRY(find_frozen_inputs(reader.model, reader.message, err));
+    TRY(read_frozen_inputs(reader.model, reader.message, err));
     if (reader.model->opset == 8) /* whose Scan could not even be typed like the others */
         TRY(onnx_upgrade(reader.model, 9, err));
     return adopt_vendor_operators(reader.model, err);

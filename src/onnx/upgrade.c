@@ -200,7 +200,8 @@ static Status resize_11(const OldNode *site)
         return fail(site->err, KILN_BAD_MODEL, "it needs an input and scales");
     const Tensor *known = scales->default_value ? NULL : scales->constant;
     bool may_shrink = !known && strcmp(site->old_op_type, "Upsample") != 0, may_enlarge = !known;
-    for (int64_t i = 0, count = known ? shape_count(&known->shape) : 0; i < count; i++) {
+    const int64_t known_count = known ? shape_count(&known->shape) : 0;
+    for (int64_t i = 0; i < known_count; i++) {
         may_shrink |= tensor_get(known, i) < 1;
         may_enlarge |= tensor_get(known, i) > 1;
     }

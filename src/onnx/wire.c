@@ -16,7 +16,9 @@ typedef struct Field {
 static bool take_varint(Bytes *rest, uint64_t *value)
 {
     *value = 0;
-    for (int shift = 0; shift < 64 && rest->size; shift += 7) {
+    for (int shift = 0; shift < 64; shift += 7) {
+        if (!rest->size)
+            return false;
         const uint8_t byte = *rest->data++;
         rest->size--;
         *value |= (uint64_t)(byte & 0x7f) << shift;

@@ -4,9 +4,6 @@
 #include "base/file.h"
 #include "schema.pb-c.h"
 
-/* The key of a model's metadata that lists Model.frozen_inputs, one on each line. */
-#define FROZEN_INPUTS_KEY "kiln.frozen_inputs"
-
 /* protobuf-c has no limit on nesting, and copies every weight. This adds the one, and in place of the other leaves
  * each tensor's raw_offset and raw_size, which point into `bytes`. */
 Status wire_unpack(Arena *arena, Bytes bytes, int nesting, const OnnxModel **model, Error *err);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "onnx/frozen_inputs.h"
 #include "onnx/onnx.h"
 #include "onnx/tensors.h"
 
@@ -240,26 +241,12 @@ static Status import_for_node(void *state, Graph *graph, Node *node, Error *err)
         if (!strcmp(imports->opsets.items[i]->domain, node->domain))
             return KILN_OK;
     int64_t version = 1;
-    for (size_t i = 0; imports->source && i < imports->source->n_opsets; i++)
+    const size_t imported = imports->source ? imports->source->n_opsets : 0;
+    for (size_t i = 0; i < imported; i++)
         if (!strcmp(imports->source->opsets[i]->domain, node->domain))
             version = imports->source->opsets[i]->version;
     import_domain(imports, node->domain, version);
     return KILN_OK;
-}
-
-static void write_metadata(Arena *arena, const Model *model, OnnxModel *message)
-{
-    VEC(OnnxProperty *) kept = {0};
-    for (size_t i = 0; i < message->n_metadata; i++)
-        if (strcmp(message->metadata[i]->key, FROZEN_INPUTS_KEY) != 0)
-            PUSH(arena, kept, message->metadata[i]);
-    Text names = text_create(arena);
-    for (int i = 0; i < model->frozen_inputs.count; i++)
-        text_format(&names, "%s%s", i ? "\n" : "", model->frozen_inputs.items[i]);
-    if (names.length)
-        PUSH(arena, kept, write_property(arena, FROZEN_INPUTS_KEY, names.chars));
-    message->metadata = kept.items;
-    message->n_metadata = kept.count;
 }
 
 static OnnxModel *write_model(ModelWriter *writer, const Model *model)
@@ -274,7 +261,7 @@ static OnnxModel *write_model(ModelWriter *writer, const Model *model)
     message->has_ir_version = true;
     message->ir_version = max_i64(message->ir_version, lowest_ir_version(model->opset));
     message->graph = write_graph(writer, model->graph);
-    write_metadata(writer->arena, model, message);
+    write_frozen_inputs(writer->arena, model, message);
     return message;
 }
 

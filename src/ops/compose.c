@@ -160,8 +160,8 @@ Prim *take(Program *p, Prim *x, Prim *indices, int axis)
 void check_element_indices(const Prim *x, const Prim *indices, int axis)
 {
     bool fits = indices->shape.rank == x->shape.rank;
-    for (int i = 0; fits && i < x->shape.rank; i++)
-        fits = i == axis || indices->shape.dims[i] <= x->shape.dims[i];
+    for (int i = 0; i < x->shape.rank; i++)
+        fits &= i == axis || indices->shape.dims[i] <= x->shape.dims[i];
     if (!fits)
         raise_error(KILN_BAD_MODEL, "indices of shape %s do not fit data of shape %s",
                     shape_text(&indices->shape).chars, shape_text(&x->shape).chars);

@@ -62,8 +62,9 @@ static uint64_t identify(const CustomCall *call)
             hash = hash_bytes(attribute->ints, attribute->count * sizeof(int64_t), hash);
         if (attribute->floats)
             hash = hash_bytes(attribute->floats, attribute->count * sizeof(float), hash);
-        for (int j = 0; attribute->strings && j < attribute->count; j++)
-            hash = hash_bytes(attribute->strings[j], strlen(attribute->strings[j]), hash);
+        if (attribute->strings)
+            for (int j = 0; j < attribute->count; j++)
+                hash = hash_bytes(attribute->strings[j], strlen(attribute->strings[j]), hash);
     }
     for (int i = 0; i < call->node.input_count; i++) {
         const kiln_plugin_tensor *input = &call->node.inputs[i];

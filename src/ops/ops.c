@@ -85,7 +85,8 @@ static Status check_counts(void *state, Graph *graph, Node *node, Error *err)
     if (!op)
         return fail(err, KILN_UNSUPPORTED, "the operator does not exist at this opset");
     const bool needs_all = op->max_inputs == MANY && op->max_outputs == 1;
-    for (int i = 0; i < op->min_inputs || (needs_all && i < node->inputs.count); i++)
+    const int64_t required = max_i64(op->min_inputs, needs_all ? node->inputs.count : 0);
+    for (int i = 0; i < required; i++)
         if (!node_input(node, i))
             return fail(err, KILN_BAD_MODEL, "input %d is missing", i);
     if (node->inputs.count > op->max_inputs || node->outputs.count > op->max_outputs)

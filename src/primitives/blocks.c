@@ -102,7 +102,9 @@ static void wrap(uint64_t *values, DType type, int64_t count)
 {
     const unsigned spare = 64 - bit_width(type);
     const bool is_signed = dtype_is_signed(type);
-    for (int64_t i = 0; spare && i < count; i++)
+    if (!spare)
+        return;
+    for (int64_t i = 0; i < count; i++)
         values[i] = shift_right(values[i] << spare, spare, is_signed);
 }
 

@@ -93,8 +93,10 @@ static bool is_few_numbers(const Prim *prim)
 /* The axes along which a primitive is known to repeat itself. */
 static uint32_t broadcast_axes(const Prim *prim)
 {
+    if (prim->kind != PRIM_VIEW)
+        return 0;
     uint32_t axes = 0;
-    for (int axis = 0; prim->kind == PRIM_VIEW && axis < prim->shape.rank; axis++)
+    for (int axis = 0; axis < prim->shape.rank; axis++)
         axes |= (uint32_t)(prim->shape.dims[axis] > 1 && !prim->attr.view.strides[axis]) << axis;
     return axes;
 }
@@ -326,20 +328,27 @@ Prim *prim_slice(Program *p, Prim *x, int axis, int64_t start, int64_t count, in
     return prim_view(p, x, &shape, &access);
 }
 
+static bool broadcasts_to(const Shape *from, const Shape *to)
+{
+    if (to->rank < from->rank || to->rank > MAX_RANK)
+        return false;
+    for (int axis = 0; axis < from->rank; axis++)
+        if (from->dims[axis] != 1 && from->dims[axis] != to->dims[axis + to->rank - from->rank])
+            return false;
+    return true;
+}
+
 Prim *prim_broadcast(Program *p, Prim *x, const Shape *shape)
 {
     if (shape_equal(&x->shape, shape))
         return x;
+    if (!broadcasts_to(&x->shape, shape))
+        raise_error(KILN_BAD_MODEL, "cannot broadcast %s to %s", shape_text(&x->shape).chars, shape_text(shape).chars);
     const Access dense = access_dense(&x->shape);
     const int64_t added = shape->rank - x->shape.rank;
     Access access = {0};
-    bool fits = added >= 0 && shape->rank <= MAX_RANK;
-    for (int axis = 0; fits && axis < x->shape.rank; axis++) {
-        fits = x->shape.dims[axis] == 1 || x->shape.dims[axis] == shape->dims[axis + added];
+    for (int axis = 0; axis < x->shape.rank; axis++)
         access.strides[axis + added] = dense.strides[axis];
-    }
-    if (!fits)
-        raise_error(KILN_BAD_MODEL, "cannot broadcast %s to %s", shape_text(&x->shape).chars, shape_text(shape).chars);
     return prim_view(p, x, shape, &access);
 }
 

@@ -311,9 +311,9 @@ static bool is_cheap_to_compute(Program *program, const Prim *constant)
     slot_of(&e, constant);
     add_ancestors(&e);
     bool is_cheap = true;
-    for (int i = 0; is_cheap && i < e.slots.count; i++) {
+    for (int i = 0; i < e.slots.count; i++) {
         const Prim *prim = e.slots.items[i]->prim;
-        is_cheap = shape_count(&prim->shape) <= (prim->kind == PRIM_CONSTANT ? MOST_STORED : MOST_COMPUTED);
+        is_cheap &= shape_count(&prim->shape) <= (prim->kind == PRIM_CONSTANT ? MOST_STORED : MOST_COMPUTED);
     }
     arena_destroy(e.scratch);
     return is_cheap;

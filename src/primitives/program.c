@@ -44,9 +44,11 @@ static void print_constant(Text *text, const Prim *prim)
 {
     enum { MOST_SHOWN = 8 };
     const int64_t count = shape_count(&prim->shape);
-    if (count > MOST_SHOWN)
+    if (count > MOST_SHOWN) {
         text_format(text, " #%016" PRIx64, prim->fingerprint);
-    for (int i = 0; count <= MOST_SHOWN && i < count; i++)
+        return;
+    }
+    for (int i = 0; i < count; i++)
         text_format(text, " %g", tensor_get(prim->value, i));
 }
 
@@ -121,8 +123,9 @@ void program_print(const Program *program, Text *text)
     for (int i = 0; i < program->outputs.count; i++)
         needed[program->outputs.items[i]->id] = true;
     for (int id = program->prims.count - 1; id >= 0; id--)
-        for (int i = 0; needed[id] && i < program->prims.items[id]->in_count; i++)
-            needed[program->prims.items[id]->in[i]->id] = true;
+        if (needed[id])
+            for (int i = 0; i < program->prims.items[id]->in_count; i++)
+                needed[program->prims.items[id]->in[i]->id] = true;
     for (int id = 0; id < program->prims.count; id++)
         if (needed[id])
             print_prim(text, program->prims.items[id]);

@@ -151,7 +151,9 @@ void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, 
     for (int64_t pixel = 0; pixel < pixels; pixel++) {
         for (int64_t tap = 0; tap < taps; tap++) {
             const int64_t source = convolution_source(&attr->conv, &in[0].shape, &in[1].shape, &out->shape, pixel, tap);
-            for (int64_t f = 0; source >= 0 && f < filters; f++) {
+            if (source < 0)
+                continue;
+            for (int64_t f = 0; f < filters; f++) {
                 const Scalar *group = x + source * channels + f / (filters / attr->conv.groups) * depth;
                 for (int64_t c = 0; c < depth; c++)
                     multiply_add(&sums[pixel * filters + f], group[c], w[(f * taps + tap) * depth + c], is_float);
@@ -212,6 +214,14 @@ static bool overlap_exceeds(const float *a, const float *b, float limit)
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared) > limit;
 }
 
+static bool overlaps_any(const float *boxes, int64_t box, const int64_t *others, int64_t count, float limit)
+{
+    for (int64_t i = 0; i < count; i++)
+        if (overlap_exceeds(boxes + 4 * others[i], boxes + 4 * box, limit))
+            return true;
+    return false;
+}
+
 void routine_suppress(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
     const float *boxes = in[0].data;
@@ -222,11 +232,9 @@ void routine_suppress(Arena *scratch, const PrimAttributes *attr, const Tensor *
     for (int64_t first = 0; first < count; first += length) {
         int64_t kept_count = 0;
         for (int64_t i = first; i < first + length; i++) {
-            bool keep = candidates[i] && kept_count < attr->suppress.limit;
-            for (int64_t j = 0; keep && j < kept_count; j++)
-                keep = !overlap_exceeds(boxes + 4 * kept[j], boxes + 4 * i, attr->suppress.overlap);
-            keeps[i] = keep;
-            if (keep)
+            keeps[i] = candidates[i] && kept_count < attr->suppress.limit &&
+                       !overlaps_any(boxes, i, kept, kept_count, attr->suppress.overlap);
+            if (keeps[i])
                 kept[kept_count++] = i;
         }
     }

@@ -58,7 +58,9 @@ static void lower_loop(Op *op)
     for (int i = 0; i < carried; i++)
         state[2 + i] = op->in[2 + i];
     int turn = 0;
-    for (; turn < most_turns && fixed_number(op, state[1]); turn++) {
+    for (; turn < most_turns; turn++) {
+        if (!fixed_number(op, state[1]))
+            break;
         state[0] = prim_integer(p, KILN_I64, turn);
         Prim **results = op_inline(op, body, state);
         for (int i = 0; i <= carried; i++)
@@ -148,7 +150,8 @@ static Status check_body(const Node *node, const char *name, int inputs, int out
     const Graph *body = node_body(node, name);
     if (!body || body->inputs.count != inputs || body->outputs.count < outputs)
         return fail(err, KILN_BAD_MODEL, "its %s must be a graph with %d inputs and %d outputs", name, inputs, outputs);
-    for (int i = node_is(node, "Loop") ? 2 : 0; i < node->inputs.count; i++)
+    const int first_required = node_is(node, "Loop") ? 2 : 0;
+    for (int i = first_required; i < node->inputs.count; i++)
         if (!node->inputs.items[i])
             return fail(err, KILN_BAD_MODEL, "input %d is missing", i);
     return KILN_OK;

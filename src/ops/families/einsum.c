@@ -21,7 +21,7 @@ static void add_label(char *labels, char label)
 /* Reads one term, whose ellipsis stands for `hidden` axes, and returns what follows it. */
 static const char *read_labels(const char *text, int64_t hidden, char *labels)
 {
-    for (; *text && *text != ',' && *text != '-'; text++) {
+    for (const char *end = text + strcspn(text, ",-"); text < end; text++) {
         if (!strncmp(text, "...", 3)) {
             for (text += 2; hidden > 0; hidden--)
                 add_label(labels, (char)hidden);
@@ -143,9 +143,10 @@ static void lower_einsum(Op *op)
     char wanted[MAX_RANK + 1] = "";
     const bool is_explicit = !strncmp(text, "->", 2);
     read_labels(is_explicit ? text + 2 : "...", most_hidden, wanted);
-    for (int label = 'A'; !is_explicit && label <= 'z'; label++)
-        if (uses[label] == 1)
-            add_label(wanted, (char)label);
+    if (!is_explicit)
+        for (int label = 'A'; label <= 'z'; label++)
+            if (uses[label] == 1)
+                add_label(wanted, (char)label);
 
     EinsumTerm result = terms[0];
     for (int i = 1; i <= op->in_count; i++) {

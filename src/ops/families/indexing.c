@@ -1,4 +1,6 @@
 /* Gathering and scattering. */
+#include <string.h>
+
 #include "ops/algebra.h"
 #include "ops/indices.h"
 
@@ -42,9 +44,8 @@ static Slices find_slices(Op *op, int64_t batch_rank)
     Prim *x = op->in[0], *tuples = op_input_of_rank(op, 1, 1, MAX_MODEL_RANK);
     const int last = (int)tuples->shape.rank - 1;
     const int64_t depth = tuples->shape.dims[last];
-    bool fits = batch_rank >= 0 && batch_rank <= last && batch_rank + depth <= x->shape.rank;
-    for (int axis = 0; fits && axis < batch_rank; axis++)
-        fits = tuples->shape.dims[axis] == x->shape.dims[axis];
+    const bool fits = batch_rank >= 0 && batch_rank <= last && batch_rank + depth <= x->shape.rank &&
+                      !memcmp(tuples->shape.dims, x->shape.dims, batch_rank * sizeof(int64_t));
     if (!fits)
         raise_error(KILN_BAD_MODEL, "indices of shape %s do not fit data of shape %s", shape_text(&tuples->shape).chars,
                     shape_text(&x->shape).chars);

@@ -57,7 +57,8 @@ static Prim *tap_counts(const Op *op, const Window *window, DType type)
 {
     Program *p = op->p;
     Window counted = *window;
-    for (int i = 0; node_int(op->node, "count_include_pad", 0) && i < window->in.rank; i++) {
+    const int64_t axes_that_count_pads = node_int(op->node, "count_include_pad", 0) ? window->in.rank : 0;
+    for (int i = 0; i < axes_that_count_pads; i++) {
         const int64_t padded = window->in.dims[i] + window->steps.pads_before[i] + window->steps.pads_after[i];
         if (window->steps.dilations[i] > 1 &&
             (window->out.dims[i] - 1) * window->steps.strides[i] + window_span(window, i) > padded)

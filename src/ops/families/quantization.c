@@ -199,10 +199,12 @@ static Prim *integer_conv(Op *op, Prim *image, Prim *image_zero, Prim *filters, 
     const int64_t rank = image->shape.rank;
     Signed x = to_signed(p, channels_last(p, image), one_value(p, image_zero, "x_zero_point"));
     const Signed w = to_signed(p, channels_last(p, filters), for_axis(p, filters_zero, 0, rank));
-    for (int i = 0; x.zero_point && i < rank - 2; i++) {
+    if (x.zero_point) {
         Prim *fill = prim_cast(p, x.zero_point, KILN_I8);
-        x.values = pad_axis(p, x.values, i + 1, steps.pads_before[i], steps.pads_after[i], fill);
-        steps.pads_before[i] = steps.pads_after[i] = 0;
+        for (int i = 0; i < rank - 2; i++) {
+            x.values = pad_axis(p, x.values, i + 1, steps.pads_before[i], steps.pads_after[i], fill);
+            steps.pads_before[i] = steps.pads_after[i] = 0;
+        }
     }
     Prim *y = prim_conv(p, x.values, w.values, &steps, KILN_I32);
     if (x.zero_point)

@@ -87,7 +87,9 @@ static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
             if (index == inside || !excludes_outside)
                 total += weight[tap * axis->out] = filter_weight(mode, fabs(index - source) * sharpness, a);
         }
-        for (int64_t tap = 0; total != 0 && tap < taps; tap++)
+        if (total == 0)
+            continue;
+        for (int64_t tap = 0; tap < taps; tap++)
             weight[tap * axis->out] /= total;
     }
     Prim *all_indices = prim_constant(p, &indices), *all_weights = prim_cast(p, prim_constant(p, &weights), x->type),
