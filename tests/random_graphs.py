@@ -91,6 +91,27 @@ class Builder:
             shape, axis, sum(its[axis] for _, its in pieces)
         )
 
+    def add_rotation(self, x, shape):
+        axis = self.axis(shape)
+        middle, along = self.constant([self.random.integers(shape[axis])]), self.constant([axis])
+        head = self.node("Slice", x, self.constant([0]), middle, along)
+        tail = self.node("Slice", x, middle, self.constant([1000]), along)
+        return self.add_binary(self.node("Concat", self.node("Neg", tail), head, axis=axis), shape)
+
+    def add_growing_concat(self, x, shape):
+        axis, pieces = self.axis(shape), [x, self.add_unary(x, shape)[0]]
+        self.values.append((self.node("Concat", *pieces, axis=axis), replaced(shape, axis, 2 * shape[axis])))
+        pieces.insert(self.pick([0, 2]), self.add_binary(x, shape)[0])
+        return self.node("Concat", *pieces, axis=axis), replaced(shape, axis, 3 * shape[axis])
+
+    def add_group_norm(self, x, shape):
+        if len(shape) < 3:
+            return self.add_softmax(x, shape)
+        groups = self.pick([n for n in range(1, shape[1] + 1) if shape[1] % n == 0])
+        grouped = self.node("Reshape", x, self.constant([shape[0], groups, -1]))
+        norm = self.node("InstanceNormalization", grouped, self.leaf([groups]), self.leaf([groups]), epsilon=1.0)
+        return self.node("Reshape", norm, self.constant(shape)), shape
+
     def add_expand(self, x, shape):
         result = [self.pick([1, 3]) if extent == 1 else extent for extent in [1, *shape][len(shape) > 3 :]]
         return self.node("Expand", x, self.constant(result)), result
@@ -136,7 +157,10 @@ class Builder:
             return self.add_product(x, shape)
         taps, groups = self.pick([1, 3]), self.pick([1, shape[1]])
         filters = self.leaf([shape[1], shape[1] // groups, taps, taps], (shape[1] // groups) ** -0.5 / taps)
-        return self.node("Conv", x, filters, self.leaf([shape[1]]), group=groups, pads=[taps // 2] * 4), shape
+        joined = self.random.integers(taps // 2 + 1, size=4).tolist()
+        x = self.node("Pad", x, self.constant([0, 0, *joined[:2], 0, 0, *joined[2:]]))
+        pads = [taps // 2 - pad for pad in joined]
+        return self.node("Conv", x, filters, self.leaf([shape[1]]), group=groups, pads=pads), shape
 
     def graph(self, rank=None):
         extents = [1, 2, 2, 2, 3] if rank else [1, 2, 3, 4, 6, 16]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import random_graphs
-from kit import assert_matches_referee, floats, gaussian, ints, kiln_json, make_model, save_model
+from kit import assert_matches_referee, floats, gaussian, ints, kiln_json, make_model, run, save_model
 
 
 @pytest.fixture
@@ -23,6 +23,16 @@ def kinds(plan):
 @pytest.mark.parametrize("first", range(0, 400, 20))
 def test_random_graphs(first):
     random_graphs.check(range(first, first + 20))
+
+
+def test_a_value_that_is_stored_as_its_transposition_is_there_in_time():
+    """The sum goes straight into the order that CumSum needs, so the norm runs too late to store it."""
+    model = make_model(
+        """(float[2,3,2,1] x) => (float[2,3,2,1] y, float[2,3,2,1] z) {
+            a = Add(x, x)  y = CumSum(a, one)  z = Softmax<axis=2>(a) }""",
+        {"one": np.int64(1)},
+    )
+    assert_matches_referee(model, {"x": gaussian(2, 3, 2, 1)})
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -160,6 +170,138 @@ def test_convolutions_write_into_a_concatenation_and_read_slices_of_one(batch, p
     assert_matches_referee(model, {"x": gaussian(batch, 16, 7, 5)})
 
 
+NORM = "y = LayerNormalization(s, gain, shift)"
+
+
+@pytest.mark.parametrize(
+    ("body", "kernels", "tensors_moved"),
+    [
+        (f"s = Add(x, r)  {NORM}", ["reduce"], 4),
+        (f"p = MatMul(x, w)  s = Add(p, r)  {NORM}", ["matmul", "reduce"], 5 + 1),  # the sum stays an epilogue
+        (f"n = LayerNormalization(x, gain)  s = Add(n, r)  {NORM}", ["reduce"], 4),
+    ],
+)
+def test_a_residual_sum_is_stored_by_its_norm(body, kernels, tensors_moved, plan_of):
+    model = make_model(
+        f"(float[48,48] x, float[48,48] r) => (float[48,48] s, float[48,48] y) {{ {body} }}",
+        {"gain": gaussian(48), "shift": gaussian(48, seed=1), "w": gaussian(48, 48, seed=2)},
+    )
+    plan = plan_of(model)
+    assert kinds(plan) == kernels
+    assert sum(kernel["bytes"] for kernel in plan["kernels"]) == pytest.approx(tensors_moved * 48 * 48 * 4, rel=0.02)
+    assert_matches_referee(model, {"x": gaussian(48, 48), "r": gaussian(48, 48, seed=1)})
+
+
+def test_a_sum_that_a_norm_stores_is_rounded_for_the_norm_too():
+    model = make_model(
+        f"(float16[9,40] x, float16[9,40] r) => (float16[9,40] s, float16[9,40] y) {{ s = Add(x, r)  {NORM} }}",
+        {"gain": np.ones(40, np.float16), "shift": np.zeros(40, np.float16)},
+    )
+    outputs = run(model, {"x": np.full((9, 40), 500, np.float16), "r": gaussian(9, 40).astype(np.float16)})
+    stored = outputs["s"].astype(np.float32)
+    expected = (stored - stored.mean(1, keepdims=True)) / stored.std(1, keepdims=True)
+    np.testing.assert_allclose(outputs["y"], expected, atol=5e-3)
+
+
+EVEN_AND_ODD = "a = Slice(x, zero, end, last, two)  b = Slice(x, one, end, last, two)"
+ROTARY_SPELLINGS = {
+    "halves": """a = Slice(x, zero, six, last)  b = Slice(x, six, end, last)  n = Neg(b)  t = Concat<axis=-1>(n, a)
+        c = Mul(x, cosines)  s = Mul(t, sines)  y = Add(c, s)""",
+    "every two": f"""{EVEN_AND_ODD}  n = Neg(b)  p = Unsqueeze(n, last)  q = Unsqueeze(a, last)
+        j = Concat<axis=-1>(p, q)  h = Shape(x)  t = Reshape(j, h)  c = Mul(x, cosines)  s = Mul(t, sines)
+        y = Add(c, s)""",
+    "complex products": f"""{EVEN_AND_ODD}  c = Slice(cosines, zero, six, last)  s = Slice(sines, zero, six, last)
+        ac = Mul(a, c)  bs = Mul(b, s)  re = Sub(ac, bs)  as = Mul(a, s)  bc = Mul(b, c)  im = Add(as, bc)
+        p = Unsqueeze(re, last)  q = Unsqueeze(im, last)  j = Concat<axis=-1>(p, q)  h = Shape(x)  y = Reshape(j, h)""",
+    "the operator": "y = RotaryEmbedding(x, angles, other_angles)",
+    "the operator, interleaved": "y = RotaryEmbedding<interleaved=1>(x, angles, other_angles)",
+    "the operator, on part of a head": "y = RotaryEmbedding<rotary_embedding_dim=4>(x, few_angles, other_few)",
+}
+
+
+@pytest.mark.parametrize("type_name", ["float", "float16"])
+@pytest.mark.parametrize("spelling", ROTARY_SPELLINGS)
+def test_a_rotary_embedding_is_one_kernel(spelling, type_name, plan_of):
+    dtype = np.float32 if type_name == "float" else np.float16
+    tables = {"cosines": (5, 12), "sines": (1, 5, 12), "angles": (2, 5, 6), "few_angles": (2, 5, 2)}
+    tables |= {"other_angles": tables["angles"], "other_few": tables["few_angles"]}
+    model = make_model(
+        f"({type_name}[2,3,5,12] x) => ({type_name}[2,3,5,12] y) {{ {ROTARY_SPELLINGS[spelling]} }}",
+        {"zero": ints(0), "one": ints(1), "two": ints(2), "six": ints(6), "end": ints(12), "last": ints(-1)}
+        | {name: gaussian(*shape, seed=i).astype(dtype) for i, (name, shape) in enumerate(tables.items())},
+        opset=23,
+    )
+    plan = plan_of(model)
+    assert (kinds(plan), plan["workspace_bytes"]) == (["map"], 0)
+    assert_matches_referee(
+        model, {"x": gaussian(2, 3, 5, 12).astype(dtype)}, limit=1e-5 if type_name == "float" else 2e-3
+    )
+
+
+@pytest.mark.parametrize(("widths", "launches"), [((4, 4), 1), ((1, 16, 7, 300), 1), (range(1, 41), 2)])
+def test_a_concatenation_takes_few_launches(widths, launches, plan_of):
+    inputs = {f"x{i}": gaussian(3, width, seed=i) for i, width in enumerate(widths)}
+    ports = ", ".join(f"float{list(x.shape)} {name}" for name, x in inputs.items())
+    model = make_model(f"({ports}) => (float[3,N] y) {{ r = Relu(x0)  y = Concat<axis=1>(r, {', '.join(inputs)}) }}")
+    assert kinds(plan_of(model)) == ["map"] * launches
+    assert_matches_referee(model, inputs)
+
+
+def test_a_map_waits_for_the_one_that_it_reads(plan_of):
+    model = make_model(
+        """(float[6,6] x) => (float[6,6] y, float[6,6] z) {
+            y = Tanh(x)  b = Slice(y, last, start, zero, last)  z = Add(y, b) }""",
+        {"last": ints(-1), "start": ints(-7), "zero": ints(0)},
+    )
+    assert kinds(plan_of(model)) == ["map", "map"]
+    assert_matches_referee(model, {"x": gaussian(6, 6)})
+
+
+def between_convolutions(body, shape, weights):
+    """`body` makes b of a, with the same shape."""
+    channels = shape[1]
+    return make_model(
+        f"""(float{list(shape)} x) => (float{list(shape)} y) {{
+            a = Conv<pads=[1,1,1,1]>(x, w, offsets)  {body}  y = Conv<pads=[1,1,1,1]>(b, w) }}""",
+        {"w": gaussian(channels, channels, 3, 3, scale=0.1), "offsets": gaussian(channels) + 100} | weights,
+    )
+
+
+@pytest.mark.parametrize(("side", "kernels"), [(6, 2), (24, 2), (64, 3)])
+@pytest.mark.parametrize("groups", [1, 4, 12])
+def test_a_group_norm_reads_the_convolution_where_it_lies(groups, side, kernels, plan_of):
+    """As PyTorch exports it. The mean is large beside the deviation."""
+    shape = (2, 12, side, side)
+    body = """g = Reshape(a, grouped)  n = InstanceNormalization(g, ones, zeros)  h = Shape(a)  r = Reshape(n, h)
+        m = Mul(r, gain)  s = Add(m, gain)  t = Sigmoid(s)  b = Mul(s, t)"""
+    weights = {"ones": np.ones(groups, np.float32), "zeros": np.zeros(groups, np.float32), "gain": gaussian(12, 1, 1)}
+    model = between_convolutions(body, shape, weights | {"grouped": ints(0, groups, -1)})
+    plan = plan_of(model)
+    first, second = (i for i, kind in enumerate(kinds(plan)) if kind == "conv")
+    between = plan["kernels"][first + 1 : second]
+    assert len(between) <= kernels
+    assert sum(kernel["bytes"] for kernel in between) < 3.1 * np.prod(shape) * 4
+    assert_matches_referee(model, {"x": gaussian(*shape)}, limit=1e-3)
+
+
+def test_layers_share_a_growing_concatenation(plan_of):
+    body = """c = Conv<pads=[1,1,1,1]>(a, w)  j = Concat<axis=1>(a, c)  d = Conv<pads=[1,1,1,1]>(j, second)
+        k = Concat<axis=1>(a, c, d)  e = Conv<pads=[1,1,1,1]>(k, third)  m = Concat<axis=1>(e, a, c, d)
+        b = Conv<pads=[1,1,1,1]>(m, fourth)"""
+    weights = {name: gaussian(8, 8 * i, 3, 3, scale=0.1) for i, name in enumerate(["second", "third", "fourth"], 2)}
+    model = between_convolutions(body, (2, 8, 5, 7), weights)
+    assert kinds(plan_of(model))[-7:] == ["conv"] * 6 + ["map"]
+    assert_matches_referee(model, {"x": gaussian(2, 8, 5, 7)})
+
+
+@pytest.mark.parametrize(("fill", "copies"), [(0, False), (1, True)])
+def test_zero_padding_folds_into_a_convolution(fill, copies, plan_of):
+    body = "p = Pad(a, pads, fill)  b = Conv<pads=[1,0,0,0]>(p, w)"
+    model = between_convolutions(body, (2, 8, 5, 7), {"pads": ints(0, 0, 0, 2, 0, 0, 1, 0), "fill": np.float32(fill)})
+    assert (kinds(plan_of(model))[-4:] != ["conv"] * 3 + ["map"]) == copies
+    assert_matches_referee(model, {"x": gaussian(2, 8, 5, 7)})
+
+
 def test_memory_is_reused(plan_of):
     chain = " ".join(f"v{i + 1} = MatMul(v{i}, w)" for i in range(9))
     model = make_model(f"(float[64,64] v0) => (float[64,64] v9) {{ {chain} }}", {"w": gaussian(64, 64)})
@@ -181,7 +323,8 @@ def test_a_scatter_leaves_the_pieces_of_its_operand_for_later_readers(joins):
     ("shape", "body", "reductions"),
     [
         ((2, 96, 80, 5), "y = ReduceMean<axes=[1,2]>(x)", 2),
-        ((2, 96, 80, 5), "t = Transpose<perm=[0,3,1,2]>(x)  y = InstanceNormalization(t, five, five)", 4),
+        ((2, 96, 80, 5), "t = Transpose<perm=[0,3,1,2]>(x)  y = InstanceNormalization(t, five, five)", 2),
+        ((1, 1, 4099, 5), "t = Transpose<perm=[0,3,1,2]>(x)  y = InstanceNormalization(t, five, five)", 4),
         ((1, 2, 7919, 3), "y = ReduceMax<axes=[1,2]>(x)", 2),  # a prime, so a few elements are left over
         ((1, 1, 2, 140009), "c = Cast<to=6>(x)  s = ReduceSum(c, last)  y = Cast<to=1>(s)", 2),
         ((1, 1, 2, 50000), "y = Softmax(x)", 1),

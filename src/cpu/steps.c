@@ -18,7 +18,8 @@ struct Steps {
     int kept_rank;
     int row_axis, column_axis;
     int64_t rows, columns;
-    const bool **needs; /* for each reduction and the store: the steps that vary within a row and lead to it */
+    const bool **sweeps; /* by step: what sweep_at gives */
+    const Steps *next;   /* the kernel's next part */
 };
 
 typedef struct Tile {
@@ -42,18 +43,17 @@ typedef struct Worker {
 
 /* ---- Preparing ---- */
 
-const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
+static Steps *prepare_part(Arena *arena, const Kernel *kernel)
 {
     Steps *steps = NEW(arena, Steps);
     *steps =
         (Steps){kernel->steps.items, kernel->steps.count, kernel->space, NEW_ARRAY(arena, Access, kernel->steps.count)};
     Access **all = NEW_ARRAY(arena, Access *, steps->count);
-    steps->needs = NEW_ARRAY(arena, const bool *, steps->count);
+    steps->sweeps = NEW_ARRAY(arena, const bool *, steps->count);
     for (int i = 0; i < steps->count; i++) {
         const Step *step = &steps->items[i];
         *(all[i] = &steps->accesses[i]) = step->kind == STEP_RESULT ? access_dense(&kernel->space) : step->access;
-        if (step->kind == STEP_REDUCE || step->kind == STEP_STORE)
-            steps->needs[i] = steps_leading_to(arena, kernel, i);
+        steps->sweeps[i] = sweep_at(arena, kernel, i);
     }
     if (kernel->operand_count)
         access_coalesce(&steps->space, all, steps->count);
@@ -76,10 +76,23 @@ const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
     return steps;
 }
 
+const Steps *steps_prepare(Arena *arena, const Kernel *kernel)
+{
+    const Steps *first = NULL;
+    for (int i = kernel_part_count(kernel) - 1; i >= 0; i--) {
+        Steps *part = prepare_part(arena, kernel_part(arena, kernel, i));
+        part->next = first;
+        first = part;
+    }
+    return first;
+}
+
 size_t steps_thread_bytes(const Steps *steps)
 {
-    return (2 * (size_t)steps->count + 2) * SLOT_BYTES +
-           round_up(steps->count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
+    int64_t count = 0;
+    for (const Steps *part = steps; part; part = part->next)
+        count = max_i64(count, part->count);
+    return (2 * count + 2) * SLOT_BYTES + round_up(count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
 }
 
 bool steps_can_be_in_place(const Kernel *kernel)
@@ -337,7 +350,7 @@ static void fit(const Steps *steps, Tile *tile, int end)
     tile->columns = column < end ? min_i64(steps->columns, steps->space.dims[column] - tile->index[column]) : 1;
 }
 
-/* Walks the reduced axes for one reduction or for the store, computing again whatever leads to it. */
+/* Walks the reduced axes for one reduction or for the stores, computing again whatever leads to it. */
 static void sweep(const Worker *worker, int last, const Tile *rows)
 {
     const Steps *steps = worker->steps;
@@ -350,7 +363,7 @@ static void sweep(const Worker *worker, int last, const Tile *rows)
     do {
         fit(steps, &tile, (int)steps->space.rank);
         for (int i = 0; i < last; i++)
-            if (steps->needs[last][i] && steps->items[i].kind != STEP_NUMBER)
+            if (steps->sweeps[last][i] && steps->items[i].kind != STEP_NUMBER)
                 (steps->items[i].per_row ? spread : run_step)(worker, i, &tile);
         if (goal->kind == STEP_REDUCE)
             accumulate(worker, goal, &tile, totals);
@@ -372,7 +385,7 @@ static void run_tile(const Worker *worker, const Tile *tile)
     const bool has_rows = steps->kept_rank < steps->space.rank;
     for (int i = 0; i < steps->count; i++) {
         const Step *step = &steps->items[i];
-        if (step->kind == STEP_REDUCE || (has_rows && step->kind == STEP_STORE && !step->per_row))
+        if (steps->sweeps[i])
             sweep(worker, i, tile);
         else if (step->kind != STEP_NUMBER && (step->per_row || !has_rows))
             run_step(worker, i, tile);
@@ -396,7 +409,7 @@ static Worker start_worker(const Steps *steps, const Run *run, const void *resul
     return worker;
 }
 
-void steps_run(const Steps *steps, const Run *run, const void *results)
+static void run_part(const Steps *steps, const Run *run, const void *results)
 {
     Shape tiles = steps->space;
     tiles.dims[steps->row_axis] = ceil_div(tiles.dims[steps->row_axis], steps->rows);
@@ -417,6 +430,12 @@ void steps_run(const Steps *steps, const Run *run, const void *results)
             run_tile(&worker, &tile);
         }
     }
+}
+
+void steps_run(const Steps *steps, const Run *run, const void *results)
+{
+    for (const Steps *part = steps; part; part = part->next)
+        run_part(part, run, results);
 }
 
 void steps_run_range(const Steps *steps, const Run *run, const float *results, int64_t first, int64_t end)

@@ -11,6 +11,7 @@ Rule fuse_attention;
 Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;
+Rule nest_concatenations; /* fuse.c */
 Rule quantize_pieces;
 Rule simplify;
 Rule sink_views;

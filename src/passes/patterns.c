@@ -140,6 +140,33 @@ Scaled unscaled(Program *p, Prim *x, bool numbers_only)
     return look_under(p, x, numbers_only, 0);
 }
 
+bool split_to_compose(const Shape *space, const Access *access, const Prim *view, Shape *split)
+{
+    Shape merged = view->shape;
+    Access inner = view->attr.view;
+    access_coalesce(&merged, (Access *[]){&inner}, 1);
+    if (space->rank + merged.rank - 1 > MAX_MODEL_RANK)
+        return false;
+    *split = (Shape){0};
+    for (int axis = 0; axis < space->rank; axis++) {
+        const int64_t stride = access->strides[axis];
+        int64_t rest = space->dims[axis];
+        for (int at = 1; at < merged.rank; at++) {
+            const int64_t boundary = shape_span(&merged, at, merged.rank);
+            if (stride <= 0 || boundary <= stride || boundary >= stride * rest || boundary % stride ||
+                stride * rest % boundary)
+                continue;
+            split->dims[split->rank++] = stride * rest / boundary;
+            rest = boundary / stride;
+        }
+        split->dims[split->rank++] = rest;
+    }
+    const Access dense = access_dense(split);
+    Access both;
+    return access_compose(split, &dense, space, access, &both) &&
+           access_compose(split, &both, &view->shape, &view->attr.view, &both);
+}
+
 Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type)
 {
     return model->kind == PRIM_CONV ? prim_conv(p, a, b, &model->attr.conv, type) : prim_matmul(p, a, b, type);

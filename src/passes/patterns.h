@@ -35,6 +35,10 @@ typedef struct Scaled {
 
 Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
+/* Where a space reads a view through `access`, and the two do not compose: finds whether they would with some axes of
+ * the space split, as the channels of a group norm must be into groups. */
+bool split_to_compose(const Shape *space, const Access *access, const Prim *view, Shape *split);
+
 /* The same matrix product or convolution as `model`, of other operands. */
 Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type);
 /* x * scale + bias. Either may be null. */

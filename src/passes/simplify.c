@@ -51,9 +51,37 @@ static Prim *log_of_exponentials(Program *p, Prim *prim)
     return prim_unary(p, SCALAR_LOG1P, prim_binary(p, SCALAR_ADD, others, prim_with_number(p, SCALAR_SUB, ties, 1)));
 }
 
+/* A convolution reads its padding as zeros, so zeros that were joined to its image need not exist. */
+static Prim *fold_padding(Program *p, Prim *conv)
+{
+    Prim *x = conv->in[0], *padded = x->kind == PRIM_VIEW ? x->in[0] : x;
+    const int last = (int)x->shape.rank - 1, channel_axis = padded == x ? last : 1;
+    if (padded->kind != PRIM_CONCAT || padded->shape.rank != x->shape.rank ||
+        prim_move_axis(p, padded, channel_axis, last) != x)
+        return conv;
+    const int axis = padded->attr.axis, i = axis - 1 - (axis > channel_axis);
+    if (axis == 0 || axis == channel_axis)
+        return conv;
+    Convolution steps = conv->attr.conv;
+    Prim *head = padded->in[0], *tail = padded->in[padded->in_count - 1];
+    const bool pads_before = equals(p, head, 0), pads_after = equals(p, tail, 0);
+    const int kept = padded->in_count - pads_before - pads_after;
+    steps.pads_before[i] += pads_before ? head->shape.dims[axis] : 0;
+    steps.pads_after[i] += pads_after ? tail->shape.dims[axis] : 0;
+    /* Windows that do not overlap are better as a product, which takes no padding. */
+    const int64_t span = (conv->in[1]->shape.dims[i + 1] - 1) * steps.dilations[i] + 1;
+    if (!kept || kept == padded->in_count || span <= steps.strides[i] ||
+        max_i64(steps.pads_before[i], steps.pads_after[i]) >= span)
+        return conv;
+    Prim *image = prim_concat(p, padded->in + pads_before, kept, axis);
+    return fold_padding(p, prim_conv(p, prim_move_axis(p, image, channel_axis, last), conv->in[1], &steps, conv->type));
+}
+
 Prim *simplify(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
+    if (prim->kind == PRIM_CONV)
+        return fold_padding(p, prim);
     if (prim->kind == PRIM_GATHER && is_exact_cast(prim->in[0]))
         return prim_cast(p, prim_gather(p, prim->in[0]->in[0], prim->in[1], &prim->shape, &prim->attr.view),
                          prim->type);

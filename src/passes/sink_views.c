@@ -1,5 +1,5 @@
-/* Computes maps and concatenations in the order in which their operands lie, and puts the view after them. So the
- * transpositions around convolutions cancel, and what follows a product stays next to it. */
+/* Computes maps, reductions and concatenations in the order in which their operands lie, and puts the view after them.
+ * So the transpositions around convolutions cancel, and what follows a product stays next to it. */
 #include "passes/passes.h"
 
 /* The axes of a view from the widest stride to the narrowest. False if they are in that order already, or if it is
@@ -14,7 +14,9 @@ static bool memory_order(const Prim *view, int *order)
         order[axis] = axis;
         if (view->shape.dims[axis] > 1 && strides[axis] <= 0)
             return false;
-        for (int earlier = 0; strides[axis] && earlier < axis; earlier++) {
+        if (!strides[axis])
+            continue;
+        for (int earlier = 0; earlier < axis; earlier++) {
             if (strides[order[earlier]] && strides[order[earlier]] < strides[order[axis]]) {
                 const int wider = order[axis];
                 order[axis] = order[earlier];
@@ -29,7 +31,9 @@ static bool memory_order(const Prim *view, int *order)
 static bool follows_contraction(const Prim *prim)
 {
     enum { LONGEST_CHAIN = 32 };
-    for (int length = 0; length < LONGEST_CHAIN && prim->kind == PRIM_MAP; length++) {
+    for (int length = 0; length < LONGEST_CHAIN; length++) {
+        if (prim->kind != PRIM_MAP)
+            break;
         const Prim *latest = prim->in[0];
         for (int i = 1; i < prim->in_count; i++)
             if (prim->in[i]->kind != PRIM_VIEW && !prim->in[i]->is_constant &&
@@ -63,6 +67,28 @@ static Prim *sink_reshape(Program *p, Prim *map, const Prim *reshape)
     return prim_reshape(p, base->kind == PRIM_VIEW ? sink_from_map(p, sunk) : sunk, &map->shape);
 }
 
+/* A reshape of a transposition, as in an exported group norm, is one strided view once the right axes are split. */
+static bool split_reshaped_transposition(const Prim *view, Shape *split)
+{
+    if (!is_view_of_view(view) || view->is_constant ||
+        shape_count(&view->shape) != shape_count(&view->in[0]->in[0]->shape))
+        return false;
+    const Prim *inner = view->in[0];
+    int last = (int)inner->shape.rank - 1;
+    while (last > 0 && inner->shape.dims[last] == 1)
+        last--;
+    return last > 0 && inner->attr.view.strides[last] > 1 && inner->in[0]->kind != PRIM_VIEW &&
+           split_to_compose(&view->shape, &view->attr.view, inner, split);
+}
+
+static Prim *in_split_shape(Program *p, const Prim *map, const Shape *split)
+{
+    Prim *in[3];
+    for (int i = 0; i < map->in_count; i++)
+        in[i] = prim_reshape(p, map->in[i], split);
+    return prim_reshape(p, sink_from_map(p, prim_rebuild(p, map, in)), &map->shape);
+}
+
 static Prim *in_order(Program *p, Prim *prim, const int *order)
 {
     int back[MAX_RANK] = {0};
@@ -74,8 +100,8 @@ static Prim *in_order(Program *p, Prim *prim, const int *order)
     if (prim->kind == PRIM_CONCAT)
         return prim_transpose(p, prim_concat(p, in, prim->in_count, back[prim->attr.axis]), back);
     Prim *sunk = prim_rebuild(p, prim, in);
-    for (int i = 0; sunk->kind == PRIM_MAP && i < prim->in_count; i++)
-        if (is_reshape(in[i]) && in[i]->in[0]->kind != PRIM_VIEW)
+    for (int i = 0; i < prim->in_count; i++)
+        if (sunk->kind == PRIM_MAP && is_reshape(in[i]) && in[i]->in[0]->kind != PRIM_VIEW)
             sunk = sink_reshape(p, sunk, in[i]);
     return prim_transpose(p, sunk, back);
 }
@@ -84,9 +110,11 @@ static Prim *in_order(Program *p, Prim *prim, const int *order)
  * yields to one of full size. */
 static Prim *sink_from_map(Program *p, Prim *map)
 {
+    if (map->kind != PRIM_MAP)
+        return map;
     const Prim *leader = NULL;
     int latest = -1, order[MAX_RANK] = {0};
-    for (int i = 0; map->kind == PRIM_MAP && i < map->in_count; i++) {
+    for (int i = 0; i < map->in_count; i++) {
         const Prim *base = map->in[i];
         while (base->kind == PRIM_VIEW)
             base = base->in[0];
@@ -96,13 +124,77 @@ static Prim *sink_from_map(Program *p, Prim *map)
             latest = claim;
         }
     }
-    if (leader && memory_order(leader, order))
-        return in_order(p, map, order);
-    return leader && is_reshape(leader) ? sink_reshape(p, map, leader) : map;
+    if (!leader)
+        return map;
+    Prim *sunk = is_reshape(leader) ? sink_reshape(p, map, leader) : map;
+    Shape split;
+    if (sunk != map)
+        return sunk;
+    if (split_reshaped_transposition(leader, &split) && split.rank > map->shape.rank)
+        return in_split_shape(p, map, &split);
+    return memory_order(leader, order) ? in_order(p, map, order) : map;
+}
+
+/* The axes of `split` that the given ones of `shape` were split into. */
+static uint32_t split_axes(const Shape *shape, uint32_t axes, const Shape *split)
+{
+    uint32_t result = 0;
+    for (int axis = 0, at = 0; axis < shape->rank; axis++) {
+        int64_t extent = 1;
+        do {
+            result |= (axes >> axis & 1) << at;
+            extent *= split->dims[at++];
+        } while (extent < shape->dims[axis]);
+    }
+    return result;
+}
+
+static Prim *sink_from_reduction(Program *p, Prim *reduce)
+{
+    Prim *x = reduce->in[0];
+    uint32_t axes = reduce->attr.reduce.axes, sorted_axes = 0;
+    Shape split;
+    if (split_reshaped_transposition(x, &split)) {
+        axes = split_axes(&x->shape, axes, &split);
+        x = prim_reshape(p, x, &split);
+    }
+    int order[MAX_RANK] = {0}, back[MAX_RANK] = {0};
+    if (!memory_order(x, order) || shape_count(&x->shape) != shape_count(&x->in[0]->shape))
+        return reduce;
+    for (int axis = 0; axis < x->shape.rank; axis++) {
+        back[order[axis]] = axis;
+        sorted_axes |= (axes >> order[axis] & 1) << axis;
+    }
+    Prim *sunk = prim_reduce(p, reduce->attr.reduce.op, prim_transpose(p, x, order), sorted_axes);
+    return prim_reshape(p, prim_transpose(p, sunk, back), &reduce->shape);
+}
+
+static int count_views(const Prim *prim)
+{
+    int count = 0;
+    for (; prim->kind == PRIM_VIEW; prim = prim->in[0])
+        count++;
+    return count;
+}
+
+/* Views that do not compose as they stand may do so by way of a shape with more axes. */
+static Prim *fewer_views(Program *p, Prim *view)
+{
+    Prim *finer = view;
+    Shape split;
+    while (is_view_of_view(finer) && split_to_compose(&finer->shape, &finer->attr.view, finer->in[0], &split) &&
+           split.rank > finer->shape.rank)
+        finer = prim_reshape(p, finer, &split);
+    Prim *same = prim_reshape(p, finer, &view->shape);
+    return count_views(same) < count_views(view) ? same : view;
 }
 
 Prim *sink_views(Rewriter *r, Prim *prim)
 {
+    if (count_views(prim) > 2)
+        return fewer_views(r->p, prim);
+    if (prim->kind == PRIM_REDUCE)
+        return sink_from_reduction(r->p, prim);
     if (prim->kind != PRIM_CONCAT)
         return sink_from_map(r->p, prim);
     const Prim *leader = NULL;

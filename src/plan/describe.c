@@ -33,15 +33,45 @@ const Step *kernel_store(const Kernel *kernel)
     return &kernel->steps.items[kernel->steps.count - 1];
 }
 
-const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal)
+static bool stores_along_rows(const Step *step)
+{
+    return step->kind == STEP_STORE && !step->per_row;
+}
+
+const bool *sweep_at(Arena *arena, const Kernel *kernel, int step)
 {
     const Step *steps = kernel->steps.items;
-    bool *needs = NEW_ARRAY(arena, bool, kernel->steps.count);
-    needs[steps[goal].in[0]] = true;
-    for (int i = goal - 1; i >= 0; i--)
-        for (int j = 0; needs[i] && !steps[i].per_row && j < steps[i].in_count; j++)
-            needs[steps[i].in[j]] = true;
-    return needs;
+    const bool stores = stores_along_rows(&steps[step]);
+    if (!kernel->reduced_rank || (!stores && steps[step].kind != STEP_REDUCE))
+        return NULL;
+    for (int i = step + 1; i < kernel->steps.count; i++)
+        if (stores && stores_along_rows(&steps[i]))
+            return NULL;
+    bool *takes_part = NEW_ARRAY(arena, bool, kernel->steps.count);
+    takes_part[step] = takes_part[steps[step].in[0]] = true;
+    for (int i = step - 1; i >= 0; i--) {
+        takes_part[i] |= stores && stores_along_rows(&steps[i]);
+        if (!takes_part[i] || steps[i].per_row)
+            continue;
+        for (int j = 0; j < steps[i].in_count; j++)
+            takes_part[steps[i].in[j]] = true;
+    }
+    return takes_part;
+}
+
+bool kernel_transposes(const Kernel *kernel)
+{
+    enum { LEAST_SIDE = 8 };
+    const int last = (int)kernel->space.rank - 1;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (step->kind != STEP_LOAD || llabs(step->access.strides[last]) <= 1)
+            continue;
+        for (int axis = 0; axis < last; axis++)
+            if (step->access.strides[axis] == 1 &&
+                min_i64(kernel->space.dims[axis], kernel->space.dims[last]) >= LEAST_SIDE)
+                return true;
+    }
+    return false;
 }
 
 bool kernel_reduces_across(const Kernel *kernel)
@@ -52,9 +82,40 @@ bool kernel_reduces_across(const Kernel *kernel)
     return false;
 }
 
-int kernel_target(const Kernel *kernel)
+BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
 {
-    return kernel->steps.count ? kernel_store(kernel)->buffer : kernel->result.buffer;
+    BufferNumbers targets = {0};
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == STEP_STORE)
+            PUSH(arena, targets, step->buffer);
+    if (!targets.count)
+        PUSH(arena, targets, kernel->result.buffer);
+    return targets;
+}
+
+int kernel_part_count(const Kernel *kernel)
+{
+    return kernel->parts.count ? kernel->parts.count : 1;
+}
+
+static MapPart part_of(const Kernel *kernel, int number)
+{
+    return kernel->parts.count ? kernel->parts.items[number] : (MapPart){kernel->space, 0, kernel->steps.count};
+}
+
+const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
+{
+    if (!kernel->parts.count)
+        return kernel;
+    const MapPart *part = &kernel->parts.items[number];
+    Kernel alone = {KERNEL_MAP, part->space, .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
+    for (int i = 0; i < part->step_count; i++) {
+        Step step = kernel->steps.items[part->first_step + i];
+        for (int j = 0; j < step.in_count; j++)
+            step.in[j] -= part->first_step;
+        PUSH(arena, alone.steps, step);
+    }
+    return arena_copy(arena, &alone, sizeof alone);
 }
 
 const char *kernel_kind_name(KernelKind kind)
@@ -100,7 +161,7 @@ static double bytes_touched(const Shape *space, const Access *access, DType type
 /* Whether one load is the other moved by a few steps, as the taps of a pooling are, and so reads the same elements. */
 static bool is_shifted(const Shape *space, const Step *load, const Step *other)
 {
-    if (other->kind != STEP_LOAD || other->buffer != load->buffer)
+    if (load->kind != STEP_LOAD || other->kind != STEP_LOAD || other->buffer != load->buffer)
         return false;
     int64_t apart = load->access.offset - other->access.offset;
     for (int axis = 0; axis < space->rank; axis++) {
@@ -111,20 +172,32 @@ static bool is_shifted(const Shape *space, const Step *load, const Step *other)
     return apart == 0;
 }
 
+static double part_bytes(const Kernel *kernel, MapPart part)
+{
+    const Access everywhere = access_dense(&part.space);
+    const Step *first = kernel->steps.items + part.first_step;
+    double bytes = 0;
+    for (const Step *step = first; step < first + part.step_count; step++) {
+        if (!step_touches_memory(step))
+            continue;
+        bool is_read_already = false;
+        for (const Step *other = first; other < step; other++)
+            is_read_already |= is_shifted(&part.space, step, other);
+        if (!is_read_already)
+            bytes += bytes_touched(&part.space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
+    }
+    return bytes;
+}
+
 double kernel_bytes(const Kernel *kernel)
 {
-    double bytes = kernel->steps.count ? 0 : bytes_touched(&kernel->space, &kernel->result.access, kernel->result.type);
+    double bytes = 0;
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
         bytes += bytes_touched(&operand->shape, &operand->access, operand->type);
-    const Access everywhere = access_dense(&kernel->space);
-    for (int i = 0; i < kernel->steps.count; i++) {
-        const Step *step = &kernel->steps.items[i];
-        bool is_read_already = false;
-        for (const Step *other = kernel->steps.items; step->kind == STEP_LOAD && other < step; other++)
-            is_read_already |= is_shifted(&kernel->space, step, other);
-        if (step_touches_memory(step) && !is_read_already)
-            bytes += bytes_touched(&kernel->space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
-    }
+    if (!kernel->steps.count)
+        return bytes + bytes_touched(&kernel->space, &kernel->result.access, kernel->result.type);
+    for (int i = 0; i < kernel_part_count(kernel); i++)
+        bytes += part_bytes(kernel, part_of(kernel, i));
     return bytes;
 }
 
@@ -143,6 +216,8 @@ uint64_t plan_hash(const Plan *plan, uint64_t seed)
         seed = shape_hash(&kernel->space, hash_bytes(&kernel->attr, size, seed + kernel->kind));
         for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
             seed = place_hash(plan, operand->buffer, &operand->access, seed + operand->type);
+        for (int i = 0; i < kernel->parts.count; i++)
+            seed = shape_hash(&kernel->parts.items[i].space, seed);
         for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
             const int64_t facts[] = {step->kind,  step->type,  step->op,     step->in[0],
                                      step->in[1], step->in[2], step->rounds, step->number.integer};
@@ -160,10 +235,9 @@ static void print_place(Text *text, int buffer, const Access *access, int64_t ra
         text_format(text, " %" PRId64, access->strides[axis]);
 }
 
-static json_t *describe_steps(Arena *scratch, const Kernel *kernel)
+static void describe_part(Arena *scratch, const Kernel *kernel, json_t *lines)
 {
     static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store"};
-    json_t *lines = json_array();
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++) {
         Text text = text_create(scratch);
         text_format(&text, "operand %s%s", dtype_name(operand->type), shape_text(&operand->shape).chars);
@@ -183,6 +257,17 @@ static json_t *describe_steps(Arena *scratch, const Kernel *kernel)
             text_format(&text, " %g", dtype_is_float(step->type) ? step->number.real : (double)step->number.integer);
         text_format(&text, "%s", step->rounds ? ", rounded" : "");
         json_array_append_new(lines, json_string(text.chars));
+    }
+}
+
+static json_t *describe_steps(Arena *scratch, const Kernel *kernel)
+{
+    json_t *lines = json_array();
+    for (int i = 0; i < kernel_part_count(kernel); i++) {
+        const Kernel *part = kernel_part(scratch, kernel, i);
+        if (kernel->parts.count)
+            json_array_append_new(lines, json_sprintf("part %s", shape_text(&part->space).chars));
+        describe_part(scratch, part, lines);
     }
     return lines;
 }

@@ -2,7 +2,7 @@
  * to its operands, or is stored and starts a kernel of its own. */
 #include "plan/groups.h"
 
-enum { LARGEST_GROUP = 200, LONGEST_STRIDED_ROW = 256, FEW_COLUMNS = 8 };
+enum { LARGEST_GROUP = 200, MOST_CUTS = 8, FEW_COLUMNS = 8 };
 
 int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
 {
@@ -30,7 +30,9 @@ static void find_anchors(Fusion *fusion, const Program *program)
         const bool is_early = exits[id] == prim && is_exact_cast(prim) &&
                               (!prim->shape.rank || from_last(&prim->shape, 0) >= FEW_COLUMNS);
         const bool absorbs = prim->kind == PRIM_MAP && !is_early && !is_map(prim, SCALAR_CHECK_INDEX);
-        for (int i = 0; exits[id] && i < prim->in_count; i++) {
+        if (!exits[id])
+            continue;
+        for (int i = 0; i < prim->in_count; i++) {
             const Prim **exit = &exits[prim->in[i]->id];
             *exit = absorbs && (!*exit || *exit == exits[id]) ? exits[id] : prim->in[i];
         }
@@ -40,110 +42,82 @@ static void find_anchors(Fusion *fusion, const Program *program)
         Fate *fate = &fusion->fates[id];
         fate->anchor = is_contraction(prim) ? prim : NULL;
         fate->row_source = prim->kind == PRIM_REDUCE ? prim : NULL;
-        for (int i = 0; prim->kind == PRIM_MAP && i < prim->in_count; i++) {
+        if (prim->kind == PRIM_VIEW && fusion->fates[prim->in[0]->id].row_source &&
+            repeating_axes(&prim->shape, &prim->attr.view))
+            fate->row_view = prim;
+        if (prim->kind != PRIM_MAP)
+            continue;
+        for (int i = 0; i < prim->in_count; i++) {
             const Fate *operand = &fusion->fates[prim->in[i]->id];
             if (operand->anchor && exits[prim->in[i]->id] == exits[id] &&
                 (!fate->anchor || operand->anchor->id > fate->anchor->id))
                 fate->anchor = operand->anchor;
             fate->row_source = fate->row_source ? fate->row_source : operand->row_source;
+            if (operand->row_view && (!fate->row_view || operand->row_view->id > fate->row_view->id))
+                fate->row_view = operand->row_view;
         }
     }
 }
 
 /* ---- Demands ---- */
 
-static void demand(Fusion *fusion, const Prim *prim, Group *group, const Access *access)
+static void demand(Fusion *fusion, Prim *prim, Group *group, const Access *access)
 {
     Fate *fate = &fusion->fates[prim->id];
-    for (int i = fate->demands.count - 1; i >= 0 && i >= fate->demands.count - LARGEST_GROUP; i--)
+    for (int i = (int)max_i64(0, fate->demands.count - LARGEST_GROUP); i < fate->demands.count; i++)
         if (fate->demands.items[i].group == group && access_equal(&fate->demands.items[i].access, access))
             return;
     PUSH(fusion->scratch, fate->demands, (Demand){group, *access});
+    PUSH(fusion->scratch, group->demanded, prim);
 }
 
 static Group *new_group(Fusion *fusion, Group group)
 {
     group.space = group.root->shape;
+    group.in_root = access_dense(&group.space);
     Group *kept = arena_copy(fusion->scratch, &group, sizeof group);
-    if (!group.is_operand)
+    if (!group.is_operand) {
+        kept->from_end = fusion->kernels.count;
         PUSH(fusion->scratch, fusion->kernels, kept);
-    const Access dense = access_dense(&group.space);
+    }
     if (!group.computes_root)
-        demand(fusion, group.root, kept, &dense);
+        demand(fusion, group.root, kept, &group.in_root);
     return kept;
 }
 
-static bool is_whole(const Shape *space, const Access *access, int64_t count)
+/* Gives a group another shape for the same points. Splitting its axes keeps every access strided. */
+static void split_space(Fusion *fusion, Group *group, const Shape *split)
 {
-    return access_is_dense(access, space) && shape_count(space) == count;
-}
-
-/* The axes along which an access stands still. */
-static uint32_t repeating_axes(const Shape *space, const Access *access)
-{
-    uint32_t axes = 0;
-    for (int axis = 0; axis < space->rank; axis++)
-        axes |= (uint32_t)(space->dims[axis] > 1 && !access->strides[axis]) << axis;
-    return axes;
-}
-
-static bool reads_through(const Demand *wanted, const Prim *prim, const Access *inner, int64_t inner_count)
-{
-    Access both;
-    return access_compose(&wanted->group->space, &wanted->access, &prim->shape, inner, &both) &&
-           (!wanted->group->needs_whole || is_whole(&wanted->group->space, &both, inner_count));
-}
-
-/* ---- Reductions ---- */
-
-bool reduced_access(const Group *group, const Prim *reduce, const Access *result, Access *operand)
-{
-    const Shape *from = &reduce->in[0]->shape;
-    Shape row = *from, walked = group->space;
-    Access to_row = access_dense(from), in_row = to_row, along;
-    for (int axis = 0; axis < from->rank; axis++) {
-        const bool is_reduced = reduce->attr.reduce.axes >> axis & 1;
-        row.dims[axis] = is_reduced ? from->dims[axis] : 1;
-        (is_reduced ? to_row.strides : in_row.strides)[axis] = 0;
-    }
-    for (int axis = 0; axis < walked.rank; axis++)
-        walked.dims[axis] = group->reduced_axes >> axis & 1 ? walked.dims[axis] : 1;
-    const Access dense = access_dense(&walked);
-    if (shape_count(&walked) != shape_count(&row) || !access_compose(&walked, &dense, &row, &in_row, &along) ||
-        !access_compose(&group->space, result, &reduce->shape, &to_row, operand))
-        return false;
-    for (int axis = 0; axis < walked.rank; axis++)
-        operand->strides[axis] += along.strides[axis];
-    return true;
-}
-
-/* A group can compute a reduction if it walks that reduction's rows: either it repeats the result along them already,
- * as a softmax does, or they are added to its space. */
-static bool take_on_rows(Group *group, const Prim *reduce, const Access *access)
-{
-    Group trial = *group;
-    trial.reduced_axes = repeating_axes(&group->space, access);
-    if (group->anchor || (group->reduced_axes && group->reduced_axes != trial.reduced_axes))
-        return false;
-    const Shape *from = &reduce->in[0]->shape;
-    bool is_strided = trial.reduced_axes != 0;
-    for (int axis = 0; axis < group->space.rank; axis++)
-        is_strided &= !(trial.reduced_axes >> axis & 1 && group->place.access.strides[axis] <= 1);
-    if (is_strided && shape_count(from) / shape_count(&reduce->shape) > LONGEST_STRIDED_ROW)
-        return false;
-    for (int axis = 0, adds = !trial.reduced_axes; adds && axis < from->rank; axis++) {
-        if (from->dims[axis] == reduce->shape.dims[axis])
+    const Access dense = access_dense(split);
+    Prims *demanded = &group->demanded;
+    Table seen = {0};
+    for (int i = 0; i < demanded->count; i++) {
+        const int *id = &demanded->items[i]->id;
+        if (table_get(&seen, id, sizeof *id))
             continue;
-        if (trial.space.rank == MAX_RANK)
-            return false;
-        trial.reduced_axes |= 1U << trial.space.rank;
-        trial.space.dims[trial.space.rank++] = from->dims[axis];
+        table_set(fusion->scratch, &seen, id, sizeof *id, group);
+        const Fate *fate = &fusion->fates[*id];
+        for (Demand *wanted = fate->demands.items; wanted < fate->demands.items + fate->demands.count; wanted++)
+            if (wanted->group == group)
+                access_compose(split, &dense, &group->space, &wanted->access, &wanted->access);
     }
-    Access unused;
-    if (!reduced_access(&trial, reduce, access, &unused))
-        return false;
-    *group = trial;
-    return true;
+    access_compose(split, &dense, &group->space, &group->in_root, &group->in_root);
+    access_compose(split, &dense, &group->space, &group->place.access, &group->place.access);
+    group->space = *split;
+}
+
+/* A map that cannot read through a view often can with an axis split. That is better than a copy of the view. */
+static void split_for_view(Fusion *fusion, const Prim *view)
+{
+    const Fate *fate = &fusion->fates[view->id];
+    for (const Demand *wanted = fate->demands.items; wanted < fate->demands.items + fate->demands.count; wanted++) {
+        Group *group = wanted->group;
+        Shape split;
+        if (group->size && !group->is_operand && !group->anchor && !group->reduced_axes && !group->cuts &&
+            !reads_through(wanted, view, &view->attr.view, 0) &&
+            split_to_compose(&group->space, &wanted->access, view, &split))
+            split_space(fusion, group, &split);
+    }
 }
 
 /* ---- To store or not ---- */
@@ -152,6 +126,31 @@ static bool take_on_rows(Group *group, const Prim *reduce, const Access *access)
 static bool is_nearly_free(const Prim *prim)
 {
     return is_exact_cast(prim) || (is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant && is_exact_cast(prim->in[0]));
+}
+
+static bool is_centring(const Prim *prim)
+{
+    const Prim *centre = is_map(prim, SCALAR_SUB) ? prim->in[1] : NULL;
+    return centre && centre->kind == PRIM_VIEW && !centre->is_constant &&
+           repeating_axes(&centre->shape, &centre->attr.view);
+}
+
+static bool has_room(const Demand *wanted)
+{
+    return !wanted->group->is_operand && uncut(wanted->group)->size < LARGEST_GROUP;
+}
+
+/* Whether a group can compute a primitive without computing any element twice. It may take on rows to do so. */
+static bool takes_in(Fusion *fusion, const Prim *prim, const Demand *wanted)
+{
+    Group *group = wanted->group;
+    const Prim *row_source = fusion->fates[prim->id].row_source;
+    const uint32_t repeats = repeating_axes(&group->space, &wanted->access);
+    if (prim->kind == PRIM_REDUCE || (row_source && repeats && !group->reduced_axes))
+        return take_on_rows(group, row_source, &wanted->access);
+    if (repeats && repeats != group->reduced_axes)
+        return false;
+    return prim->kind == PRIM_MAP || (prim->kind == PRIM_GATHER && reads_through(wanted, prim, &prim->attr.view, 0));
 }
 
 static bool computes_in_place(Fusion *fusion, const Prim *prim)
@@ -163,13 +162,13 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
         if (prim->kind == PRIM_VIEW)
             is_possible &= reads_through(wanted, prim, &prim->attr.view, shape_count(&prim->in[0]->shape));
         else
-            is_possible &= !wanted->group->is_operand && wanted->group->size < LARGEST_GROUP;
+            is_possible &= has_room(wanted);
     }
     if (prim->kind == PRIM_VIEW || !is_possible)
         return is_possible;
     if (prim->is_constant)
         return is_single_number(prim);
-    Group *group = first->group;
+    const Group *group = first->group;
     if (route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
     /* An epilogue also runs on the padding of its tiles, where an index would be a false fault. */
@@ -179,20 +178,38 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
         return fate->demands.count == 1 && (group->anchor == fate->anchor || (group->anchor && is_nearly_free(prim)));
     if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !fate->row_source)
         return true;
-    if (fate->demands.count > 1)
+    /* A value less its row's mean is not worth storing, where the variance and the norm cannot be one kernel. */
+    if (fate->demands.count == 2 && is_centring(prim))
+        return true;
+    return fate->demands.count == 1 && takes_in(fusion, prim, first);
+}
+
+/* A concatenation that only one map reads need not exist, as in a rotary embedding: the map is cut along it. That
+ * gains nothing if products write all the pieces, since those go straight to their places. */
+static bool cuts_its_reader(Fusion *fusion, const Prim *concat)
+{
+    const Fate *fate = &fusion->fates[concat->id];
+    const Demand *wanted = fate->demands.items;
+    if (concat->kind != PRIM_CONCAT || concat->is_constant || concat->in_count > MOST_CUTS || fate->demands.count > 1 ||
+        !has_room(wanted) || !uncut(wanted->group)->size || route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
-    const uint32_t repeats = repeating_axes(&group->space, &first->access);
-    if (prim->kind == PRIM_REDUCE || (fate->row_source && repeats && !group->reduced_axes))
-        return take_on_rows(group, fate->row_source, &first->access);
-    if (repeats && repeats != group->reduced_axes)
+    const Group *parent = wanted->group->cut_from;
+    bool saves_a_copy = false;
+    for (int i = 0; i < concat->in_count; i++)
+        saves_a_copy |= !fusion->fates[concat->in[i]->id].anchor && concat->in[i]->kind != PRIM_CONCAT;
+    Demand on_pieces[MOST_CUTS];
+    /* Each cut repeats the steps of the whole, so two levels are enough. */
+    if (!saves_a_copy || (parent && parent->cut_from) || !cut_along(fusion->scratch, wanted, concat, on_pieces))
         return false;
-    return prim->kind == PRIM_MAP || (prim->kind == PRIM_GATHER && reads_through(first, prim, &prim->attr.view, 0));
+    for (int i = 0; i < concat->in_count; i++)
+        demand(fusion, concat->in[i], on_pieces[i].group, &on_pieces[i].access);
+    return true;
 }
 
 static void demand_operands(Fusion *fusion, const Prim *prim, Group *group, const Access *access)
 {
     Access inner;
-    group->size += prim->kind != PRIM_VIEW;
+    uncut(group)->size += prim->kind != PRIM_VIEW;
     if (prim->kind == PRIM_VIEW) {
         access_compose(&group->space, access, &prim->shape, &prim->attr.view, &inner);
         demand(fusion, prim->in[0], group, &inner);
@@ -204,37 +221,15 @@ static void demand_operands(Fusion *fusion, const Prim *prim, Group *group, cons
             if (prim->kind == PRIM_MAP || (prim->kind == PRIM_GATHER && i == 1))
                 demand(fusion, prim->in[i], group, access);
             else if (prim->kind != PRIM_SCATTER || i > 0)
-                new_group(fusion,
-                          (Group){.root = prim->in[i], .is_operand = true, .needs_whole = !is_contraction(prim)});
+                new_group(fusion, (Group){.root = prim->in[i],
+                                          .from_end = group->from_end,
+                                          .is_operand = true,
+                                          .needs_whole = !is_contraction(prim)});
         }
     }
 }
 
 /* ---- Where to store ---- */
-
-/* If a group copies each of a primitive's elements once, finds where they go. */
-static bool destination_of(const Demand *copy, const Prim *prim, Access *destination)
-{
-    const Group *group = copy->group;
-    if (group->is_operand || group->size || copy->access.offset ||
-        shape_count(&group->space) != shape_count(&prim->shape))
-        return false;
-    Shape sorted = {0};
-    Access write = {group->place.access.offset};
-    for (int64_t stride = shape_count(&prim->shape); stride > 1;) {
-        int axis = 0;
-        while (axis < group->space.rank &&
-               (group->space.dims[axis] == 1 || copy->access.strides[axis] * group->space.dims[axis] != stride))
-            axis++;
-        if (axis == group->space.rank)
-            return false;
-        write.strides[sorted.rank] = group->place.access.strides[axis];
-        sorted.dims[sorted.rank++] = group->space.dims[axis];
-        stride = copy->access.strides[axis];
-    }
-    const Access dense = access_dense(&prim->shape);
-    return access_compose(&prim->shape, &dense, &sorted, &write, destination);
-}
 
 static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, const Access *destination)
 {
@@ -242,37 +237,97 @@ static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, co
     const int64_t room = fusion->plan->buffers.items[copy->group->place.buffer].count, last = prim->shape.rank - 1;
     const bool has_steps = prim->kind != PRIM_SCAN && prim->kind != PRIM_SCATTER && prim->kind != PRIM_ARGSORT &&
                            prim->kind != PRIM_SUPPRESS && prim->kind != PRIM_CUSTOM;
-    bool fits = has_steps ? last < 0 || destination->strides[last] <= 1 : is_whole(&prim->shape, destination, room);
-    fits &= !copy->group->place.is_overwritten || fate->demands.count == 1;
-    for (int i = 0; fits && i < fate->demands.count; i++)
-        fits = &fate->demands.items[i] == copy || reads_through(&fate->demands.items[i], prim, destination, room);
-    return fits;
+    const bool fits =
+        has_steps ? last < 0 || destination->strides[last] <= 1 : is_whole(&prim->shape, destination, room);
+    if (!fits || (copy->group->place.is_overwritten && fate->demands.count > 1))
+        return false;
+    for (const Demand *other = fate->demands.items; other < fate->demands.items + fate->demands.count; other++)
+        if (other != copy && !reads_through(other, prim, destination, room))
+            return false;
+    return true;
 }
 
 static Place choose_place(Fusion *fusion, const Prim *prim)
 {
     const Fate *fate = &fusion->fates[prim->id];
+    const Access dense = access_dense(&prim->shape);
     Buffer buffer = {BUFFER_WORKSPACE, prim->type, shape_count(&prim->shape)};
     if (prim->kind == PRIM_INPUT)
-        return (Place){prim->attr.input, access_dense(&prim->shape)};
-    if (prim->is_constant)
-        buffer = (Buffer){BUFFER_CONSTANT, buffer.type, buffer.count, .constant = prim};
-    for (const Demand *copy = fate->demands.items;
-         !prim->is_constant && copy < fate->demands.items + fate->demands.count; copy++) {
+        return (Place){prim->attr.input, dense};
+    if (prim->is_constant) {
+        buffer.kind = BUFFER_CONSTANT;
+        buffer.constant = prim;
+        return (Place){add_buffer(fusion->arena, fusion->plan, buffer), dense};
+    }
+    for (const Demand *copy = fate->demands.items; copy < fate->demands.items + fate->demands.count; copy++) {
         Access destination;
         if (destination_of(copy, prim, &destination) && suits(fusion, prim, copy, &destination)) {
             copy->group->is_dropped = true;
             return (Place){copy->group->place.buffer, destination, copy->group->place.is_overwritten};
         }
     }
-    return (Place){add_buffer(fusion->arena, fusion->plan, buffer), access_dense(&prim->shape)};
+    return (Place){add_buffer(fusion->arena, fusion->plan, buffer), dense};
 }
 
-static void copy_pieces(Fusion *fusion, const Prim *concat, Place place)
+/* ---- Who stores ---- */
+
+/* Which kernel needs the value, counting back from the last. For a dropped copy, that is whatever reads its place. */
+static int needed_by(const Demand *wanted)
+{
+    return wanted->group->is_dropped ? wanted->group->read_from_end : wanted->group->from_end;
+}
+
+/* The demand whose kernel runs first. `is_alone` says whether that kernel has no other on the primitive. */
+static const Demand *first_reader(const Fate *fate, bool *is_alone)
+{
+    const Demand *first = fate->demands.items;
+    *is_alone = true;
+    for (const Demand *wanted = first + 1; wanted < fate->demands.items + fate->demands.count; wanted++) {
+        if (needed_by(wanted) < needed_by(first))
+            continue;
+        *is_alone = needed_by(wanted) > needed_by(first);
+        first = wanted;
+    }
+    return first;
+}
+
+/* Whether a norm would stay one kernel inside a group: only if the group walks the same rows, or none yet. */
+static bool keeps_rows(const Demand *wanted, const Prim *row_view)
+{
+    const Group *group = wanted->group;
+    Access spread;
+    if (group->cuts || group->cut_from ||
+        !access_compose(&group->space, &wanted->access, &row_view->shape, &row_view->attr.view, &spread))
+        return false;
+    return !group->reduced_axes || repeating_axes(&group->space, &spread) == group->reduced_axes;
+}
+
+/* The first kernel to read a value may as well compute it, and store it for the others: a norm stores its residual
+ * sum. That saves a launch and a read. An epilogue stays with its product, which saves more. */
+static const Demand *find_host(Fusion *fusion, const Prim *prim)
+{
+    const Fate *fate = &fusion->fates[prim->id];
+    bool is_alone;
+    const Demand *first = first_reader(fate, &is_alone);
+    if (!is_alone || fate->demands.count == 1 || fate->anchor || route_is(fusion->route, KNOB_FUSE, "off"))
+        return NULL;
+    const Group *group = first->group;
+    if (group->is_dropped || group->anchor || group->cut_from || !has_room(first) || !reads_each_once(first, prim))
+        return NULL;
+    /* A transposition would have more tensors to walk against their grain. */
+    const bool has_rows = group->reduced_axes || repeating_axes(&group->space, &first->access);
+    if (!has_rows && !access_is_dense(&first->access, &group->space))
+        return NULL;
+    if (fate->row_view && !keeps_rows(first, fate->row_view))
+        return NULL;
+    return takes_in(fusion, prim, first) ? first : NULL;
+}
+
+static void copy_pieces(Fusion *fusion, const Prim *concat, Place place, int reader)
 {
     const int axis = concat->attr.axis;
     for (int i = 0; i < concat->in_count; i++) {
-        Group *copy = new_group(fusion, (Group){.root = concat->in[i], .place = place});
+        Group *copy = new_group(fusion, (Group){.root = concat->in[i], .place = place, .read_from_end = reader});
         if (copy->space.dims[axis] == 1)
             copy->place.access.strides[axis] = 0;
         place.access.offset += copy->space.dims[axis] * place.access.strides[axis];
@@ -286,18 +341,50 @@ static void store(Fusion *fusion, Prim *prim)
     fate->place = choose_place(fusion, prim);
     if (prim->kind == PRIM_INPUT || prim->is_constant)
         return;
+    const int reader = needed_by(first_reader(fate, &(bool){false}));
     if (prim->kind == PRIM_CONCAT) {
-        copy_pieces(fusion, prim, fate->place);
+        copy_pieces(fusion, prim, fate->place, reader);
         return;
     }
-    Group *group =
-        new_group(fusion, (Group){.root = prim, .place = fate->place, .anchor = fate->anchor, .computes_root = true});
+    const Demand *host = find_host(fusion, prim);
+    if (host) {
+        fate->host = host->group;
+        demand_operands(fusion, prim, host->group, &host->access);
+        return;
+    }
+    Group *group = new_group(fusion, (Group){.root = prim,
+                                             .place = fate->place,
+                                             .anchor = fate->anchor,
+                                             .read_from_end = reader,
+                                             .computes_root = true});
     const Access dense = access_dense(&prim->shape);
     if (prim->kind == PRIM_REDUCE && !take_on_rows(group, prim, &dense))
         raise_error(KILN_UNSUPPORTED, "a reduction of %s has too many axes", shape_text(&prim->in[0]->shape).chars);
     demand_operands(fusion, prim, group, &dense);
     if (prim->kind == PRIM_SCATTER)
-        new_group(fusion, (Group){.root = prim->in[0], .place = {fate->place.buffer, fate->place.access, true}});
+        new_group(fusion, (Group){.root = prim->in[0],
+                                  .place = {fate->place.buffer, fate->place.access, true},
+                                  .read_from_end = group->from_end});
+}
+
+static void decide(Fusion *fusion, Prim *prim)
+{
+    const Fate *fate = &fusion->fates[prim->id];
+    /* An output is written here and not at the end, so that what it comes from need not stay in memory. */
+    for (int i = 0; i < fate->output_buffers.count; i++) {
+        const Place output = {fate->output_buffers.items[i], access_dense(&prim->shape)};
+        new_group(fusion, (Group){.root = prim, .place = output, .read_from_end = -1});
+    }
+    if (prim->kind == PRIM_VIEW && !prim->is_constant && route_is(fusion->route, KNOB_FUSE, "on"))
+        split_for_view(fusion, prim);
+    if (!fate->demands.count || cuts_its_reader(fusion, prim))
+        return;
+    if (!computes_in_place(fusion, prim)) {
+        store(fusion, prim);
+    } else if (prim->kind == PRIM_VIEW || !prim->is_constant) {
+        for (int i = 0; i < fate->demands.count; i++)
+            demand_operands(fusion, prim, fate->demands.items[i].group, &fate->demands.items[i].access);
+    }
 }
 
 void form_groups(Fusion *fusion, const Program *program)
@@ -315,19 +402,6 @@ void form_groups(Fusion *fusion, const Program *program)
         if (shape_count(&output->shape))
             PUSH(fusion->scratch, fusion->fates[output->id].output_buffers, buffer);
     }
-    for (int id = program->prims.count - 1; id >= 0; id--) {
-        Prim *prim = program->prims.items[id];
-        const Fate *fate = &fusion->fates[id];
-        /* An output is written here and not at the end, so that what it comes from need not stay in memory. */
-        for (int i = 0; i < fate->output_buffers.count; i++)
-            new_group(fusion,
-                      (Group){.root = prim, .place = {fate->output_buffers.items[i], access_dense(&prim->shape)}});
-        if (fate->demands.count && !computes_in_place(fusion, prim))
-            store(fusion, prim);
-        for (int i = 0; !fate->is_stored && i < fate->demands.count; i++) {
-            const Demand *wanted = &fate->demands.items[i];
-            if (prim->kind == PRIM_VIEW || !prim->is_constant)
-                demand_operands(fusion, prim, wanted->group, &wanted->access);
-        }
-    }
+    for (int id = program->prims.count - 1; id >= 0; id--)
+        decide(fusion, program->prims.items[id]);
 }

@@ -4,18 +4,20 @@
 
 #include "plan/groups.h"
 
-typedef struct Writer {
+typedef struct KernelWriter {
     Fusion *fusion;
-    const Group *group;
+    Group *group;
     Kernel *kernel;
     Arena *scratch;
     Table steps;   /* from a primitive and an access to the step that gives them */
     Table covered; /* the names in kernel->nodes */
-} Writer;
+} KernelWriter;
 
-static void cover(Writer *writer, const Prim *prim)
+static void cover(KernelWriter *writer, const Prim *prim)
 {
-    for (int i = 0; !prim->is_constant && i < prim->origins.count; i++) {
+    if (prim->is_constant)
+        return;
+    for (int i = 0; i < prim->origins.count; i++) {
         const char *name = prim->origins.items[i];
         if (!table_get_name(&writer->covered, name))
             PUSH(writer->fusion->arena, writer->kernel->nodes, name);
@@ -31,7 +33,7 @@ static Access composed(const Shape *space, const Access *outer, const Prim *prim
     return both;
 }
 
-static Operand operand_for(Writer *writer, const Prim *prim)
+static Operand operand_for(KernelWriter *writer, const Prim *prim)
 {
     Operand operand = {.type = prim->type, .shape = prim->shape, .access = access_dense(&prim->shape)};
     for (; !writer->fusion->fates[prim->id].is_stored; prim = prim->in[0]) {
@@ -44,7 +46,7 @@ static Operand operand_for(Writer *writer, const Prim *prim)
     return operand;
 }
 
-static void take_operands(Writer *writer, const Prim *prim)
+static void take_operands(KernelWriter *writer, const Prim *prim)
 {
     static const KernelKind kinds[] = {
         [PRIM_MATMUL] = KERNEL_MATMUL,     [PRIM_CONV] = KERNEL_CONV,       [PRIM_ATTENTION] = KERNEL_ATTENTION,
@@ -59,19 +61,19 @@ static void take_operands(Writer *writer, const Prim *prim)
 
 /* ---- Steps ---- */
 
-static int add_step(Writer *writer, Step step)
+static int add_step(KernelWriter *writer, Step step)
 {
     const Group *group = writer->group;
     step.per_row = group->reduced_axes != 0;
     for (int axis = 0; axis < group->space.rank; axis++)
         step.per_row &= !(group->reduced_axes >> axis & 1 && step.access.strides[axis]);
-    for (int i = 0; step.kind != STEP_REDUCE && i < step.in_count; i++)
-        step.per_row &= writer->kernel->steps.items[step.in[i]].per_row;
+    for (int i = 0; i < step.in_count; i++)
+        step.per_row &= step.kind == STEP_REDUCE || writer->kernel->steps.items[step.in[i]].per_row;
     PUSH(writer->fusion->arena, writer->kernel->steps, step);
     return writer->kernel->steps.count - 1;
 }
 
-static bool must_round(const Writer *writer, const Prim *prim)
+static bool must_round(const KernelWriter *writer, const Prim *prim)
 {
     if (!dtype_is_float(prim->type) || dtype_size(prim->type) > 2)
         return false;
@@ -80,22 +82,28 @@ static bool must_round(const Writer *writer, const Prim *prim)
         return !is_exact_cast(prim);
     /* What is computed in several places must come out the same as if it had been stored. */
     const Fate *fate = &writer->fusion->fates[prim->id];
-    return dtype_size(prim->type) == 1 || (!fate->is_stored && fate->demands.count > 1) ||
+    return dtype_size(prim->type) == 1 || fate->host || (!fate->is_stored && fate->demands.count > 1) ||
            route_is(writer->fusion->route, KNOB_ROUNDING, "every");
 }
 
-static int step_for(Writer *writer, const Prim *prim, const Access *access);
+static int step_for(KernelWriter *writer, const Prim *prim, const Access *access);
 
-static int compute(Writer *writer, const Prim *prim, const Access *access)
+static int compute(KernelWriter *writer, const Prim *prim, const Access *access)
 {
     const Shape *space = &writer->group->space;
     Step step = {STEP_SCALAR, prim->type, .rounds = must_round(writer, prim)};
     Access inner = *access;
-    if (prim->kind == PRIM_VIEW) {
-        inner = composed(space, access, prim, &prim->attr.view);
-        const int viewed = step_for(writer, prim->in[0], &inner);
+    if (prim->kind == PRIM_VIEW || prim->kind == PRIM_CONCAT) {
+        const Prim *source = prim->in[0];
+        if (prim->kind == PRIM_VIEW)
+            inner = composed(space, access, prim, &prim->attr.view);
+        else
+            source = piece_read(space, access, prim, &inner);
+        if (!source)
+            raise_error(KILN_INTERNAL, "a kernel cannot read one piece of primitive %d", prim->id);
+        const int same = step_for(writer, source, &inner);
         cover(writer, prim);
-        return viewed;
+        return same;
     }
     if (prim->is_constant) {
         step = (Step){STEP_NUMBER, prim->type,
@@ -126,7 +134,22 @@ static int compute(Writer *writer, const Prim *prim, const Access *access)
     return add_step(writer, step);
 }
 
-static int step_for(Writer *writer, const Prim *prim, const Access *access)
+static int load_or_compute(KernelWriter *writer, const Prim *prim, const Access *access)
+{
+    const Fate *fate = &writer->fusion->fates[prim->id];
+    if (!fate->is_stored)
+        return compute(writer, prim, access);
+    Step step = {STEP_LOAD, prim->type, .buffer = fate->place.buffer,
+                 .access = composed(&writer->group->space, access, prim, &fate->place.access)};
+    if (fate->host != uncut(writer->group))
+        return add_step(writer, step);
+    step.kind = STEP_STORE;
+    step.in[step.in_count++] = compute(writer, prim, access);
+    add_step(writer, step);
+    return step.in[0];
+}
+
+static int step_for(KernelWriter *writer, const Prim *prim, const Access *access)
 {
     const struct {
         int64_t id;
@@ -135,12 +158,7 @@ static int step_for(Writer *writer, const Prim *prim, const Access *access)
     const int *known = table_get(&writer->steps, &key, sizeof key);
     if (known)
         return *known;
-    const Fate *fate = &writer->fusion->fates[prim->id];
-    const int step =
-        !fate->is_stored
-            ? compute(writer, prim, access)
-            : add_step(writer, (Step){STEP_LOAD, prim->type, .buffer = fate->place.buffer,
-                                      .access = composed(&writer->group->space, access, prim, &fate->place.access)});
+    const int step = load_or_compute(writer, prim, access);
     table_set(writer->scratch, &writer->steps, &key, sizeof key, arena_copy(writer->scratch, &step, sizeof step));
     return step;
 }
@@ -159,8 +177,9 @@ static void append_axes(const Kernel *kernel, uint32_t chosen, const Access *gui
         chosen &= ~(1U << axis);
         const int64_t extent = kernel->space.dims[axis];
         bool merges = space->rank > first;
-        for (int i = 0; merges && i < kernel->steps.count; i++)
-            merges = accesses[i].strides[space->rank - 1] == kernel->steps.items[i].access.strides[axis] * extent;
+        for (int i = 0; i < kernel->steps.count; i++)
+            merges =
+                merges && accesses[i].strides[space->rank - 1] == kernel->steps.items[i].access.strides[axis] * extent;
         if (extent == 1)
             continue;
         if (!merges)
@@ -190,7 +209,7 @@ void arrange_axes(Arena *scratch, Kernel *kernel, uint32_t reduced)
         memcpy(kernel->steps.items[i].access.strides, accesses[i].strides, sizeof accesses[i].strides);
 }
 
-static void write_kernel(Writer *writer)
+static void write_kernel(KernelWriter *writer)
 {
     const Group *group = writer->group;
     const Prim *root = group->root;
@@ -203,8 +222,7 @@ static void write_kernel(Writer *writer)
         kernel->result = (Operand){group->place.buffer, root->type, root->shape, group->place.access};
         return;
     }
-    const Access dense = access_dense(&root->shape);
-    const int value = group->computes_root ? compute(writer, root, &dense) : step_for(writer, root, &dense);
+    const int value = (group->computes_root ? compute : step_for)(writer, root, &group->in_root);
     /* The store rounds anyway. */
     Step *last = &kernel->steps.items[value];
     last->rounds &= last->kind == STEP_SCALAR && last->op == SCALAR_CAST_SATURATE;
@@ -218,16 +236,21 @@ static void write_kernel(Writer *writer)
         cover(writer, root);
 }
 
+static void write_group(Fusion *fusion, Group *group)
+{
+    for (int i = 0; i < group->cut_count; i++)
+        write_group(fusion, &group->cuts[i]);
+    if (group->cuts || group->is_dropped)
+        return;
+    Kernel kernel = {KERNEL_MAP, group->space};
+    KernelWriter writer = {fusion, group, &kernel, arena_create(fusion->scratch)};
+    write_kernel(&writer);
+    arena_destroy(writer.scratch);
+    PUSH(fusion->arena, fusion->plan->kernels, kernel);
+}
+
 void write_kernels(Fusion *fusion)
 {
-    for (int i = fusion->kernels.count - 1; i >= 0; i--) {
-        const Group *group = fusion->kernels.items[i];
-        if (group->is_dropped)
-            continue;
-        Kernel kernel = {KERNEL_MAP, group->space};
-        Writer writer = {fusion, group, &kernel, arena_create(fusion->scratch)};
-        write_kernel(&writer);
-        arena_destroy(writer.scratch);
-        PUSH(fusion->arena, fusion->plan->kernels, kernel);
-    }
+    for (int i = fusion->kernels.count - 1; i >= 0; i--)
+        write_group(fusion, fusion->kernels.items[i]);
 }

@@ -4,44 +4,60 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Among more tenants than this, looking for gaps would take quadratic time. */
+/* Among more spans than this, looking for gaps would take quadratic time. */
 enum { MOST_SEARCHED = 512 };
 
-typedef struct Tenant {
+typedef struct Span {
     int64_t start, end;
-} Tenant;
+} Span;
 
-typedef VEC(Tenant) Tenants; /* by rising start */
+typedef VEC(Span) Spans; /* by rising start */
 typedef VEC(int64_t) Starts;
 
-static int64_t move_in(Arena *arena, Tenants *tenants, int64_t bytes)
+static int64_t claim(Arena *arena, Spans *spans, int64_t bytes)
 {
-    int best = tenants->count;
+    int best = spans->count;
     int64_t best_gap = INT64_MAX;
-    for (int i = 0; i < tenants->count && i < MOST_SEARCHED; i++) {
-        const int64_t gap = tenants->items[i].start - (i ? tenants->items[i - 1].end : 0);
+    for (int i = 0; i < min_i64(spans->count, MOST_SEARCHED); i++) {
+        const int64_t gap = spans->items[i].start - (i ? spans->items[i - 1].end : 0);
         if (gap >= bytes && gap < best_gap) {
             best = i;
             best_gap = gap;
         }
     }
-    const int64_t start = best ? tenants->items[best - 1].end : 0;
-    PUSH(arena, *tenants, (Tenant){0});
-    memmove(&tenants->items[best + 1], &tenants->items[best], (tenants->count - 1 - best) * sizeof(Tenant));
-    tenants->items[best] = (Tenant){start, start + bytes};
+    const int64_t start = best ? spans->items[best - 1].end : 0;
+    PUSH(arena, *spans, (Span){0});
+    memmove(&spans->items[best + 1], &spans->items[best], (spans->count - 1 - best) * sizeof(Span));
+    spans->items[best] = (Span){start, start + bytes};
     return start;
 }
 
-static int by_start(const void *start, const void *tenant)
+static int by_start(const void *start, const void *span)
 {
-    const int64_t a = *(const int64_t *)start, b = ((const Tenant *)tenant)->start;
+    const int64_t a = *(const int64_t *)start, b = ((const Span *)span)->start;
     return (a > b) - (a < b);
 }
 
-static void move_out(Tenants *tenants, int64_t start)
+static void release(Spans *spans, int64_t start)
 {
-    Tenant *tenant = bsearch(&start, tenants->items, tenants->count, sizeof *tenant, by_start);
-    memmove(tenant, tenant + 1, (tenants->items + --tenants->count - tenant) * sizeof *tenant);
+    Span *span = bsearch(&start, spans->items, spans->count, sizeof *span, by_start);
+    memmove(span, span + 1, (spans->items + --spans->count - span) * sizeof *span);
+}
+
+static void expect_written(const Plan *plan, const bool *is_placed, int number)
+{
+    const Buffer *buffer = &plan->buffers.items[number];
+    if (buffer->kind == BUFFER_WORKSPACE && buffer->count && !is_placed[number])
+        raise_error(KILN_INTERNAL, "a kernel reads buffer %d before any has written it", number);
+}
+
+static void check_reads(const Plan *plan, const bool *is_placed, const Kernel *kernel)
+{
+    for (int i = 0; i < kernel->operand_count; i++)
+        expect_written(plan, is_placed, kernel->operands[i].buffer);
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == STEP_LOAD || step->kind == STEP_GATHER)
+            expect_written(plan, is_placed, step->buffer);
 }
 
 void place_buffers(Arena *scratch, Plan *plan, bool reuses)
@@ -55,21 +71,27 @@ void place_buffers(Arena *scratch, Plan *plan, bool reuses)
         for (int i = 0; i < kernel->steps.count; i++)
             if (step_touches_memory(&kernel->steps.items[i]))
                 last_kernel[kernel->steps.items[i].buffer] = k;
-        last_kernel[kernel_target(kernel)] = k;
+        if (!kernel->steps.count)
+            last_kernel[kernel->result.buffer] = k;
     }
-    Tenants tenants = {0};
+    Spans spans = {0};
     Starts *leaving = NEW_ARRAY(scratch, Starts, plan->kernels.count);
     for (int k = 0; k < plan->kernels.count; k++) {
-        const int target = kernel_target(&plan->kernels.items[k]);
-        Buffer *buffer = &plan->buffers.items[target];
-        if (buffer->kind == BUFFER_WORKSPACE && buffer->count && !is_placed[target]) {
+        check_reads(plan, is_placed, &plan->kernels.items[k]);
+        /* All that a kernel writes is placed before anything that it reads is released, so they never overlap. */
+        const BufferNumbers targets = kernel_targets(scratch, &plan->kernels.items[k]);
+        for (const int *target = targets.items; target < targets.items + targets.count; target++) {
+            Buffer *buffer = &plan->buffers.items[*target];
+            if (buffer->kind != BUFFER_WORKSPACE || !buffer->count || is_placed[*target])
+                continue;
             const int64_t bytes = round_up(buffer->count * dtype_size(buffer->type), BUFFER_ALIGNMENT);
-            buffer->offset = move_in(scratch, &tenants, bytes);
+            buffer->offset = claim(scratch, &spans, bytes);
             plan->workspace_bytes = max_i64(plan->workspace_bytes, buffer->offset + bytes);
-            PUSH(scratch, leaving[last_kernel[target]], buffer->offset);
-            is_placed[target] = true;
+            if (reuses)
+                PUSH(scratch, leaving[last_kernel[*target]], buffer->offset);
+            is_placed[*target] = true;
         }
-        for (int i = 0; reuses && i < leaving[k].count; i++)
-            move_out(&tenants, leaving[k].items[i]);
+        for (int i = 0; i < leaving[k].count; i++)
+            release(&spans, leaving[k].items[i]);
     }
 }

@@ -6,6 +6,7 @@
 #include "plan/groups.h"
 #include "plan/memory.h"
 #include "plan/selector.h"
+#include "plan/siblings.h"
 
 typedef struct Pass {
     Knob knob; /* which names it, and whose value "off" skips it */
@@ -26,6 +27,7 @@ static const Pass PASSES[] = {
     {KNOB_FOLD_FACTORS, fold_factors},
     {KNOB_MERGE_PRODUCTS, merge_products},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
+    {KNOB_FUSE, nest_concatenations},
 };
 
 static Status save(Arena *scratch, const PlanOptions *options, const char *name, Text text, Error *err)
@@ -123,6 +125,8 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     write_kernels(&fusion);
     if (options->selector)
         add_wanted_copies(arena, plan, options);
+    if (route_is(&options->route, KNOB_FUSE, "on"))
+        join_siblings(arena, plan);
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
         alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));

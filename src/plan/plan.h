@@ -36,7 +36,7 @@ typedef enum StepKind {
     STEP_RESULT, /* this point's result of the kernel's product, convolution or attention, not yet rounded */
     STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
     STEP_REDUCE, /* in[0] combined by `op` over the kernel's reduced axes */
-    STEP_STORE,  /* buffer[access] = in[0], rounded to `type`. It is the last step, and the only store. */
+    STEP_STORE,  /* buffer[access] = in[0], rounded to `type`. The last step is one, and others may come anywhere. */
 } StepKind;
 
 /* One instruction of the scalar code that a kernel runs at each point of its space. `in` holds earlier steps.
@@ -55,12 +55,14 @@ typedef struct Step {
 } Step;
 
 typedef enum KernelKind {
-    /* Steps alone. The axes are coalesced, and ordered so that the last is the densest in the store. */
+    /* Steps alone. The axes are coalesced, and ordered so that the last is the densest in the last store. It may have
+       `parts`. */
     KERNEL_MAP,
     /* Steps with reductions, all over the last `reduced_rank` axes, which are never all of them: a norm, a softmax, a
        pooling. */
     KERNEL_REDUCE,
-    /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue. */
+    /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue,
+       which has one store. */
     KERNEL_MATMUL,
     KERNEL_CONV,
     KERNEL_ATTENTION,
@@ -81,6 +83,13 @@ typedef struct Refusal {
     const char *family, *reason; /* null if none refused */
 } Refusal;
 
+/* One of several independent maps that share a launch, such as the pieces of a concatenation. Its steps are a range of
+ * the kernel's, and their accesses are over its own space. */
+typedef struct MapPart {
+    Shape space;
+    int first_step, step_count;
+} MapPart;
+
 /* No kernel has an empty space, and none but a scatter reads an element that it writes. */
 typedef struct Kernel {
     KernelKind kind;
@@ -95,6 +104,7 @@ typedef struct Kernel {
     bool goes_backward; /* is best begun at the end of its space */
     const Tactic *tactic;
     Refusal refusal;
+    VEC(MapPart) parts; /* none, or several; the space is then one axis, which counts the points of all */
 } Kernel;
 
 typedef VEC(Kernel) Kernels;
@@ -124,15 +134,24 @@ const char *kernel_precision(const Kernel *kernel);
 double kernel_flops(const Kernel *kernel);
 /* Read and written, counting each element once. */
 double kernel_bytes(const Kernel *kernel);
-/* The last step, and the buffer that a kernel of any kind writes. */
+/* The last step. */
 const Step *kernel_store(const Kernel *kernel);
-int kernel_target(const Kernel *kernel);
+/* The buffers that a kernel of any kind writes: one for each store, or that of its `result`. */
+typedef VEC(int) BufferNumbers;
+BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel);
+/* A part as a kernel by itself. A kernel without parts is its own only one. */
+int kernel_part_count(const Kernel *kernel);
+const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
 bool step_touches_memory(const Step *step);
 /* For a contraction: its STEP_RESULT, and whether a step loads floats up to FP32 that vary only with the last axis. */
 const Step *kernel_result(const Kernel *kernel);
 bool step_is_column_vector(const Kernel *kernel, const Step *step);
-/* By step: whether a reduction or the store needs it, not counting what only a per-row step needs. */
-const bool *steps_leading_to(Arena *arena, const Kernel *kernel, int goal);
+/* A kernel with reduced axes sweeps each row once for each reduction, and once for all the stores that vary along it.
+ * If a sweep is due at this step, gives by step whether it takes part; otherwise null. A per-row step that does is only
+ * read, since it has been computed before. */
+const bool *sweep_at(Arena *arena, const Kernel *kernel, int step);
+/* Whether a map reads some tensor in another order than it writes, along axes long enough for that to matter. */
+bool kernel_transposes(const Kernel *kernel);
 /* Whether neighbouring rows lie closer together than the elements of one. */
 bool kernel_reduces_across(const Kernel *kernel);
 

@@ -2,33 +2,63 @@
 
 #include <inttypes.h>
 
-bool ends_by_quantizing(const Kernel *kernel)
+/* For a store that rounds FP32 and saturates it to INT8: the step that gives the FP32. Otherwise -1. */
+static int quantized_by(const Kernel *kernel, const Step *store)
 {
-    const Step *store = kernel_store(kernel), *cast = store - 1, *round = store - 2;
-    const int last = kernel->steps.count - 1;
-    return store->type == KILN_I8 && last > 2 && store->in[0] == last - 1 && cast->kind == STEP_SCALAR &&
-           cast->op == SCALAR_CAST_SATURATE && cast->in[0] == last - 2 && round->kind == STEP_SCALAR &&
-           round->op == SCALAR_ROUND && round->type == KILN_F32;
+    const Step *cast = &kernel->steps.items[store->in[0]], *round = &kernel->steps.items[cast->in[0]];
+    const bool quantizes = store->type == KILN_I8 && cast->kind == STEP_SCALAR && cast->op == SCALAR_CAST_SATURATE &&
+                           round->kind == STEP_SCALAR && round->op == SCALAR_ROUND && round->type == KILN_F32;
+    return quantizes ? round->in[0] : -1;
 }
 
-/* A store that is not aligned for it is quicker an element to a thread. */
-int longest_aligned_run(const Kernel *kernel)
+bool ends_by_quantizing(const Kernel *kernel)
 {
     const Step *store = kernel_store(kernel);
+    const int last = kernel->steps.count - 1;
+    return last > 2 && store->in[0] == last - 1 && store[-1].in[0] == last - 2 && quantized_by(kernel, store) >= 0;
+}
+
+int longest_run_within(const Kernel *kernel, int64_t extent)
+{
     int narrowest = 4, widest = 1;
-    for (const Step *step = kernel->steps.items; step <= store; step++) {
+    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++) {
         if (step_touches_memory(step) && !step->per_row) {
             narrowest = (int)min_i64(narrowest, dtype_size(step->type));
             widest = (int)max_i64(widest, dtype_size(step->type));
         }
     }
-    int64_t offsets = from_last(&kernel->space, 0) | (widest == 1 ? 16 : narrowest <= 2 ? 8 : 4);
-    for (int axis = 0; kernel->kind == KERNEL_MAP && axis < kernel->space.rank; axis++)
-        offsets |= axis ? store->access.strides[axis - 1] : store->access.offset;
-    return 1 << __builtin_ctzll(offsets);
+    return 1 << __builtin_ctzll(extent | (widest == 1 ? 16 : narrowest <= 2 ? 8 : 4));
 }
 
-StepWriter step_writer(Draft *draft, int run)
+/* A map's store that is not aligned for it is quicker an element to a thread. */
+int longest_aligned_run(const Kernel *kernel)
+{
+    int64_t offsets = from_last(&kernel->space, 0);
+    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++) {
+        if (step->kind != STEP_STORE || kernel->kind != KERNEL_MAP)
+            continue;
+        offsets |= step->access.offset;
+        for (int axis = 0; axis < kernel->space.rank - 1; axis++)
+            offsets |= step->access.strides[axis];
+    }
+    return longest_run_within(kernel, offsets);
+}
+
+const Kernel *with_runs_along(Arena *arena, const Kernel *kernel, int axis, int run)
+{
+    const int rank = (int)kernel->space.rank;
+    Kernel *result = arena_copy(arena, kernel, sizeof *kernel);
+    result->steps.items = arena_copy(arena, kernel->steps.items, kernel->steps.count * sizeof(Step));
+    result->space.dims[axis] /= run;
+    result->space.dims[result->space.rank++] = run;
+    for (Step *step = result->steps.items; step < result->steps.items + result->steps.count; step++) {
+        step->access.strides[rank] = step->access.strides[axis];
+        step->access.strides[axis] *= run;
+    }
+    return result;
+}
+
+StepWriter part_writer(Draft *draft, int run)
 {
     const int count = draft->kernel->steps.count;
     const char **names = NEW_ARRAY(draft->arena, const char *, 4 * (size_t)count);
@@ -46,8 +76,13 @@ StepWriter step_writer(Draft *draft, int run)
     for (int i = 0; i < count; i++)
         writer.accesses[i] = draft->kernel->steps.items[i].access;
     writer.axes.shape.dims[writer.axes.shape.rank - 1] /= run;
-    define(draft, "RUN", run);
     return writer;
+}
+
+StepWriter step_writer(Draft *draft, int run)
+{
+    define(draft, "RUN", run);
+    return part_writer(draft, run);
 }
 
 static const Step *step_at(const StepWriter *writer, int step)
@@ -55,9 +90,15 @@ static const Step *step_at(const StepWriter *writer, int step)
     return &writer->draft->kernel->steps.items[step];
 }
 
-static const char *width_of(const Step *step)
+/* Whether a thread has one value of it, and not a run. */
+static bool is_single(const StepWriter *writer, const Step *step)
 {
-    return step->per_row ? "1" : "RUN";
+    return step->per_row && !writer->runs_across_rows;
+}
+
+static const char *width_of(const StepWriter *writer, const Step *step)
+{
+    return is_single(writer, step) ? "1" : "RUN";
 }
 
 /* ---- Memory ---- */
@@ -70,7 +111,7 @@ static bool is_vector(const StepWriter *writer, int step)
     bool is_aligned = access->strides[last] == 1 && access->offset % alignment == 0 && !writer->is_ragged;
     for (int axis = 0; axis < last; axis++)
         is_aligned &= access->strides[axis] % alignment == 0;
-    return step_at(writer, step)->per_row || writer->run == 1 || is_aligned;
+    return is_single(writer, step_at(writer, step)) || writer->run == 1 || is_aligned;
 }
 
 static void add_arguments(StepWriter *writer, int step)
@@ -109,7 +150,7 @@ const char *load_text(StepWriter *writer, int step)
 {
     const Step *at = step_at(writer, step);
     return arena_format(writer->draft->arena, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart",
-                        type_name(at->type), width_of(at), place_text(writer, step));
+                        type_name(at->type), width_of(writer, at), place_text(writer, step));
 }
 
 /* ---- Arithmetic ---- */
@@ -118,7 +159,7 @@ const char *value_text(StepWriter *writer, int step)
 {
     const Step *at = step_at(writer, step);
     if (at->kind != STEP_NUMBER)
-        return arena_format(writer->draft->arena, "v%d[%s]", step, at->per_row ? "0" : "e");
+        return arena_format(writer->draft->arena, "v%d[%s]", step, is_single(writer, at) ? "0" : "e");
     if (!writer->numbers[step])
         writer->numbers[step] = add_number(writer->draft, NULL, at->type, at->number);
     return writer->numbers[step];
@@ -137,6 +178,15 @@ static const char *rounding_type(Draft *draft, const Step *step)
     const bool saturates = step->kind == STEP_SCALAR && step->op == SCALAR_CAST_SATURATE &&
                            dtype_is_float(step->type) && dtype_size(step->type) == 1;
     return arena_format(draft->arena, "%s%s", saturates ? "Saturated" : "", type_name(step->type));
+}
+
+static bool is_only_stored(const Kernel *kernel, int step)
+{
+    for (const Step *reader = kernel->steps.items + step; reader <= kernel_store(kernel); reader++)
+        for (int i = 0; i < reader->in_count; i++)
+            if (reader->in[i] == step && reader->kind != STEP_STORE)
+                return false;
+    return true;
 }
 
 static const char *expression(StepWriter *writer, int step)
@@ -170,8 +220,8 @@ static const char *expression(StepWriter *writer, int step)
         text_format(&text, "%s<%s>(", scalar_function(draft, at->op), operand_type);
     for (int i = 0; i < at->in_count; i++)
         text_format(&text, "%s%s", value_text(writer, at->in[i]), i + 1 < at->in_count ? ", " : ")");
-    const bool is_rounded_by_store = kernel_store(draft->kernel)->in[0] == step;
-    return at->rounds && !is_rounded_by_store
+    /* A store rounds anyway. */
+    return at->rounds && !is_only_stored(draft->kernel, step)
                ? arena_format(draft->arena, "rounded<%s>(%s)", rounding_type(draft, at), text.chars)
                : text.chars;
 }
@@ -204,12 +254,13 @@ void emit_step(StepWriter *writer, int step)
         return;
     }
     /* One instruction rounds, saturates and packs. */
-    const bool quantizes = at->kind == STEP_STORE && ends_by_quantizing(draft->kernel);
-    const char *value = quantizes                ? unrounded_text(writer, at[-2].in[0])
+    const int quantized = at->kind == STEP_STORE ? quantized_by(draft->kernel, at) : -1;
+    const bool quantizes = quantized >= 0;
+    const char *value = quantizes                ? unrounded_text(writer, quantized)
                         : at->kind == STEP_STORE ? value_text(writer, at->in[0])
                                                  : expression(writer, step);
     EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(quantizes ? KILN_F32 : at->type),
-         step, width_of(at), width_of(at), step, value);
+         step, width_of(writer, at), width_of(writer, at), step, value);
     if (at->kind == STEP_STORE)
         EMIT(draft, "    %sstore_%s<%s>(%s, v%d);\n",
              !draft->kernel->reduced_rank ? ""

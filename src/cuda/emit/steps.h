@@ -9,19 +9,26 @@ typedef struct StepWriter {
     Axes axes;        /* the last counts runs, unless this is an epilogue */
     Access *accesses; /* by step, over those axes */
     int run;
-    const char *count;                                       /* how much of a run exists */
-    bool is_ragged;                                          /* so that may be less than all of it */
-    int64_t last_step;                                       /* how many points the last index counts as one */
+    const char *count;     /* how much of a run exists */
+    bool is_ragged;        /* so that may be less than all of it */
+    bool runs_across_rows; /* a run is a point of each of several rows, so per-row steps have runs too */
+    int64_t last_step;     /* how many points the last index counts as one */
     const char **addresses, **offsets, **strides, **numbers; /* by step: its arguments, once it has them */
     bool *is_packed;                                         /* by step: its values are bytes, four to a register */
 } StepWriter;
 
 StepWriter step_writer(Draft *draft, int run);
+/* For one of a kernel's parts, each of which defines RUN for itself. */
+StepWriter part_writer(Draft *draft, int run);
 
 /* Whether the last three steps round FP32, saturate it to INT8, and store that. */
 bool ends_by_quantizing(const Kernel *kernel);
-/* The longest run that divides the last axis and moves no more than 16 bytes of the narrowest tensor. */
+/* The longest run that divides an extent and moves no more than 16 bytes of the narrowest tensor. */
+int longest_run_within(const Kernel *kernel, int64_t extent);
+/* The same for the last axis. */
 int longest_aligned_run(const Kernel *kernel);
+/* The same kernel with one more axis at the end, which takes `run` neighbours from the given one. */
+const Kernel *with_runs_along(Arena *arena, const Kernel *kernel, int axis, int run);
 
 /* An expression for what a load step reads. */
 const char *load_text(StepWriter *writer, int step);

@@ -5,7 +5,9 @@
 /* With room to run a tile past the end. */
 static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
 {
-    int64_t largest = max_i64(shape_count(&kernel->space), plan->buffers.items[kernel_target(kernel)].count);
+    int64_t largest = shape_count(&kernel->space);
+    if (!kernel->steps.count)
+        largest = max_i64(largest, plan->buffers.items[kernel->result.buffer].count);
     for (int i = 0; i < kernel->operand_count; i++)
         largest = max_i64(largest, plan->buffers.items[kernel->operands[i].buffer].count);
     for (int i = 0; i < kernel->steps.count; i++)
@@ -30,7 +32,7 @@ Draft draft_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
     return draft;
 }
 
-/* The result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
+/* Each result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
 static bool may_approximate(const Kernel *kernel, const Route *route)
 {
     /* A map is bound by memory, so it may as well be exact. */
@@ -42,6 +44,7 @@ static bool may_approximate(const Kernel *kernel, const Route *route)
         const bool is_from_float = step->in_count && dtype_is_float(kernel->steps.items[step->in[0]].type);
         const bool jumps =
             step->op == SCALAR_FLOOR || step->op == SCALAR_CEIL || step->op == SCALAR_ROUND || step->op == SCALAR_REM;
+        is_smooth &= step->kind != STEP_STORE || dtype_size(step->type) <= 2;
         is_smooth &= !is_from_float || (dtype_is_float(step->type) && !jumps);
     }
     return is_smooth;

@@ -21,18 +21,29 @@ static double cache_bytes_a_point(const Kernel *kernel)
     return bytes;
 }
 
-/* A tactic is the length of a thread's run. */
+static double estimate(const Problem *problem, Arena *arena, int longest)
+{
+    double cache_bytes = 0, runs = 0, instructions = 0;
+    for (int i = 0; i < kernel_part_count(problem->kernel); i++) {
+        const Kernel *part = kernel_part(arena, problem->kernel, i);
+        const int run = (int)min_i64(longest, longest_aligned_run(part));
+        const double points = (double)shape_count(&part->space);
+        cache_bytes += points * cache_bytes_a_point(part);
+        runs += points / run;
+        instructions += points / run * (150 + 10.0 * (double)part->space.rank + run * part->steps.count);
+    }
+    const double memory = overlapped(memory_microseconds(problem), cache_microseconds(problem, cache_bytes));
+    return LAUNCH_MICROSECONDS + overlapped(issue_microseconds(problem, runs, instructions / runs), memory);
+}
+
+/* A tactic is the length of a thread's run, in the parts that are aligned for it. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
-    const Kernel *kernel = problem->kernel;
-    const double points = (double)shape_count(&kernel->space);
-    const double memory =
-        overlapped(memory_microseconds(problem), cache_microseconds(problem, points * cache_bytes_a_point(kernel)));
-    for (int run = longest_aligned_run(kernel); run; run /= 2) {
-        const double work = issue_microseconds(problem, points / run,
-                                               150 + 10.0 * (double)kernel->space.rank + run * kernel->steps.count);
-        add_tactic(tactics, run, LAUNCH_MICROSECONDS + overlapped(work, memory), "runs of %d", run);
-    }
+    int longest = 1;
+    for (int i = 0; i < kernel_part_count(problem->kernel); i++)
+        longest = (int)max_i64(longest, longest_aligned_run(kernel_part(tactics->arena, problem->kernel, i)));
+    for (int run = longest; run; run /= 2)
+        add_tactic(tactics, run, estimate(problem, tactics->arena, run), "runs of %d", run);
 }
 
 /* One element to a thread leaves too few loads in flight. So a run goes down a few rows, as one more axis. */
@@ -43,34 +54,49 @@ static int run_down_rows(Draft *draft)
     if (rank < 2 || rank == MAX_RANK || from_last(&draft->kernel->space, 1) % ROWS ||
         shape_count(&draft->kernel->space) < MANY_POINTS)
         return 1;
-    Kernel *kernel = arena_copy(draft->arena, draft->kernel, sizeof *kernel);
-    kernel->steps.items = arena_copy(draft->arena, kernel->steps.items, kernel->steps.count * sizeof(Step));
-    kernel->space.dims[rank - 2] /= ROWS;
-    kernel->space.dims[kernel->space.rank++] = ROWS;
-    for (Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
-        step->access.strides[rank] = step->access.strides[rank - 2];
-        step->access.strides[rank - 2] *= ROWS;
-    }
-    draft->kernel = kernel;
+    draft->kernel = with_runs_along(draft->arena, draft->kernel, rank - 2, ROWS);
     return ROWS;
 }
 
+/* Returns how many runs it has. The stores come last, since the compiler moves no load ahead of one. */
+static int64_t write_part(Draft *draft, int number, int longest)
+{
+    const Kernel *whole = draft->kernel;
+    draft->kernel = kernel_part(draft->arena, whole, number);
+    const int aligned = (int)min_i64(longest, longest_aligned_run(draft->kernel));
+    const int run = aligned > 1 ? aligned : run_down_rows(draft);
+    const Kernel *part = draft->kernel;
+    StepWriter writer = part_writer(draft, run);
+    EMIT(draft, "DEVICE void part%d(const Arguments &args, Index run)\n{\n    constexpr int RUN = %d;\n", number, run);
+    emit_indices(draft, &writer.axes, 0, (int)part->space.rank, "run");
+    for (int i = 0; i < part->steps.count; i++)
+        if (part->steps.items[i].kind != STEP_STORE)
+            emit_step(&writer, i);
+    for (int i = 0; i < part->steps.count; i++)
+        if (part->steps.items[i].kind == STEP_STORE)
+            emit_step(&writer, i);
+    EMIT(draft, "}\n\n");
+    draft->kernel = whole;
+    return shape_count(&writer.axes.shape);
+}
+
+/* Each part has blocks of its own, so no warp diverges. */
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
-    const int run = tactic->setting > 1 ? tactic->setting : run_down_rows(draft);
-    const Kernel *kernel = draft->kernel;
-    StepWriter writer = step_writer(draft, run);
-    const int64_t runs = shape_count(&writer.axes.shape);
     draft->template = "map.cu";
     define(draft, "THREADS", draft->threads = 256);
-    draft->blocks = ceil_div(runs, draft->threads);
-    add_index(draft, "runs", runs);
+    Text calls = text_create(draft->arena);
+    for (int i = 0; i < kernel_part_count(draft->kernel); i++) {
+        const int64_t runs = write_part(draft, i, tactic->setting);
+        const char *run = "run";
+        if (i > 0)
+            run = arena_format(draft->arena, "run - %s", add_index(draft, NULL, draft->blocks * draft->threads));
+        text_format(&calls, "    if (is_below(%s, %s))\n        return part%d(args, %s);\n", run,
+                    add_index(draft, NULL, runs), i, run);
+        draft->blocks += ceil_div(runs, draft->threads);
+    }
     add_mirror(draft, draft->blocks);
-    EMIT(draft, "DEVICE void at_run(const Arguments &args, Index run)\n{\n");
-    emit_indices(draft, &writer.axes, 0, (int)kernel->space.rank, "run");
-    for (int i = 0; i < kernel->steps.count; i++)
-        emit_step(&writer, i);
-    EMIT(draft, "}\n");
+    EMIT(draft, "DEVICE void at_run(const Arguments &args, Index run)\n{\n%s}\n", calls.chars);
 }
 
 const Family map_family = {"map", applies, .offer = offer, .write = write_kernel};

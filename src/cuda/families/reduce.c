@@ -4,9 +4,12 @@
 
 enum { IN_REGISTERS = 32, MOST_LANES = 1024, LOOPED = 0 };
 
+/* Added to a tactic's lanes where each thread takes a run of neighbouring rows, as of channels in a pooling. */
+enum { RUNS_OF_ROWS = 1 << 16, MOST_LANES_ON_RUNS = 128 };
+
 typedef struct Teams {
     int run, lanes, turns;
-    bool is_across;
+    bool is_across; /* neighbouring threads have neighbouring rows, and a run is of rows too */
 } Teams;
 
 static int power_of_two_above(int64_t number, int most)
@@ -27,17 +30,67 @@ static int64_t row_length(const Kernel *kernel)
     return shape_span(&kernel->space, kernel->space.rank - kernel->reduced_rank, kernel->space.rank);
 }
 
-/* A tactic is the number of lanes in a team, or LOOPED, whose code suits any shape. */
-static Teams teams_of(const Kernel *kernel, int lanes)
+/* By step: the loads that some reduction reads. A short row keeps them in registers. */
+static bool *loads_to_hold(Arena *arena, const Kernel *kernel)
 {
-    const bool is_across = kernel_reduces_across(kernel);
-    if (lanes == LOOPED)
-        return (Teams){1, 32, .is_across = is_across};
-    const int run = is_across ? 1 : longest_aligned_run(kernel);
-    const int64_t turns = ceil_div(row_length(kernel) / run, lanes);
-    if (turns * run > IN_REGISTERS * 3 / 2)
-        return (Teams){run, lanes, 0, is_across};
-    return (Teams){run, lanes, (int)(turns <= 4 ? turns : round_up(turns, 4)), is_across};
+    const Step *steps = kernel->steps.items;
+    bool *is_held = NEW_ARRAY(arena, bool, kernel->steps.count);
+    for (int goal = 0; goal < kernel->steps.count; goal++) {
+        if (steps[goal].kind != STEP_REDUCE)
+            continue;
+        const bool *takes_part = sweep_at(arena, kernel, goal);
+        for (int i = 0; i < goal; i++)
+            is_held[i] |= takes_part[i] && steps[i].kind == STEP_LOAD && !steps[i].per_row;
+    }
+    return is_held;
+}
+
+/* How many neighbouring rows a thread can take at once. Their totals meet in shared memory, a word each. */
+static int longest_run_of_rows(const Kernel *kernel)
+{
+    enum { LONGEST = 8 };
+    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++)
+        if (step->kind == STEP_REDUCE && dtype_size(step->type) > 4)
+            return 1;
+    if (!kernel_reduces_across(kernel) || kernel->space.rank == MAX_RANK)
+        return 1;
+    return longest_run_within(kernel, from_last(&kernel->space, kernel->reduced_rank) | LONGEST);
+}
+
+static int team_count(const Teams *teams)
+{
+    enum { FEWEST_THREADS = 128, WARP = 32, FEWEST_ACROSS = 8 };
+    const int64_t across = teams->is_across ? max_i64(FEWEST_ACROSS, WARP / teams->run) : 1;
+    return (int)min_i64(max_i64(across, FEWEST_THREADS / teams->lanes), MOST_LANES / teams->lanes);
+}
+
+/* Of each load that is held. A block of many threads leaves each few registers. */
+static int64_t most_values_held(Arena *arena, const Kernel *kernel, const Teams *teams)
+{
+    if (!teams->is_across || teams->run == 1)
+        return IN_REGISTERS * 3 / 2;
+    const bool *is_held = loads_to_hold(arena, kernel);
+    int loads = 0;
+    for (int i = 0; i < kernel->steps.count; i++)
+        loads += is_held[i];
+    return (team_count(teams) * teams->lanes <= 256 ? 2 * IN_REGISTERS : IN_REGISTERS) / max_i64(1, loads);
+}
+
+/* A tactic is the number of lanes in a team, or LOOPED, whose code suits any shape. */
+static Teams teams_of(Arena *arena, const Kernel *kernel, int setting)
+{
+    Teams teams = {1, 32, .is_across = kernel_reduces_across(kernel)};
+    if (setting == LOOPED)
+        return teams;
+    teams.lanes = setting % RUNS_OF_ROWS;
+    if (setting > RUNS_OF_ROWS)
+        teams.run = longest_run_of_rows(kernel);
+    else if (!teams.is_across)
+        teams.run = longest_aligned_run(kernel);
+    const int64_t turns = ceil_div(row_length(kernel) / (teams.is_across ? 1 : teams.run), teams.lanes);
+    if (turns * teams.run <= most_values_held(arena, kernel, &teams))
+        teams.turns = (int)(turns <= 4 ? turns : round_up(turns, 4));
+    return teams;
 }
 
 static int usual_lanes(const Kernel *kernel)
@@ -50,15 +103,33 @@ static int usual_lanes(const Kernel *kernel)
                         power_of_two_above(length / IN_REGISTERS, MOST_LANES));
 }
 
+/* About eight turns for each lane, or fewer if the device would be idle. */
+static void offer_runs_of_rows(const Kernel *kernel, int run, double microseconds, Tactics *tactics)
+{
+    enum { TURNS = 8, ENOUGH_THREADS = 1 << 16 };
+    const int64_t length = row_length(kernel), teams = shape_count(&kernel->space) / length / run;
+    int usual = length <= 2 * (int64_t)TURNS ? 1 : power_of_two_above(ceil_div(length, TURNS), 32);
+    while (teams * usual < ENOUGH_THREADS && usual < min_i64(MOST_LANES_ON_RUNS, length / 4))
+        usual *= 2;
+    add_tactic(tactics, RUNS_OF_ROWS + usual, microseconds, "%d lanes on %d rows", usual, run);
+    if (usual > 1)
+        add_tactic(tactics, RUNS_OF_ROWS + usual / 2, 1.1 * microseconds, "%d lanes on %d rows", usual / 2, run);
+}
+
 /* The usual team is taken as the quickest, until a timing says otherwise. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const Kernel *kernel = problem->kernel;
     const int usual = usual_lanes(kernel);
     const bool is_across = kernel_reduces_across(kernel);
-    const int64_t runs = row_length(kernel) / teams_of(kernel, usual).run;
+    const int64_t runs = row_length(kernel) / (is_across ? 1 : longest_aligned_run(kernel));
     const double work = issue_microseconds(problem, (double)shape_count(&kernel->space), kernel->steps.count);
-    const double least = LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem));
+    double least = LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem));
+    const int run_of_rows = longest_run_of_rows(kernel);
+    if (run_of_rows > 1) {
+        offer_runs_of_rows(kernel, run_of_rows, least, tactics);
+        least *= 1.05;
+    }
     const int others[] = {is_across ? 8 : usual / 2, is_across ? 33 - usual : 2 * usual, is_across ? 0 : 4 * usual};
     add_tactic(tactics, usual, least, "%d lanes", usual);
     for (int i = 0; i < COUNT_OF(others); i++)
@@ -69,84 +140,122 @@ static void offer(const Problem *problem, Tactics *tactics)
 
 /* ---- The kernel ---- */
 
-static void begin_turn(StepWriter *writer)
+typedef struct RowWriter {
+    StepWriter steps;
+    int first_reduced, end_reduced; /* axes */
+    const bool *is_held;            /* by step */
+} RowWriter;
+
+static void begin_turn(RowWriter *writer)
 {
-    const Kernel *kernel = writer->draft->kernel;
-    EMIT(writer->draft, "    EACH_TURN(args.runs) {\n    const bool is_inside = run < args.runs;\n    Index place = "
-                        "is_inside ? run : 0;\n");
-    emit_indices(writer->draft, &writer->axes, (int)kernel->space.rank - kernel->reduced_rank, (int)kernel->space.rank,
-                 "place");
+    Draft *draft = writer->steps.draft;
+    EMIT(draft, "    EACH_TURN(args.runs) {\n    const bool is_inside = run < args.runs;\n    Index place = "
+                "is_inside ? run : 0;\n");
+    emit_indices(draft, &writer->steps.axes, writer->first_reduced, writer->end_reduced, "place");
 }
 
-/* Walks the row for one reduction or for the store. Unrolled, the compiler sees what earlier walks have computed. */
-static void emit_sweep(StepWriter *writer, int goal, const bool *is_held)
+/* Begins a walk along the row, up to its reduction or its stores. Unrolled, the compiler sees what earlier walks have
+ * computed. */
+static void begin_sweep(RowWriter *writer, const bool *takes_part)
 {
-    Draft *draft = writer->draft;
-    const Step *steps = draft->kernel->steps.items, *last = &steps[goal];
-    const bool *needs = steps_leading_to(draft->arena, draft->kernel, goal);
-    const char *type = type_name(last->type),
-               *combine = arena_format(draft->arena, "%s<%s>", scalar_function(draft, last->op), type);
-    if (last->kind == STEP_REDUCE)
-        EMIT(draft, "    Held<%s> total%d = %s;\n", type, goal,
-             add_number(draft, NULL, last->type, scalar_identity(last->op, last->type)));
+    Draft *draft = writer->steps.draft;
+    const Step *steps = draft->kernel->steps.items;
     begin_turn(writer);
-    for (int i = 0; i < goal; i++) {
-        if (needs[i] && is_held[i])
+    for (int i = 0; i < draft->kernel->steps.count; i++) {
+        if (!takes_part[i] || steps[i].per_row || steps[i].kind == STEP_STORE)
+            continue;
+        if (writer->is_held[i])
             EMIT(draft, "    const auto &v%d = held%d[turn];\n", i, i);
-        else if (needs[i] && !steps[i].per_row)
-            emit_step(writer, i);
+        else
+            emit_step(&writer->steps, i);
     }
-    if (last->kind != STEP_REDUCE) {
-        emit_step(writer, goal);
-        EMIT(draft, "    }\n");
-        return;
+}
+
+static void emit_stores(RowWriter *writer, const bool *takes_part)
+{
+    Draft *draft = writer->steps.draft;
+    begin_sweep(writer, takes_part);
+    for (int i = 0; i < draft->kernel->steps.count; i++)
+        if (takes_part[i] && draft->kernel->steps.items[i].kind == STEP_STORE)
+            emit_step(&writer->steps, i);
+    EMIT(draft, "    }\n");
+}
+
+static void emit_reduction(RowWriter *writer, int step, const bool *takes_part)
+{
+    Draft *draft = writer->steps.draft;
+    const Step *reduce = &draft->kernel->steps.items[step];
+    const char *type = type_name(reduce->type), *totals = writer->steps.runs_across_rows ? "RUN" : "1",
+               *combine = arena_format(draft->arena, "%s<%s>", scalar_function(draft, reduce->op), type);
+    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type, step, totals, totals, step,
+         add_number(draft, NULL, reduce->type, scalar_identity(reduce->op, reduce->type)));
+    begin_sweep(writer, takes_part);
+    const char *value = value_text(&writer->steps, reduce->in[0]);
+    if (writer->steps.runs_across_rows) {
+        EMIT(draft, "    EACH(e, RUN) v%d[e] = is_inside ? %s(v%d[e], %s) : v%d[e];\n    }\n", step, combine, step,
+             value, step);
+        EMIT(draft, "    team.all_of_run<Held<%s>, %s>(v%d);\n", type, combine, step);
+    } else {
+        EMIT(draft, "    Held<%s> part;\n    EACH(e, RUN) part = e ? %s(part, %s) : %s;\n", type, combine, value,
+             value);
+        EMIT(draft, "    v%d[0] = is_inside ? %s(v%d[0], part) : v%d[0];\n    }\n", step, combine, step, step);
+        EMIT(draft, "    v%d[0] = team.all<Held<%s>, %s>(v%d[0]);\n", step, type, combine, step);
     }
-    const char *value = value_text(writer, last->in[0]);
-    EMIT(draft, "    Held<%s> part;\n    EACH(e, RUN) part = e ? %s(part, %s) : %s;\n", type, combine, value, value);
-    EMIT(draft, "    total%d = is_inside ? %s(total%d, part) : total%d;\n    }\n", goal, combine, goal, goal);
-    EMIT(draft, "    const Held<%s> v%d[] = {%s%s%s(team.all<Held<%s>, %s>(total%d))};\n", type, goal,
-         last->rounds ? "rounded<" : "", last->rounds ? type : "", last->rounds ? ">" : "", type, combine, goal);
+    if (reduce->rounds)
+        EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", totals, step, type, step);
+}
+
+static void emit_row(RowWriter *writer)
+{
+    Draft *draft = writer->steps.draft;
+    const Kernel *kernel = draft->kernel;
+    const Step *steps = kernel->steps.items;
+    for (int i = 0; i < kernel->steps.count; i++) {
+        if (!writer->is_held[i])
+            continue;
+        EMIT(draft, "    Run<%s, RUN> held%d[TURNS];\n", type_name(steps[i].type), i);
+        begin_turn(writer);
+        EMIT(draft, "    held%d[turn] = %s;\n    }\n", i, load_text(&writer->steps, i));
+    }
+    for (int i = 0; i < kernel->steps.count; i++) {
+        const bool *takes_part = sweep_at(draft->arena, kernel, i);
+        if (steps[i].kind == STEP_REDUCE)
+            emit_reduction(writer, i, takes_part);
+        else if (takes_part)
+            emit_stores(writer, takes_part);
+        else if (steps[i].per_row)
+            emit_step(&writer->steps, i);
+    }
 }
 
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
+    const Teams teams = teams_of(draft->arena, draft->kernel, tactic->setting);
+    const int rank = (int)draft->kernel->space.rank, kept = rank - draft->kernel->reduced_rank;
+    const bool runs_across_rows = teams.is_across && teams.run > 1;
+    if (runs_across_rows)
+        draft->kernel = with_runs_along(draft->arena, draft->kernel, kept - 1, teams.run);
     const Kernel *kernel = draft->kernel;
-    const Step *steps = kernel->steps.items;
-    const int kept = (int)kernel->space.rank - kernel->reduced_rank;
-    const Teams teams = teams_of(kernel, tactic->setting);
-    StepWriter writer = step_writer(draft, teams.run);
+    RowWriter writer = {step_writer(draft, teams.run), kept, rank,
+                        teams.turns ? loads_to_hold(draft->arena, kernel)
+                                    : NEW_ARRAY(draft->arena, bool, kernel->steps.count)};
+    writer.steps.runs_across_rows = runs_across_rows;
     const int64_t rows = shape_span(&kernel->space, 0, kept);
     draft->template = "reduce.cu";
-    draft->threads = (int)max_i64(128, teams.is_across ? 32 * teams.lanes : teams.lanes);
-    draft->blocks = ceil_div(rows, draft->threads / teams.lanes);
+    draft->threads = team_count(&teams) * teams.lanes;
+    draft->blocks = ceil_div(rows, team_count(&teams));
     define(draft, "THREADS", draft->threads);
     define(draft, "LANES", teams.lanes);
     define(draft, "TURNS", teams.turns);
     define(draft, "ACROSS", teams.is_across);
     add_index(draft, "rows", rows);
     add_mirror(draft, draft->blocks);
-    add_index(draft, "runs", shape_span(&writer.axes.shape, kept, kernel->space.rank));
+    add_index(draft, "runs", shape_span(&writer.steps.axes.shape, kept, rank));
     EMIT(draft, "#include \"team.cuh\"\n\nDEVICE void at_row(const Arguments &args, Index row, const Team &team)\n{\n");
-    emit_indices(draft, &writer.axes, 0, kept, "row");
-
-    bool *is_held = NEW_ARRAY(draft->arena, bool, kernel->steps.count);
-    for (int goal = 0; teams.turns && goal < kernel->steps.count; goal++) {
-        const bool *needs = steps[goal].kind == STEP_REDUCE ? steps_leading_to(draft->arena, kernel, goal) : NULL;
-        for (int i = 0; needs && i < goal; i++) {
-            if (!needs[i] || is_held[i] || steps[i].kind != STEP_LOAD || steps[i].per_row)
-                continue;
-            is_held[i] = true;
-            EMIT(draft, "    Run<%s, RUN> held%d[TURNS];\n", type_name(steps[i].type), i);
-            begin_turn(&writer);
-            EMIT(draft, "    held%d[turn] = %s;\n    }\n", i, load_text(&writer, i));
-        }
-    }
-    for (int i = 0; i < kernel->steps.count; i++) {
-        if (steps[i].kind == STEP_REDUCE || (steps[i].kind == STEP_STORE && !steps[i].per_row))
-            emit_sweep(&writer, i, is_held);
-        else if (steps[i].per_row)
-            emit_step(&writer, i);
-    }
+    emit_indices(draft, &writer.steps.axes, 0, kept, "row");
+    if (runs_across_rows)
+        EMIT(draft, "    const Index i%d = 0;\n", rank);
+    emit_row(&writer);
     EMIT(draft, "}\n");
 }
 

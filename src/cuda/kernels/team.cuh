@@ -10,6 +10,13 @@ constexpr int TEAMS = THREADS / LANES;
     _Pragma("unroll (TURNS ? TURNS : 2)") for (Index turn = 0, run = team.lane; TURNS ? turn < TURNS : run < (runs); \
                                                turn++, run += LANES)
 
+/* All of a kernel's reductions share it. As a template, it takes no memory in kernels that have no use for it. */
+template <int BYTES> DEVICE char *room_for_runs()
+{
+    __shared__ __align__(16) char room[THREADS * RUN * BYTES];
+    return room;
+}
+
 struct Team {
     int number, lane;
     bool has_row; /* the last block may have spare teams, which must still reach every barrier */
@@ -31,5 +38,27 @@ struct Team {
                 total = combine(total, parts[part][number]);
         }
         return total;
+    }
+
+    /* The same for a run of rows. One thread adds up the lanes of each row. */
+    template <class Value, Value (*combine)(Value, Value)> DEVICE void all_of_run(Value (&totals)[RUN]) const
+    {
+        if constexpr (LANES > 1) {
+            constexpr int ROWS = TEAMS * RUN;
+            Value *parts = (Value *)room_for_runs<sizeof(u32)>();
+            __syncthreads();
+            EACH(e, RUN)
+                parts[lane * ROWS + e * TEAMS + number] = totals[e];
+            __syncthreads();
+            for (int row = threadIdx.x; row < ROWS; row += THREADS) {
+                Value total = parts[row];
+                for (int part = 1; part < LANES; part++)
+                    total = combine(total, parts[part * ROWS + row]);
+                parts[row] = total;
+            }
+            __syncthreads();
+            EACH(e, RUN)
+                totals[e] = parts[e * TEAMS + number];
+        }
     }
 };

@@ -1,0 +1,133 @@
+/* Siblings of one shape that read the same tensor, as the halves of a rotary embedding do, become one list of steps,
+ * which loads what they share once. Any others become parts of one kernel. */
+#include "plan/siblings.h"
+
+enum {
+    MOST_STORES = 4,      /* of a joined list, each of which takes registers */
+    MOST_ARGUMENTS = 448, /* addresses, strides, extents and numbers: a GPU takes 4 KB, and some have 8 bytes */
+};
+
+static bool is_joinable(const Kernel *kernel)
+{
+    /* A transposition is best left to a kernel that goes by tiles. */
+    return kernel->kind == KERNEL_MAP && !kernel_transposes(kernel);
+}
+
+static int64_t count_arguments(const Kernel *kernel)
+{
+    int64_t count = 2 * kernel->space.rank + 2;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        count += step_touches_memory(step) ? kernel->space.rank + 3 : step->kind == STEP_NUMBER;
+    return count;
+}
+
+static int count_stores(const Kernel *kernel)
+{
+    int count = 0;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        count += step->kind == STEP_STORE;
+    return count;
+}
+
+static bool reads(const Kernel *kernel, int buffer)
+{
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if ((step->kind == STEP_LOAD || step->kind == STEP_GATHER) && step->buffer == buffer)
+            return true;
+    return false;
+}
+
+/* Whether `reader` reads a buffer that a step of that kind touches in `kernel`. */
+static bool reads_any(const Kernel *reader, const Kernel *kernel, StepKind kind)
+{
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == kind && reads(reader, step->buffer))
+            return true;
+    return false;
+}
+
+/* How many kernels from `first` on can share a launch. No map writes an element that an earlier one reads or writes,
+ * so only reading what an earlier one wrote keeps them apart. */
+static int count_siblings(const Kernel *first, const Kernel *end)
+{
+    int64_t arguments = 0;
+    for (const Kernel *next = first; next < end; next++) {
+        arguments += count_arguments(next);
+        bool joins = is_joinable(next) && arguments <= MOST_ARGUMENTS;
+        for (const Kernel *earlier = first; earlier < next; earlier++)
+            joins = joins && !reads_any(next, earlier, STEP_STORE);
+        if (!joins)
+            return (int)max_i64(1, next - first);
+    }
+    return (int)(end - first);
+}
+
+static bool is_same_step(const Step *a, const Step *b)
+{
+    return a->kind == b->kind && a->type == b->type && a->op == b->op && a->in[0] == b->in[0] && a->in[1] == b->in[1] &&
+           a->in[2] == b->in[2] && a->rounds == b->rounds && a->buffer == b->buffer &&
+           a->number.integer == b->number.integer && access_equal(&a->access, &b->access);
+}
+
+/* Appends a kernel's steps. Those that are there already, from `shared_from` on, are not repeated. */
+static void append_steps(Arena *arena, Kernel *joined, const Kernel *kernel, int shared_from)
+{
+    const int shared_end = joined->steps.count;
+    int *moved = NEW_ARRAY(arena, int, kernel->steps.count);
+    for (int i = 0; i < kernel->steps.count; i++) {
+        Step step = kernel->steps.items[i];
+        for (int j = 0; j < step.in_count; j++)
+            step.in[j] = moved[step.in[j]];
+        moved[i] = joined->steps.count;
+        for (int at = shared_from; at < shared_end; at++)
+            if (step.kind != STEP_STORE && is_same_step(&step, &joined->steps.items[at]))
+                moved[i] = at;
+        if (moved[i] == joined->steps.count)
+            PUSH(arena, joined->steps, step);
+    }
+}
+
+static void append_nodes(Arena *arena, Names *nodes, const Names *more)
+{
+    for (int i = 0; i < more->count; i++) {
+        int at = 0;
+        while (at < nodes->count && nodes->items[at] != more->items[i])
+            at++;
+        if (at == nodes->count)
+            PUSH(arena, *nodes, more->items[i]);
+    }
+}
+
+static Kernel join(Arena *arena, const Kernel *siblings, int count)
+{
+    Kernel joined = {KERNEL_MAP, SHAPE(0)};
+    int stores = 0; /* in the last part */
+    for (const Kernel *next = siblings; next < siblings + count; next++) {
+        stores += count_stores(next);
+        const bool shares_steps = next > siblings && stores <= MOST_STORES &&
+                                  shape_equal(&next->space, &next[-1].space) && reads_any(next, next - 1, STEP_LOAD);
+        if (!shares_steps) {
+            PUSH(arena, joined.parts, (MapPart){next->space, joined.steps.count});
+            joined.space.dims[0] += shape_count(&next->space);
+            stores = count_stores(next);
+        }
+        MapPart *part = &joined.parts.items[joined.parts.count - 1];
+        append_steps(arena, &joined, next, part->first_step);
+        part->step_count = joined.steps.count - part->first_step;
+        append_nodes(arena, &joined.nodes, &next->nodes);
+    }
+    if (joined.parts.count == 1)
+        return (Kernel){KERNEL_MAP, siblings->space, .steps = joined.steps, .nodes = joined.nodes};
+    return joined;
+}
+
+void join_siblings(Arena *arena, Plan *plan)
+{
+    Kernel *kernels = plan->kernels.items;
+    const int count = plan->kernels.count;
+    plan->kernels.count = 0;
+    for (int first = 0, siblings; first < count; first += siblings) {
+        siblings = count_siblings(kernels + first, kernels + count);
+        kernels[plan->kernels.count++] = siblings > 1 ? join(arena, kernels + first, siblings) : kernels[first];
+    }
+}
