@@ -151,7 +151,7 @@ const char *cause_of(const LayerError *layer)
 
 static const char *type_of(const LayerError *layer)
 {
-    const Value *x = is_product(layer->node) ? node_input(layer->node, 0) : NULL;
+    const Value *x = node_has(layer->node, OP_PRODUCT) ? node_input(layer->node, 0) : NULL;
     return dtype_name(
         (x && node_is(x->producer, "DequantizeLinear") ? node_input(x->producer, 0) : layer->value)->type);
 }

@@ -1,12 +1,13 @@
 #include "jobs/slow_paths.h"
 
-#include "precision/floats/floats.h"
+#include "ops/traits.h"
 
 static bool is_quantized_layer(const Node *node)
 {
-    if (node_is_any(node, " ConvInteger MatMulInteger QLinearConv QLinearMatMul "))
+    if (node_has(node, OP_ON_CODES))
         return true;
-    return is_product(node) && node->inputs.count > 1 && node_is(node->inputs.items[1]->producer, "DequantizeLinear");
+    return node_has(node, OP_PRODUCT) && node->inputs.count > 1 &&
+           node_is(node->inputs.items[1]->producer, "DequantizeLinear");
 }
 
 void warn_of_slow_layers(Arena *arena, Engine *engine)

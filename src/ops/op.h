@@ -8,6 +8,7 @@
 #include "graph/graph.h"
 #include "ops/compose.h"
 #include "ops/shapes.h"
+#include "ops/traits.h"
 #include "primitives/evaluate.h"
 
 typedef struct Op Op;
@@ -16,6 +17,8 @@ enum { MANY = INT_MAX };
 
 /* For plug-ins that are known by name alone, since every exporter picks a domain of its own. */
 #define ANY_DOMAIN "*"
+
+#define INPUT_BIT(index) (1U << (index))
 
 typedef struct Operator {
     const char *name;
@@ -28,6 +31,12 @@ typedef struct Operator {
     int variant;        /* for a lowering that serves several operators */
     const char *note;   /* for docs/operators.md: what is refused or special */
     const char *domain; /* null for the standard one */
+
+    /* For those that lower the precision or diagnose it; traits.h asks about these. */
+    unsigned traits;
+    int coordinates;            /* the input that says where it samples; zero for none */
+    unsigned own_types;         /* INPUT_BIT() of each whose float type is apart from the others' */
+    int fp16_since, bf16_since; /* the first opsets that allow those types, if later than 13 and 16 */
 } Operator;
 
 typedef struct OperatorFamily {

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "ops/traits.h"
 #include "precision/floats/magnitudes.h"
 
 typedef struct Tiling {
@@ -50,7 +51,7 @@ static bool gathers_up(const Outline *small, const Outline *large, const Node *n
     double read = 0;
     for (int i = 0; i < node->inputs.count; i++)
         read = fmax(read, size_ratio(small, large, node->inputs.items[i]));
-    if (node_is_any(node, " Loop Scan ") || (read > 1 && node_is_any(node, " CumProd CumSum DFT ")))
+    if (node_has(node, OP_LOOPS) || (read > 1 && node_has(node, OP_ACCUMULATES)))
         return true;
     const double written = size_ratio(small, large, node_output(node, 0));
     return read > 1 && written > 0 && written < pow(read, 0.75);

@@ -4,6 +4,7 @@
 
 #include "cpu/cpu.h"
 #include "graph/hash.h"
+#include "ops/traits.h"
 #include "precision/probe.h"
 
 /* A part of a batch has a shape that may never ship, so a batch is cut only for the sake of many rows. */
@@ -78,7 +79,7 @@ static Status find_paths(Arena *arena, const Samples *samples, const EngineOptio
     Probe probe;
     TRY(probe_create(scratch, samples->model, &probe, err));
     for (const Node *node = samples->model->graph->first; node; node = node->next)
-        if (node_is(node, "If"))
+        if (node_has(node, OP_BRANCHES))
             probe_output(&probe, probe_cast(&probe, node_input(table_get_name(&probe.nodes, node->name), 0), KILN_F32));
     TRY(probe_run(&probe, samples, options, "Following branches", observe_conditions, &paths, err));
     arena_destroy(scratch);

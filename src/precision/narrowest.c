@@ -1,7 +1,7 @@
 #include "precision/narrowest.h"
 
 #include "graph/rewrite.h"
-#include "precision/floats/floats.h"
+#include "ops/traits.h"
 
 typedef struct Arithmetic {
     DType floats;
@@ -25,11 +25,11 @@ static Status note_arithmetic(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
     Arithmetic *found = state;
-    const bool is_on_codes = node_is_any(node, " ConvInteger MatMulInteger QLinearConv QLinearMatMul ");
-    found->has_codes |= is_on_codes || node_is(node, "DequantizeLinear");
-    found->products += is_on_codes || is_product(node);
-    found->quantizers += is_on_codes || (node_is_any(node, " DynamicQuantizeLinear QuantizeLinear ") &&
-                                         node_input(node, 0) && !node_constant(node, 0));
+    const bool is_on_codes = node_has(node, OP_ON_CODES);
+    const bool quantizes_activation = node_has(node, OP_QUANTIZES | OP_FINDS_SCALE) && !node_constant(node, 0);
+    found->has_codes |= node_has(node, OP_ON_CODES | OP_DEQUANTIZES);
+    found->products += node_has(node, OP_ON_CODES | OP_PRODUCT);
+    found->quantizers += is_on_codes || quantizes_activation;
     const Value *result = node_output(node, 0);
     if (result && dtype_is_float(result->type) && !node_is(node, "QuantizeLinear"))
         found->floats = narrower_type(found->floats, result->type);

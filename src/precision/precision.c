@@ -39,7 +39,9 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
             table_set_name(arena, &uneven, site->layer, arena);
         is_any_left |= site->is_enabled && !table_get_name(&uneven, site->layer);
     }
-    for (Site *site = sites->items; is_any_left && site < sites->items + sites->count; site++) {
+    if (!is_any_left)
+        return;
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         if (table_get_name(&uneven, site->layer)) {
             site->is_enabled = false;
             site->drawback = "its input is too uneven for one scale";
@@ -52,7 +54,8 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
 {
     const PrecisionOptions *options = lowerer->options;
     const Samples *samples = &lowerer->split.calibration;
-    Quantizers quantizers = {options->quantization, find_sites(lowerer->base, type)};
+    Quantizers quantizers = {options->quantization};
+    TRY(find_sites(lowerer->base, type, options->engine, &quantizers.sites, err));
     /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
     if (!recipe_is_default(recipe) && !options->has_int8_options)
         quantizers.how = (Quantization){.fitting = {BY_MAX}, .linear_fitting = {BY_MAX}, .keeps_biases = true};
@@ -225,9 +228,10 @@ static void add_under(json_t *reasons, const char *reason, const char *name)
 static json_t *describe_drawbacks(const Lowerer *lowerer)
 {
     json_t *reasons = json_object();
-    const Sites *sites =
-        lowerer->options->precision && lowerer->quantizers.count ? &lowerer->quantizers.items->sites : NULL;
-    for (int i = 0; sites && i < sites->count; i++)
+    if (!lowerer->options->precision || !lowerer->quantizers.count)
+        return reasons;
+    const Sites *sites = &lowerer->quantizers.items->sites;
+    for (int i = 0; i < sites->count; i++)
         if (sites->items[i].channel_axis >= 0 && sites->items[i].drawback)
             add_under(reasons, sites->items[i].drawback, sites->items[i].layer);
     return reasons;
@@ -246,7 +250,7 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     const char *reason = census->rules ? table_get_name(census->rules, node->name) : NULL;
     if (reason && reason != KEEPS_ITS_TYPE && node_output(node, 0) && dtype_is_float(node_output(node, 0)->type))
         add_under(census->reasons, reason, node->name);
-    if (!is_product(node))
+    if (!node_has(node, OP_PRODUCT))
         return KILN_OK;
     const Value *x = node_input(node, 0);
     const bool is_quantized = node->inputs.count > 1 && node_is(x->producer, "DequantizeLinear") &&

@@ -155,23 +155,23 @@ static void lower_shrink(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Celu", 1, 1, 1, lower_activation},
-    {"Elu", 1, 1, 1, lower_activation},
+    {"Celu", 1, 1, 1, lower_activation, .traits = OP_FIXED_TYPES},
+    {"Elu", 1, 1, 1, lower_activation, .bf16_since = 22},
     {"GeGLU", 2, 2, 1, lower_gelu},
     {"Gelu", 1, 1, 1, lower_gelu},
-    {"HardSigmoid", 1, 1, 1, lower_activation},
-    {"HardSwish", 1, 1, 1, lower_activation},
+    {"HardSigmoid", 1, 1, 1, lower_activation, .bf16_since = 22},
+    {"HardSwish", 1, 1, 1, lower_activation, .bf16_since = 22},
     {"LeakyRelu", 1, 1, 1, lower_activation},
-    {"Mish", 1, 1, 1, lower_activation},
+    {"Mish", 1, 1, 1, lower_activation, .bf16_since = 22},
     {"PRelu", 2, 2, 1, lower_prelu},
     {"Relu", 1, 1, 1, lower_activation},
-    {"Selu", 1, 1, 1, lower_activation},
-    {"Shrink", 1, 1, 1, lower_shrink},
-    {"Softplus", 1, 1, 1, lower_activation},
-    {"Softsign", 1, 1, 1, lower_activation},
+    {"Selu", 1, 1, 1, lower_activation, .bf16_since = 22},
+    {"Shrink", 1, 1, 1, lower_shrink, .bf16_since = NOT_YET},
+    {"Softplus", 1, 1, 1, lower_activation, .bf16_since = 22},
+    {"Softsign", 1, 1, 1, lower_activation, .bf16_since = 22},
     {"SwiGLU", 2, 2, 1, lower_activation},
     {"Swish", 1, 1, 1, lower_activation},
-    {"ThresholdedRelu", 1, 1, 1, lower_activation},
+    {"ThresholdedRelu", 1, 1, 1, lower_activation, .bf16_since = 22},
 };
 
 const OperatorFamily activation_family = {"Activations", operators, COUNT_OF(operators)};

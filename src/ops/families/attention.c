@@ -189,7 +189,8 @@ static void lower_linear_attention(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Attention", 3, 7, 4, lower_attention, attention_type, .note = "The softmax is in FP32, or FP64 for FP64 inputs."},
+    {"Attention", 3, 7, 4, lower_attention, attention_type, .traits = OP_PRODUCT,
+     .note = "The softmax is in FP32, or FP64 for FP64 inputs."},
     {"LinearAttention", 3, 6, 3, lower_linear_attention, linear_attention_type, .note = "Unrolled over the tokens."},
     {"RotaryEmbedding", 3, 4, 1, lower_rotary_embedding},
 };

@@ -182,9 +182,11 @@ Status ops_prepare_control(Model *model, Error *err)
 }
 
 static const Operator operators[] = {
-    {"If", 1, 1, MANY, lower_if, type_from_body},
-    {"Loop", 0, MANY, MANY, lower_loop, type_from_body, .note = "Up to `--max-turns` turns."},
-    {"Scan", 1, MANY, MANY, NULL, type_from_body, .note = "In opset 8, without sequence_lens."},
+    {"If", 1, 1, MANY, lower_if, type_from_body, .traits = OP_BRANCHES | OP_FIXED_TYPES},
+    {"Loop", 0, MANY, MANY, lower_loop, type_from_body, .traits = OP_LOOPS | OP_FIXED_TYPES,
+     .note = "Up to `--max-turns` turns."},
+    {"Scan", 1, MANY, MANY, NULL, type_from_body, .traits = OP_LOOPS | OP_FIXED_TYPES,
+     .note = "In opset 8, without sequence_lens."},
     {"ScanInput", 1, 2, 1, lower_scan_order, .variant = TO_FRONT, .domain = "kiln"},
     {"ScanOutput", 1, 1, 1, lower_scan_order, .variant = FROM_FRONT, .domain = "kiln"},
 };

@@ -205,8 +205,9 @@ static void lower_col2im(Op *op)
 static const Operator operators[] = {
     {"CausalConvWithState", 2, 4, 2, .lower = lower_causal_conv},
     {"Col2Im", 3, 3, 1, .lower = lower_col2im, .note = "Up to five spatial axes."},
-    {"Conv", 2, 3, 1, .lower = lower_conv},
-    {"ConvTranspose", 2, 3, 1, .lower = lower_conv_transpose, .note = "Up to four spatial axes."},
+    {"Conv", 2, 3, 1, .lower = lower_conv, .traits = OP_PRODUCT | OP_LAYER | OP_CONVOLVES, .bf16_since = 22},
+    {"ConvTranspose", 2, 3, 1, .lower = lower_conv_transpose, .traits = OP_PRODUCT | OP_LAYER | OP_CONVOLVES,
+     .bf16_since = 22, .note = "Up to four spatial axes."},
 };
 
 const OperatorFamily convolution_family = {"Convolutions", operators, COUNT_OF(operators)};

@@ -164,6 +164,6 @@ static void lower_einsum(Op *op)
     op_output(op, 0, arranged(op->p, &result, wanted, NULL).x);
 }
 
-static const Operator operators[] = {{"Einsum", 1, MANY, 1, lower_einsum}};
+static const Operator operators[] = {{"Einsum", 1, MANY, 1, lower_einsum, .traits = OP_PRODUCT, .bf16_since = NOT_YET}};
 
 const OperatorFamily einsum_family = {"Einsum", operators, COUNT_OF(operators)};

@@ -144,30 +144,30 @@ static void lower_identity(Op *op)
     op_output(op, 0, op->in[0]);
 }
 
-#define UNARY(name, scalar)                                    \
-    {                                                          \
-        name, 1, 1, 1, lower_unary, .variant = SCALAR_##scalar \
+#define UNARY(name, scalar, ...)                                            \
+    {                                                                       \
+        name, 1, 1, 1, lower_unary, .variant = SCALAR_##scalar, __VA_ARGS__ \
     }
-#define REAL(name, scalar)                                             \
-    {                                                                  \
-        name, 1, 1, 1, lower_real_function, .variant = SCALAR_##scalar \
+#define REAL(name, scalar, ...)                                                     \
+    {                                                                               \
+        name, 1, 1, 1, lower_real_function, .variant = SCALAR_##scalar, __VA_ARGS__ \
     }
-#define BINARY(name, scalar)                                         \
-    {                                                                \
-        name, 2, 2, 1, lower_combination, .variant = SCALAR_##scalar \
+#define BINARY(name, scalar, ...)                                                 \
+    {                                                                             \
+        name, 2, 2, 1, lower_combination, .variant = SCALAR_##scalar, __VA_ARGS__ \
     }
 
 static const Operator operators[] = {
     UNARY("Abs", ABS),
-    REAL("Acos", ACOS),
-    REAL("Acosh", ACOSH),
-    BINARY("Add", ADD),
+    REAL("Acos", ACOS, .bf16_since = 22),
+    REAL("Acosh", ACOSH, .bf16_since = 22),
+    BINARY("Add", ADD, .traits = OP_ADDS | OP_PASSES_EXTREMES | OP_READS_CODES_FREELY),
     BINARY("And", AND),
-    REAL("Asin", ASIN),
-    REAL("Asinh", ASINH),
-    REAL("Atan", ATAN),
-    REAL("Atanh", ATANH),
-    {"BitCast", 1, 1, 1, lower_bit_cast, type_cast_to},
+    REAL("Asin", ASIN, .bf16_since = 22),
+    REAL("Asinh", ASINH, .bf16_since = 22),
+    REAL("Atan", ATAN, .bf16_since = 22),
+    REAL("Atanh", ATANH, .bf16_since = 22),
+    {"BitCast", 1, 1, 1, lower_bit_cast, type_cast_to, .traits = OP_FIXED_TYPES},
     {"BitShift", 2, 2, 1, lower_bit_shift},
     BINARY("BitwiseAnd", AND),
     UNARY("BitwiseNot", NOT),
@@ -175,46 +175,46 @@ static const Operator operators[] = {
     BINARY("BitwiseXor", XOR),
     {"Cast", 1, 1, 1, lower_cast, type_cast_to},
     {"CastLike", 2, 2, 1, lower_cast, type_of_second_input},
-    REAL("Ceil", CEIL),
+    REAL("Ceil", CEIL, .traits = OP_STEPS),
     {"Clip", 1, 3, 1, lower_clip},
-    REAL("Cos", COS),
-    REAL("Cosh", COSH),
+    REAL("Cos", COS, .traits = OP_PERIODIC | OP_BOUNDED, .bf16_since = 22),
+    REAL("Cosh", COSH, .bf16_since = 22),
     BINARY("Div", DIV),
     {"Equal", 2, 2, 1, lower_combination, type_is_bool, SCALAR_EQUAL},
     REAL("Erf", ERF),
-    REAL("Exp", EXP),
+    REAL("Exp", EXP, .traits = OP_EXPLODES),
     REAL("Expm1", EXPM1),
-    REAL("Floor", FLOOR),
+    REAL("Floor", FLOOR, .traits = OP_STEPS),
     {"Greater", 2, 2, 1, lower_swapped, type_is_bool, SCALAR_LESS},
     {"GreaterOrEqual", 2, 2, 1, lower_swapped, type_is_bool, SCALAR_LESS_EQUAL},
-    {"Identity", 1, 1, 1, lower_identity},
-    {"IsInf", 1, 1, 1, lower_is_inf, type_is_bool},
+    {"Identity", 1, 1, 1, lower_identity, .traits = OP_REARRANGES},
+    {"IsInf", 1, 1, 1, lower_is_inf, type_is_bool, .fp16_since = 20, .bf16_since = 22},
     {"IsNaN", 1, 1, 1, lower_unary, type_is_bool, SCALAR_IS_NAN},
     {"Less", 2, 2, 1, lower_combination, type_is_bool, SCALAR_LESS},
     {"LessOrEqual", 2, 2, 1, lower_combination, type_is_bool, SCALAR_LESS_EQUAL},
     REAL("Log", LOG),
     REAL("Log1p", LOG1P),
-    {"Max", 1, MANY, 1, lower_combination, .variant = SCALAR_MAX},
+    {"Max", 1, MANY, 1, lower_combination, .variant = SCALAR_MAX, .traits = OP_PASSES_EXTREMES},
     {"Mean", 1, MANY, 1, lower_mean},
-    {"Min", 1, MANY, 1, lower_combination, .variant = SCALAR_MIN},
-    {"Mod", 2, 2, 1, lower_mod},
-    BINARY("Mul", MUL),
+    {"Min", 1, MANY, 1, lower_combination, .variant = SCALAR_MIN, .traits = OP_PASSES_EXTREMES},
+    {"Mod", 2, 2, 1, lower_mod, .traits = OP_STEPS},
+    BINARY("Mul", MUL, .traits = OP_PASSES_EXTREMES),
     UNARY("Neg", NEGATE),
     UNARY("Not", NOT),
     BINARY("Or", OR),
-    {"Pow", 2, 2, 1, lower_pow},
+    {"Pow", 2, 2, 1, lower_pow, .traits = OP_EXPLODES},
     {"Reciprocal", 1, 1, 1, lower_reciprocal},
-    REAL("Round", ROUND),
-    REAL("Sigmoid", SIGMOID),
+    REAL("Round", ROUND, .traits = OP_STEPS, .bf16_since = 22),
+    REAL("Sigmoid", SIGMOID, .traits = OP_BOUNDED),
     {"Sign", 1, 1, 1, lower_sign},
-    REAL("Sin", SIN),
-    REAL("Sinh", SINH),
+    REAL("Sin", SIN, .traits = OP_PERIODIC | OP_BOUNDED, .bf16_since = 22),
+    REAL("Sinh", SINH, .bf16_since = 22),
     REAL("Sqrt", SQRT),
-    BINARY("Sub", SUB),
-    {"Sum", 1, MANY, 1, lower_combination, .variant = SCALAR_ADD},
-    REAL("Tan", TAN),
-    REAL("Tanh", TANH),
-    {"Where", 3, 3, 1, lower_where, type_of_second_input},
+    BINARY("Sub", SUB, .traits = OP_ADDS | OP_PASSES_EXTREMES),
+    {"Sum", 1, MANY, 1, lower_combination, .variant = SCALAR_ADD, .traits = OP_ABSORBS_RELU},
+    REAL("Tan", TAN, .traits = OP_PERIODIC, .bf16_since = 22),
+    REAL("Tanh", TANH, .traits = OP_BOUNDED),
+    {"Where", 3, 3, 1, lower_where, type_of_second_input, .traits = OP_PASSES_EXTREMES},
     BINARY("Xor", XOR),
 };
 

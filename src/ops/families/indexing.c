@@ -152,10 +152,10 @@ static void lower_one_hot(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Gather", 2, 2, 1, lower_gather},
-    {"GatherElements", 2, 2, 1, lower_gather_elements},
-    {"GatherND", 2, 2, 1, lower_gather_nd},
-    {"OneHot", 3, 3, 1, lower_one_hot, type_of_values,
+    {"Gather", 2, 2, 1, lower_gather, .traits = OP_PICKS | OP_KEEPS_CODES},
+    {"GatherElements", 2, 2, 1, lower_gather_elements, .traits = OP_PICKS},
+    {"GatherND", 2, 2, 1, lower_gather_nd, .traits = OP_PICKS},
+    {"OneHot", 3, 3, 1, lower_one_hot, type_of_values, .own_types = INPUT_BIT(0) | INPUT_BIT(1), .bf16_since = NOT_YET,
      .note = "As ONNX defines it, an index beyond the depth sets nothing."},
     {"ScatterElements", 3, 3, 1, lower_scatter_elements, .note = "Also as Scatter."},
     {"ScatterND", 3, 3, 1, lower_scatter_nd},

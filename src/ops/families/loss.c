@@ -48,7 +48,7 @@ static void lower_cross_entropy(Op *op)
 }
 
 static const Operator operators[] = {
-    {"NegativeLogLikelihoodLoss", 2, 3, 1, lower_log_likelihood},
+    {"NegativeLogLikelihoodLoss", 2, 3, 1, lower_log_likelihood, .bf16_since = 22},
     {"SoftmaxCrossEntropyLoss", 2, 3, 2, lower_cross_entropy},
 };
 

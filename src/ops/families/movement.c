@@ -185,15 +185,15 @@ static void lower_reverse_sequence(Op *op)
 
 static const Operator operators[] = {
     {"CenterCropPad", 2, 2, 1, lower_center_crop_pad},
-    {"Concat", 1, MANY, 1, lower_concat},
+    {"Concat", 1, MANY, 1, lower_concat, .traits = OP_PASSES_EXTREMES | OP_READS_CODES_FREELY},
     {"DepthToSpace", 1, 1, 1, lower_depth_to_space},
-    {"Pad", 2, 4, 1, lower_pad},
-    {"ReverseSequence", 2, 2, 1, lower_reverse_sequence},
-    {"Slice", 3, 5, 1, lower_slice},
+    {"Pad", 2, 4, 1, lower_pad, .traits = OP_PICKS},
+    {"ReverseSequence", 2, 2, 1, lower_reverse_sequence, .bf16_since = NOT_YET},
+    {"Slice", 3, 5, 1, lower_slice, .traits = OP_PICKS | OP_KEEPS_CODES},
     {"SpaceToDepth", 1, 1, 1, lower_space_to_depth},
-    {"Split", 1, 2, MANY, lower_split},
-    {"Tile", 2, 2, 1, lower_tile},
-    {"Trilu", 1, 2, 1, lower_trilu},
+    {"Split", 1, 2, MANY, lower_split, .traits = OP_PICKS | OP_KEEPS_CODES},
+    {"Tile", 2, 2, 1, lower_tile, .traits = OP_PICKS},
+    {"Trilu", 1, 2, 1, lower_trilu, .traits = OP_PASSES_EXTREMES},
 };
 
 const OperatorFamily movement_family = {"Cutting, joining and padding", operators, COUNT_OF(operators)};

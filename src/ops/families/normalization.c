@@ -214,17 +214,19 @@ static void lower_hardmax(Op *op)
 }
 
 static const Operator operators[] = {
-    {"BatchNormalization", 5, 5, 3, .lower = lower_batch_norm, .type = batch_norm_type},
+    {"BatchNormalization", 5, 5, 3, .lower = lower_batch_norm, .type = batch_norm_type,
+     .traits = OP_TAKES_TINY_CONSTANTS | OP_ABSORBS_RELU},
     {"GroupNormalization", 3, 3, 1, .lower = lower_group_norm},
     {"Hardmax", 1, 1, 1, .lower = lower_hardmax},
-    {"InstanceNormalization", 3, 3, 1, .lower = lower_instance_norm},
-    {"LayerNormalization", 2, 3, 3, .lower = lower_layer_norm, .type = layer_norm_type},
-    {"LogSoftmax", 1, 1, 1, .lower = lower_log_softmax},
-    {"LpNormalization", 1, 1, 1, .lower = lower_lp_norm},
+    {"InstanceNormalization", 3, 3, 1, .lower = lower_instance_norm, .traits = OP_ABSORBS_RELU, .bf16_since = 22},
+    {"LayerNormalization", 2, 3, 3, .lower = lower_layer_norm, .type = layer_norm_type,
+     .traits = OP_TAKES_TINY_CONSTANTS},
+    {"LogSoftmax", 1, 1, 1, .lower = lower_log_softmax, .traits = OP_BOUNDED},
+    {"LpNormalization", 1, 1, 1, .lower = lower_lp_norm, .bf16_since = 22},
     {"LRN", 1, 1, 1, .lower = lower_lrn},
-    {"MeanVarianceNormalization", 1, 1, 1, .lower = lower_mean_variance_norm},
+    {"MeanVarianceNormalization", 1, 1, 1, .lower = lower_mean_variance_norm, .traits = OP_ONLY_FP32},
     {"RMSNormalization", 2, 2, 1, .lower = lower_rms_norm, .type = type_of_second_input},
-    {"Softmax", 1, 1, 1, .lower = lower_softmax},
+    {"Softmax", 1, 1, 1, .lower = lower_softmax, .traits = OP_BOUNDED},
 };
 
 const OperatorFamily normalization_family = {"Normalisations and softmax", operators, COUNT_OF(operators)};

@@ -154,15 +154,16 @@ static void lower_max_unpool(Op *op)
 }
 
 static const Operator operators[] = {
-    {"AveragePool", 1, 1, 1, lower_pool, .variant = AVERAGE_POOL,
+    {"AveragePool", 1, 1, 1, lower_pool, .variant = AVERAGE_POOL, .bf16_since = 22,
      .note = "As in PyTorch, what ceil_mode adds is never counted. With dilations and count_include_pad too, it is "
              "refused."},
-    {"GlobalAveragePool", 1, 1, 1, lower_global_pool, .variant = AVERAGE_POOL},
-    {"GlobalLpPool", 1, 1, 1, lower_global_pool, .variant = LP_POOL},
-    {"GlobalMaxPool", 1, 1, 1, lower_global_pool, .variant = MAX_POOL},
-    {"LpPool", 1, 1, 1, lower_pool, .variant = LP_POOL},
-    {"MaxPool", 1, 1, 2, lower_pool, type_then_indices, MAX_POOL},
-    {"MaxUnpool", 2, 3, 1, lower_max_unpool},
+    {"GlobalAveragePool", 1, 1, 1, lower_global_pool, .variant = AVERAGE_POOL, .traits = OP_AVERAGES, .bf16_since = 22},
+    {"GlobalLpPool", 1, 1, 1, lower_global_pool, .variant = LP_POOL, .bf16_since = 22},
+    {"GlobalMaxPool", 1, 1, 1, lower_global_pool, .variant = MAX_POOL, .bf16_since = 22},
+    {"LpPool", 1, 1, 1, lower_pool, .variant = LP_POOL, .bf16_since = 22},
+    {"MaxPool", 1, 1, 2, lower_pool, type_then_indices, MAX_POOL, .traits = OP_KEEPS_CODES | OP_READS_CODES_FREELY,
+     .bf16_since = 22},
+    {"MaxUnpool", 2, 3, 1, lower_max_unpool, .bf16_since = 22},
 };
 
 const OperatorFamily pooling_family = {"Pooling", operators, COUNT_OF(operators)};

@@ -282,13 +282,18 @@ static void lower_qlinear_conv(Op *op)
 }
 
 static const Operator operators[] = {
-    {"ConvInteger", 2, 4, 1, .lower = lower_conv_integer, .type = type_is_int32},
-    {"DequantizeLinear", 2, 3, 1, .lower = lower_dequantize, .type = dequantized_type},
-    {"DynamicQuantizeLinear", 1, 1, 3, .lower = lower_dynamic_quantize, .type = dynamic_quantize_type},
-    {"MatMulInteger", 2, 4, 1, .lower = lower_matmul_integer, .type = type_is_int32},
-    {"QLinearConv", 8, 9, 1, .lower = lower_qlinear_conv, .type = requantized_type},
-    {"QLinearMatMul", 8, 8, 1, .lower = lower_qlinear_matmul, .type = requantized_type},
+    {"ConvInteger", 2, 4, 1, .lower = lower_conv_integer, .type = type_is_int32, .traits = OP_SUMS_CODES},
+    {"DequantizeLinear", 2, 3, 1, .lower = lower_dequantize, .type = dequantized_type,
+     .traits = OP_TAKES_TINY_CONSTANTS | OP_FIXED_TYPES | OP_DEQUANTIZES},
+    {"DynamicQuantizeLinear", 1, 1, 3, .lower = lower_dynamic_quantize, .type = dynamic_quantize_type,
+     .traits = OP_FIXED_TYPES | OP_FINDS_SCALE},
+    {"MatMulInteger", 2, 4, 1, .lower = lower_matmul_integer, .type = type_is_int32, .traits = OP_SUMS_CODES},
+    {"QLinearConv", 8, 9, 1, .lower = lower_qlinear_conv, .type = requantized_type,
+     .traits = OP_FIXED_TYPES | OP_REQUANTIZES},
+    {"QLinearMatMul", 8, 8, 1, .lower = lower_qlinear_matmul, .type = requantized_type,
+     .traits = OP_FIXED_TYPES | OP_REQUANTIZES},
     {"QuantizeLinear", 2, 3, 1, .lower = lower_quantize, .type = quantized_type,
+     .traits = OP_TAKES_TINY_CONSTANTS | OP_FIXED_TYPES | OP_QUANTIZES,
      .note = "Divides in FP32 unless `precision` names another type."},
 };
 

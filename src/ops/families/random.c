@@ -213,7 +213,8 @@ static void lower_dropout(Op *op)
 /* The counts of inputs leave room for the key. */
 static const Operator operators[] = {
     {"Bernoulli", 1, 2, 1, lower_bernoulli, type_of_draw},
-    {"Dropout", 1, 4, 2, lower_dropout, type_then_mask, .note = "It draws only in training mode."},
+    {"Dropout", 1, 4, 2, lower_dropout, type_then_mask, .own_types = INPUT_BIT(1), .bf16_since = 22,
+     .note = "It draws only in training mode."},
     {"Multinomial", 1, 2, 1, lower_multinomial, type_of_draw},
     {"RandomKey", 0, MANY, 1, lower_key, type_of_key, .domain = "kiln"},
     {"RandomNormal", 0, 2, 1, lower_normal, type_of_draw},

@@ -174,9 +174,12 @@ static void lower_recurrent(Op *op)
 }
 
 static const Operator operators[] = {
-    {"GRU", 3, 6, 2, lower_recurrent, .variant = GRU, .note = "Unrolled over the sequence."},
-    {"LSTM", 3, 8, 3, lower_recurrent, .variant = LSTM, .note = "Unrolled over the sequence."},
-    {"RNN", 3, 6, 2, lower_recurrent, .variant = RNN, .note = "Unrolled over the sequence."},
+    {"GRU", 3, 6, 2, lower_recurrent, .variant = GRU, .traits = OP_RECURS, .bf16_since = 22,
+     .note = "Unrolled over the sequence."},
+    {"LSTM", 3, 8, 3, lower_recurrent, .variant = LSTM, .traits = OP_RECURS, .bf16_since = 22,
+     .note = "Unrolled over the sequence."},
+    {"RNN", 3, 6, 2, lower_recurrent, .variant = RNN, .traits = OP_RECURS, .bf16_since = 22,
+     .note = "Unrolled over the sequence."},
 };
 
 const OperatorFamily recurrent_family = {"Recurrent layers", operators, COUNT_OF(operators)};

@@ -102,19 +102,19 @@ static void lower_log_cum_sum_exp(Op *op)
 static const Operator operators[] = {
     {"ArgMax", 1, 1, 1, lower_arg_extreme, type_is_int64, SCALAR_MAX},
     {"ArgMin", 1, 1, 1, lower_arg_extreme, type_is_int64, SCALAR_MIN},
-    {"CumProd", 2, 2, 1, lower_running_total, .variant = SCALAR_MUL},
-    {"CumSum", 2, 2, 1, lower_running_total, .variant = SCALAR_ADD},
+    {"CumProd", 2, 2, 1, lower_running_total, .variant = SCALAR_MUL, .traits = OP_ACCUMULATES},
+    {"CumSum", 2, 2, 1, lower_running_total, .variant = SCALAR_ADD, .traits = OP_ACCUMULATES, .fp16_since = 14},
     {"LogCumSumExp", 1, 1, 1, lower_log_cum_sum_exp},
-    {"ReduceL1", 1, 2, 1, lower_reduce, .variant = L1},
-    {"ReduceL2", 1, 2, 1, lower_reduce, .variant = L2},
-    {"ReduceLogSum", 1, 2, 1, lower_reduce, .variant = LOG_SUM},
-    {"ReduceLogSumExp", 1, 2, 1, lower_reduce, .variant = LOG_SUM_EXP},
+    {"ReduceL1", 1, 2, 1, lower_reduce, .variant = L1, .traits = OP_SUMS},
+    {"ReduceL2", 1, 2, 1, lower_reduce, .variant = L2, .traits = OP_SUMS},
+    {"ReduceLogSum", 1, 2, 1, lower_reduce, .variant = LOG_SUM, .traits = OP_SUMS},
+    {"ReduceLogSumExp", 1, 2, 1, lower_reduce, .variant = LOG_SUM_EXP, .traits = OP_AVERAGES},
     {"ReduceMax", 1, 2, 1, lower_reduce, .variant = MAXIMUM},
-    {"ReduceMean", 1, 2, 1, lower_reduce, .variant = MEAN},
+    {"ReduceMean", 1, 2, 1, lower_reduce, .variant = MEAN, .traits = OP_SUMS},
     {"ReduceMin", 1, 2, 1, lower_reduce, .variant = MINIMUM},
     {"ReduceProd", 1, 2, 1, lower_reduce, .variant = PRODUCT},
-    {"ReduceSum", 1, 2, 1, lower_reduce, .variant = SUM},
-    {"ReduceSumSquare", 1, 2, 1, lower_reduce, .variant = SUM_OF_SQUARES},
+    {"ReduceSum", 1, 2, 1, lower_reduce, .variant = SUM, .traits = OP_SUMS},
+    {"ReduceSumSquare", 1, 2, 1, lower_reduce, .variant = SUM_OF_SQUARES, .traits = OP_SUMS},
 };
 
 const OperatorFamily reduction_family = {"Reductions", operators, COUNT_OF(operators)};

@@ -187,7 +187,9 @@ static void lower_resize(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Resize", 1, 4, 1, lower_resize, .note = "Also as Upsample. Interpolated integers are rounded to the nearest."},
+    {"Resize", 1, 4, 1, lower_resize, .traits = OP_KEEPS_CODES | OP_READS_CODES_FREELY,
+     .own_types = INPUT_BIT(1) | INPUT_BIT(2),
+     .note = "Also as Upsample. Interpolated integers are rounded to the nearest."},
 };
 
 const OperatorFamily resize_family = {"Resizing", operators, COUNT_OF(operators)};

@@ -279,9 +279,12 @@ static void lower_deform_conv(Op *op)
 }
 
 static const Operator operators[] = {
-    {"AffineGrid", 2, 2, 1, lower_affine_grid}, {"DeformConv", 3, 5, 1, lower_deform_conv},
-    {"GridSample", 2, 2, 1, lower_grid_sample}, {"MaxRoiPool", 2, 2, 1, lower_max_roi_pool},
-    {"RoiAlign", 3, 3, 1, lower_roi_align},
+    {"AffineGrid", 2, 2, 1, lower_affine_grid},
+    {"DeformConv", 3, 5, 1, lower_deform_conv, .coordinates = 2, .bf16_since = 22},
+    {"GridSample", 2, 2, 1, lower_grid_sample, .traits = OP_BOUNDED, .coordinates = 1, .own_types = INPUT_BIT(1),
+     .bf16_since = 22},
+    {"MaxRoiPool", 2, 2, 1, lower_max_roi_pool, .coordinates = 1, .bf16_since = 22},
+    {"RoiAlign", 3, 3, 1, lower_roi_align, .traits = OP_BOUNDED, .coordinates = 1, .bf16_since = 22},
 };
 
 const OperatorFamily sampling_family = {"Sampling", operators, COUNT_OF(operators)};

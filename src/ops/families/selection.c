@@ -126,12 +126,12 @@ static void lower_non_max_suppression(Op *op)
 }
 
 static const Operator operators[] = {
-    {"Compress", 2, 2, 1, lower_compress},
-    {"NonMaxSuppression", 2, 5, 1, lower_non_max_suppression, type_is_int64},
+    {"Compress", 2, 2, 1, lower_compress, .bf16_since = NOT_YET},
+    {"NonMaxSuppression", 2, 5, 1, lower_non_max_suppression, type_is_int64, .traits = OP_FIXED_TYPES},
     {"NonZero", 1, 1, 1, lower_non_zero, type_is_int64},
-    {"TopK", 2, 2, 2, lower_top_k, type_then_indices,
+    {"TopK", 2, 2, 2, lower_top_k, type_then_indices, .bf16_since = NOT_YET,
      .note = "Always sorted; of equal elements, the first comes first."},
-    {"Unique", 1, 1, 4, lower_unique, type_then_indices},
+    {"Unique", 1, 1, 4, lower_unique, type_then_indices, .bf16_since = NOT_YET},
 };
 
 const OperatorFamily selection_family = {"Selection", operators, COUNT_OF(operators)};

@@ -147,17 +147,17 @@ static void lower_eye_like(Op *op)
 }
 
 static const Operator operators[] = {
-    {"ConstantOfShape", 1, 1, 1, lower_constant_of_shape, type_of_value},
-    {"Expand", 2, 2, 1, lower_expand},
-    {"EyeLike", 1, 1, 1, lower_eye_like, eye_type},
-    {"Flatten", 1, 1, 1, lower_flatten},
-    {"Range", 3, 3, 1, lower_range},
-    {"Reshape", 2, 2, 1, lower_reshape},
-    {"Shape", 1, 1, 1, lower_shape, type_is_int64},
-    {"Size", 1, 1, 1, lower_size, type_is_int64},
-    {"Squeeze", 1, 2, 1, lower_squeeze},
-    {"Transpose", 1, 1, 1, lower_transpose},
-    {"Unsqueeze", 2, 2, 1, lower_unsqueeze},
+    {"ConstantOfShape", 1, 1, 1, lower_constant_of_shape, type_of_value, .traits = OP_PASSES_EXTREMES},
+    {"Expand", 2, 2, 1, lower_expand, .traits = OP_PICKS | OP_KEEPS_CODES},
+    {"EyeLike", 1, 1, 1, lower_eye_like, eye_type, .bf16_since = 22},
+    {"Flatten", 1, 1, 1, lower_flatten, .traits = OP_REARRANGES},
+    {"Range", 3, 3, 1, lower_range, .traits = OP_STEPS | OP_FIXED_TYPES},
+    {"Reshape", 2, 2, 1, lower_reshape, .traits = OP_REARRANGES},
+    {"Shape", 1, 1, 1, lower_shape, type_is_int64, .traits = OP_READS_SHAPE},
+    {"Size", 1, 1, 1, lower_size, type_is_int64, .traits = OP_READS_SHAPE},
+    {"Squeeze", 1, 2, 1, lower_squeeze, .traits = OP_REARRANGES},
+    {"Transpose", 1, 1, 1, lower_transpose, .traits = OP_REARRANGES},
+    {"Unsqueeze", 2, 2, 1, lower_unsqueeze, .traits = OP_REARRANGES},
 };
 
 const OperatorFamily shape_family = {"Shapes and generators", operators, COUNT_OF(operators)};

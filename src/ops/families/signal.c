@@ -118,11 +118,11 @@ static void lower_stft(Op *op)
 
 static const Operator operators[] = {
     {"BlackmanWindow", 1, 1, 1, lower_window, output_datatype, BLACKMAN},
-    {"DFT", 1, 3, 1, lower_dft, .note = "As a matrix product, not an FFT."},
+    {"DFT", 1, 3, 1, lower_dft, .traits = OP_ACCUMULATES, .note = "As a matrix product, not an FFT."},
     {"HammingWindow", 1, 1, 1, lower_window, output_datatype, HAMMING},
     {"HannWindow", 1, 1, 1, lower_window, output_datatype, HANN},
     {"MelWeightMatrix", 5, 5, 1, lower_mel_weight_matrix, output_datatype},
-    {"STFT", 2, 4, 1, lower_stft, .note = "As a matrix product, not an FFT."},
+    {"STFT", 2, 4, 1, lower_stft, .traits = OP_ACCUMULATES, .note = "As a matrix product, not an FFT."},
 };
 
 const OperatorFamily signal_family = {"Signals", operators, COUNT_OF(operators)};

@@ -1,7 +1,11 @@
 #include "precision/floats/casts.h"
 
 #include "graph/rewrite.h"
-#include "precision/floats/floats.h"
+
+bool is_convertible(DType type)
+{
+    return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
+}
 
 static bool is_output(const UseIndex *index, const Value *value)
 {

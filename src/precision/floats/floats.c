@@ -5,7 +5,6 @@
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
 #include "ops/ops.h"
-#include "precision/floats/casts.h"
 
 const char KEEPS_ITS_TYPE[] = "it computes from shapes, indices and constants alone";
 
@@ -15,36 +14,18 @@ typedef struct Conversion {
     DType *types; /* by Value.id: what each was */
 } Conversion;
 
-bool is_convertible(DType type)
-{
-    return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
-}
-
-bool is_product(const Node *node)
-{
-    return node_is_any(node, " Attention Conv ConvTranspose Einsum Gemm MatMul ");
-}
-
 static bool keeps_its_types(const Node *node)
 {
-    return is_plug_in(node) ||
-           node_is_any(node, " BitCast Celu DequantizeLinear DynamicQuantizeLinear If Loop NonMaxSuppression "
-                             "QLinearConv QLinearMatMul QuantizeLinear Range Scan ");
+    return is_plug_in(node) || node_has(node, OP_FIXED_TYPES);
 }
 
-/* Coordinates and settings, whose types are their own. */
-static bool is_side_input(const Node *node, int index)
-{
-    return node_is(node, "OneHot") ? index < 2 : index > 0 && node_is_any(node, " Dropout GridSample Resize Upsample ");
-}
-
-/* ONNX gave these BF16 late or never, and few runtimes read such opsets. Only a product is worth it in an engine. */
+/* In an engine, which no other runtime reads, a product is worth a type that ONNX has not given it. */
 static bool lacks_type(const Conversion *conversion, const Node *node)
 {
-    if (node_is(node, "MeanVarianceNormalization")) /* whose definition adds an FP32 epsilon */
+    if (node_has(node, OP_ONLY_FP32))
         return conversion->how->type;
-    return conversion->how->type == KILN_BF16 && !(conversion->how->is_for_engine && is_product(node)) &&
-           node_is_any(node, " Compress Einsum OneHot ReverseSequence Shrink TopK Unique ");
+    return first_opset_with(node, conversion->how->type) == NOT_YET &&
+           !(conversion->how->is_for_engine && node_has(node, OP_PRODUCT));
 }
 
 /* ---- Rewriting ---- */
@@ -54,16 +35,25 @@ static const char *typed_name(Model *model, const Value *value, DType type)
     return arena_format(model->arena, "%s/%s", value->name, dtype_name(type));
 }
 
+/* A mask of the lowest float must stay finite. No weight is that large, so large tensors are not searched. */
+static void keep_finite(Tensor *converted, const Tensor *original)
+{
+    enum { LARGEST_MASK = 1 << 16 };
+    const int64_t count = shape_count(&original->shape);
+    if (count > LARGEST_MASK)
+        return;
+    for (int64_t i = 0; i < count; i++) {
+        const double was = tensor_get(original, i), highest = dtype_highest(converted->type);
+        if (isfinite(was) && fabs(was) > highest)
+            tensor_set(converted, i, copysign(highest, was));
+    }
+}
+
 static Value *converted_constant(Model *model, Graph *graph, const Value *value, DType type)
 {
     const Tensor *from = value->constant;
     Tensor tensor = tensor_convert(model->arena, from, type);
-    /* A mask of the lowest float must stay finite. No weight is that large, so large tensors are not searched. */
-    for (int64_t i = 0, count = shape_count(&from->shape); count <= 1 << 16 && i < count; i++) {
-        const double was = tensor_get(from, i), highest = dtype_highest(type);
-        if (isfinite(was) && fabs(was) > highest)
-            tensor_set(&tensor, i, copysign(highest, was));
-    }
+    keep_finite(&tensor, from);
     tensor_drop_pages(from);
     return graph_add_initializer(model, graph, typed_name(model, value, type), &tensor);
 }
@@ -115,32 +105,48 @@ static Value *clipped_mask(Model *model, Graph *graph, Node *attention, Value *m
     return clipped;
 }
 
-static void convert_node(const Conversion *conversion, Graph *graph, Table *copies, Node *node)
+/* KILN_NO_TYPE if it keeps the types that it has. `reason` is why it stays wide, and may be null. */
+static DType type_for(const Conversion *conversion, const Node *node, const char *reason)
+{
+    if (reason == KEEPS_ITS_TYPE || keeps_its_types(node))
+        return KILN_NO_TYPE;
+    return reason || lacks_type(conversion, node) ? KILN_F32 : conversion->how->type;
+}
+
+static void convert_inputs(const Conversion *conversion, Graph *graph, Table *copies, Node *node, DType type)
 {
     enum { MASK = 3 };
-    const Floats *how = conversion->how;
-    const char *reason = how->wide ? table_get_name(how->wide, node->name) : NULL;
-    const DType type = reason == KEEPS_ITS_TYPE || keeps_its_types(node) ? KILN_NO_TYPE
-                       : reason || lacks_type(conversion, node)          ? KILN_F32
-                                                                         : how->type;
-    for (int i = 0; i < node->inputs.count && !node_is_any(node, " Cast Shape Size "); i++) {
+    for (int i = 0; i < node->inputs.count; i++) {
         Value *input = node->inputs.items[i];
         if (!input || !is_convertible(input->type))
             continue;
-        const DType wanted = node_is(node, "GridSample") && i == 1 ? input->type
-                             : !type || is_side_input(node, i)     ? conversion->types[input->id]
-                                                                   : type;
+        const bool has_own_type = input_has_own_type(node, i);
+        if (has_own_type && input_is_coordinates(node, i)) /* as wide as they were computed */
+            continue;
+        const DType wanted = !type || has_own_type ? conversion->types[input->id] : type;
         if (node_is(node, "Attention") && i == MASK && !input->constant && input->type == KILN_F32 &&
             wanted != KILN_F32)
             input = clipped_mask(conversion->model, graph, node, input, wanted);
         node->inputs.items[i] = as_type(conversion, graph, copies, node, input, wanted);
     }
-    if (reason && type && node_is(node, "Cast") && is_convertible((DType)node_int(node, "to", 0)))
+}
+
+static void convert_node(const Conversion *conversion, Graph *graph, Table *copies, Node *node)
+{
+    const Floats *how = conversion->how;
+    const char *reason = how->wide ? table_get_name(how->wide, node->name) : NULL;
+    const DType type = type_for(conversion, node, reason);
+    const bool is_cast = node_is(node, "Cast");
+    if (!is_cast && !node_has(node, OP_READS_SHAPE))
+        convert_inputs(conversion, graph, copies, node, type);
+    if (reason && type && is_cast && is_convertible((DType)node_int(node, "to", 0)))
         node_set_int(conversion->model, node, "to", KILN_F32);
     for (int i = 0; i < node->attributes.count; i++)
         if (node->attributes.items[i].graph)
             convert_graph(conversion, node->attributes.items[i].graph);
-    for (int i = 0; !keeps_its_types(node) && i < node->outputs.count; i++) {
+    if (keeps_its_types(node))
+        return;
+    for (int i = 0; i < node->outputs.count; i++) {
         Value *output = node->outputs.items[i];
         if (output && (output->type = ops_output_type(node, i)) != conversion->types[output->id] &&
             values_contain(&graph->outputs, output))
@@ -177,22 +183,16 @@ static Status note_node_types(void *types, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
-static Status find_bf16_opset(void *opset, Graph *graph, Node *node, Error *err)
-{
-    (void)graph, (void)err;
-    if (node_is_any(node, " Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv Det "
-                          "Dropout Elu EyeLike GRU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid "
-                          "HardSwish InstanceNormalization IsInf LSTM LpNormalization LpPool MaxPool MaxRoiPool "
-                          "MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh Softplus Softsign "
-                          "Tan ThresholdedRelu "))
-        *(int *)opset = 22;
-    return KILN_OK;
-}
+typedef struct OpsetNeed {
+    DType type;
+    int opset;
+} OpsetNeed;
 
-static Status find_fp16_opset(void *opset, Graph *graph, Node *node, Error *err)
+static Status raise_need(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
-    *(int *)opset = (int)max_i64(*(int *)opset, node_is(node, "IsInf") ? 20 : node_is(node, "CumSum") ? 14 : 0);
+    OpsetNeed *need = state;
+    need->opset = (int)max_i64(need->opset, first_opset_with(node, need->type));
     return KILN_OK;
 }
 
@@ -241,8 +241,7 @@ Status convert_floats(Model *model, const Floats *how, Error *err)
 
 int floats_opset(const Model *model, DType type)
 {
-    int opset = type == KILN_BF16 ? 16 : 13;
-    if (type == KILN_BF16 || type == KILN_F16)
-        graph_visit(model->graph, type == KILN_BF16 ? find_bf16_opset : find_fp16_opset, &opset, &(Error){0});
-    return opset;
+    OpsetNeed need = {type, type == KILN_BF16 ? 16 : 13};
+    graph_visit(model->graph, raise_need, &need, &(Error){0});
+    return need.opset;
 }

@@ -1,7 +1,8 @@
 /* Changing the float type that a model computes in. */
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/traits.h"
+#include "precision/floats/casts.h"
 
 /* A reason for `wide` that is no reason for FP32: the node keeps the type that it has. */
 extern const char KEEPS_ITS_TYPE[];
@@ -18,7 +19,3 @@ typedef struct Floats {
 Status convert_floats(Model *model, const Floats *how, Error *err);
 /* The lowest opset at which the model's operators take the type. */
 int floats_opset(const Model *model, DType type);
-
-bool is_product(const Node *node);
-/* FP32, FP16 or BF16. */
-bool is_convertible(DType type);

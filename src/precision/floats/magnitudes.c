@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "ops/traits.h"
 #include "precision/probe.h"
 
 typedef struct Survey {
@@ -53,9 +54,7 @@ Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, 
     const Values values = probe_floats(&probe);
     for (int i = 0; i < values.count; i++) {
         Value *value = values.items[i];
-        /* These only move their input's elements about. */
-        if (value->id >= model->value_count ||
-            node_is_any(value->producer, " Flatten Identity Reshape Squeeze Transpose Unsqueeze "))
+        if (value->id >= model->value_count || node_has(value->producer, OP_REARRANGES))
             continue;
         PUSH(scratch, survey.values, value);
         probe_output(&probe, probe_largest(&probe, value));
@@ -63,7 +62,7 @@ Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, 
     }
     TRY(probe_run(&probe, samples, options, "Measuring ranges", observe, &survey, err));
     for (const Node *node = model->graph->first; node; node = node->next)
-        if (node_is_any(node, " Flatten Identity Reshape Squeeze Transpose Unsqueeze ") && node_output(node, 0))
+        if (node_has(node, OP_REARRANGES) && node_output(node, 0))
             found[node_output(node, 0)->id] = found[node_input(node, 0)->id];
     arena_destroy(scratch);
     return KILN_OK;

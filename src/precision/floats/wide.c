@@ -16,11 +16,6 @@ static const char ANGLES[] = "it computes angles", INDICES[] = "it computes leng
                   ISLAND[] = "all its neighbours are in FP32";
 static const char MARK[] = "kiln.fp32";
 
-#define MOVERS                                                                                                     \
-    " Cast Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split Squeeze Tile Transpose " \
-    "Unsqueeze "
-#define SUMS " ReduceL1 ReduceL2 ReduceLogSum ReduceMean ReduceSum ReduceSumSquare "
-
 /* What a value is. */
 typedef struct Nature {
     bool is_activation; /* it comes from a float input or a weight, rather than from shapes, indices and constants */
@@ -63,6 +58,18 @@ static bool is_float(const Value *value)
     return value && is_convertible(value->type);
 }
 
+/* Whether it computes nothing new. */
+static bool only_moves(const Node *node)
+{
+    return node_has(node, OP_REARRANGES | OP_PICKS) || node_is(node, "Cast");
+}
+
+/* These can be precise while the node itself is narrow. */
+static bool are_coordinates_apart(const Node *node, int index)
+{
+    return input_is_coordinates(node, index) && input_has_own_type(node, index);
+}
+
 /* ---- Activations ---- */
 
 static int count_activations(const Judging *judging, const Node *node)
@@ -87,9 +94,9 @@ static Status note_node(void *state, Graph *graph, Node *node, Error *err)
     if (node == graph->first)
         note_inputs(judging, graph);
     PUSH(judging->arena, judging->nodes, (Use){graph, node, judging->nodes.count});
-    const Tensor *table = node_is_any(node, MOVERS) ? node_constant(node, 0) : NULL;
-    const bool is_activation = count_activations(judging, node) || is_product(node) ||
-                               node_is_any(node, " DequantizeLinear If Loop Scan ") ||
+    const Tensor *table = only_moves(node) ? node_constant(node, 0) : NULL;
+    const bool is_activation = count_activations(judging, node) ||
+                               node_has(node, OP_PRODUCT | OP_DEQUANTIZES | OP_BRANCHES | OP_LOOPS) ||
                                (table && table->shape.rank > 1 && shape_count(&table->shape) >= SMALLEST_WEIGHT);
     for (int i = 0; i < node->outputs.count; i++)
         if (is_float(node->outputs.items[i]))
@@ -106,47 +113,50 @@ static Status note_node(void *state, Graph *graph, Node *node, Error *err)
 
 static const char *need_of_input(const Node *node, int index)
 {
-    if (node_is_any(node, " DeformConv GridSample MaxRoiPool RoiAlign "))
-        return index == 1 + node_is(node, "DeformConv") ? COORDINATES : NULL;
-    if (node_is_any(node, " Cos Sin Tan "))
+    if (input_is_coordinates(node, index))
+        return COORDINATES;
+    if (node_has(node, OP_PERIODIC))
         return ANGLES;
     const DType result = node_output(node, 0) ? node_output(node, 0)->type : KILN_F32;
     const bool truncates = node_is(node, "Cast") && !dtype_is_float(result) && result != KILN_BOOL;
-    return truncates || node_is_any(node, " Ceil Floor Mod Range Round ") ? INDICES : NULL;
+    return truncates || node_has(node, OP_STEPS) ? INDICES : NULL;
 }
 
 static bool is_square(const Node *node)
 {
-    return node_is_any(node, " Exp Pow ") || (node_is(node, "Mul") && node->inputs.items[0] == node->inputs.items[1]);
+    return node_has(node, OP_EXPLODES) || (node_is(node, "Mul") && node->inputs.items[0] == node->inputs.items[1]);
 }
 
 /* A square or an exponential can overflow on its way into a sum. */
 static void widen_terms(Judging *judging, const Node *sum)
 {
     const Node *term = node_input(sum, 0)->producer;
-    while (node_is_any(term, MOVERS))
+    while (only_moves(term))
         term = node_input(term, 0)->producer;
-    for (const Node *at = sum; is_square(term) && at != term;)
+    if (!is_square(term))
+        return;
+    for (const Node *at = sum; at != term;)
         keep_wide(judging, at = node_input(at, 0)->producer, NORMALISATION);
 }
 
 static void look_backwards(Judging *judging, const Node *node)
 {
     const char *need = NULL;
-    for (int i = 0; !need && i < node->outputs.count; i++)
-        need = nature_of(judging, node->outputs.items[i])->needs;
+    for (int i = 0; i < node->outputs.count; i++)
+        if (!need)
+            need = nature_of(judging, node->outputs.items[i])->needs;
     /* A product of positions and frequencies is no layer. */
-    if ((is_product(node) && count_activations(judging, node)) || node_is(node, "DequantizeLinear"))
+    if ((node_has(node, OP_PRODUCT) && count_activations(judging, node)) || node_has(node, OP_DEQUANTIZES))
         need = NULL;
     keep_wide(judging, node, need);
     for (int i = 0; i < node->inputs.count; i++) {
         const char *own = need_of_input(node, i);
         if (is_float(node->inputs.items[i]) && (own || need))
             nature_of(judging, node->inputs.items[i])->needs = own ? own : need;
-        if (own && !node_is(node, "GridSample")) /* which alone has a type of its own for them */
+        if (own && !are_coordinates_apart(node, i))
             keep_wide(judging, node, own);
     }
-    if (node_is_any(node, SUMS))
+    if (node_has(node, OP_SUMS))
         widen_terms(judging, node);
 }
 
@@ -172,8 +182,8 @@ static const char *constant_fault(const Judging *judging, const Node *node)
         const double largest = largest_of(judging, node, node->inputs.items[i]);
         if (largest > most)
             return HUGE_CONSTANT;
-        if (largest > 0 && largest < smallest_normal && judging->type == KILN_F16 && (i < 2 || !is_product(node)) &&
-            !node_is_any(node, " BatchNormalization DequantizeLinear LayerNormalization QuantizeLinear "))
+        if (largest > 0 && largest < smallest_normal && judging->type == KILN_F16 &&
+            (i < 2 || !node_has(node, OP_PRODUCT)) && !node_has(node, OP_TAKES_TINY_CONSTANTS))
             fault = TINY_CONSTANT;
     }
     return fault;
@@ -182,10 +192,10 @@ static const char *constant_fault(const Judging *judging, const Node *node)
 /* Whether the node's result is as delicate as the inputs that gave it `reason`. */
 static bool passes_on(const Judging *judging, const Node *node, const char *reason, int delicate_activations)
 {
-    if (is_product(node) || node_is_any(node, " Cos GridSample LogSoftmax RoiAlign Sigmoid Sin Softmax Tanh "))
+    if (node_has(node, OP_PRODUCT | OP_BOUNDED))
         return false;
     if (reason == HUGE_CONSTANT)
-        return node_is_any(node, MOVERS "Add Concat ConstantOfShape Max Min Mul Sub Trilu Where ");
+        return only_moves(node) || node_has(node, OP_PASSES_EXTREMES);
     if (reason == COORDINATES)
         return delicate_activations == count_activations(judging, node) || !node_is(node, "Concat");
     return delicate_activations == count_activations(judging, node);
@@ -193,20 +203,21 @@ static bool passes_on(const Judging *judging, const Node *node, const char *reas
 
 static void look_forwards(Judging *judging, const Node *node)
 {
-    const char *own = node_is_any(node, SUMS) ? NORMALISATION : constant_fault(judging, node), *reason = own;
+    const char *own = node_has(node, OP_SUMS) ? NORMALISATION : constant_fault(judging, node), *reason = own;
     int delicate = 0;
     for (int i = 0; i < node->inputs.count; i++) {
         const Nature *input = nature_of(judging, node->inputs.items[i]);
-        const bool counts = input->is && !(node_is(node, "GridSample") && i == 1);
+        const bool counts = input->is && !are_coordinates_apart(node, i);
         reason = counts && (!reason || input->is == HUGE_CONSTANT) ? input->is : reason;
         delicate += counts && input->is_activation;
     }
-    if (!reason && reason_of(judging, node) == COORDINATES && node_is_any(node, " Add Sub "))
+    if (!reason && reason_of(judging, node) == COORDINATES && node_has(node, OP_ADDS))
         reason = own = COORDINATES;
-    if (!is_product(node) || own || reason == HUGE_CONSTANT)
+    if (!node_has(node, OP_PRODUCT) || own || reason == HUGE_CONSTANT)
         keep_wide(judging, node, node_is(node, "Attention") ? NULL : reason);
-    const bool goes_on = reason && passes_on(judging, node, reason, own ? count_activations(judging, node) : delicate);
-    for (int i = 0; goes_on && i < node->outputs.count; i++)
+    if (!reason || !passes_on(judging, node, reason, own ? count_activations(judging, node) : delicate))
+        return;
+    for (int i = 0; i < node->outputs.count; i++)
         if (is_float(node->outputs.items[i]))
             nature_of(judging, node->outputs.items[i])->is = reason;
 }
@@ -214,7 +225,7 @@ static void look_forwards(Judging *judging, const Node *node)
 /* What a loop carries may gain a small step on each of many turns. */
 static bool carries_a_sum(const Graph *graph, const Node *node)
 {
-    if (!node_is_any(node, " Add Sub ") || !node_output(node, 0))
+    if (!node_has(node, OP_ADDS) || !node_output(node, 0))
         return false;
     bool reads = false, writes = false;
     for (int i = 0; i < node->inputs.count; i++)
@@ -248,15 +259,20 @@ static void look_for_small_steps(Judging *judging, const Node *node)
     enum { FEWEST = 3 };
     const Magnitude *seen = judging->evidence->magnitudes;
     const double ratio = judging->type == KILN_F16 ? 64 : 32;
-    for (int i = 0; node_is_any(node, " Add Sub ") && is_float(node_output(node, 0)) && i < 2; i++) {
+    if (!node_has(node, OP_ADDS) || !is_float(node_output(node, 0)))
+        return;
+    for (int i = 0; i < 2; i++) {
         const Value *sum = node->inputs.items[i], *step = node->inputs.items[!i];
         const double size = step->constant ? nature_of(judging, step)->largest : seen[step->id].mean;
         if (!(size > 0 && size * ratio < seen[sum->id].mean) || nature_of(judging, sum)->is == HUGE_CONSTANT)
             continue;
         const int count = nature_of(judging, node_output(node, 0))->small_steps =
             nature_of(judging, sum)->small_steps + 1;
-        keep_wide(judging, count >= FEWEST ? node : NULL, SMALL_STEPS);
-        for (int back = 1; count == FEWEST && back < FEWEST; back++) {
+        if (count >= FEWEST)
+            keep_wide(judging, node, SMALL_STEPS);
+        if (count != FEWEST)
+            continue;
+        for (int back = 1; back < FEWEST; back++) {
             keep_wide(judging, sum->producer, SMALL_STEPS);
             sum = node_input(sum->producer, !nature_of(judging, node_input(sum->producer, 0))->small_steps);
         }
@@ -277,16 +293,17 @@ static int64_t depth_of(const Magnitude *seen, const Node *node)
         return shape_span(w, 1, w->rank);
     if (node_is(node, "CumSum") && node_constant(node, 1))
         return x->dims[(tensor_get_integer(node_constant(node, 1), 0) + x->rank) % x->rank];
-    if (node_is_any(node, " Attention Gemm MatMul "))
+    if (node_has(node, OP_PRODUCT) && !node_has(node, OP_CONVOLVES) && !node_is(node, "Einsum"))
         return x->dims[node_int(node, "transA", 0) ? 0 : x->rank - 1];
-    return node_is_any(node, SUMS "GlobalAveragePool ReduceLogSumExp ") ? shape_count(x) / shape_count(y) : 0;
+    return node_has(node, OP_SUMS | OP_AVERAGES) ? shape_count(x) / shape_count(y) : 0;
 }
 
 static void look_at_data(Judging *judging, const Node *node)
 {
     const Evidence *evidence = judging->evidence;
-    for (int i = 0; !node_is(node, "Attention") && i < node->inputs.count; i++)
-        keep_wide(judging, node, data_fault(judging, node->inputs.items[i]));
+    if (!node_is(node, "Attention")) /* whose mask may be as large as it likes */
+        for (int i = 0; i < node->inputs.count; i++)
+            keep_wide(judging, node, data_fault(judging, node->inputs.items[i]));
     for (int i = 0; i < node->outputs.count; i++)
         keep_wide(judging, node, data_fault(judging, node->outputs.items[i]));
     if (evidence->controls->most_depth && depth_of(evidence->magnitudes, node) > evidence->controls->most_depth)
@@ -325,12 +342,14 @@ static void sink_islands(Judging *judging)
     bool *is_needed = NEW_ARRAY(judging->arena, bool, judging->nodes.count), has_products = false;
     for (int i = 0; i < judging->nodes.count; i++) {
         const Node *node = nodes[i].node;
-        has_products |= is_product(node);
-        if (is_product(node) || node_is_any(node, " GRU LSTM RNN GridSample ") ||
+        has_products |= node_has(node, OP_PRODUCT);
+        if (node_has(node, OP_PRODUCT | OP_RECURS) || are_coordinates_apart(node, 1) ||
             table_get_name(&judging->evidence->pins->included, node->name))
             is_needed[root_of(judging, i)] = true;
     }
-    for (int i = 0; has_products && i < judging->nodes.count; i++)
+    if (!has_products)
+        return;
+    for (int i = 0; i < judging->nodes.count; i++)
         if (!is_needed[root_of(judging, i)] && !reason_of(judging, nodes[i].node))
             keep_wide(judging, nodes[i].node, is_float(node_output(nodes[i].node, 0)) ? ISLAND : KEEPS_ITS_TYPE);
 }
@@ -342,8 +361,8 @@ static void settle_cast(Judging *judging, const Node *cast)
     bool is_read_wide = false;
     for (int i = 0; i < uses.count; i++) {
         const char *reason = reason_of(judging, uses.items[i].node);
-        is_read_wide |= (reason && reason != KEEPS_ITS_TYPE) ||
-                        (node_is(uses.items[i].node, "GridSample") && uses.items[i].index == 1);
+        is_read_wide |=
+            (reason && reason != KEEPS_ITS_TYPE) || are_coordinates_apart(uses.items[i].node, uses.items[i].index);
     }
     if (!is_read_wide || node_output(cast, 0)->type == KILN_F32)
         table_set_name(judging->arena, &judging->wide, cast->name, (void *)KEEPS_ITS_TYPE);
@@ -360,8 +379,7 @@ Table find_wide_nodes(Arena *arena, const Model *model, DType type, const Eviden
         look_backwards(&judging, first[i].node);
     for (const Use *at = first; at < end; at++) {
         look_forwards(&judging, at->node);
-        if (node_is_any(at->node, " CumProd CumSum DFT Det STFT ") ||
-            (at->graph != model->graph && carries_a_sum(at->graph, at->node)))
+        if (node_has(at->node, OP_ACCUMULATES) || (at->graph != model->graph && carries_a_sum(at->graph, at->node)))
             keep_wide(&judging, at->node, RUNNING_SUM);
         if (evidence->magnitudes && at->graph == model->graph)
             look_at_data(&judging, at->node);

@@ -23,9 +23,10 @@ Moments moments_create(Arena *arena, int64_t depth, int64_t width, bool has_bias
 
 static void centre(const Moments *moments, float *rows, int64_t count, int64_t length, float *centres, double *sums)
 {
-    for (int64_t row = 0; !moments->count && row < count; row++)
-        for (int64_t i = 0; i < length; i++)
-            centres[i] += rows[row * length + i] / (float)count;
+    if (!moments->count)
+        for (int64_t row = 0; row < count; row++)
+            for (int64_t i = 0; i < length; i++)
+                centres[i] += rows[row * length + i] / (float)count;
     for (int64_t row = 0; row < count; row++)
         for (int64_t i = 0; i < length; i++)
             sums[i] += rows[row * length + i] -= centres[i];

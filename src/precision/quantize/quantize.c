@@ -112,7 +112,7 @@ static void share_with_other_readers(const Insertion *insertion, const Site *sit
 {
     const Uses uses = value_uses(&insertion->uses, x);
     for (const Use *use = uses.items; use < uses.items + uses.count; use++)
-        if (!use->node || !(is_quantized(insertion, use) || node_is_any(use->node, " Add Concat MaxPool Resize ")))
+        if (!use->node || !(is_quantized(insertion, use) || node_has(use->node, OP_READS_CODES_FREELY)))
             return;
     Value *restored = smoothed(insertion->model, site, dequantized->producer->next, dequantized, -1);
     for (const Use *use = uses.items; use < uses.items + uses.count; use++)
@@ -207,7 +207,9 @@ void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, co
     /* In the graph's order, so that a shared pair comes before all of its readers. */
     for (Node *node = model->graph->first; node; node = node->next) {
         const Sites *own = table_get_name(&insertion.sites, node->name);
-        for (int i = 0; own && i < own->count; i++) {
+        if (!own)
+            continue;
+        for (int i = 0; i < own->count; i++) {
             if (own->items[i].input < 0)
                 quantize_output(&insertion, &own->items[i], node);
             else

@@ -119,9 +119,11 @@ static Status read_config(Arena *arena, Recipe *recipe, Error *err)
     for (size_t i = 0; i < json_array_size(rules); i++) {
         json_t *entry = json_array_get(rules, i);
         const char *pattern = json_string_value(json_object_get(entry, "quantizer_name"));
-        TRY(pattern ? add_rule(arena, recipe, json_string_value(json_object_get(entry, "parent_class")), pattern, entry,
-                               err)
-                    : read_rules(arena, recipe, NULL, entry, err));
+        if (pattern)
+            TRY(add_rule(arena, recipe, json_string_value(json_object_get(entry, "parent_class")), pattern, entry,
+                         err));
+        else
+            TRY(read_rules(arena, recipe, NULL, entry, err));
     }
     return KILN_OK;
 }

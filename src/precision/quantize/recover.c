@@ -39,8 +39,9 @@ static Node *find_bias(const UseIndex *index, Node *node, int64_t width)
 
 static bool read_layer(const UseIndex *uses, const Table *originals, Node *node, Layer *layer)
 {
-    if (!node_is_any(node, " Conv Gemm MatMul ") || node_int(node, "transA", 0) || node_float(node, "alpha", 1) != 1 ||
-        node_float(node, "beta", 1) != 1 || strncmp(node_string(node, "auto_pad", ""), "SAME", 4) == 0)
+    if (!node_has(node, OP_LAYER) || node_is(node, "ConvTranspose") || node_int(node, "transA", 0) ||
+        node_float(node, "alpha", 1) != 1 || node_float(node, "beta", 1) != 1 ||
+        strncmp(node_string(node, "auto_pad", ""), "SAME", 4) == 0)
         return false;
     const Node *dequantize = node_input(node, 1)->producer;
     const Node *quantize = node_is(dequantize, "DequantizeLinear") ? node_input(dequantize, 0)->producer : NULL;
@@ -110,9 +111,12 @@ static void add_examples(Arena *arena, const Layer *layer, const Tensor *x, cons
     float *rows = NEW_ARRAY(arena, float, count * layer->depth),
           *wanted = NEW_ARRAY(arena, float, count * layer->width);
     int64_t *places = NEW_ARRAY(arena, int64_t, count * taps);
-    for (int64_t i = 0; is_conv && i < count; i++)
-        find_taps(layer, &x->shape, &y->shape, (i * step + batch % step) % pixels, places + i * taps);
-    for (int64_t group = 0; count && group < layer->groups; group++) {
+    if (!count)
+        return;
+    if (is_conv)
+        for (int64_t i = 0; i < count; i++)
+            find_taps(layer, &x->shape, &y->shape, (i * step + batch % step) % pixels, places + i * taps);
+    for (int64_t group = 0; group < layer->groups; group++) {
         for (int64_t i = 0; i < count; i++) {
             const int64_t row = i * step + batch % step, slab = row / pixels * layer->groups + group;
             const float *from = (const float *)x->data + slab * channels * plane;

@@ -68,12 +68,14 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
 {
     enum { MOST_SAMPLES = 8 };
     *found = json_owned(arena, json_array());
+    if (samples->invented)
+        return KILN_OK;
     Arena *scratch = arena_create(arena);
     Probe probe;
     TRY(probe_create(scratch, model, &probe, err));
     Gauges gauges = {0};
     Gauge gauge;
-    for (const Node *node = model->graph->first; node && !samples->invented; node = node->next) {
+    for (const Node *node = model->graph->first; node; node = node->next) {
         if (!read_gauge(node, &gauge))
             continue;
         PUSH(scratch, gauges, gauge);

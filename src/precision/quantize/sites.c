@@ -45,10 +45,14 @@ static bool fold_weight(void *state, Model *model, Graph *graph, Node *node, con
 static const char *path_from_scopes(Arena *arena, const char *scopes)
 {
     const char *names[2] = {"", ""};
-    for (const char *open = strchr(scopes, '\''), *close; open && (close = strchr(open + 1, '\''));
-         open = strchr(close + 1, '\'')) {
+    const char *open = strchr(scopes, '\'');
+    while (open) {
+        const char *close = strchr(open + 1, '\'');
+        if (!close)
+            break;
         names[0] = names[1];
         names[1] = arena_format(arena, "%.*s", (int)(close - open - 1), open + 1);
+        open = strchr(close + 1, '\'');
     }
     return names[0];
 }
@@ -114,10 +118,12 @@ static bool *find_what_reaches_products(Model *model)
 {
     bool *reaches = NEW_ARRAY(model->arena, bool, model->value_count);
     for (const Node *node = model->graph->last; node; node = node->previous) {
-        bool does = is_product(node);
+        bool does = node_has(node, OP_PRODUCT);
         for (int i = 0; i < node->outputs.count; i++)
             does |= node->outputs.items[i] && reaches[node->outputs.items[i]->id];
-        for (int i = 0; does && i < node->inputs.count; i++)
+        if (!does)
+            continue;
+        for (int i = 0; i < node->inputs.count; i++)
             if (node->inputs.items[i])
                 reaches[node->inputs.items[i]->id] = true;
     }
@@ -173,31 +179,6 @@ static bool multiplies_activations(const Node *node)
     return node_is(node, "MatMul") && !node->inputs.items[0]->constant && !node->inputs.items[1]->constant;
 }
 
-static const Node *product_before(const Value *value, int depth)
-{
-    const Node *node = value ? value->producer : NULL, *found = NULL;
-    if (multiplies_activations(node))
-        return node;
-    for (int i = 0; depth && !found && node_is_any(node, " Add Cast Div Identity Mul Reshape Sub Where ") &&
-                    i < node->inputs.count;
-         i++)
-        found = product_before(node->inputs.items[i], depth - 1);
-    return found;
-}
-
-static const Node *product_after(const Search *search, const Value *value, int depth)
-{
-    const Uses uses = value_uses(&search->uses, value);
-    const Node *found = NULL;
-    for (const Use *use = uses.items; !found && use < uses.items + uses.count; use++) {
-        if (multiplies_activations(use->node) && use->index == 0)
-            return use->node;
-        if (depth && node_is_any(use->node, " Cast Dropout Identity Reshape Where "))
-            found = product_after(search, use->node->outputs.items[0], depth - 1);
-    }
-    return found;
-}
-
 static void add_attention(Search *search, const Node *layer, const Node *scores, const Node *output)
 {
     if (is_dequantized(scores->inputs.items[0]))
@@ -211,16 +192,59 @@ static void add_attention(Search *search, const Node *layer, const Node *scores,
     add_site(search, layer, "", "bmm2_output", output, -1);
 }
 
-Sites find_sites(Model *model, DType quantized)
+/* A block that is spelled out has its two products among the nodes that its kernel covers. */
+typedef struct AttentionBlock {
+    const Node *scores, *softmax, *output;
+} AttentionBlock;
+
+/* The compiler's own pass says what is attention, so 8 bits go exactly where the fused kernel can take them. The result
+ * goes from the name of each node in a block to that block. */
+static Status find_attention(Arena *arena, const Model *model, const EngineOptions *options, Table *blocks, Error *err)
 {
-    enum { LONGEST_CHAIN = 6 };
+    int products = 0;
+    for (const Node *node = model->graph->first; node; node = node->next)
+        products += multiplies_activations(node);
+    if (products < 2)
+        return KILN_OK;
+    Arena *scratch = arena_create(arena);
+    Engine *engine;
+    Outline outline;
+    TRY(engine_create(scratch, model, options, &engine, err));
+    TRY(engine_outline(scratch, engine, options->shapes.opt, &outline, err));
+    for (int i = 0; i < outline.plans.count; i++) {
+        const Kernels *kernels = &outline.plans.items[i]->kernels;
+        for (const Kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
+            if (kernel->kind != KERNEL_ATTENTION)
+                continue;
+            AttentionBlock *block = NEW(arena, AttentionBlock);
+            for (int j = 0; j < kernel->nodes.count; j++)
+                table_set_name(arena, blocks, kernel->nodes.items[j], block);
+        }
+    }
+    arena_destroy(scratch);
+    for (const Node *node = model->graph->first; node; node = node->next) {
+        AttentionBlock *block = table_get_name(blocks, node->name);
+        if (block && node_is(node, "Softmax"))
+            block->softmax = node;
+        if (block && multiplies_activations(node)) {
+            block->scores = block->output;
+            block->output = node;
+        }
+    }
+    return KILN_OK;
+}
+
+Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err)
+{
     model_rewrite(model, fold_weight, NULL);
     Search search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
+    Table blocks = {0};
+    TRY(find_attention(model->arena, model, options, &blocks, err));
     for (const Node *node = model->graph->first; node; node = node->next) {
         const DType type = node_input(node, 0) ? node_input(node, 0)->type : KILN_NO_TYPE;
-        if ((type != KILN_F32 && type != KILN_F16 && type != KILN_BF16) || !node_output(node, 0))
+        if (!is_convertible(type) || !node_output(node, 0))
             continue;
-        if (node_is_any(node, " Conv Gemm MatMul "))
+        if (node_has(node, OP_LAYER) && !node_is(node, "ConvTranspose"))
             add_layer(&search, node);
         if (node_is(node, "LayerNormalization")) {
             add_site(&search, node, "nn.LayerNorm", "input", node, 0);
@@ -228,14 +252,14 @@ Sites find_sites(Model *model, DType quantized)
         }
         if (node_is(node, "Attention") && !node_input(node, 4))
             add_attention(&search, node, node, node);
-        const Node *scores = node_is(node, "Softmax") ? product_before(node->inputs.items[0], LONGEST_CHAIN) : NULL;
-        const Node *output = scores ? product_after(&search, node->outputs.items[0], LONGEST_CHAIN) : NULL;
-        if (output)
-            add_attention(&search, node, scores, output);
+        const AttentionBlock *block = table_get_name(&blocks, node->name);
+        if (block && block->scores && node == (block->softmax ? block->softmax : block->scores))
+            add_attention(&search, node, block->scores, block->output);
     }
     if (quantized == KILN_I8) {
         forgive_if_nothing_is_left(&search.sites, SMALL);
         forgive_if_nothing_is_left(&search.sites, HEAD);
     }
-    return search.sites;
+    *sites = search.sites;
+    return KILN_OK;
 }

@@ -1,7 +1,8 @@
 /* The places where a model could be quantized, named as ModelOpt names its quantizers. */
 #pragma once
 
-#include "graph/graph.h"
+#include "engine/engine.h"
+#include "ops/traits.h"
 
 /* What calibration for INT8 found out about an activation. All the sites that read it share one. */
 typedef struct Range {
@@ -36,6 +37,6 @@ typedef struct Site {
 typedef VEC(Site) Sites;
 
 /* In the main graph. Weights that are only transposed or cast are first folded into initializers. */
-Sites find_sites(Model *model, DType quantized);
+Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err);
 
 Value *site_value(const Site *site, const Node *node);
