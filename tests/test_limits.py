@@ -6,7 +6,21 @@ import pytest
 from PIL import Image
 
 import random_graphs
-from kit import SMALL, assert_close, floats, gaussian, ints, kiln, layer, make_model, referee, refusal, run, save_model
+from kit import (
+    SMALL,
+    assert_close,
+    floats,
+    gaussian,
+    ints,
+    kiln,
+    layer,
+    make_model,
+    referee,
+    refusal,
+    run,
+    save_batches,
+    save_model,
+)
 
 LOOP = """(float[1] x, int64 n) => (float[1] y) { y = Loop(n, , x) <body = turn (int64 i, bool c, float[1] a) =>
     (bool d, float[1] b) { d = Identity(c)  b = Add(a, x) }> }"""
@@ -168,3 +182,14 @@ def test_a_hugging_face_cache_of_links_works(tmp_path):
     (snapshot / "model.onnx").symlink_to("../../../blobs/aa")
     (snapshot / "model.onnx_data").symlink_to("../../../blobs/bb")
     assert_close(run(snapshot / "model.onnx", {"x": gaussian(1, 200)}), referee(layer(), {"x": gaussian(1, 200)}))
+
+
+@pytest.mark.parametrize("index", [-(1 << 62), 4, 1 << 62])
+@pytest.mark.parametrize("body", ["Gather(x, i)", "GatherND(x, i)", "ScatterElements(x, i, u)"])
+def test_an_index_out_of_range_touches_no_other_memory(body, index, tmp_path):
+    """The index replaces a default that is in range. The sanitizers watch the run up to its refusal."""
+    model = make_model(f"(float[4] x, int64[1] i) => (float[] y) {{ y = {body} }}", {"u": floats(9), "i": ints(0)})
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    data = save_batches([{"x": gaussian(4)}, {"x": gaussian(4), "i": ints(index)}], tmp_path / "data")
+    message = refusal("run", save_model(model, tmp_path / "model.onnx"), "--data", data, "-o", tmp_path / "out")
+    assert "0001.npz" in message and f"the index {index} is outside" in message

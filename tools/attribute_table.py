@@ -14,7 +14,7 @@ def describe(name: str, schemas: list[OpSchema]) -> str:
     for schema, last in zip(schemas, lasts, strict=True):
         present = {}
         for attribute in sorted(schema.attributes.values(), key=lambda attribute: attribute.name):
-            key = (attribute.name, attribute.type.name)
+            key = (attribute.name, str(attribute.type).removeprefix("AttrType."))
             if key not in still_open:
                 still_open[key] = [*key, str(schema.since_version), last]
                 spans.append(still_open[key])
