@@ -46,10 +46,10 @@ static Status start_job(void *state, Error *err)
     return status;
 }
 
-static Status perform(JobWork *work, const char *model, const char *other, const kiln_options *options, char **report,
-                      Error *err)
+static Status perform(JobWork *work, Job job, const kiln_options *options, char **report, Error *err)
 {
-    JobCall call = {work, {.settings = settings_or_defaults(options), .model = model, .other = other}};
+    job.settings = settings_or_defaults(options);
+    JobCall call = {work, job};
     const Status status = public_call(start_job, &call, err);
     if (report)
         *report = status == KILN_OK || status == KILN_CHECK_MISSED ? json_dumps(call.job.report, JSON_COMPACT) : NULL;
@@ -61,74 +61,74 @@ static Status perform(JobWork *work, const char *model, const char *other, const
 kiln_status kiln_build(const char *model, const char *output, const kiln_options *options, char **report,
                        kiln_error *err)
 {
-    return perform(build_job, model, output, options, report, err);
+    return perform(build_job, (Job){.model = model, .output = output}, options, report, err);
 }
 
 kiln_status kiln_autocast(const char *model, const char *output, const kiln_options *options, char **report,
                           kiln_error *err)
 {
-    return perform(autocast_job, model, output, options, report, err);
+    return perform(autocast_job, (Job){.model = model, .output = output}, options, report, err);
 }
 
 kiln_status kiln_tune(const char *model, const char *output, const kiln_options *options, char **report,
                       kiln_error *err)
 {
-    return perform(tune_job, model, output, options, report, err);
+    return perform(tune_job, (Job){.model = model, .output = output}, options, report, err);
 }
 
 kiln_status kiln_quantize(const char *model, const char *output, const kiln_options *options, char **report,
                           kiln_error *err)
 {
-    return perform(quantize_job, model, output, options, report, err);
+    return perform(quantize_job, (Job){.model = model, .output = output}, options, report, err);
 }
 
 kiln_status kiln_repair(const char *model, const char *output, const kiln_options *options, char **report,
                         kiln_error *err)
 {
-    return perform(repair_job, model, output, options, report, err);
+    return perform(repair_job, (Job){.model = model, .output = output}, options, report, err);
 }
 
 kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report, kiln_error *err)
 {
-    return perform(run_job, model, folder, options, report, err);
+    return perform(run_job, (Job){.model = model, .output = folder}, options, report, err);
 }
 
 kiln_status kiln_compare(const char *model, const char *reference, const kiln_options *options, char **report,
                          kiln_error *err)
 {
-    return perform(compare_job, model, reference, options, report, err);
+    return perform(compare_job, (Job){.model = model, .reference = reference}, options, report, err);
 }
 
 kiln_status kiln_bench(const char *model, const kiln_options *options, char **report, kiln_error *err)
 {
-    return perform(bench_job, model, NULL, options, report, err);
+    return perform(bench_job, (Job){.model = model}, options, report, err);
 }
 
 kiln_status kiln_inspect(const char *model, const kiln_options *options, char **report, kiln_error *err)
 {
-    return perform(inspect_job, model, NULL, options, report, err);
+    return perform(inspect_job, (Job){.model = model}, options, report, err);
 }
 
 kiln_status kiln_doctor(char **report, kiln_error *err)
 {
-    return perform(doctor_job, NULL, NULL, NULL, report, err);
+    return perform(doctor_job, (Job){0}, NULL, report, err);
 }
 
 kiln_status kiln_knobs(char **report, kiln_error *err)
 {
-    return perform(knobs_job, NULL, NULL, NULL, report, err);
+    return perform(knobs_job, (Job){0}, NULL, report, err);
 }
 
 kiln_status kiln_recipe(const kiln_options *options, char **report, kiln_error *err)
 {
-    return perform(recipe_job, NULL, NULL, options, report, err);
+    return perform(recipe_job, (Job){0}, options, report, err);
 }
 
 kiln_status kiln_save_text(const char *model, const char *output, const char *text, const kiln_options *options,
                            kiln_error *err)
 {
     JobCall call = {save_job,
-                    {.settings = settings_or_defaults(options), .model = model, .other = output, .text = text}};
+                    {.settings = settings_or_defaults(options), .model = model, .output = output, .text = text}};
     const Status status = public_call(start_job, &call, err);
     public_destroy(call.job.arena);
     return status;

@@ -9,7 +9,7 @@
 #include "measure/check.h"
 #include "ops/ops.h"
 #include "precision/floats/floats.h"
-#include "precision/floats/wide.h"
+#include "precision/floats/fp32_rules.h"
 
 enum { MOST_LAYERS = 8 };
 

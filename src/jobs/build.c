@@ -81,10 +81,10 @@ Status build_open(Build *build, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
-    TRY(protect_inputs(job, job->other, err));
+    TRY(protect_inputs(job, err));
     /* Failing to write should not wait until the work is done. */
     Arena *probe = arena_create(job->arena);
-    const char *const paths[] = {job->other, settings->page, settings->saved_recipe};
+    const char *const paths[] = {job->output, settings->page, settings->saved_recipe};
     for (int i = 0; i < COUNT_OF(paths); i++)
         TRY(paths[i] ? new_file_open(probe, paths[i], &(NewFile *){NULL}, err) : KILN_OK);
     arena_destroy(probe);
@@ -157,7 +157,7 @@ Status build_lower(Build *build, Error *err)
     options.data = &build->samples;
     options.inventory = &build->inventory;
     options.limits = &build->limits_on_data;
-    options.reference = (Reference){exact.model, exact.options, build->reference.saved_outputs};
+    options.reference = (ReferenceModel){exact.model, exact.options, build->reference.saved_outputs};
     options.destination = destination_of(build);
     options.engine = &calibrating;
     TRY(advise_on_shapes(&job->source, precision_lower(job->arena, job->source.model, &options, &build->lowered, err),
@@ -259,7 +259,7 @@ Status build_write_engine(Build *build, const char *path, Error *err)
     const bool is_lowered = job->settings.mixes || job->settings.lowering.precision;
     TRY(remember_inputs(job->arena, &job->source, is_lowered ? &build->samples : NULL, file.record, err));
     json_object_set(job->report, "target", json_object_get(file.record, "target"));
-    if (path == job->other) /* and not a sweep's own copy */
+    if (path == job->output) /* and not a sweep's own copy */
         json_object_set_new(job->report, "plain_share", json_real(warn_of_fallbacks(job->arena, engine)));
     return engine_file_write(job->arena, &file, path, err);
 }
@@ -267,19 +267,19 @@ Status build_write_engine(Build *build, const char *path, Error *err)
 Status build_write(Build *build, Error *err)
 {
     Job *job = build->job;
-    if (build->lowered.recipe && (job->settings.saved_recipe || !is_stream(job->arena, job->other))) {
+    if (build->lowered.recipe && (job->settings.saved_recipe || !is_stream(job->arena, job->output))) {
         const char *path = job->settings.saved_recipe ? job->settings.saved_recipe
-                                                      : arena_format(job->arena, "%s.recipe.json", job->other);
+                                                      : arena_format(job->arena, "%s.recipe.json", job->output);
         const char *text =
             arena_format(job->arena, "%s\n", json_text(job->arena, build->lowered.recipe, JSON_INDENT(2)));
         TRY(file_write(job->arena, path, text, strlen(text), err));
         json_object_set_new(job->report, "recipe", json_name(path));
     }
-    json_object_set_new(job->report, "output", json_name(job->other));
+    json_object_set_new(job->report, "output", json_name(job->output));
     if (!build->is_for_engine)
-        return onnx_write(build->lowered.model, job->other, err);
+        return onnx_write(build->lowered.model, job->output, err);
     warn_of_slow_layers(job->arena, build->lowered.engine);
-    return build_write_engine(build, job->other, err);
+    return build_write_engine(build, job->output, err);
 }
 
 /* ---- The jobs ---- */

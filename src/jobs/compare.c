@@ -8,14 +8,6 @@
 #include "precision/quantize/scales.h"
 #include "tune/tactics.h"
 
-bool is_saved_outputs(const char *reference)
-{
-    if (!file_exists(reference))
-        return strchr(reference, ':');
-    const char *dot = strrchr(reference, '.');
-    return is_folder(reference) || (dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")));
-}
-
 Status open_reference(Job *job, const char *path, Source *reference, Error *err)
 {
     if (!is_saved_outputs(path))
@@ -127,11 +119,11 @@ Status compare_job(Job *job, Error *err)
     Judge *judge;
     Source reference;
     Limits limits = job->settings.limits;
-    TRY(protect_inputs(job, NULL, err));
+    TRY(protect_inputs(job, err));
     TRY(open_samples(job, &samples, err));
-    TRY(open_reference(job, job->other, &reference, err));
+    TRY(open_reference(job, job->reference, &reference, err));
     if (job->settings.compares_layers && reference.saved_outputs)
-        return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is saved outputs", job->other);
+        return fail(err, KILN_BAD_USAGE, "--layers needs two models, and %s is saved outputs", job->reference);
     const Route usual = job->source.options.device.route;
     if (job->settings.compares_layers && !job->source.record) /* fusion would hide another runtime's rounding */
         job->source.options.device.route = route_reference();

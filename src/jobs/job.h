@@ -10,8 +10,9 @@
 typedef struct Job {
     Arena *arena;
     Settings settings;
-    const char *model, *other; /* the second is an output, or a reference */
-    Source source;             /* of the model */
+    const char *model, *output;
+    const char *reference; /* that compare was given */
+    Source source;         /* of the model */
     json_t *report;
     const char *name; /* of its command; null if it has none */
     const char *text; /* what save_job writes */
@@ -25,13 +26,12 @@ JobWork doctor_job, knobs_job, recipe_job, save_job;
 
 /* Puts the files of options on the list of those that the job reads. */
 void note_named_inputs(const Job *job);
-/* Refuses to write over anything that the job reads. `output` is null if the job's other file is a reference. */
-Status protect_inputs(const Job *job, const char *output, Error *err);
+/* Refuses to write over anything that the job reads. */
+Status protect_inputs(const Job *job, Error *err);
 
 /* For when the job is done. */
 void warn_of_idle_options(const Job *job);
 
-bool is_saved_outputs(const char *reference);
 /* A model, or saved outputs. */
 Status open_reference(Job *job, const char *path, Source *reference, Error *err);
 /* Of the job's model. It says which device that is on. */

@@ -39,15 +39,15 @@ void note_named_inputs(const Job *job)
         read_files_add(settings->configs.items[i]);
 }
 
-Status protect_inputs(const Job *job, const char *output, Error *err)
+Status protect_inputs(const Job *job, Error *err)
 {
     const Settings *settings = &job->settings;
     note_named_inputs(job);
     add_data(job, settings->data);
     add_data(job, settings->validate);
-    add_reference(job, output ? settings->reference : job->other);
+    add_reference(job, job->reference ? job->reference : settings->reference);
 
-    const char *const outputs[] = {output, settings->page, settings->saved_recipe, settings->tuning.cache,
+    const char *const outputs[] = {job->output, settings->page, settings->saved_recipe, settings->tuning.cache,
                                    settings->timing_cache};
     for (int i = 0; i < COUNT_OF(outputs); i++) {
         if (!outputs[i] || is_stream(job->arena, outputs[i]))
@@ -63,8 +63,8 @@ Status protect_inputs(const Job *job, const char *output, Error *err)
 
 Status save_job(Job *job, Error *err)
 {
-    TRY(protect_inputs(job, job->other, err));
+    TRY(protect_inputs(job, err));
     if (!job->text)
-        return new_file_open(job->arena, job->other, &(NewFile *){NULL}, err);
-    return file_write(job->arena, job->other, job->text, strlen(job->text), err);
+        return new_file_open(job->arena, job->output, &(NewFile *){NULL}, err);
+    return file_write(job->arena, job->output, job->text, strlen(job->text), err);
 }

@@ -106,7 +106,7 @@ static Status run_and_hold(void *state, Arena *arena, const Sample *sample, Erro
         TRY(try_other_filling(arena, saving, sample, &outputs, err));
     }
     const char *path;
-    TRY(result_path(job->arena, job->other, sample->stem, &path, err));
+    TRY(result_path(job->arena, job->output, sample->stem, &path, err));
     if (read_files_protect(path, err) != KILN_OK)
         return KILN_BAD_DATA;
     PUSH(job->arena, saving->written, path);

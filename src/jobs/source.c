@@ -181,6 +181,14 @@ static Status choose_device(Source *source, Error *err)
     return folder_create(source->arena, device->debug_dir, err);
 }
 
+bool is_saved_outputs(const char *reference)
+{
+    if (!file_exists(reference))
+        return strchr(reference, ':');
+    const char *dot = strrchr(reference, '.');
+    return is_folder(reference) || (dot && (!strcmp(dot, ".json") || !strcmp(dot, ".npz")));
+}
+
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err)
 {
     ModelFile file = {path, .is_on_disk = true, settings->bounds};

@@ -23,6 +23,8 @@ typedef struct Source {
     const char *why_no_gpu;          /* if the CPU was taken for lack of one */
 } Source;
 
+/* Whether the path of a reference names outputs, and not a model. */
+bool is_saved_outputs(const char *reference);
 Status source_open(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);
 /* The same from a copy of its files, for an engine that must outlast whatever happens to them. */
 Status source_load(Arena *arena, const char *path, const Settings *settings, Source *source, Error *err);

@@ -22,7 +22,7 @@ static Status resume(Job *job, json_t **old_header, json_t **rows, Error *err)
     TRY(tuning_cache_read(job->arena, given.tuning.cache, old_header, rows, err));
     const json_t *files = json_object_get(*old_header, "files"), *options = json_object_get(*old_header, "options");
     job->model = job->model ? job->model : json_string_value(json_object_get(files, "onnx"));
-    job->other = job->other ? job->other : json_string_value(json_object_get(files, "save_engine"));
+    job->output = job->output ? job->output : json_string_value(json_object_get(files, "save_engine"));
     job->settings = settings_or_defaults(NULL);
     job->settings.arena = job->arena;
     job->settings.reporter = given.reporter;
@@ -166,7 +166,7 @@ static json_t *make_header(const Build *build, const Sweep *sweep)
                   arena_format(job->arena, "%016" PRIx64, model_hash(job->arena, job->source.model, "")), "device",
                   json_name(build->device), "precision", json_object_get(build->lowered.report, "precision"), "shapes",
                   describe_shapes(job->source.model, job->source.options.shapes.opt), "limits", limits, "files", "onnx",
-                  absolute(job->arena, job->model), "save_engine", absolute(job->arena, job->other), "options",
+                  absolute(job->arena, job->model), "save_engine", absolute(job->arena, job->output), "options",
                   options));
 }
 
@@ -178,7 +178,7 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
     const Limit limit = main_limit(build);
     *workers = (Workers){.engine = arena_format(arena, "%s/lowered.kiln", folder),
                          .metric = metric_name(limit.metric),
-                         .kept = settings->tuning.keeps_engines ? job->other : NULL,
+                         .kept = settings->tuning.keeps_engines ? job->output : NULL,
                          .scratch = arena_format(arena, "%s/trial.kiln", folder),
                          .seconds = settings->tuning.trial_seconds,
                          .time_limit = settings->tuning.trial_limit};
@@ -321,7 +321,7 @@ Status tune_job(Job *job, Error *err)
     json_t *old_header = NULL;
     Sweep sweep = {job->arena, &settings->reporter};
     TRY(settings->tuning.continues ? resume(job, &old_header, &sweep.finished, err) : KILN_OK);
-    if (!job->model || (!job->other && !settings->tuning.is_dry))
+    if (!job->model || (!job->output && !settings->tuning.is_dry))
         return fail(err, KILN_BAD_USAGE, "tune needs a model and an output, unless it continues from a cache");
     TRY(read_expression(job, &sweep.expression, err));
     TRY(source_open(job->arena, job->model, settings, &job->source, err));

@@ -144,11 +144,11 @@ static Status find_if_rows_are_apart(Arena *scratch, const Inventory *inventory,
 
 /* ---- Dealing ---- */
 
-typedef enum Role { CALIBRATES, TRIES, IS_HELD_OUT } Role;
+typedef enum SampleRole { CALIBRATES, TRIES, IS_HELD_OUT } SampleRole;
 
 /* Multiples of the golden ratio spread each role evenly, in step with no period of the data. The first four places
  * have every role that is wanted. */
-static Role role_at(const Shares *shares, int64_t place)
+static SampleRole role_at(const Shares *shares, int64_t place)
 {
     const double golden = 0.6180339887498949, turn = fmod((double)(place + 1) * golden, 1);
     if (shares->held_out > 0 && (place == 1 || turn < shares->held_out))
@@ -158,7 +158,7 @@ static Role role_at(const Shares *shares, int64_t place)
     return CALIBRATES;
 }
 
-static void give(Arena *arena, Split *split, Role role, Selection selection, int64_t rows)
+static void give(Arena *arena, DataSplit *split, SampleRole role, Selection selection, int64_t rows)
 {
     Samples *const shares[] = {&split->calibration, &split->trial, &split->held_out};
     int64_t *const counts[] = {&split->calibration_count, &split->trial_count, &split->held_out_count};
@@ -166,25 +166,25 @@ static void give(Arena *arena, Split *split, Role role, Selection selection, int
     *counts[role] += rows;
 }
 
-static Split empty_split(const Inventory *inventory)
+static DataSplit empty_split(const Inventory *inventory)
 {
-    return (Split){*inventory->samples, *inventory->samples, *inventory->samples, *inventory->samples};
+    return (DataSplit){*inventory->samples, *inventory->samples, *inventory->samples, *inventory->samples};
 }
 
-Split whole_split(const Inventory *inventory, const char *obstacle)
+DataSplit whole_split(const Inventory *inventory, const char *obstacle)
 {
-    Split split = empty_split(inventory);
+    DataSplit split = empty_split(inventory);
     split.calibration_count = inventory->sample_count;
     split.obstacle = obstacle;
     return split;
 }
 
 /* The batches that take each path are dealt out on their own, and a repeated batch goes where its original did. */
-static Split deal_batches(Arena *arena, const Inventory *inventory, const Shares *shares, const uint64_t *paths)
+static DataSplit deal_batches(Arena *arena, const Inventory *inventory, const Shares *shares, const uint64_t *paths)
 {
     const int count = samples_count(inventory->samples);
-    Split split = empty_split(inventory);
-    Role *roles = NEW_ARRAY(arena, Role, count);
+    DataSplit split = empty_split(inventory);
+    SampleRole *roles = NEW_ARRAY(arena, SampleRole, count);
     Table dealt_by_path = {0};
     int distinct = 0, lone_paths = 0;
     for (int batch = 0; batch < count; batch++) {
@@ -196,7 +196,7 @@ static Split deal_batches(Arena *arena, const Inventory *inventory, const Shares
             roles[batch] = role_at(shares, (*dealt)++);
             distinct++;
         }
-        const Role role = roles[inventory->originals[batch]];
+        const SampleRole role = roles[inventory->originals[batch]];
         give(arena, &split, role, (Selection){batch}, inventory->rows[batch]);
         if (role != IS_HELD_OUT)
             PUSH(arena, split.choosing.selected, (Selection){batch});
@@ -209,7 +209,8 @@ static Split deal_batches(Arena *arena, const Inventory *inventory, const Shares
 }
 
 /* The rows of a batch that have any of the roles from `first` to `last`. */
-static Selection rows_with_roles(Arena *arena, const Shares *shares, int batch, int64_t rows, Role first, Role last)
+static Selection rows_with_roles(Arena *arena, const Shares *shares, int batch, int64_t rows, SampleRole first,
+                                 SampleRole last)
 {
     int64_t *chosen = NEW_ARRAY(arena, int64_t, rows), count = 0;
     for (int64_t row = 0; row < rows; row++)
@@ -219,14 +220,14 @@ static Selection rows_with_roles(Arena *arena, const Shares *shares, int batch, 
 }
 
 /* A batch that would leave too small a part calibrates whole. */
-static Split deal_rows(Arena *arena, const Inventory *inventory, const Shares *shares)
+static DataSplit deal_rows(Arena *arena, const Inventory *inventory, const Shares *shares)
 {
-    Split split = empty_split(inventory);
+    DataSplit split = empty_split(inventory);
     for (int batch = 0; batch < samples_count(inventory->samples); batch++) {
         const int64_t rows = inventory->rows[batch];
         Selection parts[IS_HELD_OUT + 1];
         bool is_cut = rows > 1;
-        for (Role role = CALIBRATES; role <= IS_HELD_OUT; role++) {
+        for (SampleRole role = CALIBRATES; role <= IS_HELD_OUT; role++) {
             parts[role] = rows_with_roles(arena, shares, batch, rows, role, role);
             is_cut &= !parts[role].row_count || parts[role].row_count >= shares->fewest_rows;
         }
@@ -235,7 +236,7 @@ static Split deal_rows(Arena *arena, const Inventory *inventory, const Shares *s
             PUSH(arena, split.choosing.selected, (Selection){batch});
             continue;
         }
-        for (Role role = CALIBRATES; role <= IS_HELD_OUT; role++)
+        for (SampleRole role = CALIBRATES; role <= IS_HELD_OUT; role++)
             if (parts[role].row_count)
                 give(arena, &split, role, parts[role], parts[role].row_count);
         PUSH(arena, split.choosing.selected, rows_with_roles(arena, shares, batch, rows, CALIBRATES, TRIES));
@@ -244,7 +245,7 @@ static Split deal_rows(Arena *arena, const Inventory *inventory, const Shares *s
 }
 
 /* Batches of very different sizes can leave the shares far from what was wanted. */
-static bool is_fair(const Inventory *inventory, const Shares *shares, const Split *split)
+static bool is_fair(const Inventory *inventory, const Shares *shares, const DataSplit *split)
 {
     const double wanted = (shares->held_out + shares->trial) * (double)inventory->sample_count,
                  spared = (double)(split->held_out_count + split->trial_count);
@@ -252,7 +253,7 @@ static bool is_fair(const Inventory *inventory, const Shares *shares, const Spli
 }
 
 Status split_data(Arena *arena, const Inventory *inventory, const Shares *shares, const EngineOptions *options,
-                  Split *split, Error *err)
+                  DataSplit *split, Error *err)
 {
     *split = whole_split(inventory, "the data has too few samples to hold some out");
     if (inventory->sample_count < FEWEST_SAMPLES)
@@ -269,7 +270,7 @@ Status split_data(Arena *arena, const Inventory *inventory, const Shares *shares
     arena_destroy(scratch);
     if (!are_apart)
         return KILN_OK;
-    const Split by_rows = deal_rows(arena, inventory, shares);
+    const DataSplit by_rows = deal_rows(arena, inventory, shares);
     if (is_fair(inventory, shares, &by_rows))
         *split = by_rows;
     return KILN_OK;

@@ -27,15 +27,15 @@ typedef struct Shares {
     int64_t fewest_rows; /* in a part of a batch */
 } Shares;
 
-typedef struct Split {
+typedef struct DataSplit {
     Samples calibration, trial, held_out;
     Samples choosing;                                       /* the first two together */
     int64_t calibration_count, trial_count, held_out_count; /* of samples */
     const char *obstacle;                                   /* why all of the data calibrates after all; may be null */
-} Split;
+} DataSplit;
 
 /* All of the data calibrates. */
-Split whole_split(const Inventory *inventory, const char *obstacle);
+DataSplit whole_split(const Inventory *inventory, const char *obstacle);
 /* Deals out batches, or the rows of a few large ones. The same data always gives the same split. */
 Status split_data(Arena *arena, const Inventory *inventory, const Shares *shares, const EngineOptions *options,
-                  Split *split, Error *err);
+                  DataSplit *split, Error *err);

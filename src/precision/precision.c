@@ -237,16 +237,16 @@ static json_t *describe_drawbacks(const Lowerer *lowerer)
     return reasons;
 }
 
-typedef struct Census {
+typedef struct TypeCounts {
     const Table *rules; /* null if nothing has 16 bits */
     json_t *reasons, *types;
     int products, quantized;
-} Census;
+} TypeCounts;
 
 static Status count_node(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
-    Census *census = state;
+    TypeCounts *census = state;
     const char *reason = census->rules ? table_get_name(census->rules, node->name) : NULL;
     if (reason && reason != KEEPS_ITS_TYPE && node_output(node, 0) && dtype_is_float(node_output(node, 0)->type))
         add_under(census->reasons, reason, node->name);
@@ -267,8 +267,8 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
 static json_t *describe(const Lowerer *lowerer, const Mix *first, const Mix *mix)
 {
     const DType precision = lowerer->options->precision;
-    Census census = {mix->floats == KILN_F32 ? NULL : &lowerer->rules[mix->floats == KILN_BF16], json_object(),
-                     json_object()};
+    TypeCounts census = {mix->floats == KILN_F32 ? NULL : &lowerer->rules[mix->floats == KILN_BF16], json_object(),
+                         json_object()};
     graph_visit(lowerer->result->model->graph, count_node, &census, &(Error){0});
     Names widened = {0};
     for (int i = 0; i < lowerer->nodes.count; i++)

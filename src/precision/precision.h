@@ -2,18 +2,18 @@
 #pragma once
 
 #include "measure/check.h"
-#include "precision/floats/wide.h"
+#include "precision/floats/fp32_rules.h"
 #include "precision/holdout.h"
 #include "precision/quantize/quantize.h"
 #include "precision/quantize/recipe.h"
 #include "precision/search/candidate.h"
 
 /* What a result is judged against, as judge_create takes it. */
-typedef struct Reference {
+typedef struct ReferenceModel {
     const Model *model;
     EngineOptions options;
     const char *saved_outputs;
-} Reference;
+} ReferenceModel;
 
 typedef struct PrecisionOptions {
     DType precision; /* KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3 or KILN_I8; KILN_NO_TYPE to choose the fastest mix */
@@ -34,7 +34,7 @@ typedef struct PrecisionOptions {
     const Samples *data; /* for the original model */
     const Inventory *inventory;
     const Limits *limits;
-    Reference reference;
+    ReferenceModel reference;
     Destination destination;
     const EngineOptions *engine; /* the device that calibrates, and the reporter */
 } PrecisionOptions;

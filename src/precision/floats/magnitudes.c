@@ -5,16 +5,16 @@
 #include "ops/traits.h"
 #include "precision/probe.h"
 
-typedef struct Survey {
+typedef struct MagnitudeSurvey {
     Magnitude *found;
     Values values; /* two outputs each */
     int batches;
-} Survey;
+} MagnitudeSurvey;
 
 static Status observe(void *state, const NamedTensors *outputs, Error *err)
 {
     (void)err;
-    Survey *survey = state;
+    MagnitudeSurvey *survey = state;
     survey->batches++;
     for (int i = 0; i < survey->values.count; i++) {
         Magnitude *magnitude = &survey->found[survey->values.items[i]->id];
@@ -50,7 +50,7 @@ Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, 
     Arena *scratch = arena_create(arena);
     Probe probe;
     TRY(probe_create(scratch, model, &probe, err));
-    Survey survey = {found};
+    MagnitudeSurvey survey = {found};
     const Values values = probe_floats(&probe);
     for (int i = 0; i < values.count; i++) {
         Value *value = values.items[i];

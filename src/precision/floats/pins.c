@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
-#include "precision/floats/wide.h"
+#include "precision/floats/fp32_rules.h"
 
 typedef struct Matching {
     Arena *arena;

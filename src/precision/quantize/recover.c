@@ -131,16 +131,16 @@ static void add_examples(Arena *arena, const Layer *layer, const Tensor *x, cons
     }
 }
 
-typedef struct Block {
+typedef struct LayerGroup {
     Layer *layers;
     int count, batches;
     Runner student, teacher;
-} Block;
+} LayerGroup;
 
 static Status study_sample(void *state, Arena *arena, const Sample *sample, Error *err)
 {
     enum { ROWS_FOR_EACH_WEIGHT = 64, FEWEST_ROWS = 1 << 15, MOST_FLOATS = 1 << 25 };
-    const Block *block = state;
+    const LayerGroup *block = state;
     NamedTensors inputs = {0}, results = {0};
     TRY(runner_run(arena, &block->student, sample, &inputs, err));
     TRY(runner_run(arena, &block->teacher, sample, &results, err));
@@ -155,8 +155,8 @@ static Status study_sample(void *state, Arena *arena, const Sample *sample, Erro
     return KILN_OK;
 }
 
-static Status study_block(Arena *arena, Block *block, const Model *model, const Model *original, const Samples *samples,
-                          const EngineOptions *options, Error *err)
+static Status study_block(Arena *arena, LayerGroup *block, const Model *model, const Model *original,
+                          const Samples *samples, const EngineOptions *options, Error *err)
 {
     Probe student, teacher;
     TRY(probe_create(arena, model, &student, err));
@@ -245,7 +245,7 @@ Status recover(Model *model, const Model *original, const Samples *samples, cons
     for (int first = 0; first < layers.count; first += together) {
         TRY(report_progress(&options->device.reporter, "Recovering", first, layers.count, err));
         Arena *scratch = arena_create(model->arena);
-        Block block = {layers.items + first, (int)min_i64(together, layers.count - first), samples_count(samples)};
+        LayerGroup block = {layers.items + first, (int)min_i64(together, layers.count - first), samples_count(samples)};
         TRY(study_block(scratch, &block, model, original, samples, options, err));
         for (int i = 0; i < block.count; i++)
             refit(scratch, model, &block.layers[i]);

@@ -6,13 +6,13 @@
 #include "ops/op.h"
 #include "precision/floats/floats.h"
 
-typedef struct Search {
+typedef struct SiteFinder {
     Model *model;
     UseIndex uses;
     DType type;
     bool *reaches_product; /* by Value.id */
     Sites sites;
-} Search;
+} SiteFinder;
 
 Value *site_value(const Site *site, const Node *node)
 {
@@ -71,8 +71,8 @@ static const char *module_path(Arena *arena, const Node *node)
     return path;
 }
 
-static Site *add_site(Search *search, const Node *layer, const char *module_class, const char *role, const Node *node,
-                      int input)
+static Site *add_site(SiteFinder *search, const Node *layer, const char *module_class, const char *role,
+                      const Node *node, int input)
 {
     Arena *arena = search->model->arena;
     const char *path = module_path(arena, layer);
@@ -89,7 +89,7 @@ static bool is_dequantized(const Value *value)
     return node_is(value->producer, "DequantizeLinear");
 }
 
-static const Node *with_bias(const Search *search, const Node *product)
+static const Node *with_bias(const SiteFinder *search, const Node *product)
 {
     const Uses uses = value_uses(&search->uses, product->outputs.items[0]);
     const bool has_bias = node_is(product, "MatMul") && uses.count == 1 && node_is(uses.items[0].node, "Add") &&
@@ -101,7 +101,7 @@ static const char HEAD[] = "it is a head, whose errors no later layer averages o
 static const char SMALL[] = "it has too few channels to gain speed";
 
 /* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
-static const char *drawback_of(const Search *search, const Node *node, const Shape *weight)
+static const char *drawback_of(const SiteFinder *search, const Node *node, const Shape *weight)
 {
     enum { FEW_CHANNELS = 16 };
     const bool is_conv = node_is(node, "Conv");
@@ -140,7 +140,7 @@ static void forgive_if_nothing_is_left(Sites *sites, const char *drawback)
         sites->items[i].drawback = sites->items[i].drawback == drawback ? NULL : sites->items[i].drawback;
 }
 
-static bool is_shortcut(const Search *search, const Node *conv)
+static bool is_shortcut(const SiteFinder *search, const Node *conv)
 {
     const Uses uses = value_uses(&search->uses, conv->outputs.items[0]);
     const Node *other = uses.count == 1 && node_is(uses.items[0].node, "Add")
@@ -152,7 +152,7 @@ static bool is_shortcut(const Search *search, const Node *conv)
     return later && search->reaches_product[uses.items[0].node->outputs.items[0]->id];
 }
 
-static void add_layer(Search *search, const Node *node)
+static void add_layer(SiteFinder *search, const Node *node)
 {
     const Tensor *weight = node->inputs.items[1]->constant;
     const bool is_conv = node_is(node, "Conv");
@@ -179,7 +179,7 @@ static bool multiplies_activations(const Node *node)
     return node_is(node, "MatMul") && !node->inputs.items[0]->constant && !node->inputs.items[1]->constant;
 }
 
-static void add_attention(Search *search, const Node *layer, const Node *scores, const Node *output)
+static void add_attention(SiteFinder *search, const Node *layer, const Node *scores, const Node *output)
 {
     if (is_dequantized(scores->inputs.items[0]))
         return;
@@ -237,7 +237,7 @@ static Status find_attention(Arena *arena, const Model *model, const EngineOptio
 Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err)
 {
     model_rewrite(model, fold_weight, NULL);
-    Search search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
+    SiteFinder search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
     Table blocks = {0};
     TRY(find_attention(model->arena, model, options, &blocks, err));
     for (const Node *node = model->graph->first; node; node = node->next) {

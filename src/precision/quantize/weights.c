@@ -60,25 +60,25 @@ Tensor weight_codes(Arena *arena, const Site *site, const Tensor *weight, const 
 /* ---- By input and output channel ---- */
 
 /* Walks the weights in the order of memory. */
-typedef struct Walk {
+typedef struct WeightWalk {
     int64_t at, count, filter, channel;
     int64_t filters, group_filters, group_channels, taps, row, column, tap;
     bool filters_are_rows;
-} Walk;
+} WeightWalk;
 
-static Walk start_walk(const Site *site)
+static WeightWalk start_walk(const Site *site)
 {
     const Shape *shape = &site_value(site, site->node)->constant->shape;
     const int64_t filters = shape->dims[site->channel_axis];
-    return (Walk){.count = shape_count(shape),
-                  .filters = filters,
-                  .group_filters = max_i64(1, filters / max_i64(1, node_int(site->node, "group", 1))),
-                  .group_channels = shape->dims[1 - site->channel_axis],
-                  .taps = shape_span(shape, 2, shape->rank),
-                  .filters_are_rows = site->channel_axis == 0};
+    return (WeightWalk){.count = shape_count(shape),
+                        .filters = filters,
+                        .group_filters = max_i64(1, filters / max_i64(1, node_int(site->node, "group", 1))),
+                        .group_channels = shape->dims[1 - site->channel_axis],
+                        .taps = shape_span(shape, 2, shape->rank),
+                        .filters_are_rows = site->channel_axis == 0};
 }
 
-static inline void step(Walk *walk)
+static inline void step(WeightWalk *walk)
 {
     walk->at++;
     if (++walk->tap < walk->taps)
@@ -94,11 +94,11 @@ static inline void step(Walk *walk)
     walk->channel = walk->filters_are_rows ? walk->row / walk->group_filters * walk->group_channels : walk->row;
 }
 
-#define EACH_WEIGHT(walk, site) for (Walk walk = start_walk(site); (walk).at < (walk).count; step(&(walk)))
+#define EACH_WEIGHT(walk, site) for (WeightWalk walk = start_walk(site); (walk).at < (walk).count; step(&(walk)))
 
 int64_t input_channels(const Site *site)
 {
-    const Walk walk = start_walk(site);
+    const WeightWalk walk = start_walk(site);
     return node_int(site->node, "transA", 0) ? 0 : walk.group_channels * ceil_div(walk.filters, walk.group_filters);
 }
 

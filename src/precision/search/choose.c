@@ -8,7 +8,7 @@
 
 static Status create_judge_on(Lowerer *lowerer, const Samples *samples, const Limits *limits, Judge **judge, Error *err)
 {
-    const Reference *reference = &lowerer->options->reference;
+    const ReferenceModel *reference = &lowerer->options->reference;
     const Samples *lasting = arena_copy(lowerer->arena, samples, sizeof *samples); /* a judge outlives the lowerer */
     return judge_create(lowerer->arena, reference->model, &reference->options, reference->saved_outputs, lasting,
                         limits, judge, err);
@@ -40,7 +40,7 @@ Status deal_data(Lowerer *lowerer, Error *err)
     Shares shares = shares_for(options);
     if (options->limits->score)
         shares.held_out = 0;
-    Split *split = &lowerer->split;
+    DataSplit *split = &lowerer->split;
     *split = whole_split(options->inventory, NULL);
     if (options->data->invented)
         split->obstacle = "there is no data";

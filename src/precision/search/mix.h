@@ -27,7 +27,7 @@ typedef struct Lowerer {
     Table rules[2]; /* the wide nodes of FP16 and of BF16 */
     double deadline;
 
-    Split split;
+    DataSplit split;
     bool is_dealt;          /* so the split is known */
     Judge *judge;           /* of candidates */
     Judge *judge_of_scales; /* if set, it takes over for those that have 8 bits */

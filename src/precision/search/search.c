@@ -19,14 +19,14 @@ typedef struct Tried {
     bool passes, has_margin;
 } Tried;
 
-typedef struct Search {
+typedef struct MixSearch {
     Lowerer *lowerer;
     json_t *table;
     double narrow_win; /* a single precision must take less than this share of another's time */
     Tried best;
     size_t best_row;
     bool has_tf32, has_tried_bf16;
-} Search;
+} MixSearch;
 
 static double squared_error(const Verdict *verdict)
 {
@@ -35,7 +35,7 @@ static double squared_error(const Verdict *verdict)
 
 /* What a mix must take less than, to be the best. A blend is fitted to the data and to one timing, so a single
  * precision wins every near tie with it. */
-static double time_to_beat(const Search *search, Makeup makeup)
+static double time_to_beat(const MixSearch *search, Makeup makeup)
 {
     const Tried *best = &search->best;
     if (makeup == BLEND)
@@ -44,7 +44,7 @@ static double time_to_beat(const Search *search, Makeup makeup)
 }
 
 /* Times taken apart cannot order two close mixes, so the new one's is set from a race with the best. */
-static Status retime_if_close(const Search *search, Tried *tried, Error *err)
+static Status retime_if_close(const MixSearch *search, Tried *tried, Error *err)
 {
     const Tried *best = &search->best;
     if (!can_race(&search->lowerer->options->destination) || !tried->passes || !best->passes ||
@@ -56,7 +56,7 @@ static Status retime_if_close(const Search *search, Tried *tried, Error *err)
     return KILN_OK;
 }
 
-static Status time_mix(Search *search, const char *name, Mix mix, Makeup makeup, Tried *tried, Error *err)
+static Status time_mix(MixSearch *search, const char *name, Mix mix, Makeup makeup, Tried *tried, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
     const Verdict *verdict = &lowerer->result->verdict;
@@ -83,7 +83,7 @@ static Status time_mix(Search *search, const char *name, Mix mix, Makeup makeup,
 
 /* ---- Floats ---- */
 
-static Status time_sixteen_bits(Search *search, DType type, Tried *tried, Error *err)
+static Status time_sixteen_bits(MixSearch *search, DType type, Tried *tried, Error *err)
 {
     Mix mix = uniform_mix(search->lowerer, type, KILN_F32);
     mix.has_tf32 = search->has_tf32;
@@ -91,7 +91,7 @@ static Status time_sixteen_bits(Search *search, DType type, Tried *tried, Error 
     return time_mix(search, dtype_name(type), mix, ONE_PRECISION, tried, err);
 }
 
-static Status search_floats(Search *search, Error *err)
+static Status search_floats(MixSearch *search, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
     Tried tried, half = {0};
@@ -122,7 +122,7 @@ typedef struct Group {
 } Group;
 
 typedef struct Narrowing {
-    Search *search;
+    MixSearch *search;
     const Tried *start;
     DType type;
     VEC(int) layers;
@@ -184,7 +184,7 @@ static Status rank_groups(const Narrowing *narrowing, Error *err)
 }
 
 /* `uniform` has the type wherever it can be, which shows what each layer gains. */
-static Status narrow(Search *search, const Tried *start, const Tried *uniform, DType type, Tried *result, Error *err)
+static Status narrow(MixSearch *search, const Tried *start, const Tried *uniform, DType type, Tried *result, Error *err)
 {
     Lowerer *lowerer = search->lowerer;
     Narrowing narrowing = {search, start, type};
@@ -212,7 +212,7 @@ static Status narrow(Search *search, const Tried *start, const Tried *uniform, D
     return most ? time_mix(search, name, with_groups(&narrowing, 0, most), BLEND, result, err) : KILN_OK;
 }
 
-static Status search_eight_bits(Search *search, Error *err)
+static Status search_eight_bits(MixSearch *search, Error *err)
 {
     static const DType types[] = {KILN_I8, KILN_E4M3};
     Lowerer *lowerer = search->lowerer;
@@ -233,7 +233,7 @@ static Status search_eight_bits(Search *search, Error *err)
 
 Status search_mixes(Lowerer *lowerer, Mix *best, json_t *tried, Error *err)
 {
-    Search search = {lowerer, tried, can_race(&lowerer->options->destination) ? 0.999 : CLEAR_WIN};
+    MixSearch search = {lowerer, tried, can_race(&lowerer->options->destination) ? 0.999 : CLEAR_WIN};
     TRY(search_floats(&search, err));
     if (search.best.passes && lowerer->layers.count)
         TRY(search_eight_bits(&search, err));

@@ -6,12 +6,12 @@
 enum { MOST_STRETCHES = 16, MOST_REFINEMENTS = 24 };
 
 /* Either the float nodes or the quantized layers of a mix. */
-typedef struct Stage {
+typedef struct Widening {
     Lowerer *lowerer;
     Mix *mix;
     const DType *wanted; /* by layer; null for the nodes */
     VEC(int) members;    /* those that are narrow to begin with */
-} Stage;
+} Widening;
 
 /* Neighbouring members, which are measured and taken back together. */
 typedef struct Stretch {
@@ -19,7 +19,7 @@ typedef struct Stretch {
     double error;
 } Stretch;
 
-static void set_wide(const Stage *stage, Stretch stretch, bool is_wide)
+static void set_wide(const Widening *stage, Stretch stretch, bool is_wide)
 {
     for (const int *at = stage->members.items + stretch.first; at < stage->members.items + stretch.end; at++) {
         if (stage->wanted)
@@ -37,7 +37,7 @@ static int compare_stretches(const void *a, const void *b)
 }
 
 /* Gives back halves of the wide stretches, the largest first, wherever the limit still holds. */
-static Status refine(const Stage *stage, Stretch *queue, int count, Error *err)
+static Status refine(const Widening *stage, Stretch *queue, int count, Error *err)
 {
     for (int next = 0, trials = 0; next < count && trials < MOST_REFINEMENTS && !is_out_of_time(stage->lowerer);
          next++) {
@@ -56,7 +56,7 @@ static Status refine(const Stage *stage, Stretch *queue, int count, Error *err)
 }
 
 /* The last stretch is never taken back: a model with nothing lowered is not what was asked for. */
-static Status widen_stage(const Stage *stage, bool *passes, Error *err)
+static Status widen_stage(const Widening *stage, bool *passes, Error *err)
 {
     Lowerer *lowerer = stage->lowerer;
     const Verdict *verdict = &lowerer->result->verdict;
@@ -85,7 +85,7 @@ static Status widen_stage(const Stage *stage, bool *passes, Error *err)
 Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
 {
     Mix widened = copy_mix(lowerer, mix);
-    Stage nodes = {lowerer, &widened}, layers = {lowerer, &widened, mix->layers};
+    Widening nodes = {lowerer, &widened}, layers = {lowerer, &widened, mix->layers};
     const Table wide = wide_nodes(lowerer->arena, lowerer, mix);
     for (int i = 0; mix->floats != KILN_F32 && i < lowerer->nodes.count; i++)
         if (!table_get_name(&wide, lowerer->nodes.items[i]))

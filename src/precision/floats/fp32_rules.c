@@ -1,4 +1,4 @@
-#include "precision/floats/wide.h"
+#include "precision/floats/fp32_rules.h"
 
 #include <math.h>
 #include <string.h>
