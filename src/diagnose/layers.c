@@ -123,7 +123,7 @@ static void find_growth(Arena *arena, const Model *model, const json_t *bad_scal
     }
     for (const Node *node = model->graph->first; node; node = node->next) {
         Inherited worst = {.is_clipped = clips(bad_scales, node)};
-        for (int i = 0; !node_is_any(node, " Shape Size ") && i < node->inputs.count; i++) {
+        for (int i = 0; !node_has(node, OP_READS_SHAPE) && i < node->inputs.count; i++) {
             const Inherited *input = node->inputs.items[i] ? &inherited[node->inputs.items[i]->id] : &worst;
             worst = (Inherited){fmax(worst.rel, input->rel), worst.is_clipped || input->is_clipped};
         }

@@ -37,7 +37,7 @@ static void bypass(Model *model, const UseIndex *uses, Node *node, Value *replac
 
 static bool is_constant_scaling(const Node *node)
 {
-    if (!node_is_any(node, " DequantizeLinear QuantizeLinear ") || !node_output(node, 0))
+    if (!node_has(node, OP_QUANTIZES | OP_DEQUANTIZES) || !node_output(node, 0))
         return false;
     return (node_constant(node, 0) || is_constant_scaling(node_input(node, 0)->producer)) && node_constant(node, 1) &&
            (!node_input(node, 2) || node_constant(node, 2));
@@ -112,7 +112,7 @@ static bool make_signed(void *state, Model *model, Graph *graph, Node *node, con
 static Status spell_out_defaults(void *model, Graph *graph, Node *node, Error *err)
 {
     (void)err;
-    const Tensor *scale = node_is_any(node, " DequantizeLinear QuantizeLinear ") ? node_constant(node, 1) : NULL;
+    const Tensor *scale = node_has(node, OP_QUANTIZES | OP_DEQUANTIZES) ? node_constant(node, 1) : NULL;
     if (!scale || !node_output(node, 0))
         return KILN_OK;
     if (shape_count(&scale->shape) > 1)
@@ -154,8 +154,8 @@ static Node *sole_reader(const UseIndex *index, const Node *node, const char *op
 static bool restore_dynamic(void *state, Model *model, Graph *graph, Node *node, const UseIndex *uses)
 {
     (void)state;
-    const Node *quantize = node_is_any(node, " ConvInteger MatMulInteger ") ? node_input(node, 0)->producer : NULL;
-    const Node *cast = node_is(quantize, "DynamicQuantizeLinear") ? sole_reader(uses, node, "Cast") : NULL;
+    const Node *quantize = node_has(node, OP_SUMS_CODES) ? node_input(node, 0)->producer : NULL;
+    const Node *cast = node_has(quantize, OP_FINDS_SCALE) ? sole_reader(uses, node, "Cast") : NULL;
     Node *scaling = sole_reader(uses, cast, "Mul");
     const Node *scales = scaling ? other_input(scaling, cast->outputs.items[0])->producer : NULL;
     if (!node_is(scales, "Mul") || !values_contain(&scales->inputs, node_output(quantize, 1)) ||
@@ -181,8 +181,7 @@ static Value *before_quantizing(Model *model, Graph *graph, Node *quantize)
     const Tensor *scale = node_constant(quantize, 1), *zero_point = node_constant(quantize, 2);
     if (!scale || !zero_point || dtype_is_float(zero_point->type) ||
         !is_all(zero_point, dtype_lowest(zero_point->type)) ||
-        !node_is_any(x->producer,
-                     " Add BatchNormalization Conv ConvTranspose Gemm InstanceNormalization MatMul Sub Sum "))
+        !node_has(x->producer, OP_LAYER | OP_ADDS | OP_ABSORBS_RELU))
         return x;
     const double top = tensor_get(scale, 0) * (dtype_highest(zero_point->type) - dtype_lowest(zero_point->type));
     const bool is_six = fabs(top - 6) < 1e-4;
@@ -212,9 +211,7 @@ static Value *floats_for(Stripping *stripping, Graph *graph, const Value *codes)
         return result;
     if (node_is(node, "QuantizeLinear")) {
         result = before_quantizing(model, graph, node);
-    } else if (node_is_any(
-                   node,
-                   " Expand Flatten Gather Identity MaxPool Reshape Resize Slice Split Squeeze Transpose Unsqueeze ")) {
+    } else if (node_has(node, OP_REARRANGES | OP_KEEPS_CODES)) {
         Value *source = floats_for(stripping, graph, node_input(node, 0));
         if (!source)
             return NULL;
@@ -263,7 +260,7 @@ bool disturb_stored_weights(Model *model)
     enum { ODDS = 24 };
     bool has_any = false;
     for (Node *node = model->graph->first; node; node = node->next) {
-        const int index = node_is_any(node, " ConvInteger MatMulInteger ");
+        const int index = node_has(node, OP_SUMS_CODES);
         const Tensor *stored = index || node_is(node, "DequantizeLinear") ? node_constant(node, index) : NULL;
         if (!stored || (stored->type != KILN_I8 && stored->type != KILN_U8) || stored->shape.rank < 2)
             continue;

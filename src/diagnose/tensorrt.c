@@ -1,6 +1,7 @@
 #include "diagnose/tensorrt.h"
 
 #include "graph/rewrite.h"
+#include "ops/traits.h"
 
 /* A QuantizeLinear or DequantizeLinear node. Tensors are null where they are left out or computed. */
 typedef struct Scaler {
@@ -13,7 +14,7 @@ typedef struct Scaler {
 
 int weight_axis(const Node *layer, int index, int rank)
 {
-    if (index != 1 || !node_is_any(layer, " Conv ConvTranspose Gemm MatMul "))
+    if (index != 1 || !node_has(layer, OP_LAYER))
         return -1;
     return node_is(layer, "MatMul") ? rank - 1 : !node_is(layer, "Conv") && !node_int(layer, "transB", 0);
 }
@@ -178,11 +179,11 @@ static Status inspect_node(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
     const Inspection *inspection = state;
-    if (node->respelled || node_is_any(node, " QLinearConv QLinearMatMul "))
+    if (node->respelled || node_has(node, OP_REQUANTIZES))
         refuse(inspection, node, &QOPERATOR);
-    if (node_is_any(node, " ConvInteger DynamicQuantizeLinear MatMulInteger "))
+    if (node_has(node, OP_SUMS_CODES | OP_FINDS_SCALE))
         refuse(inspection, node, &DYNAMIC);
-    if (!node_is_any(node, " DequantizeLinear QuantizeLinear ") || !node_output(node, 0))
+    if (!node_has(node, OP_QUANTIZES | OP_DEQUANTIZES) || !node_output(node, 0))
         return KILN_OK;
     const Scaler scaler = {node,
                            &inspection->uses,

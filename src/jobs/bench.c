@@ -34,7 +34,8 @@ Status bench_job(Job *job, Error *err)
     TRY(open_engine(job, &engine, err));
     json_object_set_new(job->report, "shapes",
                         describe_shapes(job->source.model, sample_shapes(job->arena, &samples, &first)));
-    TRY(job->settings.shows_outputs ? show_outputs(job, engine, &samples, &first, err) : KILN_OK);
+    if (job->settings.shows_outputs)
+        TRY(show_outputs(job, engine, &samples, &first, err));
     return advise_on_shapes(
         &job->source, time_engine(job->arena, engine, first.inputs, &job->settings.timing, job->report, err), err);
 }

@@ -86,7 +86,8 @@ Status build_open(Build *build, Error *err)
     Arena *probe = arena_create(job->arena);
     const char *const paths[] = {job->output, settings->page, settings->saved_recipe};
     for (int i = 0; i < COUNT_OF(paths); i++)
-        TRY(paths[i] ? new_file_open(probe, paths[i], &(NewFile *){NULL}, err) : KILN_OK);
+        if (paths[i])
+            TRY(new_file_open(probe, paths[i], &(NewFile *){NULL}, err));
     arena_destroy(probe);
 
     TRY(open_samples(job, &build->samples, err));

@@ -143,6 +143,7 @@ Status compare_job(Job *job, Error *err)
         TRY(add_layers(job, &lowered, &exact, &samples, job->report, err));
     }
     const Status status = conclude(job, &verdict, err);
-    TRY(job->settings.page ? write_page(job, job->source.model, engine, &reference, &samples, err) : KILN_OK);
+    if (job->settings.page)
+        TRY(write_page(job, job->source.model, engine, &reference, &samples, err));
     return status;
 }

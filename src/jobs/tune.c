@@ -82,7 +82,9 @@ static Status choose_expression(const Build *build, Expression *expression, Erro
         Term term = {knob, true, 1};
         const bool is_pinned =
             strstr(build->job->settings.route, arena_format(build->job->arena, "%s=", knob_info(knob)->name));
-        for (int value = 1; !is_pinned && !base.choice[knob] && knob_info(knob)->values[value]; value++) {
+        if (is_pinned || base.choice[knob])
+            continue;
+        for (int value = 1; knob_info(knob)->values[value]; value++) {
             Route route = base;
             route.choice[knob] = (uint8_t)value;
             if (!(knob_info(knob)->worth_trying >> value & 1))
@@ -296,8 +298,10 @@ static Status sweep_and_build(Build *build, Sweep *sweep, const json_t *old_head
 {
     Job *job = build->job;
     sweep->header = make_header(build, sweep);
-    TRY(old_header ? tuning_cache_match(sweep->cache, old_header, sweep->header, err) : KILN_OK);
-    TRY(sweep->cache ? tuning_cache_begin(job->arena, sweep->cache, sweep->header, sweep->finished, err) : KILN_OK);
+    if (old_header)
+        TRY(tuning_cache_match(sweep->cache, old_header, sweep->header, err));
+    if (sweep->cache)
+        TRY(tuning_cache_begin(job->arena, sweep->cache, sweep->header, sweep->finished, err));
     TRY(prepare_workers(build, folder, &sweep->workers, err));
     TRY(sweep_run(sweep, err));
     if (sweep->was_cut_short)
@@ -320,7 +324,8 @@ Status tune_job(Job *job, Error *err)
     const Settings *settings = &job->settings;
     json_t *old_header = NULL;
     Sweep sweep = {job->arena, &settings->reporter};
-    TRY(settings->tuning.continues ? resume(job, &old_header, &sweep.finished, err) : KILN_OK);
+    if (settings->tuning.continues)
+        TRY(resume(job, &old_header, &sweep.finished, err));
     if (!job->model || (!job->output && !settings->tuning.is_dry))
         return fail(err, KILN_BAD_USAGE, "tune needs a model and an output, unless it continues from a cache");
     TRY(read_expression(job, &sweep.expression, err));
@@ -341,8 +346,8 @@ Status tune_job(Job *job, Error *err)
     Build build = {job, .is_for_engine = true};
     TRY(build_lower(&build, err));
     sweep.base = device->route;
-    TRY(settings->tuning.routes || settings->tuning.routes_file ? KILN_OK
-                                                                : choose_expression(&build, &sweep.expression, err));
+    if (!settings->tuning.routes && !settings->tuning.routes_file)
+        TRY(choose_expression(&build, &sweep.expression, err));
     return settings->tuning.is_dry ? list_routes(job, &sweep, err)
                                    : sweep_and_build(&build, &sweep, old_header, folder, err);
 }

@@ -35,9 +35,10 @@ typedef enum Trait {
     OP_FINDS_SCALE = 1 << 23,        /* it quantizes by a scale that it computes at run time */
     OP_SUMS_CODES = 1 << 24,         /* a product of codes, into INT32 */
     OP_REQUANTIZES = 1 << 25,        /* a product of codes, into codes */
-    OP_KEEPS_CODES = 1 << 26,        /* other tools apply it to codes as they are */
+    OP_KEEPS_CODES = 1 << 26,        /* other tools apply it to codes as they are, as they do what rearranges */
     OP_READS_CODES_FREELY = 1 << 27, /* it is bound by memory, so it gains by reading an image in 8 bits */
-    OP_ABSORBS_RELU = 1 << 28,       /* other tools drop a ReLU after it, and let an unsigned range do its work */
+    OP_ABSORBS_RELU = 1 << 28, /* other tools drop a ReLU after it, as after a layer or an addition, and let an unsigned
+                                  range do its work */
 
     OP_ON_CODES = OP_SUMS_CODES | OP_REQUANTIZES,
 } Trait;

@@ -1,6 +1,7 @@
 #include "precision/quantize/quantize.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "graph/rewrite.h"
 #include "precision/quantize/weights.h"
@@ -19,6 +20,11 @@ static Value *add_constant(Model *model, const Value *x, const char *role, Tenso
 }
 
 /* ---- Scales ---- */
+
+const Fitting *fitting_for(const Quantization *how, const Site *site)
+{
+    return site->input == 0 && !strcmp(site->module_class, "nn.Linear") ? &how->linear_fitting : &how->fitting;
+}
 
 /* Rounded up to the operand's type, so that nothing more is clipped. A tensor of zeros can have any scale. */
 static void set_scale(Tensor *scales, int64_t at, float span, float steps)

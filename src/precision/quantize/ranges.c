@@ -2,7 +2,6 @@
  * a histogram of the smoothed tensor, which decides where it is clipped. A third measures how far that moves the means.
  */
 #include <math.h>
-#include <string.h>
 
 #include "base/resources.h"
 #include "precision/probe.h"
@@ -21,11 +20,6 @@ typedef struct Study {
 } Study;
 
 typedef VEC(Study) Studies;
-
-const Fitting *fitting_for(const Quantization *how, const Site *site)
-{
-    return site->input == 0 && !strcmp(site->module_class, "nn.Linear") ? &how->linear_fitting : &how->fitting;
-}
 
 static Site *weight_after(const Sites *sites, Site *site)
 {

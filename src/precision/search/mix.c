@@ -243,7 +243,9 @@ json_t *mix_to_json(const Lowerer *lowerer, const Mix *mix)
 
 static int place_among(const Names *names, const char *name)
 {
-    for (int i = 0; name && i < names->count; i++)
+    if (!name)
+        return -1;
+    for (int i = 0; i < names->count; i++)
         if (!strcmp(names->items[i], name))
             return i;
     return -1;

@@ -104,9 +104,12 @@ static Status search_floats(MixSearch *search, Error *err)
         TRY(time_mix(search, "tf32", mix, ONE_PRECISION, &tried, err));
     /* TF32 rounds as FP16 does, so widening into it cannot win a margin that it lacks itself. */
     search->has_tf32 = search->best.mix.has_tf32 && search->best.has_margin;
-    for (int i = 0; i < 2 && !half.passes && !is_out_of_time(lowerer); i++) {
-        TRY(time_sixteen_bits(search, i ? KILN_BF16 : KILN_F16, &tried, err));
-        half = !i || tried.passes ? tried : half;
+    if (!is_out_of_time(lowerer))
+        TRY(time_sixteen_bits(search, KILN_F16, &half, err));
+    if (!half.passes && !is_out_of_time(lowerer)) {
+        TRY(time_sixteen_bits(search, KILN_BF16, &tried, err));
+        if (tried.passes)
+            half = tried;
     }
     bool has_helped = false;
     if (!half.passes && half.times.total < time_to_beat(search, BLEND) && !is_out_of_time(lowerer))
@@ -173,7 +176,9 @@ static void form_groups(Narrowing *narrowing, const Tried *uniform)
 static Status rank_groups(const Narrowing *narrowing, Error *err)
 {
     Lowerer *lowerer = narrowing->search->lowerer;
-    for (int i = 0; i < narrowing->count && !is_out_of_time(lowerer); i++) {
+    for (int i = 0; i < narrowing->count; i++) {
+        if (is_out_of_time(lowerer))
+            break;
         const Mix alone = with_groups(narrowing, i, i + 1);
         TRY(try_mix(lowerer, &alone, NULL, err));
         const double added = squared_error(&lowerer->result->verdict) - narrowing->start->error;
@@ -198,11 +203,17 @@ static Status narrow(MixSearch *search, const Tried *start, const Tried *uniform
     if (!uniform->passes)
         TRY(rank_groups(&narrowing, err));
     int most = uniform->passes ? narrowing.count : 0;
-    for (int beyond = narrowing.count + 1; most + 1 < beyond && !is_out_of_time(lowerer);) {
+    int beyond = narrowing.count + 1;
+    while (most + 1 < beyond) {
+        if (is_out_of_time(lowerer))
+            break;
         const int middle = (most + beyond) / 2;
         const Mix mix = with_groups(&narrowing, 0, middle);
         TRY(try_mix(lowerer, &mix, NULL, err));
-        *(passed_with_margin(lowerer) ? &most : &beyond) = middle;
+        if (passed_with_margin(lowerer))
+            most = middle;
+        else
+            beyond = middle;
     }
     bool has_both = false;
     for (int i = 0; i < lowerer->layers.count; i++)
@@ -218,13 +229,16 @@ static Status search_eight_bits(MixSearch *search, Error *err)
     Lowerer *lowerer = search->lowerer;
     const Tried floats = search->best;
     Tried uniform[2] = {0}, mixed[2] = {0}, both;
-    for (int i = 0; i < 2 && !is_out_of_time(lowerer); i++) {
+    for (int i = 0; i < 2; i++) {
+        if (is_out_of_time(lowerer))
+            break;
         Mix mix = copy_mix(lowerer, &floats.mix);
         mix.layers = uniform_mix(lowerer, mix.floats, types[i]).layers;
         TRY(time_mix(search, dtype_name(types[i]), mix, floats.makeup, &uniform[i], err));
     }
-    for (int i = 0; i < 2 && uniform[i].mix.layers; i++)
-        TRY(narrow(search, &floats, &uniform[i], types[i], &mixed[i], err));
+    for (int i = 0; i < 2; i++)
+        if (uniform[i].mix.layers)
+            TRY(narrow(search, &floats, &uniform[i], types[i], &mixed[i], err));
     if (!uniform[1].mix.layers || !mixed[0].passes || mixed[0].mix.layers == floats.mix.layers)
         return KILN_OK;
     uniform[1].passes = false; /* it may not, on top of INT8 */

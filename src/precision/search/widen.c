@@ -19,13 +19,13 @@ typedef struct Stretch {
     double error;
 } Stretch;
 
-static void set_wide(const Widening *stage, Stretch stretch, bool is_wide)
+static void set_wide(const Widening *widening, Stretch stretch, bool is_wide)
 {
-    for (const int *at = stage->members.items + stretch.first; at < stage->members.items + stretch.end; at++) {
-        if (stage->wanted)
-            stage->mix->layers[*at] = is_wide ? KILN_NO_TYPE : stage->wanted[*at];
+    for (const int *at = widening->members.items + stretch.first; at < widening->members.items + stretch.end; at++) {
+        if (widening->wanted)
+            widening->mix->layers[*at] = is_wide ? KILN_NO_TYPE : widening->wanted[*at];
         else
-            stage->mix->is_widened[*at] = is_wide;
+            widening->mix->is_widened[*at] = is_wide;
     }
 }
 
@@ -37,18 +37,23 @@ static int compare_stretches(const void *a, const void *b)
 }
 
 /* Gives back halves of the wide stretches, the largest first, wherever the limit still holds. */
-static Status refine(const Widening *stage, Stretch *queue, int count, Error *err)
+static Status refine(const Widening *widening, Stretch *queue, int count, Error *err)
 {
-    for (int next = 0, trials = 0; next < count && trials < MOST_REFINEMENTS && !is_out_of_time(stage->lowerer);
-         next++) {
+    int trials = 0;
+    for (int next = 0; next < count; next++) {
+        if (trials >= MOST_REFINEMENTS || is_out_of_time(widening->lowerer))
+            break;
+        if (queue[next].end - queue[next].first < 2)
+            continue;
         const int middle = (queue[next].first + queue[next].end) / 2;
         const Stretch halves[] = {{queue[next].first, middle}, {middle, queue[next].end}};
-        for (int i = 0; i < 2 && middle > queue[next].first; i++, trials++) {
-            set_wide(stage, halves[i], false);
-            TRY(try_mix(stage->lowerer, stage->mix, NULL, err));
-            if (passed_with_margin(stage->lowerer))
+        for (int i = 0; i < 2; i++) {
+            trials++;
+            set_wide(widening, halves[i], false);
+            TRY(try_mix(widening->lowerer, widening->mix, NULL, err));
+            if (passed_with_margin(widening->lowerer))
                 continue;
-            set_wide(stage, halves[i], true);
+            set_wide(widening, halves[i], true);
             queue[count++] = halves[i];
         }
     }
@@ -56,30 +61,30 @@ static Status refine(const Widening *stage, Stretch *queue, int count, Error *er
 }
 
 /* The last stretch is never taken back: a model with nothing lowered is not what was asked for. */
-static Status widen_stage(const Widening *stage, bool *passes, Error *err)
+static Status widen_worst(const Widening *widening, bool *passes, Error *err)
 {
-    Lowerer *lowerer = stage->lowerer;
+    Lowerer *lowerer = widening->lowerer;
     const Verdict *verdict = &lowerer->result->verdict;
-    const Stretch all = {0, stage->members.count};
+    const Stretch all = {0, widening->members.count};
     const int count = (int)min_i64(all.end, MOST_STRETCHES);
     Stretch stretches[MOST_STRETCHES + MOST_REFINEMENTS + 2];
     for (int i = 0; i < count; i++) {
         stretches[i] = (Stretch){i * all.end / count, (i + 1) * all.end / count};
-        set_wide(stage, all, true);
-        set_wide(stage, stretches[i], false);
-        TRY(try_mix(lowerer, stage->mix, NULL, err));
+        set_wide(widening, all, true);
+        set_wide(widening, stretches[i], false);
+        TRY(try_mix(lowerer, widening->mix, NULL, err));
         stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : ranking_error(verdict);
     }
     qsort(stretches, count, sizeof *stretches, compare_stretches);
-    set_wide(stage, all, false);
-    TRY(try_mix(lowerer, stage->mix, NULL, err));
+    set_wide(widening, all, false);
+    TRY(try_mix(lowerer, widening->mix, NULL, err));
     int taken = 0;
     while (taken < count - 1 && !passed_with_margin(lowerer)) {
-        set_wide(stage, stretches[taken++], true);
-        TRY(try_mix(lowerer, stage->mix, NULL, err));
+        set_wide(widening, stretches[taken++], true);
+        TRY(try_mix(lowerer, widening->mix, NULL, err));
     }
     *passes = verdict->passed;
-    return passed_with_margin(lowerer) ? refine(stage, stretches, taken, err) : KILN_OK;
+    return passed_with_margin(lowerer) ? refine(widening, stretches, taken, err) : KILN_OK;
 }
 
 Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
@@ -87,8 +92,8 @@ Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
     Mix widened = copy_mix(lowerer, mix);
     Widening nodes = {lowerer, &widened}, layers = {lowerer, &widened, mix->layers};
     const Table wide = wide_nodes(lowerer->arena, lowerer, mix);
-    for (int i = 0; mix->floats != KILN_F32 && i < lowerer->nodes.count; i++)
-        if (!table_get_name(&wide, lowerer->nodes.items[i]))
+    for (int i = 0; i < lowerer->nodes.count; i++)
+        if (mix->floats != KILN_F32 && !table_get_name(&wide, lowerer->nodes.items[i]))
             PUSH(lowerer->arena, nodes.members, i);
     for (int i = 0; i < lowerer->layers.count; i++)
         if (mix->layers[i])
@@ -103,9 +108,9 @@ Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
         *has_helped = lowerer->result->verdict.passed;
     }
     if (!*has_helped && nodes.members.count)
-        TRY(widen_stage(&nodes, has_helped, err));
+        TRY(widen_worst(&nodes, has_helped, err));
     if (*has_helped && layers.members.count)
-        TRY(widen_stage(&layers, has_helped, err));
+        TRY(widen_worst(&layers, has_helped, err));
     if (*has_helped)
         *mix = widened;
     return KILN_OK;
