@@ -317,7 +317,7 @@ static float double_to_odd_float(double value)
 
 enum { BLOCK = 512 };
 
-static void load_doubles(double *to, const void *from, DType type, size_t count, bool to_odd)
+static void unpack_doubles(double *to, const void *from, DType type, size_t count, bool to_odd)
 {
     if (type == KILN_F64) {
         memcpy(to, from, count * sizeof *to);
@@ -338,7 +338,7 @@ static void block_to_integers(void *to, DType to_type, const void *from, DType f
     int64_t integers[BLOCK];
     if (dtype_is_float(from_type)) {
         double doubles[BLOCK];
-        load_doubles(doubles, from, from_type, count, false);
+        unpack_doubles(doubles, from, from_type, count, false);
         for (size_t i = 0; i < count; i++)
             integers[i] = clamp_to_integer(doubles[i], to_type);
     } else {
@@ -354,7 +354,7 @@ static void block_to_floats(void *to, DType to_type, const void *from, DType fro
         load_floats(floats, from, from_type, count);
     } else {
         double doubles[BLOCK];
-        load_doubles(doubles, from, from_type, count, true);
+        unpack_doubles(doubles, from, from_type, count, true);
         for (size_t i = 0; i < count; i++)
             floats[i] = to_type == KILN_F32 ? (float)doubles[i] : double_to_odd_float(doubles[i]);
     }
@@ -371,7 +371,7 @@ static void convert_blocks(char *to, DType to_type, const char *from, DType from
         if ((uintptr_t)source % dtype_size(from_type))
             source = memcpy(aligned, source, size * dtype_size(from_type));
         if (to_type == KILN_F64)
-            load_doubles(target, source, from_type, size, false);
+            unpack_doubles(target, source, from_type, size, false);
         else if (dtype_is_float(to_type))
             block_to_floats(target, to_type, source, from_type, size, saturate);
         else

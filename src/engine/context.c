@@ -1,6 +1,5 @@
 /* Running: the machine that a context walks its model with, and the device memory behind the registers. */
-#include "engine/context.h"
-
+#include "engine/context_state.h"
 #include "engine/faults.h"
 #include "engine/lending.h"
 

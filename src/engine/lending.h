@@ -1,7 +1,7 @@
 /* The memory that a caller lends for a call's inputs and outputs. */
 #pragma once
 
-#include "engine/context.h"
+#include "engine/context_state.h"
 
 /* Whether kernels can work at that address, with no copy. */
 bool is_usable_in_place(const Context *context, const void *address);
