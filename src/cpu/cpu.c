@@ -5,18 +5,25 @@
 
 #include "base/resources.h"
 #include "cpu/crowding.h"
-#include "cpu/integers.h"
+#include "cpu/families/onednn.h"
 #include "cpu/steps.h"
-#include "primitives/blocks.h"
 #include "primitives/evaluate.h"
-#include "primitives/routines.h"
+
+#define FAMILY(name) extern const Family cpu_##name##_family;
+#include "cpu/families/list.h"
+#undef FAMILY
+
+static const Family *const FAMILIES[] = {
+#define FAMILY(name) &cpu_##name##_family,
+#include "cpu/families/list.h"
+    NULL};
 
 struct Device {
     int threads;
     const char *description;
     Sharing sharing;
-    struct Library *library;
-    const Route *route;
+    struct OneDnn *onednn;
+    Selector selector;
 };
 
 struct Queue {
@@ -44,8 +51,8 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     **opened = (Device){threads,
                         arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
                         {arena_create(arena)},
-                        library_open(arena),
-                        arena_copy(arena, &options->route, sizeof(Route))};
+                        onednn_open(arena),
+                        {arena, FAMILIES, {"cpu", "cpu", threads}, arena_copy(arena, &options->route, sizeof(Route))}};
     return KILN_OK;
 }
 
@@ -60,13 +67,18 @@ static const char *target(const Device *device)
     return "cpu";
 }
 
+static Selector *selector(Device *device)
+{
+    return &device->selector;
+}
+
 static uint64_t identify(Arena *arena, const Device *device, const Plan *plan)
 {
-    (void)arena;
-    bool has_groups = false;
+    (void)arena, (void)device;
+    uint64_t hash = 0;
     for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
-        has_groups |= kernel->kind == KERNEL_CONV && kernel->attr.conv.groups > 1;
-    return has_groups && route_is(device->route, KNOB_DEPTHWISE, "own");
+        hash = hash_bytes(kernel->tactic->family->name, strlen(kernel->tactic->family->name), hash);
+    return hash;
 }
 
 static Status allocate(Arena *arena, Device *device, size_t bytes, void **address, Error *err)
@@ -77,66 +89,19 @@ static Status allocate(Arena *arena, Device *device, size_t bytes, void **addres
     return KILN_OK;
 }
 
-/* ---- Kernels that the plain routines serve: exact products, and those without steps ---- */
-
-static Status run_routine(const Task *task, const Run *run, Error *err)
-{
-    (void)err;
-    static Routine *const routines[] = {
-        [KERNEL_MATMUL] = routine_matmul,   [KERNEL_CONV] = routine_conv,       [KERNEL_SCAN] = routine_scan,
-        [KERNEL_SCATTER] = routine_scatter, [KERNEL_ARGSORT] = routine_argsort, [KERNEL_SUPPRESS] = routine_suppress};
-    const Kernel *kernel = task->kernel;
-    Tensor in[MAX_OPERANDS], out = {kernel->result.type, kernel->space, run->addresses[kernel->result.buffer]};
-    for (int i = 0; i < kernel->operand_count; i++) {
-        const Operand *operand = &kernel->operands[i];
-        const Access dense = access_dense(&operand->shape);
-        in[i] = tensor_create(run->arena, operand->type, &operand->shape);
-        copy_strided(in[i].data, &dense, run->addresses[operand->buffer], &operand->access, &operand->shape,
-                     dtype_size(operand->type));
-    }
-    if (task->steps)
-        out = tensor_create(run->arena, kernel_result(kernel)->type, &kernel->space);
-    routines[kernel->kind](run->arena, &kernel->attr, in, &out);
-    if (task->steps)
-        steps_run(task->steps, run, tensor_convert(run->arena, &out, held_type(out.type)).data);
-    return KILN_OK;
-}
-
-static Status run_steps(const Task *task, const Run *run, Error *err)
-{
-    (void)err;
-    steps_run(task->steps, run, NULL);
-    return KILN_OK;
-}
-
 /* ---- Preparing ---- */
 
-static Task plain_task(Arena *arena, const Kernel *kernel)
+static void prepare_task(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
 {
-    return (Task){kernel, kernel->operand_count ? run_routine : run_steps,
-                  kernel->steps.count ? steps_prepare(arena, kernel) : NULL};
-}
-
-static bool prepare_in_floats(const Preparation *with, Task *task)
-{
-    return (route_is(with->route, KNOB_DEPTHWISE, "own") && prepare_depthwise(with, task)) ||
-           prepare_convolution(with, task) || prepare_matmul(with, task) || prepare_attention(with, task);
-}
-
-static void prepare_task(const Preparation *with, const Kernel *kernel, Task *task)
-{
-    if (kernel->kind == KERNEL_CUSTOM) {
-        *task = (Task){kernel, run_custom};
-        return;
+    Draft draft = {arena, plan, &device->sharing, device->onednn, device->threads, task};
+    *task = (Task){kernel};
+    kernel->tactic->family->write(&draft, kernel->tactic);
+    if (!task->run) { /* oneDNN has no code for it */
+        *task = (Task){kernel};
+        cpu_plain_product_family.write(&draft, NULL);
     }
-    const Kernel *in_floats = with_float_sums(with->arena, with->plan, kernel);
-    *task = plain_task(with->arena, in_floats ? in_floats : kernel);
-    if (in_floats && !prepare_in_floats(with, task))
-        *task = plain_task(with->arena, kernel);
-    else if (task->steps && kernel->operand_count && held_type(kernel->operands[0].type) == KILN_F32)
-        prepare_in_floats(with, task);
-    if (task->run == run_routine)
-        prepare_integers(task);
+    if (!task->steps && kernel->steps.count)
+        task->steps = steps_prepare(arena, task->kernel);
     task->thread_bytes =
         round_up((int64_t)task->thread_bytes, BUFFER_ALIGNMENT) + (task->steps ? steps_thread_bytes(task->steps) : 0);
 }
@@ -218,8 +183,7 @@ static Status prepare(Arena *arena, Device *device, const Plan *plan, Executable
                                NEW_ARRAY(arena, char *, plan->buffers.count)};
     for (int i = 0; i < plan->kernels.count; i++) {
         Task *task = &executable->tasks[i];
-        prepare_task(&(Preparation){arena, plan, &device->sharing, device->library, device->route, device->threads},
-                     &plan->kernels.items[i], task);
+        prepare_task(arena, device, plan, &plan->kernels.items[i], task);
         executable->scratch_bytes =
             round_up(max_i64((int64_t)executable->scratch_bytes, (int64_t)task->scratch_bytes), BUFFER_ALIGNMENT);
         executable->thread_bytes =
@@ -272,11 +236,13 @@ static Status profile(Queue *queue, Executable *executable, const Bindings *bind
     Run run = {plan, executable->addresses, queue->scratch, queue->scratch + executable->scratch_bytes,
                executable->thread_bytes};
     Status status = KILN_OK;
-    for (int i = 0; status == KILN_OK && i < plan->kernels.count; i++) {
+    for (int i = 0; i < plan->kernels.count; i++) {
         const double start = milliseconds ? clock_seconds() : 0;
         run.arena = arena_create(loan);
         status = executable->tasks[i].run(&executable->tasks[i], &run, err);
         arena_destroy(run.arena);
+        if (status != KILN_OK)
+            break;
         if (milliseconds)
             milliseconds[i] = (clock_seconds() - start) * 1e3;
         const int next = crowding_after_kernel(executable->threads);
@@ -323,6 +289,7 @@ const Backend cpu_backend = {
     .open = open_device,
     .describe = describe,
     .target = target,
+    .selector = selector,
     .identify = identify,
     .prepare = prepare,
     .allocate = allocate,

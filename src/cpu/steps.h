@@ -1,7 +1,7 @@
 /* Runs a kernel's steps over tiles that fit the first-level cache, one vector loop for each step. */
 #pragma once
 
-#include "cpu/work.h"
+#include "cpu/task.h"
 
 typedef struct Steps Steps;
 

@@ -143,6 +143,7 @@ Status plan_create(Arena *arena, const Program *program, const PlanOptions *opti
 {
     Arena *scratch = arena_create(arena);
     *plan = NEW(arena, Plan);
+    **plan = (Plan){.arena = arena, .known = NEW(arena, Table)};
     const Status status = make_plan(arena, scratch, program, options, *plan, err);
     arena_destroy(scratch);
     return status;

@@ -115,6 +115,8 @@ typedef struct Plan {
     int input_count, output_count; /* as in the program. Each is dense, in a buffer of its own. */
     int64_t workspace_bytes;
     AttentionNotes attention;
+    Arena *arena; /* that it belongs to */
+    Table *known; /* what families have worked out about its constants, while its tactics are chosen */
 } Plan;
 
 typedef struct PlanOptions {

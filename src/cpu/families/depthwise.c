@@ -1,6 +1,9 @@
 /* A direct depthwise convolution. Each row of the result gets its epilogue while it is still in the cache. */
 #include "base/resources.h"
 #include "base/vector.h"
+#include "cpu/costs.h"
+#include "cpu/float_sums.h"
+#include "cpu/operands.h"
 #include "cpu/steps.h"
 #include "primitives/evaluate.h"
 
@@ -91,24 +94,50 @@ static Status run_depthwise(const Task *task, const Run *run, Error *err)
     return KILN_OK;
 }
 
-bool prepare_depthwise(const Preparation *with, Task *task)
+static bool applies(const Problem *problem)
 {
-    const Kernel *kernel = task->kernel;
+    const Kernel *kernel = problem->kernel;
+    const Shape *filters = &kernel->operands[1].shape;
+    return kernel->kind == KERNEL_CONV && kernel->attr.conv.groups > 1 &&
+           filters->dims[0] == kernel->attr.conv.groups && from_last(filters, 0) == 1 &&
+           route_is(problem->route, KNOB_DEPTHWISE, "own");
+}
+
+static const char *refuses(const Problem *problem)
+{
+    const Kernel *kernel = problem->kernel;
+    if (kernel->space.rank != 4)
+        return "it takes only 2-D images";
+    if (kernel->attr.conv.groups < LANES)
+        return "it needs 16 channels or more";
+    if (!operand_is_constant(problem->plan, &kernel->operands[1]))
+        return "its filters are not constant";
+    return float_sums_refusal(problem);
+}
+
+static void offer(const Problem *problem, Tactics *tactics)
+{
+    add_tactic(tactics, 0, cpu_microseconds(problem, 0.3), "%s", float_sums_name(problem->kernel));
+}
+
+static void write_task(Draft *draft, const Tactic *tactic)
+{
+    (void)tactic;
+    Task *task = draft->task;
+    const Kernel *kernel = task->kernel = with_float_sums(draft->arena, task->kernel);
     const Operand *filters = &kernel->operands[1];
     const int64_t channels = kernel->attr.conv.groups;
-    if (kernel->kind != KERNEL_CONV || kernel->space.rank != 4 || channels < LANES ||
-        filters->shape.dims[0] != channels || filters->shape.dims[3] != 1 || !operand_is_constant(with->plan, filters))
-        return false;
     const int64_t *dims = filters->shape.dims, *strides = filters->access.strides;
     const Operand by_tap = {filters->buffer,
                             filters->type,
                             SHAPE(dims[1], dims[2], channels),
                             {filters->access.offset, {strides[1], strides[2], strides[0]}}};
-    const Tensor whole = constant_evaluate(with->arena, with->plan->buffers.items[filters->buffer].constant);
-    task->state = (void *)as_floats(whole.data, &by_tap, arena_alloc(with->arena, operand_room(&by_tap), 1));
+    const Tensor whole = constant_evaluate(draft->arena, draft->plan->buffers.items[filters->buffer].constant);
+    task->state = (void *)as_floats(whole.data, &by_tap, arena_alloc(draft->arena, operand_room(&by_tap), 1));
     task->run = run_depthwise;
     task->packs_weights = true;
     task->scratch_bytes = operand_room(&kernel->operands[0]);
     task->thread_bytes = kernel->space.dims[2] * channels * sizeof(float);
-    return true;
 }
+
+const Family cpu_depthwise_family = {"depthwise", applies, refuses, .offer = offer, .write = write_task};

@@ -1,4 +1,4 @@
-#include "cpu/prefix.h"
+#include "cpu/families/onednn_prefix.h"
 
 static int count_reads(const Kernel *kernel, int step)
 {

@@ -1,14 +1,6 @@
-#include "cpu/work.h"
-
-#include <omp.h>
+#include "cpu/operands.h"
 
 #include "base/resources.h"
-#include "cpu/steps.h"
-
-char *thread_scratch(const Run *run)
-{
-    return run->thread_scratch + omp_get_thread_num() * run->thread_bytes;
-}
 
 static bool is_in_order(const Operand *operand)
 {
@@ -22,11 +14,6 @@ size_t operand_room(const Operand *operand)
     const size_t converted = operand->type == KILN_F32 ? 0 : sizeof(float),
                  ordered = is_in_order(operand) ? 0 : dtype_size(operand->type);
     return round_up(shape_count(&operand->shape), BUFFER_ALIGNMENT) * (converted + ordered);
-}
-
-size_t sums_room(const Kernel *kernel)
-{
-    return steps_can_be_in_place(kernel) ? 0 : round_up(shape_count(&kernel->space), BUFFER_ALIGNMENT) * sizeof(float);
 }
 
 const float *as_floats(const char *buffer, const Operand *operand, float *room)

@@ -1,19 +1,24 @@
 /* Convolutions through oneDNN, in FP32. A product by a constant matrix is a convolution of one tap, which is the one
  * form that has packed weights on every processor. */
+#include "cpu/families/onednn.h"
+
 #include <dnnl.h>
 #include <dnnl_debug.h>
 #include <omp.h>
 
 #include "base/resources.h"
-#include "cpu/prefix.h"
+#include "cpu/costs.h"
+#include "cpu/families/onednn_prefix.h"
+#include "cpu/float_sums.h"
+#include "cpu/operands.h"
 #include "cpu/steps.h"
 #include "primitives/evaluate.h"
 
-typedef struct Library {
+typedef struct OneDnn {
     dnnl_engine_t engine;
-} Library;
+} OneDnn;
 
-typedef struct Primitive {
+typedef struct Layer {
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     dnnl_primitive_t convolution;
@@ -23,7 +28,7 @@ typedef struct Primitive {
     Shape weight_dims; /* as oneDNN orders them */
     Access weight_layout;
     size_t sums_at, scratch_at;
-} Primitive;
+} Layer;
 
 typedef struct ConvolutionSteps {
     int64_t groups;
@@ -51,13 +56,13 @@ OWNER(primitive_desc, dnnl_primitive_desc_t)
 OWNER(post_ops, dnnl_post_ops_t)
 OWNER(primitive_attr, dnnl_primitive_attr_t)
 
-Library *library_open(Arena *arena)
+OneDnn *onednn_open(Arena *arena)
 {
-    Library *library = NEW(arena, Library);
+    OneDnn *onednn = NEW(arena, OneDnn);
     require_spare_memory();
-    check(dnnl_engine_create(&library->engine, dnnl_cpu, 0));
-    arena_own(arena, release_engine, library->engine);
-    return library;
+    check(dnnl_engine_create(&onednn->engine, dnnl_cpu, 0));
+    arena_own(arena, release_engine, onednn->engine);
+    return onednn;
 }
 
 /* ---- Where versions 2 and 3 differ. Null strides leave the layout to the library. ---- */
@@ -128,11 +133,11 @@ static Layout image_layout(Arena *arena, const Shape *shape)
     return layout_of(arena, &dims, layout.strides);
 }
 
-static void describe_weights(Primitive *primitive, const Shape *shape, int64_t groups)
+static void describe_weights(Layer *layer, const Shape *shape, int64_t groups)
 {
-    Shape *dims = &primitive->weight_dims;
-    int64_t *strides = primitive->weight_layout.strides;
-    *dims = channels_second(shape, &primitive->weight_layout);
+    Shape *dims = &layer->weight_dims;
+    int64_t *strides = layer->weight_layout.strides;
+    *dims = channels_second(shape, &layer->weight_layout);
     if (groups == 1)
         return;
     for (int64_t axis = dims->rank++; axis > 0; axis--) {
@@ -143,15 +148,15 @@ static void describe_weights(Primitive *primitive, const Shape *shape, int64_t g
     strides[0] *= dims->dims[1] /= groups;
 }
 
-static Layout queried(const Primitive *primitive, dnnl_query_t what)
+static Layout queried(const Layer *layer, dnnl_query_t what)
 {
-    return dnnl_primitive_desc_query_md(primitive->description, what, 0);
+    return dnnl_primitive_desc_query_md(layer->description, what, 0);
 }
 
-static dnnl_memory_t memory_for(Arena *arena, const Primitive *primitive, Layout layout, const void *data)
+static dnnl_memory_t memory_for(Arena *arena, const Layer *layer, Layout layout, const void *data)
 {
     dnnl_memory_t memory;
-    check(dnnl_memory_create(&memory, layout, primitive->engine, (void *)data));
+    check(dnnl_memory_create(&memory, layout, layer->engine, (void *)data));
     arena_own(arena, release_memory, memory);
     return memory;
 }
@@ -164,53 +169,51 @@ static dnnl_primitive_t instantiate(Arena *arena, const_dnnl_primitive_desc_t de
     return made;
 }
 
-static dnnl_memory_t pack_weights(Arena *arena, Arena *scratch, const Primitive *primitive, const float *weights)
+static dnnl_memory_t pack_weights(Arena *arena, Arena *scratch, const Layer *layer, const float *weights)
 {
     require_spare_memory();
-    const Layout plain = layout_of(scratch, &primitive->weight_dims, primitive->weight_layout.strides);
-    const Layout wanted = queried(primitive, dnnl_query_weights_md);
-    dnnl_memory_t packed =
-        memory_for(arena, primitive, wanted, arena_alloc(arena, dnnl_memory_desc_get_size(wanted), 1));
+    const Layout plain = layout_of(scratch, &layer->weight_dims, layer->weight_layout.strides);
+    const Layout wanted = queried(layer, dnnl_query_weights_md);
+    dnnl_memory_t packed = memory_for(arena, layer, wanted, arena_alloc(arena, dnnl_memory_desc_get_size(wanted), 1));
     dnnl_primitive_desc_t reorder;
     require_spare_memory();
-    check(dnnl_reorder_primitive_desc_create(&reorder, plain, primitive->engine, wanted, primitive->engine, NULL));
+    check(dnnl_reorder_primitive_desc_create(&reorder, plain, layer->engine, wanted, layer->engine, NULL));
     arena_own(scratch, release_primitive_desc, reorder);
-    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_FROM, memory_for(scratch, primitive, plain, weights)},
+    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_FROM, memory_for(scratch, layer, plain, weights)},
                                          {DNNL_ARG_TO, packed}};
-    check(dnnl_primitive_execute(instantiate(scratch, reorder), primitive->stream, COUNT_OF(arguments), arguments));
+    check(dnnl_primitive_execute(instantiate(scratch, reorder), layer->stream, COUNT_OF(arguments), arguments));
     return packed;
 }
 
 /* A matrix in FP32 is packed from where it lies, in rows or in columns, with no copy in between. */
-static dnnl_memory_t pack_constant(Arena *arena, Arena *scratch, const Plan *plan, Primitive primitive,
-                                   const Operand *filters)
+static dnnl_memory_t pack_constant(Arena *arena, Arena *scratch, const Plan *plan, Layer layer, const Operand *filters)
 {
     const int64_t *dims = filters->shape.dims, *strides = filters->access.strides;
     const Tensor whole = constant_evaluate(scratch, plan->buffers.items[filters->buffer].constant);
     const float *weights = (const float *)whole.data + filters->access.offset;
-    if (filters->type == KILN_F32 && primitive.weight_dims.rank == 3 && dims[1] == 1 && strides[0] == 1 &&
+    if (filters->type == KILN_F32 && layer.weight_dims.rank == 3 && dims[1] == 1 && strides[0] == 1 &&
         strides[2] == dims[0])
-        primitive.weight_layout = (Access){0, {1, dims[0], dims[0] * dims[2]}};
+        layer.weight_layout = (Access){0, {1, dims[0], dims[0] * dims[2]}};
     else
         weights = as_floats(whole.data, filters, arena_alloc(scratch, operand_room(filters), 1));
-    dnnl_memory_t packed = pack_weights(arena, scratch, &primitive, weights);
+    dnnl_memory_t packed = pack_weights(arena, scratch, &layer, weights);
     tensor_drop_pages(&whole);
     return packed;
 }
 
 /* Other input shapes may want other layouts, so the same weights can be packed in a few ways. */
-static dnnl_memory_t shared_weights(const Preparation *with, const Primitive *primitive, const Operand *filters)
+static dnnl_memory_t shared_weights(const Draft *draft, const Layer *layer, const Operand *filters)
 {
-    for (uint64_t key = operand_key(with->plan, filters);; key++) {
-        Shared *shared = share(with->arena, with->sharing, key);
+    for (uint64_t key = operand_key(draft->plan, filters);; key++) {
+        Shared *shared = share(draft->arena, draft->sharing, key);
         if (!shared->contents) {
-            Arena *scratch = arena_create(with->arena);
-            shared->contents = pack_constant(shared->arena, scratch, with->plan, *primitive, filters);
+            Arena *scratch = arena_create(draft->arena);
+            shared->contents = pack_constant(shared->arena, scratch, draft->plan, *layer, filters);
             arena_destroy(scratch);
         }
         Layout layout;
         check(dnnl_memory_get_memory_desc(shared->contents, &layout));
-        if (dnnl_memory_desc_equal(layout, queried(primitive, dnnl_query_weights_md)))
+        if (dnnl_memory_desc_equal(layout, queried(layer, dnnl_query_weights_md)))
             return shared->contents;
     }
 }
@@ -220,62 +223,58 @@ static dnnl_memory_t shared_weights(const Preparation *with, const Primitive *pr
 static Status run_convolution(const Task *task, const Run *run, Error *err)
 {
     (void)err;
-    const Primitive *primitive = task->state;
+    const Layer *layer = task->state;
     const Operand *filters = &task->kernel->operands[1];
-    dnnl_memory_t weights = primitive->weights;
+    dnnl_memory_t weights = layer->weights;
     if (!weights)
-        weights = pack_weights(run->arena, run->arena, primitive,
+        weights = pack_weights(run->arena, run->arena, layer,
                                operand_floats(run, filters, arena_alloc(run->arena, operand_room(filters), 1)));
     float *sums = steps_can_be_in_place(task->kernel) ? steps_in_place(task->steps, run)
-                                                      : (float *)(run->scratch + primitive->sums_at);
-    check(dnnl_memory_set_data_handle(primitive->source,
+                                                      : (float *)(run->scratch + layer->sums_at);
+    check(dnnl_memory_set_data_handle(layer->source,
                                       (void *)operand_floats(run, &task->kernel->operands[0], (float *)run->scratch)));
-    check(dnnl_memory_set_data_handle(primitive->sums, sums));
-    check(dnnl_memory_set_data_handle(primitive->scratch, run->scratch + primitive->scratch_at));
-    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, primitive->source},
+    check(dnnl_memory_set_data_handle(layer->sums, sums));
+    check(dnnl_memory_set_data_handle(layer->scratch, run->scratch + layer->scratch_at));
+    const dnnl_exec_arg_t arguments[] = {{DNNL_ARG_SRC, layer->source},
                                          {DNNL_ARG_WEIGHTS, weights},
-                                         {DNNL_ARG_DST, primitive->sums},
-                                         {DNNL_ARG_SCRATCHPAD, primitive->scratch},
-                                         {DNNL_ARG_BIAS, primitive->bias}};
-    const Step *bias = primitive->prefix.bias;
+                                         {DNNL_ARG_DST, layer->sums},
+                                         {DNNL_ARG_SCRATCHPAD, layer->scratch},
+                                         {DNNL_ARG_BIAS, layer->bias}};
+    const Step *bias = layer->prefix.bias;
     if (bias)
-        check(
-            dnnl_memory_set_data_handle(primitive->bias, (float *)run->addresses[bias->buffer] + bias->access.offset));
-    check(dnnl_primitive_execute(primitive->convolution, primitive->stream, COUNT_OF(arguments) - !bias, arguments));
-    if (!primitive->prefix.is_all || !steps_can_be_in_place(task->kernel))
+        check(dnnl_memory_set_data_handle(layer->bias, (float *)run->addresses[bias->buffer] + bias->access.offset));
+    check(dnnl_primitive_execute(layer->convolution, layer->stream, COUNT_OF(arguments) - !bias, arguments));
+    if (!layer->prefix.is_all || !steps_can_be_in_place(task->kernel))
         steps_run(task->steps, run, sums);
     return KILN_OK;
 }
 
-typedef struct Problem {
+typedef struct AsConvolution {
     Shape input, output;
     Operand filters;
     ConvolutionSteps conv;
-} Problem;
+} AsConvolution;
 
-static bool problem_of(const Plan *plan, const Kernel *kernel, Problem *problem)
+static void express_as_convolution(const Kernel *kernel, AsConvolution *shapes)
 {
     const Operand *b = &kernel->operands[1];
-    *problem = (Problem){kernel->operands[0].shape, kernel->space, *b, {kernel->attr.conv.groups}};
+    *shapes = (AsConvolution){kernel->operands[0].shape, kernel->space, *b, {kernel->attr.conv.groups}};
     for (int i = 0; i < MAX_SPATIAL_RANK; i++) {
-        problem->conv.strides[i] = kernel->attr.conv.strides[i];
-        problem->conv.gaps[i] = kernel->attr.conv.dilations[i] - 1;
-        problem->conv.pads_before[i] = kernel->attr.conv.pads_before[i];
-        problem->conv.pads_after[i] = kernel->attr.conv.pads_after[i];
+        shapes->conv.strides[i] = kernel->attr.conv.strides[i];
+        shapes->conv.gaps[i] = kernel->attr.conv.dilations[i] - 1;
+        shapes->conv.pads_before[i] = kernel->attr.conv.pads_before[i];
+        shapes->conv.pads_after[i] = kernel->attr.conv.pads_after[i];
     }
     if (kernel->kind == KERNEL_CONV)
-        return kernel->space.rank <= 5;
-    if (kernel->kind != KERNEL_MATMUL || b->shape.rank != 2 || !operand_is_constant(plan, b))
-        return false;
+        return;
     const int64_t depth = b->shape.dims[0], width = b->shape.dims[1], rows = shape_count(&kernel->space) / width;
-    *problem = (Problem){SHAPE(1, rows, depth),
-                         SHAPE(1, rows, width),
-                         {b->buffer,
-                          b->type,
-                          SHAPE(width, 1, depth),
-                          {b->access.offset, {b->access.strides[1], 0, b->access.strides[0]}}},
-                         {.groups = 1, .strides = {1}}};
-    return true;
+    *shapes = (AsConvolution){SHAPE(1, rows, depth),
+                              SHAPE(1, rows, width),
+                              {b->buffer,
+                               b->type,
+                               SHAPE(width, 1, depth),
+                               {b->access.offset, {b->access.strides[1], 0, b->access.strides[0]}}},
+                              {.groups = 1, .strides = {1}}};
 }
 
 static const_dnnl_primitive_attr_t attributes_for(Arena *arena, const Prefix *prefix)
@@ -293,47 +292,77 @@ static const_dnnl_primitive_attr_t attributes_for(Arena *arena, const Prefix *pr
     return attr;
 }
 
-bool prepare_convolution(const Preparation *with, Task *task)
+/* For the results, if they cannot go where they will be stored. */
+static size_t sums_room(const Kernel *kernel)
 {
-    Arena *arena = with->arena;
-    Problem problem;
-    if (!problem_of(with->plan, task->kernel, &problem))
-        return false;
+    return steps_can_be_in_place(kernel) ? 0 : round_up(shape_count(&kernel->space), BUFFER_ALIGNMENT) * sizeof(float);
+}
+
+static bool applies(const Problem *problem)
+{
+    const Kernel *kernel = problem->kernel;
+    const Operand *right = &kernel->operands[1];
+    return kernel->kind == KERNEL_CONV ||
+           (kernel->kind == KERNEL_MATMUL && right->shape.rank == 2 && operand_is_constant(problem->plan, right));
+}
+
+static const char *refuses(const Problem *problem)
+{
+    if (problem->kernel->kind == KERNEL_CONV && problem->kernel->space.rank > 5)
+        return "it takes images of up to three dimensions";
+    return float_sums_refusal(problem);
+}
+
+static void offer(const Problem *problem, Tactics *tactics)
+{
+    const Kernel *kernel = problem->kernel;
+    const bool has_groups = kernel->kind == KERNEL_CONV && kernel->attr.conv.groups > 1;
+    add_tactic(tactics, 0, cpu_microseconds(problem, has_groups ? 0.2 : 0.7), "%s", float_sums_name(kernel));
+}
+
+/* It leaves the task without `run` if the library has no code for it after all. */
+static void write_task(Draft *draft, const Tactic *tactic)
+{
+    (void)tactic;
+    Arena *arena = draft->arena;
+    Task *task = draft->task;
+    task->kernel = with_float_sums(arena, task->kernel);
+    AsConvolution shapes;
+    express_as_convolution(task->kernel, &shapes);
     require_spare_memory();
-    Primitive *primitive = task->state = NEW(arena, Primitive);
-    primitive->engine = with->library->engine;
-    primitive->prefix = take_prefix(arena, task->kernel);
-    describe_weights(primitive, &problem.filters.shape, problem.conv.groups);
-    const Layout layouts[] = {image_layout(arena, &problem.input), layout_of(arena, &primitive->weight_dims, NULL),
-                              image_layout(arena, &problem.output),
-                              primitive->prefix.bias
-                                  ? layout_of(arena, &SHAPE(from_last(&problem.output, 0)), (int64_t[MAX_RANK]){1})
-                                  : NULL};
+    Layer *layer = task->state = NEW(arena, Layer);
+    layer->engine = draft->onednn->engine;
+    layer->prefix = take_prefix(arena, task->kernel);
+    describe_weights(layer, &shapes.filters.shape, shapes.conv.groups);
+    const Layout layouts[] = {
+        image_layout(arena, &shapes.input), layout_of(arena, &layer->weight_dims, NULL),
+        image_layout(arena, &shapes.output),
+        layer->prefix.bias ? layout_of(arena, &SHAPE(from_last(&shapes.output, 0)), (int64_t[MAX_RANK]){1}) : NULL};
     dnnl_primitive_desc_t description;
     const int threads_at_work = omp_get_max_threads();
-    omp_set_num_threads(with->threads); /* oneDNN divides the work for as many as there are when it is asked */
-    if (describe(&description, primitive->engine, layouts, &problem.conv, attributes_for(arena, &primitive->prefix))) {
+    omp_set_num_threads(draft->threads); /* oneDNN divides the work for as many as there are when it is asked */
+    if (describe(&description, layer->engine, layouts, &shapes.conv, attributes_for(arena, &layer->prefix))) {
         omp_set_num_threads(threads_at_work);
-        return false;
+        return;
     }
     arena_own(arena, release_primitive_desc, description);
-    primitive->description = description;
-    check(dnnl_stream_create(&primitive->stream, primitive->engine, dnnl_stream_default_flags));
-    arena_own(arena, release_stream, primitive->stream);
-    primitive->convolution = instantiate(arena, description);
+    layer->description = description;
+    check(dnnl_stream_create(&layer->stream, layer->engine, dnnl_stream_default_flags));
+    arena_own(arena, release_stream, layer->stream);
+    layer->convolution = instantiate(arena, description);
     omp_set_num_threads(threads_at_work);
-    primitive->source = memory_for(arena, primitive, layouts[0], NULL);
-    primitive->sums = memory_for(arena, primitive, layouts[2], NULL);
-    primitive->scratch = memory_for(arena, primitive, queried(primitive, dnnl_query_scratchpad_md), NULL);
-    primitive->bias = layouts[3] ? memory_for(arena, primitive, layouts[3], NULL) : NULL;
-    task->steps = steps_prepare(arena, &primitive->prefix.rest);
-    task->packs_weights = operand_is_constant(with->plan, &problem.filters);
+    layer->source = memory_for(arena, layer, layouts[0], NULL);
+    layer->sums = memory_for(arena, layer, layouts[2], NULL);
+    layer->scratch = memory_for(arena, layer, queried(layer, dnnl_query_scratchpad_md), NULL);
+    layer->bias = layouts[3] ? memory_for(arena, layer, layouts[3], NULL) : NULL;
+    task->steps = steps_prepare(arena, &layer->prefix.rest);
+    task->packs_weights = operand_is_constant(draft->plan, &shapes.filters);
     if (task->packs_weights)
-        primitive->weights = shared_weights(with, primitive, &problem.filters);
-    primitive->sums_at = operand_room(&task->kernel->operands[0]);
-    primitive->scratch_at = primitive->sums_at + sums_room(task->kernel);
-    task->scratch_bytes =
-        primitive->scratch_at + dnnl_memory_desc_get_size(queried(primitive, dnnl_query_scratchpad_md));
+        layer->weights = shared_weights(draft, layer, &shapes.filters);
+    layer->sums_at = operand_room(&task->kernel->operands[0]);
+    layer->scratch_at = layer->sums_at + sums_room(task->kernel);
+    task->scratch_bytes = layer->scratch_at + dnnl_memory_desc_get_size(queried(layer, dnnl_query_scratchpad_md));
     task->run = run_convolution;
-    return true;
 }
+
+const Family cpu_onednn_family = {"onednn", applies, refuses, .offer = offer, .write = write_task};

@@ -1,0 +1,13 @@
+/* Every family of CPU kernels. For each kind of work the most specialized comes first, and the fallback last.
+ * Whoever includes this defines FAMILY. */
+FAMILY(depthwise)
+FAMILY(onednn)
+FAMILY(sgemm)
+FAMILY(integers)
+FAMILY(plain_product)
+
+FAMILY(attention)
+FAMILY(map)
+FAMILY(reduce)
+FAMILY(routine)
+FAMILY(custom)
