@@ -121,43 +121,43 @@ static char *spare_slot(const Worker *worker, int which)
 }
 
 /* A tile's place in a buffer, in elements. */
-typedef struct Patch {
+typedef struct TilePlace {
     int64_t start, row_stride, column_stride;
     bool is_dense;
-} Patch;
+} TilePlace;
 
-static Patch patch_of(const Steps *steps, int step, const Tile *tile)
+static TilePlace place_of(const Steps *steps, int step, const Tile *tile)
 {
     const Access *access = &steps->accesses[step];
-    Patch patch = {access->offset, access->strides[steps->row_axis], access->strides[steps->column_axis]};
+    TilePlace place = {access->offset, access->strides[steps->row_axis], access->strides[steps->column_axis]};
     for (int axis = 0; axis < steps->space.rank; axis++)
-        patch.start += tile->index[axis] * access->strides[axis];
-    patch.is_dense =
-        (tile->columns == 1 || patch.column_stride == 1) && (tile->rows == 1 || patch.row_stride == tile->columns);
-    return patch;
+        place.start += tile->index[axis] * access->strides[axis];
+    place.is_dense =
+        (tile->columns == 1 || place.column_stride == 1) && (tile->rows == 1 || place.row_stride == tile->columns);
+    return place;
 }
 
 static const void *load(const Worker *worker, int i, const char *buffer, DType type, const Tile *tile)
 {
-    const Patch patch = patch_of(worker->steps, i, tile);
+    const TilePlace place = place_of(worker->steps, i, tile);
     const int size = dtype_size(type);
     const DType held = held_type(type);
-    const char *from = buffer + patch.start * size;
-    if (!patch.is_dense || type != held) {
+    const char *from = buffer + place.start * size;
+    if (!place.is_dense || type != held) {
         Repeat *repeat = &worker->repeats[i];
-        if (repeat->start == patch.start && repeat->columns == tile->columns && repeat->rows >= tile->rows)
+        if (repeat->start == place.start && repeat->columns == tile->columns && repeat->rows >= tile->rows)
             return slot(worker, i);
-        *repeat = (Repeat){patch.start, patch.row_stride ? 0 : tile->rows, tile->columns};
+        *repeat = (Repeat){place.start, place.row_stride ? 0 : tile->rows, tile->columns};
     }
-    if (!patch.is_dense) {
+    if (!place.is_dense) {
         char *packed = type == held ? slot(worker, i) : spare_slot(worker, 0);
         for (int64_t row = 0; row < tile->rows; row++) {
-            if (type == KILN_F32 && !patch.column_stride)
-                vector_fill((float *)packed + row * tile->columns, ((const float *)from)[row * patch.row_stride],
+            if (type == KILN_F32 && !place.column_stride)
+                vector_fill((float *)packed + row * tile->columns, ((const float *)from)[row * place.row_stride],
                             tile->columns);
             else
-                block_collect(packed + row * tile->columns * size, from + row * patch.row_stride * size,
-                              patch.column_stride, tile->columns, size);
+                block_collect(packed + row * tile->columns * size, from + row * place.row_stride * size,
+                              place.column_stride, tile->columns, size);
         }
         from = packed;
     }
@@ -176,29 +176,30 @@ static inline void copy_elements(char *to, int64_t stride, const char *from, int
 static void store(const Worker *worker, int i, const Tile *tile, const char *from)
 {
     const Step *step = &worker->steps->items[i];
-    const Patch patch = patch_of(worker->steps, i, tile);
+    const TilePlace place = place_of(worker->steps, i, tile);
     const int size = dtype_size(step->type);
-    char *to = worker->run->addresses[step->buffer] + patch.start * size;
-    if (from != to && (patch.is_dense || step->type != held_type(step->type))) {
-        dtype_convert(patch.is_dense ? to : spare_slot(worker, 0), step->type, from, held_type(step->type),
+    char *to = worker->run->addresses[step->buffer] + place.start * size;
+    if (from != to && (place.is_dense || step->type != held_type(step->type))) {
+        dtype_convert(place.is_dense ? to : spare_slot(worker, 0), step->type, from, held_type(step->type),
                       tile->rows * tile->columns, false);
         from = spare_slot(worker, 0);
     }
-    for (int64_t row = 0; !patch.is_dense && row < tile->rows;
-         row++, to += patch.row_stride * size, from += tile->columns * size) {
-        if (patch.column_stride == 1)
+    if (place.is_dense)
+        return;
+    for (int64_t row = 0; row < tile->rows; row++, to += place.row_stride * size, from += tile->columns * size) {
+        if (place.column_stride == 1)
             memcpy(to, from, tile->columns * size);
         else
-            copy_elements(to, patch.column_stride, from, tile->columns, size);
+            copy_elements(to, place.column_stride, from, tile->columns, size);
     }
 }
 
-static inline void gather_row(char *to, const char *buffer, uint64_t buffer_count, const int64_t *offsets, Patch patch,
-                              int64_t count, int size)
+static inline void gather_row(char *to, const char *buffer, uint64_t buffer_count, const int64_t *offsets,
+                              TilePlace place, int64_t count, int size)
 {
     for (int64_t i = 0; i < count; i++) {
         static const Scalar zero;
-        const uint64_t at = (uint64_t)offsets[i] + patch.start + i * patch.column_stride;
+        const uint64_t at = (uint64_t)offsets[i] + place.start + i * place.column_stride;
         memcpy(to + i * size, at < buffer_count ? buffer + at * size : (const char *)&zero, size);
     }
 }
@@ -209,13 +210,13 @@ static void gather(const Worker *worker, int i, const Tile *tile, const int64_t 
     const char *buffer = worker->run->addresses[step->buffer];
     const int64_t count = worker->run->plan->buffers.items[step->buffer].count, width = tile->columns;
     const int size = dtype_size(step->type);
-    Patch patch = patch_of(worker->steps, i, tile);
-    for (int64_t row = 0; row < tile->rows; row++, patch.start += patch.row_stride) {
+    TilePlace place = place_of(worker->steps, i, tile);
+    for (int64_t row = 0; row < tile->rows; row++, place.start += place.row_stride) {
         char *to = spare_slot(worker, 0) + row * width * size;
         if (size == 4)
-            gather_row(to, buffer, count, offsets + row * width, patch, width, 4);
+            gather_row(to, buffer, count, offsets + row * width, place, width, 4);
         else
-            gather_row(to, buffer, count, offsets + row * width, patch, width, size);
+            gather_row(to, buffer, count, offsets + row * width, place, width, size);
     }
     dtype_convert(slot(worker, i), held_type(step->type), spare_slot(worker, 0), step->type, tile->rows * width, false);
 }
@@ -244,8 +245,8 @@ static const void *apply(const Worker *worker, int i, const void *const *in, con
     }
     void *out = slot(worker, i);
     if (last->in[0] == i && last->type == KILN_F32 && last->per_row == step->per_row) {
-        const Patch patch = patch_of(steps, steps->count - 1, tile);
-        out = patch.is_dense ? (float *)worker->run->addresses[last->buffer] + patch.start : out;
+        const TilePlace place = place_of(steps, steps->count - 1, tile);
+        out = place.is_dense ? (float *)worker->run->addresses[last->buffer] + place.start : out;
     }
     if (step->op == SCALAR_CHECK_INDEX)
         block_check_indices(out, in, count, (IndexFault *)worker->run->addresses[step->buffer]);
@@ -254,14 +255,14 @@ static const void *apply(const Worker *worker, int i, const void *const *in, con
     return step->rounds ? convert(worker, i, out, step->type, step->type, count) : out;
 }
 
-/* A value that is one for each row has been spread over the tile, in its second slot. */
+/* A value that is one for each row has been broadcast over the tile, in its second slot. */
 static const void *operand(const Worker *worker, const Step *reader, int which)
 {
     const int i = reader->in[which];
     const Step *step = &worker->steps->items[i];
-    const bool is_spread =
+    const bool is_broadcast =
         step->per_row && step->kind != STEP_NUMBER && (!reader->per_row || reader->kind == STEP_REDUCE);
-    return is_spread ? slot(worker, worker->steps->count + i) : worker->values[i];
+    return is_broadcast ? slot(worker, worker->steps->count + i) : worker->values[i];
 }
 
 static void run_step(const Worker *worker, int i, const Tile *tile)
@@ -296,7 +297,7 @@ static void run_step(const Worker *worker, int i, const Tile *tile)
 
 /* ---- Rows with reductions ---- */
 
-static void spread(const Worker *worker, int i, const Tile *tile)
+static void broadcast(const Worker *worker, int i, const Tile *tile)
 {
     const Steps *steps = worker->steps;
     const int size = dtype_size(held_type(steps->items[i].type));
@@ -357,14 +358,15 @@ static void sweep(const Worker *worker, int last, const Tile *rows)
     const Step *goal = &steps->items[last];
     const int64_t count = rows->rows * rows->columns;
     Scalar *totals = (Scalar *)spare_slot(worker, 1);
-    for (int64_t i = 0; goal->kind == STEP_REDUCE && i < count; i++)
-        totals[i] = scalar_identity(goal->op, goal->type);
+    if (goal->kind == STEP_REDUCE)
+        for (int64_t i = 0; i < count; i++)
+            totals[i] = scalar_identity(goal->op, goal->type);
     Tile tile = *rows;
     do {
         fit(steps, &tile, (int)steps->space.rank);
         for (int i = 0; i < last; i++)
             if (steps->sweeps[last][i] && steps->items[i].kind != STEP_NUMBER)
-                (steps->items[i].per_row ? spread : run_step)(worker, i, &tile);
+                (steps->items[i].per_row ? broadcast : run_step)(worker, i, &tile);
         if (goal->kind == STEP_REDUCE)
             accumulate(worker, goal, &tile, totals);
         else

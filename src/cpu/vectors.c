@@ -128,10 +128,11 @@ VECTORISED static double reduce(ScalarOp op, double total, const float *values, 
             sum += values[i];
         return total + sum;
     }
-    for (int64_t i = 0; op == SCALAR_MUL && i < count; i++)
-        total *= values[i];
-    if (op == SCALAR_MUL)
+    if (op == SCALAR_MUL) {
+        for (int64_t i = 0; i < count; i++)
+            total *= values[i];
         return total;
+    }
     const float sign = op == SCALAR_MAX ? 1 : -1;
 #pragma omp simd reduction(max : high) reduction(| : nans)
     for (int64_t i = 0; i < count; i++) {

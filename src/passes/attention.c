@@ -3,7 +3,7 @@
 
 enum { LARGEST_HEAD = 256, LONGEST_CHAIN = 16 };
 
-typedef struct Block {
+typedef struct AttentionMatch {
     const Rewriter *r;
     const Prim *softmax; /* its division */
     double output_scale;
@@ -14,7 +14,7 @@ typedef struct Block {
     double scale;
     Prim *bias, *keep;
     Shape scores;
-} Block;
+} AttentionMatch;
 
 static int64_t last_extent(const Prim *prim, int from_end)
 {
@@ -33,9 +33,11 @@ static bool changes_only_form(const Prim *prim)
 static Prim *without_factor(Program *p, const Prim *prim, double *factor)
 {
     double number;
-    for (int i = 0; i < 2 && is_map(prim, SCALAR_MUL); i++)
-        if (is_number(p, prim->in[i], factor))
-            return prim->in[1 - i];
+    if (is_map(prim, SCALAR_MUL)) {
+        if (is_number(p, prim->in[0], factor))
+            return prim->in[1];
+        return is_number(p, prim->in[1], factor) ? prim->in[0] : NULL;
+    }
     if (!is_map(prim, SCALAR_DIV) || !is_number(p, prim->in[1], &number))
         return NULL;
     *factor = 1 / number;
@@ -69,14 +71,14 @@ static const Prim *guarded_against_nan(Program *p, const Prim *prim)
 }
 
 /* A Q and DQ on the probabilities are looked through, since the fused kernel keeps those wider. */
-static bool find_softmax(Block *block, const Prim *prim)
+static bool find_softmax(AttentionMatch *match, const Prim *prim)
 {
-    Program *p = block->r->p;
+    Program *p = match->r->p;
     const Prim *read_twice = NULL;
     for (int length = 0; length < LONGEST_CHAIN; length++) {
-        block->is_shared |= use_count(block->r, prim) > 1 + (prim == read_twice);
+        match->is_shared |= use_count(match->r, prim) > 1 + (prim == read_twice);
         if (is_softmax(prim)) {
-            block->softmax = prim;
+            match->softmax = prim;
             return true;
         }
         const Prim *guards = guarded_against_nan(p, prim);
@@ -85,59 +87,62 @@ static bool find_softmax(Block *block, const Prim *prim)
             prim = prim->in[guards ? 2 : 0];
         else if (!(prim = without_factor(p, prim, &factor)))
             return false;
-        block->nan_rows_are_zero |= guards != NULL;
-        block->output_scale *= factor;
+        match->nan_rows_are_zero |= guards != NULL;
+        match->output_scale *= factor;
         read_twice = guards ? guards : read_twice;
     }
     return false;
 }
 
-static Prim *as_mask(Block *block, Prim *mask)
+static Prim *as_mask(AttentionMatch *match, Prim *mask)
 {
-    Program *p = block->r->p;
-    if (!block->bias && !block->keep && last_extent(mask, 1) == last_extent(block->product, 1) && mask->shape.rank >= 2)
-        block->scores = mask->shape;
-    return prim_reshape(p, dtype_is_float(mask->type) ? prim_cast(p, mask, KILN_F32) : mask, &block->scores);
+    Program *p = match->r->p;
+    if (!match->bias && !match->keep && last_extent(mask, 1) == last_extent(match->product, 1) && mask->shape.rank >= 2)
+        match->scores = mask->shape;
+    return prim_reshape(p, dtype_is_float(mask->type) ? prim_cast(p, mask, KILN_F32) : mask, &match->scores);
 }
 
-static void add_choice(Block *block, Prim *condition, bool is_kept_if_true, Prim *otherwise)
+static void add_choice(AttentionMatch *match, Prim *condition, bool is_kept_if_true, Prim *otherwise)
 {
-    Program *p = block->r->p;
-    Prim *kept = as_mask(block, is_kept_if_true ? condition : prim_unary(p, SCALAR_NOT, condition));
-    block->keep = block->keep ? prim_binary(p, SCALAR_AND, block->keep, kept) : kept;
-    block->bias =
-        prim_select(p, kept, block->bias ? block->bias : prim_number(p, KILN_F32, 0), as_mask(block, otherwise));
+    Program *p = match->r->p;
+    Prim *kept = as_mask(match, is_kept_if_true ? condition : prim_unary(p, SCALAR_NOT, condition));
+    match->keep = match->keep ? prim_binary(p, SCALAR_AND, match->keep, kept) : kept;
+    match->bias =
+        prim_select(p, kept, match->bias ? match->bias : prim_number(p, KILN_F32, 0), as_mask(match, otherwise));
 }
 
-static bool find_scores(Block *block, const Prim *prim, int depth)
+static bool find_scores(AttentionMatch *match, const Prim *prim, int depth)
 {
-    Program *p = block->r->p;
+    Program *p = match->r->p;
     if (prim->kind == PRIM_MATMUL && !prim->is_constant) {
-        block->product = prim;
-        block->scores = prim->shape;
+        match->product = prim;
+        match->scores = prim->shape;
         return true;
     }
     double factor;
     if (depth == LONGEST_CHAIN || prim->is_constant || dtype_size(prim->type) == 1)
         return false;
     if (changes_only_form(prim))
-        return find_scores(block, prim->in[0], depth + 1);
+        return find_scores(match, prim->in[0], depth + 1);
     const Prim *scaled = without_factor(p, prim, &factor);
-    if (scaled && find_scores(block, scaled, depth + 1)) {
-        block->scale *= factor;
-        block->bias = block->bias ? prim_with_number(p, SCALAR_MUL, block->bias, factor) : NULL;
+    if (scaled && find_scores(match, scaled, depth + 1)) {
+        match->scale *= factor;
+        match->bias = match->bias ? prim_with_number(p, SCALAR_MUL, match->bias, factor) : NULL;
         return true;
     }
     const bool selects = is_map(prim, SCALAR_SELECT), subtracts = is_map(prim, SCALAR_SUB);
-    for (int i = 0; (selects || subtracts || is_map(prim, SCALAR_ADD)) && i < 2 - subtracts; i++) {
-        if (!find_scores(block, prim->in[selects + i], depth + 1))
+    if (!selects && !subtracts && !is_map(prim, SCALAR_ADD))
+        return false;
+    const int candidates = subtracts ? 1 : 2; /* the operands that may be the scores */
+    for (int i = 0; i < candidates; i++) {
+        if (!find_scores(match, prim->in[selects + i], depth + 1))
             continue;
         Prim *other = prim->in[selects + 1 - i];
         if (selects) {
-            add_choice(block, prim->in[0], i == 0, other);
+            add_choice(match, prim->in[0], i == 0, other);
         } else {
-            other = as_mask(block, subtracts ? prim_unary(p, SCALAR_NEGATE, other) : other);
-            block->bias = block->bias ? prim_binary(p, SCALAR_ADD, block->bias, other) : other;
+            other = as_mask(match, subtracts ? prim_unary(p, SCALAR_NEGATE, other) : other);
+            match->bias = match->bias ? prim_binary(p, SCALAR_ADD, match->bias, other) : other;
         }
         return true;
     }
@@ -173,55 +178,55 @@ static Prim *matrices(Program *p, Prim *x, const Shape *scores, double *scale)
     return prim_reshape(p, x, &shape);
 }
 
-static const char *obstacle(const Block *block, const Prim *output)
+static const char *obstacle(const AttentionMatch *match, const Prim *output)
 {
-    if (!block->product)
+    if (!match->product)
         return "its scores are not a product under scales, masks and biases alone";
-    if (block->r->decomposes_attention)
+    if (match->r->decomposes_attention)
         return "the route has -attention=decomposed";
-    if (block->is_shared)
+    if (match->is_shared)
         return "something else reads its probabilities";
-    if (output->type == KILN_F64 || block->product->type == KILN_F64)
+    if (output->type == KILN_F64 || match->product->type == KILN_F64)
         return "it is in FP64";
-    if (last_extent(output, 1) != last_extent(block->product, 1))
+    if (last_extent(output, 1) != last_extent(match->product, 1))
         return "its two products group the queries differently";
-    if (max_i64(last_extent(block->product->in[0], 0), last_extent(output, 0)) > LARGEST_HEAD)
+    if (max_i64(last_extent(match->product->in[0], 0), last_extent(output, 0)) > LARGEST_HEAD)
         return "its heads are larger than 256";
     return NULL;
 }
 
-static Prim *fused(Block *block, const Prim *output, DType *type)
+static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
 {
-    Program *p = block->r->p;
-    Prim *keys = second_operand(p, block->product);
+    Program *p = match->r->p;
+    Prim *keys = second_operand(p, match->product);
     keys = prim_move_axis(p, keys, (int)keys->shape.rank - 1, (int)keys->shape.rank - 2);
-    Prim *in[] = {matrices(p, block->product->in[0], &block->scores, &block->scale),
-                  matrices(p, keys, &block->scores, &block->scale),
-                  matrices(p, second_operand(p, output), &block->scores, &block->output_scale), block->bias,
-                  block->keep};
+    Prim *in[] = {matrices(p, match->product->in[0], &match->scores, &match->scale),
+                  matrices(p, keys, &match->scores, &match->scale),
+                  matrices(p, second_operand(p, output), &match->scores, &match->output_scale), match->bias,
+                  match->keep};
     *type = in[0]->type;
     for (int i = 1; i < 3; i++)
         if (in[i]->type != *type && dtype_size(in[i]->type) >= dtype_size(*type))
             *type = dtype_size(in[i]->type) == dtype_size(*type) ? KILN_F32 : in[i]->type;
     for (int i = 0; i < 3; i++)
         in[i] = prim_cast(p, in[i], *type);
-    Prim *y = prim_attention(p, in, 3 + !!block->bias + !!block->keep, (float)block->scale, block->nan_rows_are_zero);
-    if (block->output_scale != 1)
-        y = prim_with_number(p, SCALAR_MUL, y, block->output_scale);
+    Prim *y = prim_attention(p, in, 3 + !!match->bias + !!match->keep, (float)match->scale, match->nan_rows_are_zero);
+    if (match->output_scale != 1)
+        y = prim_with_number(p, SCALAR_MUL, y, match->output_scale);
     return prim_reshape(p, prim_cast(p, y, output->type), &output->shape);
 }
 
 Prim *fuse_attention(Rewriter *r, Prim *prim)
 {
-    Block block = {r, .output_scale = 1, .scale = 1};
-    if (prim->kind != PRIM_MATMUL || !find_softmax(&block, prim->in[0]))
+    AttentionMatch match = {r, .output_scale = 1, .scale = 1};
+    if (prim->kind != PRIM_MATMUL || !find_softmax(&match, prim->in[0]))
         return prim;
-    find_scores(&block, block.softmax->in[0]->in[0]->in[0], 0);
-    const Names *origins = &block.softmax->origins;
+    find_scores(&match, match.softmax->in[0]->in[0]->in[0], 0);
+    const Names *origins = &match.softmax->origins;
     AttentionNote note = {origins->count ? origins->items[0] : "", unscaled(r->p, prim->in[1], true).values->type,
-                          obstacle(&block, prim)};
+                          obstacle(&match, prim)};
     if (!note.why_not_fused)
-        prim = fused(&block, prim, &note.type);
+        prim = fused(&match, prim, &note.type);
     PUSH(r->notes_arena, *r->notes, note);
     return prim;
 }

@@ -12,8 +12,10 @@ typedef struct Factored {
 
 static Factored without_factors(Rewriter *r, Factored x, bool even_if_shared)
 {
-    for (int length = 0; length < LONGEST_CHAIN && (even_if_shared || use_count(r, x.values) == 1); length++) {
+    for (int length = 0; length < LONGEST_CHAIN; length++) {
         Prim *prim = x.values;
+        if (!even_if_shared && use_count(r, prim) > 1)
+            break;
         const bool scales = is_map(prim, SCALAR_MUL) || is_map(prim, SCALAR_DIV);
         Prim *constant = scales ? column_constant(r->p, prim->in[1]) : NULL;
         if (!constant && !is_loose_cast(prim))

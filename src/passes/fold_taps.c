@@ -23,20 +23,25 @@ static bool add_channels(Pixels *pixels, Prim *piece)
     return agrees;
 }
 
-/* It looks through a concatenation of slices of one tensor, as in a space-to-depth. */
+/* Whether the image is a concatenation of slices of one tensor, as in a space-to-depth. */
+static bool add_slices(Program *p, Pixels *pixels, Prim *x)
+{
+    const Prim *concat = x->kind == PRIM_VIEW ? x->in[0] : x;
+    if (concat->kind != PRIM_CONCAT || concat->shape.rank != 4 || prim_move_axis(p, x, 3, concat->attr.axis) != concat)
+        return false;
+    for (int i = 0; i < concat->in_count; i++)
+        if (!add_channels(pixels, prim_move_axis(p, concat->in[i], concat->attr.axis, 3)))
+            return false;
+    return true;
+}
+
 static Pixels pixels_of(Program *p, Prim *x)
 {
-    Pixels pixels = {0};
-    const Prim *concat = x->kind == PRIM_VIEW ? x->in[0] : x;
-    bool is_sliced =
-        concat->kind == PRIM_CONCAT && concat->shape.rank == 4 && prim_move_axis(p, x, 3, concat->attr.axis) == concat;
-    for (int i = 0; is_sliced && i < concat->in_count; i++)
-        is_sliced = add_channels(&pixels, prim_move_axis(p, concat->in[i], concat->attr.axis, 3));
-    if (!is_sliced) {
-        pixels = (Pixels){0};
-        add_channels(&pixels, x);
-    }
-    return pixels;
+    Pixels sliced = {0}, whole = {0};
+    if (add_slices(p, &sliced, x))
+        return sliced;
+    add_channels(&whole, x);
+    return whole;
 }
 
 /* [width, channels], and far outside for the padding. */

@@ -37,10 +37,12 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
     *branch = (Branch){product, .end = product};
     branch->scale = take_constant_step(r, branch, SCALAR_MUL);
     branch->bias = take_constant_step(r, branch, SCALAR_ADD);
-    for (const Prim *next; (next = sole_reader(r, branch->end)) && next->kind == PRIM_MAP; branch->end = next) {
+    const Prim *next = sole_reader(r, branch->end);
+    while (next && next->kind == PRIM_MAP) {
         if (!scalar_changes_type(next->attr.op) || branch->cast_count == COUNT_OF(branch->casts))
             return false;
-        branch->casts[branch->cast_count++] = next;
+        branch->end = branch->casts[branch->cast_count++] = next;
+        next = sole_reader(r, next);
     }
     const Prims readers = original_readers(r, branch->end);
     for (int i = 0; i < readers.count; i++)
@@ -51,10 +53,12 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
 
 static bool end_alike(const Branch *a, const Branch *b)
 {
-    bool alike = a->product->type == b->product->type && a->cast_count == b->cast_count;
-    for (int i = 0; alike && i < a->cast_count; i++)
-        alike = a->casts[i]->attr.op == b->casts[i]->attr.op && a->casts[i]->type == b->casts[i]->type;
-    return alike;
+    if (a->product->type != b->product->type || a->cast_count != b->cast_count)
+        return false;
+    for (int i = 0; i < a->cast_count; i++)
+        if (a->casts[i]->attr.op != b->casts[i]->attr.op || a->casts[i]->type != b->casts[i]->type)
+            return false;
+    return true;
 }
 
 static Prim *columns_or(Rewriter *r, const Prim *constant, double neutral, int64_t width)
@@ -67,8 +71,9 @@ Prim *merge_products(Rewriter *r, Prim *prim)
     enum { MOST_MERGED = 8, LONGEST_BRANCH = 5 };
     Program *p = r->p;
     const Prim *product = r->original;
-    for (int i = 0; i < LONGEST_BRANCH && product->kind == PRIM_MAP; i++)
-        product = product->in[0];
+    for (int i = 0; i < LONGEST_BRANCH; i++)
+        if (product->kind == PRIM_MAP)
+            product = product->in[0];
     Branch own, other;
     if (product->kind != PRIM_MATMUL || !is_layer_on(product, product->in[0]) || !follow_branch(r, product, &own) ||
         own.end != r->original)
@@ -78,7 +83,9 @@ Prim *merge_products(Rewriter *r, Prim *prim)
     bool has_scale = false, has_bias = false;
     int count = 0;
     int64_t start = -1, width = 0;
-    for (int i = readers.count - 1; i >= 0 && count < MOST_MERGED; i--) {
+    for (int i = readers.count - 1; i >= 0; i--) {
+        if (count == MOST_MERGED)
+            break;
         if (!is_layer_on(readers.items[i], product->in[0]) || !follow_branch(r, readers.items[i], &other) ||
             !end_alike(&own, &other))
             continue;

@@ -21,13 +21,17 @@ static int viewed_axis(const Prim *view, int axis)
 {
     const Shape *from = &view->in[0]->shape;
     const int64_t *strides = view->attr.view.strides, extent = view->shape.dims[axis], outer = strides[axis] * extent;
-    int64_t reach = strides[axis] > 0 ? view->attr.view.offset % outer : 0;
-    for (int other = 0; strides[axis] > 0 && other < view->shape.rank; other++) {
+    if (strides[axis] <= 0)
+        return -1;
+    int64_t reach = view->attr.view.offset % outer;
+    for (int other = 0; other < view->shape.rank; other++) {
         if (strides[other] < 0)
             return -1;
         reach += other == axis ? 0 : strides[other] % outer * (view->shape.dims[other] - 1);
     }
-    for (int at = 0; reach < strides[axis] && at < from->rank; at++)
+    if (reach >= strides[axis])
+        return -1;
+    for (int at = 0; at < from->rank; at++)
         if (from->dims[at] == extent && shape_span(from, at + 1, from->rank) == strides[axis])
             return at;
     return -1;
@@ -88,10 +92,12 @@ static Prim *sliced_view(Program *p, const Cone *cone, const Prim *view, int axi
     Access access = view->attr.view;
     const int64_t outer = access.strides[axis] * shape.dims[axis], shorter = access.strides[axis] * cone->count;
     shape.dims[axis] = cone->count;
-    for (int at = 0; outer && at < shape.rank; at++)
+    if (!outer)
+        return prim_view(p, operand, &shape, &access);
+    for (int at = 0; at < shape.rank; at++)
         access.strides[at] =
             shape.dims[at] == 1 ? 0 : access.strides[at] / outer * shorter + access.strides[at] % outer;
-    access.offset = outer ? access.offset / outer * shorter + access.offset % outer : access.offset;
+    access.offset = access.offset / outer * shorter + access.offset % outer;
     return prim_view(p, operand, &shape, &access);
 }
 
@@ -112,8 +118,10 @@ static Prim *sliced(Program *p, Cone *cone, Prim *prim, int axis)
 /* Finds an axis of the operand along which a view reads one index alone. */
 Prim *narrow_to_slices(Rewriter *r, Prim *prim)
 {
-    Prim *whole = prim->kind == PRIM_VIEW ? prim->in[0] : NULL;
-    for (int axis = 0; whole && axis < whole->shape.rank - 1; axis++) {
+    if (prim->kind != PRIM_VIEW)
+        return prim;
+    Prim *whole = prim->in[0];
+    for (int axis = 0; axis < whole->shape.rank - 1; axis++) {
         const int64_t inner = shape_span(&whole->shape, axis + 1, whole->shape.rank),
                       outer = inner * whole->shape.dims[axis];
         Access access = prim->attr.view;

@@ -124,7 +124,10 @@ static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
         return dtype_size(inner.values->type) == 1 || inner.are_codes ? inner : as_it_is;
     }
     const bool divides = is_map(x, SCALAR_DIV);
-    for (int i = 1; (divides || is_map(x, SCALAR_MUL)) && i >= divides; i--) {
+    if (!divides && !is_map(x, SCALAR_MUL))
+        return as_it_is;
+    const int first_factor = divides ? 1 : 0;
+    for (int i = 1; i >= first_factor; i--) {
         double unused;
         if (!x->in[i]->is_constant || (numbers_only && !is_number(p, x->in[i], &unused)))
             continue;

@@ -129,13 +129,14 @@ static Prim *quantized_tree(Program *p, Prim *chain, Tree *tree, Prim *x)
     if (x->is_constant || x == tree->image)
         return applied_to_image(p, chain, tree->prims[0], x);
     Prim **result = &tree->quantized[place_in(tree, x)];
+    if (*result)
+        return *result;
     Prim **in = NEW_ARRAY(p->arena, Prim *, x->in_count);
-    for (int i = 0; !*result && i < x->in_count; i++)
+    for (int i = 0; i < x->in_count; i++)
         in[i] = quantized_tree(p, chain, tree, x->in[i]);
-    if (!*result)
-        *result = x->kind == PRIM_VIEW     ? prim_view(p, in[0], &x->shape, &x->attr.view)
-                  : x->kind == PRIM_CONCAT ? prim_concat(p, in, x->in_count, x->attr.axis)
-                                           : prim_binary(p, SCALAR_MAX, in[0], in[1]);
+    *result = x->kind == PRIM_VIEW     ? prim_view(p, in[0], &x->shape, &x->attr.view)
+              : x->kind == PRIM_CONCAT ? prim_concat(p, in, x->in_count, x->attr.axis)
+                                       : prim_binary(p, SCALAR_MAX, in[0], in[1]);
     prim_add_origins(p, *result, &x->origins);
     return *result;
 }
@@ -166,9 +167,11 @@ Prim *quantize_pieces(Rewriter *r, Prim *prim)
     if (!is_quantizer(prim) || prim->is_constant)
         return prim;
     Prim *source = prim->in[0];
-    for (int i = 0; i < LONGEST_CHAIN && source->kind == PRIM_MAP && use_count(r, source) == 1 && only_variable(source);
-         i++)
+    for (int i = 0; i < LONGEST_CHAIN; i++) {
+        if (source->kind != PRIM_MAP || use_count(r, source) > 1 || !only_variable(source))
+            break;
         source = only_variable(source);
+    }
     if (source->kind == PRIM_CONCAT && use_count(r, source) == 1)
         return quantize_each_piece(r, prim, source);
     Tree tree = {0};

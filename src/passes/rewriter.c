@@ -2,16 +2,16 @@
 
 typedef struct Trace {
     int uses;
-    Prim *heir; /* where its origins go if it dies */
+    Prim *replacement; /* where its origins go if it dies */
 } Trace;
 
 typedef struct Traces {
     Arena *scratch;
     Rule *rule;
     Prims *readers; /* by old id */
-    Prim **images;  /* by old id */
+    Prim **copies;  /* by old id */
     VEC(Trace) of;  /* by new id */
-    bool has_heirs;
+    bool has_replacements;
 } Traces;
 
 static Trace *trace_of(Traces *traces, const Prim *prim)
@@ -38,14 +38,16 @@ static Prims *find_readers(Arena *arena, const Program *program)
         PUSH(arena, readers[program->outputs.items[i]->id], NULL);
     for (int id = program->prims.count - 1; id >= 0; id--) {
         Prim *prim = program->prims.items[id];
-        for (int i = 0; readers[id].count && i < prim->in_count; i++)
+        if (!readers[id].count)
+            continue;
+        for (int i = 0; i < prim->in_count; i++)
             PUSH(arena, readers[prim->in[i]->id], prim);
     }
     return readers;
 }
 
 /* A contraction that the rule has just made, or else whatever computes its result. */
-static Prim *choose_heir(const Program *p, int first_new, Prim *result)
+static Prim *choose_replacement(const Program *p, int first_new, Prim *result)
 {
     for (int id = first_new; id < p->prims.count; id++)
         if (is_contraction(p->prims.items[id]))
@@ -58,8 +60,8 @@ static Prim *choose_heir(const Program *p, int first_new, Prim *result)
 Prim *rewritten(Rewriter *r, const Prim *original)
 {
     Traces *traces = r->traces;
-    if (traces->images[original->id])
-        return traces->images[original->id];
+    if (traces->copies[original->id])
+        return traces->copies[original->id];
     Prim **in = NEW_ARRAY(traces->scratch, Prim *, original->in_count);
     for (int i = 0; i < original->in_count; i++)
         in[i] = rewritten(r, original->in[i]);
@@ -72,30 +74,35 @@ Prim *rewritten(Rewriter *r, const Prim *original)
         r->original = outer;
     }
     if (result != copy)
-        trace_of(traces, copy)->heir = choose_heir(r->p, first_new, result);
-    traces->has_heirs |= result != copy;
+        trace_of(traces, copy)->replacement = choose_replacement(r->p, first_new, result);
+    traces->has_replacements |= result != copy;
     /* If it has become one of its operands, that loses a reader as it gains these. */
     int *uses = &trace_of(traces, result)->uses;
     *uses += traces->readers[original->id].count - (*uses && result != copy);
-    return traces->images[original->id] = result;
+    return traces->copies[original->id] = result;
 }
 
-static void bequeath_origins(Traces *traces, Program *p)
+static void move_origins(Traces *traces, Program *p)
 {
     const Prims *readers = find_readers(traces->scratch, p);
     for (int id = p->prims.count - 1; id >= 0; id--) {
         const Prim *prim = p->prims.items[id];
-        Prim *heir = readers[id].count ? NULL : trace_of(traces, prim)->heir;
-        for (int i = 0; heir && i < prim->in_count; i++)
-            if (!trace_of(traces, prim->in[i])->heir)
-                trace_of(traces, prim->in[i])->heir = heir;
+        Prim *replacement = readers[id].count ? NULL : trace_of(traces, prim)->replacement;
+        if (!replacement)
+            continue;
+        for (int i = 0; i < prim->in_count; i++)
+            if (!trace_of(traces, prim->in[i])->replacement)
+                trace_of(traces, prim->in[i])->replacement = replacement;
     }
     for (int id = 0; id < p->prims.count; id++) {
-        Prim *prim = p->prims.items[id], *heir = prim;
-        for (int step = 0; heir && !readers[heir->id].count && step < p->prims.count; step++)
-            heir = trace_of(traces, heir)->heir;
-        if (heir && heir != prim && !prim->is_constant)
-            prim_add_origins(p, heir, &prim->origins);
+        Prim *prim = p->prims.items[id], *replacement = prim;
+        for (int step = 0; step < p->prims.count; step++) {
+            if (!replacement || readers[replacement->id].count)
+                break;
+            replacement = trace_of(traces, replacement)->replacement;
+        }
+        if (replacement && replacement != prim && !prim->is_constant)
+            prim_add_origins(p, replacement, &prim->origins);
     }
 }
 
@@ -110,9 +117,9 @@ Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter
         if (traces.readers[id].count || from->prims.items[id]->kind == PRIM_INPUT)
             rewritten(&r, from->prims.items[id]);
     for (int i = 0; i < from->outputs.count; i++)
-        PUSH(arena, r.p->outputs, traces.images[from->outputs.items[i]->id]);
-    if (traces.has_heirs)
-        bequeath_origins(&traces, r.p);
+        PUSH(arena, r.p->outputs, traces.copies[from->outputs.items[i]->id]);
+    if (traces.has_replacements)
+        move_origins(&traces, r.p);
     arena_destroy(scratch);
     return r.p;
 }

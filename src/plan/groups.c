@@ -39,22 +39,22 @@ static void find_anchors(Fusion *fusion, const Program *program)
     }
     for (int id = 0; id < program->prims.count; id++) {
         const Prim *prim = program->prims.items[id];
-        Fate *fate = &fusion->fates[id];
-        fate->anchor = is_contraction(prim) ? prim : NULL;
-        fate->row_source = prim->kind == PRIM_REDUCE ? prim : NULL;
-        if (prim->kind == PRIM_VIEW && fusion->fates[prim->in[0]->id].row_source &&
+        Decision *decision = &fusion->decisions[id];
+        decision->anchor = is_contraction(prim) ? prim : NULL;
+        decision->row_source = prim->kind == PRIM_REDUCE ? prim : NULL;
+        if (prim->kind == PRIM_VIEW && fusion->decisions[prim->in[0]->id].row_source &&
             repeating_axes(&prim->shape, &prim->attr.view))
-            fate->row_view = prim;
+            decision->row_view = prim;
         if (prim->kind != PRIM_MAP)
             continue;
         for (int i = 0; i < prim->in_count; i++) {
-            const Fate *operand = &fusion->fates[prim->in[i]->id];
+            const Decision *operand = &fusion->decisions[prim->in[i]->id];
             if (operand->anchor && exits[prim->in[i]->id] == exits[id] &&
-                (!fate->anchor || operand->anchor->id > fate->anchor->id))
-                fate->anchor = operand->anchor;
-            fate->row_source = fate->row_source ? fate->row_source : operand->row_source;
-            if (operand->row_view && (!fate->row_view || operand->row_view->id > fate->row_view->id))
-                fate->row_view = operand->row_view;
+                (!decision->anchor || operand->anchor->id > decision->anchor->id))
+                decision->anchor = operand->anchor;
+            decision->row_source = decision->row_source ? decision->row_source : operand->row_source;
+            if (operand->row_view && (!decision->row_view || operand->row_view->id > decision->row_view->id))
+                decision->row_view = operand->row_view;
         }
     }
 }
@@ -63,11 +63,11 @@ static void find_anchors(Fusion *fusion, const Program *program)
 
 static void demand(Fusion *fusion, Prim *prim, Group *group, const Access *access)
 {
-    Fate *fate = &fusion->fates[prim->id];
-    for (int i = (int)max_i64(0, fate->demands.count - LARGEST_GROUP); i < fate->demands.count; i++)
-        if (fate->demands.items[i].group == group && access_equal(&fate->demands.items[i].access, access))
+    Decision *decision = &fusion->decisions[prim->id];
+    for (int i = (int)max_i64(0, decision->demands.count - LARGEST_GROUP); i < decision->demands.count; i++)
+        if (decision->demands.items[i].group == group && access_equal(&decision->demands.items[i].access, access))
             return;
-    PUSH(fusion->scratch, fate->demands, (Demand){group, *access});
+    PUSH(fusion->scratch, decision->demands, (Demand){group, *access});
     PUSH(fusion->scratch, group->demanded, prim);
 }
 
@@ -96,8 +96,9 @@ static void split_space(Fusion *fusion, Group *group, const Shape *split)
         if (table_get(&seen, id, sizeof *id))
             continue;
         table_set(fusion->scratch, &seen, id, sizeof *id, group);
-        const Fate *fate = &fusion->fates[*id];
-        for (Demand *wanted = fate->demands.items; wanted < fate->demands.items + fate->demands.count; wanted++)
+        const Decision *decision = &fusion->decisions[*id];
+        for (Demand *wanted = decision->demands.items; wanted < decision->demands.items + decision->demands.count;
+             wanted++)
             if (wanted->group == group)
                 access_compose(split, &dense, &group->space, &wanted->access, &wanted->access);
     }
@@ -109,8 +110,9 @@ static void split_space(Fusion *fusion, Group *group, const Shape *split)
 /* A map that cannot read through a view often can with an axis split. That is better than a copy of the view. */
 static void split_for_view(Fusion *fusion, const Prim *view)
 {
-    const Fate *fate = &fusion->fates[view->id];
-    for (const Demand *wanted = fate->demands.items; wanted < fate->demands.items + fate->demands.count; wanted++) {
+    const Decision *decision = &fusion->decisions[view->id];
+    for (const Demand *wanted = decision->demands.items; wanted < decision->demands.items + decision->demands.count;
+         wanted++) {
         Group *group = wanted->group;
         Shape split;
         if (group->size && !group->is_operand && !group->anchor && !group->reduced_axes && !group->cuts &&
@@ -144,7 +146,7 @@ static bool has_room(const Demand *wanted)
 static bool takes_in(Fusion *fusion, const Prim *prim, const Demand *wanted)
 {
     Group *group = wanted->group;
-    const Prim *row_source = fusion->fates[prim->id].row_source;
+    const Prim *row_source = fusion->decisions[prim->id].row_source;
     const uint32_t repeats = repeating_axes(&group->space, &wanted->access);
     if (prim->kind == PRIM_REDUCE || (row_source && repeats && !group->reduced_axes))
         return take_on_rows(group, row_source, &wanted->access);
@@ -155,10 +157,10 @@ static bool takes_in(Fusion *fusion, const Prim *prim, const Demand *wanted)
 
 static bool computes_in_place(Fusion *fusion, const Prim *prim)
 {
-    const Fate *fate = &fusion->fates[prim->id];
-    const Demand *first = fate->demands.items;
+    const Decision *decision = &fusion->decisions[prim->id];
+    const Demand *first = decision->demands.items;
     bool is_possible = true;
-    for (const Demand *wanted = first; wanted < first + fate->demands.count; wanted++) {
+    for (const Demand *wanted = first; wanted < first + decision->demands.count; wanted++) {
         if (prim->kind == PRIM_VIEW)
             is_possible &= reads_through(wanted, prim, &prim->attr.view, shape_count(&prim->in[0]->shape));
         else
@@ -174,29 +176,31 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
     /* An epilogue also runs on the padding of its tiles, where an index would be a false fault. */
     if (group->anchor && is_map(prim, SCALAR_CHECK_INDEX))
         return false;
-    if (fate->anchor)
-        return fate->demands.count == 1 && (group->anchor == fate->anchor || (group->anchor && is_nearly_free(prim)));
-    if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !fate->row_source)
+    if (decision->anchor)
+        return decision->demands.count == 1 &&
+               (group->anchor == decision->anchor || (group->anchor && is_nearly_free(prim)));
+    if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !decision->row_source)
         return true;
     /* A value less its row's mean is not worth storing, where the variance and the norm cannot be one kernel. */
-    if (fate->demands.count == 2 && is_centring(prim))
+    if (decision->demands.count == 2 && is_centring(prim))
         return true;
-    return fate->demands.count == 1 && takes_in(fusion, prim, first);
+    return decision->demands.count == 1 && takes_in(fusion, prim, first);
 }
 
 /* A concatenation that only one map reads need not exist, as in a rotary embedding: the map is cut along it. That
  * gains nothing if products write all the pieces, since those go straight to their places. */
 static bool cuts_its_reader(Fusion *fusion, const Prim *concat)
 {
-    const Fate *fate = &fusion->fates[concat->id];
-    const Demand *wanted = fate->demands.items;
-    if (concat->kind != PRIM_CONCAT || concat->is_constant || concat->in_count > MOST_CUTS || fate->demands.count > 1 ||
-        !has_room(wanted) || !uncut(wanted->group)->size || route_is(fusion->route, KNOB_FUSE, "off"))
+    const Decision *decision = &fusion->decisions[concat->id];
+    const Demand *wanted = decision->demands.items;
+    if (concat->kind != PRIM_CONCAT || concat->is_constant || concat->in_count > MOST_CUTS ||
+        decision->demands.count > 1 || !has_room(wanted) || !uncut(wanted->group)->size ||
+        route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
     const Group *parent = wanted->group->cut_from;
     bool saves_a_copy = false;
     for (int i = 0; i < concat->in_count; i++)
-        saves_a_copy |= !fusion->fates[concat->in[i]->id].anchor && concat->in[i]->kind != PRIM_CONCAT;
+        saves_a_copy |= !fusion->decisions[concat->in[i]->id].anchor && concat->in[i]->kind != PRIM_CONCAT;
     Demand on_pieces[MOST_CUTS];
     /* Each cut repeats the steps of the whole, so two levels are enough. */
     if (!saves_a_copy || (parent && parent->cut_from) || !cut_along(fusion->scratch, wanted, concat, on_pieces))
@@ -233,15 +237,16 @@ static void demand_operands(Fusion *fusion, const Prim *prim, Group *group, cons
 
 static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, const Access *destination)
 {
-    const Fate *fate = &fusion->fates[prim->id];
+    const Decision *decision = &fusion->decisions[prim->id];
     const int64_t room = fusion->plan->buffers.items[copy->group->place.buffer].count, last = prim->shape.rank - 1;
     const bool has_steps = prim->kind != PRIM_SCAN && prim->kind != PRIM_SCATTER && prim->kind != PRIM_ARGSORT &&
                            prim->kind != PRIM_SUPPRESS && prim->kind != PRIM_CUSTOM;
     const bool fits =
         has_steps ? last < 0 || destination->strides[last] <= 1 : is_whole(&prim->shape, destination, room);
-    if (!fits || (copy->group->place.is_overwritten && fate->demands.count > 1))
+    if (!fits || (copy->group->place.is_overwritten && decision->demands.count > 1))
         return false;
-    for (const Demand *other = fate->demands.items; other < fate->demands.items + fate->demands.count; other++)
+    for (const Demand *other = decision->demands.items; other < decision->demands.items + decision->demands.count;
+         other++)
         if (other != copy && !reads_through(other, prim, destination, room))
             return false;
     return true;
@@ -249,7 +254,7 @@ static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, co
 
 static Place choose_place(Fusion *fusion, const Prim *prim)
 {
-    const Fate *fate = &fusion->fates[prim->id];
+    const Decision *decision = &fusion->decisions[prim->id];
     const Access dense = access_dense(&prim->shape);
     Buffer buffer = {BUFFER_WORKSPACE, prim->type, shape_count(&prim->shape)};
     if (prim->kind == PRIM_INPUT)
@@ -259,7 +264,8 @@ static Place choose_place(Fusion *fusion, const Prim *prim)
         buffer.constant = prim;
         return (Place){add_buffer(fusion->arena, fusion->plan, buffer), dense};
     }
-    for (const Demand *copy = fate->demands.items; copy < fate->demands.items + fate->demands.count; copy++) {
+    for (const Demand *copy = decision->demands.items; copy < decision->demands.items + decision->demands.count;
+         copy++) {
         Access destination;
         if (destination_of(copy, prim, &destination) && suits(fusion, prim, copy, &destination)) {
             copy->group->is_dropped = true;
@@ -278,11 +284,11 @@ static int needed_by(const Demand *wanted)
 }
 
 /* The demand whose kernel runs first. `is_alone` says whether that kernel has no other on the primitive. */
-static const Demand *first_reader(const Fate *fate, bool *is_alone)
+static const Demand *first_reader(const Decision *decision, bool *is_alone)
 {
-    const Demand *first = fate->demands.items;
+    const Demand *first = decision->demands.items;
     *is_alone = true;
-    for (const Demand *wanted = first + 1; wanted < fate->demands.items + fate->demands.count; wanted++) {
+    for (const Demand *wanted = first + 1; wanted < decision->demands.items + decision->demands.count; wanted++) {
         if (needed_by(wanted) < needed_by(first))
             continue;
         *is_alone = needed_by(wanted) > needed_by(first);
@@ -306,10 +312,10 @@ static bool keeps_rows(const Demand *wanted, const Prim *row_view)
  * sum. That saves a launch and a read. An epilogue stays with its product, which saves more. */
 static const Demand *find_host(Fusion *fusion, const Prim *prim)
 {
-    const Fate *fate = &fusion->fates[prim->id];
+    const Decision *decision = &fusion->decisions[prim->id];
     bool is_alone;
-    const Demand *first = first_reader(fate, &is_alone);
-    if (!is_alone || fate->demands.count == 1 || fate->anchor || route_is(fusion->route, KNOB_FUSE, "off"))
+    const Demand *first = first_reader(decision, &is_alone);
+    if (!is_alone || decision->demands.count == 1 || decision->anchor || route_is(fusion->route, KNOB_FUSE, "off"))
         return NULL;
     const Group *group = first->group;
     if (group->is_dropped || group->anchor || group->cut_from || !has_room(first) || !reads_each_once(first, prim))
@@ -318,7 +324,7 @@ static const Demand *find_host(Fusion *fusion, const Prim *prim)
     const bool has_rows = group->reduced_axes || repeating_axes(&group->space, &first->access);
     if (!has_rows && !access_is_dense(&first->access, &group->space))
         return NULL;
-    if (fate->row_view && !keeps_rows(first, fate->row_view))
+    if (decision->row_view && !keeps_rows(first, decision->row_view))
         return NULL;
     return takes_in(fusion, prim, first) ? first : NULL;
 }
@@ -336,25 +342,25 @@ static void copy_pieces(Fusion *fusion, const Prim *concat, Place place, int rea
 
 static void store(Fusion *fusion, Prim *prim)
 {
-    Fate *fate = &fusion->fates[prim->id];
-    fate->is_stored = true;
-    fate->place = choose_place(fusion, prim);
+    Decision *decision = &fusion->decisions[prim->id];
+    decision->is_stored = true;
+    decision->place = choose_place(fusion, prim);
     if (prim->kind == PRIM_INPUT || prim->is_constant)
         return;
-    const int reader = needed_by(first_reader(fate, &(bool){false}));
+    const int reader = needed_by(first_reader(decision, &(bool){false}));
     if (prim->kind == PRIM_CONCAT) {
-        copy_pieces(fusion, prim, fate->place, reader);
+        copy_pieces(fusion, prim, decision->place, reader);
         return;
     }
     const Demand *host = find_host(fusion, prim);
     if (host) {
-        fate->host = host->group;
+        decision->host = host->group;
         demand_operands(fusion, prim, host->group, &host->access);
         return;
     }
     Group *group = new_group(fusion, (Group){.root = prim,
-                                             .place = fate->place,
-                                             .anchor = fate->anchor,
+                                             .place = decision->place,
+                                             .anchor = decision->anchor,
                                              .read_from_end = reader,
                                              .computes_root = true});
     const Access dense = access_dense(&prim->shape);
@@ -363,33 +369,33 @@ static void store(Fusion *fusion, Prim *prim)
     demand_operands(fusion, prim, group, &dense);
     if (prim->kind == PRIM_SCATTER)
         new_group(fusion, (Group){.root = prim->in[0],
-                                  .place = {fate->place.buffer, fate->place.access, true},
+                                  .place = {decision->place.buffer, decision->place.access, true},
                                   .read_from_end = group->from_end});
 }
 
 static void decide(Fusion *fusion, Prim *prim)
 {
-    const Fate *fate = &fusion->fates[prim->id];
+    const Decision *decision = &fusion->decisions[prim->id];
     /* An output is written here and not at the end, so that what it comes from need not stay in memory. */
-    for (int i = 0; i < fate->output_buffers.count; i++) {
-        const Place output = {fate->output_buffers.items[i], access_dense(&prim->shape)};
+    for (int i = 0; i < decision->output_buffers.count; i++) {
+        const Place output = {decision->output_buffers.items[i], access_dense(&prim->shape)};
         new_group(fusion, (Group){.root = prim, .place = output, .read_from_end = -1});
     }
     if (prim->kind == PRIM_VIEW && !prim->is_constant && route_is(fusion->route, KNOB_FUSE, "on"))
         split_for_view(fusion, prim);
-    if (!fate->demands.count || cuts_its_reader(fusion, prim))
+    if (!decision->demands.count || cuts_its_reader(fusion, prim))
         return;
     if (!computes_in_place(fusion, prim)) {
         store(fusion, prim);
     } else if (prim->kind == PRIM_VIEW || !prim->is_constant) {
-        for (int i = 0; i < fate->demands.count; i++)
-            demand_operands(fusion, prim, fate->demands.items[i].group, &fate->demands.items[i].access);
+        for (int i = 0; i < decision->demands.count; i++)
+            demand_operands(fusion, prim, decision->demands.items[i].group, &decision->demands.items[i].access);
     }
 }
 
 void form_groups(Fusion *fusion, const Program *program)
 {
-    fusion->fates = NEW_ARRAY(fusion->scratch, Fate, program->prims.count);
+    fusion->decisions = NEW_ARRAY(fusion->scratch, Decision, program->prims.count);
     find_anchors(fusion, program);
     for (int i = 0; i < program->inputs.count; i++) {
         const Prim *input = program->inputs.items[i];
@@ -400,7 +406,7 @@ void form_groups(Fusion *fusion, const Program *program)
         const int buffer = add_buffer(fusion->arena, fusion->plan,
                                       (Buffer){BUFFER_OUTPUT, output->type, shape_count(&output->shape), i});
         if (shape_count(&output->shape))
-            PUSH(fusion->scratch, fusion->fates[output->id].output_buffers, buffer);
+            PUSH(fusion->scratch, fusion->decisions[output->id].output_buffers, buffer);
     }
     for (int id = program->prims.count - 1; id >= 0; id--)
         decide(fusion, program->prims.items[id]);

@@ -1,11 +1,12 @@
 /* Fusion, in two halves. groups.c decides which primitives are stored, where, and which kernel computes each of the
- * others; kernels.c writes those decisions down as steps. */
+ * others; kernels.c writes those decisions down as steps. siblings.c then joins independent maps. */
 #pragma once
 
 #include "plan/demands.h"
 #include "plan/plan.h"
 
-typedef struct Fate {
+/* Who wants a primitive, and whether and where it is stored. */
+typedef struct Decision {
     VEC(Demand) demands;
     VEC(int) output_buffers;
     bool is_stored; /* otherwise it is computed wherever it is demanded */
@@ -14,13 +15,13 @@ typedef struct Fate {
     const Prim *anchor;     /* the contraction that it is part of the epilogue of */
     const Prim *row_source; /* a reduction of its own shape that it is a map of */
     const Prim *row_view;   /* the view that spreads a reduction over the rows that it is a map of, as in a norm */
-} Fate;
+} Decision;
 
 typedef struct Fusion {
     Arena *arena, *scratch;
     const Route *route;
     Plan *plan;
-    Fate *fates;          /* by id */
+    Decision *decisions;  /* by id */
     VEC(Group *) kernels; /* the last to run comes first */
 } Fusion;
 

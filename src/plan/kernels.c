@@ -36,11 +36,11 @@ static Access composed(const Shape *space, const Access *outer, const Prim *prim
 static Operand operand_for(KernelWriter *writer, const Prim *prim)
 {
     Operand operand = {.type = prim->type, .shape = prim->shape, .access = access_dense(&prim->shape)};
-    for (; !writer->fusion->fates[prim->id].is_stored; prim = prim->in[0]) {
+    for (; !writer->fusion->decisions[prim->id].is_stored; prim = prim->in[0]) {
         cover(writer, prim);
         operand.access = composed(&operand.shape, &operand.access, prim, &prim->attr.view);
     }
-    const Place *place = &writer->fusion->fates[prim->id].place;
+    const Place *place = &writer->fusion->decisions[prim->id].place;
     operand.buffer = place->buffer;
     operand.access = composed(&operand.shape, &operand.access, prim, &place->access);
     return operand;
@@ -81,8 +81,8 @@ static bool must_round(const KernelWriter *writer, const Prim *prim)
     if (is_cast && !is_loose_cast(prim))
         return !is_exact_cast(prim);
     /* What is computed in several places must come out the same as if it had been stored. */
-    const Fate *fate = &writer->fusion->fates[prim->id];
-    return dtype_size(prim->type) == 1 || fate->host || (!fate->is_stored && fate->demands.count > 1) ||
+    const Decision *decision = &writer->fusion->decisions[prim->id];
+    return dtype_size(prim->type) == 1 || decision->host || (!decision->is_stored && decision->demands.count > 1) ||
            route_is(writer->fusion->route, KNOB_ROUNDING, "every");
 }
 
@@ -136,12 +136,12 @@ static int compute(KernelWriter *writer, const Prim *prim, const Access *access)
 
 static int load_or_compute(KernelWriter *writer, const Prim *prim, const Access *access)
 {
-    const Fate *fate = &writer->fusion->fates[prim->id];
-    if (!fate->is_stored)
+    const Decision *decision = &writer->fusion->decisions[prim->id];
+    if (!decision->is_stored)
         return compute(writer, prim, access);
-    Step step = {STEP_LOAD, prim->type, .buffer = fate->place.buffer,
-                 .access = composed(&writer->group->space, access, prim, &fate->place.access)};
-    if (fate->host != uncut(writer->group))
+    Step step = {STEP_LOAD, prim->type, .buffer = decision->place.buffer,
+                 .access = composed(&writer->group->space, access, prim, &decision->place.access)};
+    if (decision->host != uncut(writer->group))
         return add_step(writer, step);
     step.kind = STEP_STORE;
     step.in[step.in_count++] = compute(writer, prim, access);

@@ -92,7 +92,8 @@ static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *optio
     plan->kernels = (Kernels){0};
     for (int k = 0; k < count; k++) {
         Kernel kernel = kernels[k];
-        for (int i = 0; kernel.steps.count && i < kernel.operand_count; i++) {
+        const int strided = kernel.steps.count ? kernel.operand_count : 0; /* the operands of other kernels are dense */
+        for (int i = 0; i < strided; i++) {
             Access layout = {0};
             const Problem problem = selector_problem(options->selector, plan, &kernel);
             if (selector_wants_layout(options->selector, &problem, i, &layout)) {

@@ -14,8 +14,9 @@ static int find_reader(const Kernel *kernel, int step, ScalarOp op, int *other)
 {
     for (int at = step + 1; at < kernel->steps.count; at++) {
         const Step *reader = &kernel->steps.items[at];
-        for (int i = 0; reader->kind == STEP_SCALAR && reader->op == op && !reader->rounds && i < reader->in_count;
-             i++) {
+        if (reader->kind != STEP_SCALAR || reader->op != op || reader->rounds)
+            continue;
+        for (int i = 0; i < reader->in_count; i++) {
             *other = reader->in[1 - i];
             if (reader->in[i] == step)
                 return at;

@@ -83,12 +83,14 @@ static bool is_scalar(const Step *step, ScalarOp op)
 
 static Swish find_swish(Arena *arena, const Kernel *kernel, const int *tables)
 {
+    if (!ends_by_quantizing(kernel))
+        return (Swish){-1, -1, -1};
     const Step *steps = kernel->steps.items;
     int *reads = NEW_ARRAY(arena, int, kernel->steps.count);
     for (const Step *step = steps; step <= kernel_store(kernel); step++)
         for (int i = 0; i < step->in_count; i++)
             reads[step->in[i]]++;
-    for (int i = 0; ends_by_quantizing(kernel) && i < kernel->steps.count; i++) {
+    for (int i = 0; i < kernel->steps.count; i++) {
         int x = steps[i].in[0];
         const int gate = steps[i].in[1];
         if (!is_scalar(&steps[i], SCALAR_MUL) || !is_scalar(&steps[gate], SCALAR_SIGMOID) || steps[gate].in[0] != x ||
