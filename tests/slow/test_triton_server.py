@@ -171,7 +171,7 @@ def infer_on_gpu(client, name, seed):
     import cupy
 
     inputs, region = request(seed), f"{name}{seed}"
-    memory = cupy.ndarray(96, np.float32, cupy.cuda.MemoryPointer(cupy.cuda.Memory(384), 0))
+    memory = cupy.ndarray(96, np.float32, cupy.cuda.MemoryPointer(cupy.cuda.Memory(2 << 20), 0))
     memory[:64] = cupy.asarray(inputs["x"][0])
     cupy.cuda.runtime.deviceSynchronize()
     handle = base64.b64encode(cupy.cuda.runtime.ipcGetMemHandle(memory.data.ptr))
