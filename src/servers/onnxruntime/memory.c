@@ -178,6 +178,11 @@ static bool is_host(const OrtMemoryDevice *device)
            ort_ep->MemoryDevice_GetMemoryType(device) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
 }
 
+bool memory_is_on_host(const OrtValue *value)
+{
+    return is_host(ort_ep->Value_GetMemoryDevice(value));
+}
+
 static bool can_copy(const OrtDataTransferImpl *copier, const OrtMemoryDevice *from, const OrtMemoryDevice *to)
 {
     (void)copier;

@@ -15,6 +15,7 @@ OrtDataTransferImpl *memory_copier(void);
 /* Until it is called again, this thread's copies follow the work on `stream`, which may be null. */
 void memory_copy_on(void *stream);
 
+bool memory_is_on_host(const OrtValue *value);
 /* Whether the address lies in the pool, where ONNX Runtime may use it again as soon as a run returns. */
 bool memory_is_pooled(int ordinal, const void *address);
 /* Gives the blocks that are not in use back to the driver. */

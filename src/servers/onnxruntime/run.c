@@ -12,6 +12,7 @@ struct Runner {
     kiln_context *context;
     kiln_tensor *inputs;
     int64_t (*dims)[MOST_AXES];
+    void **uploads; /* for each input, its copy on the GPU if it came in host memory */
     OrtKernelContext *kernel;
     OrtStatus *status; /* of placing an output */
     bool must_wait;
@@ -35,6 +36,7 @@ static OrtStatus *take_runner(Part *part, Runner **taken)
         ALLOCATE(&part->scratch, runner, 1);
         ALLOCATE(&part->scratch, runner->inputs, part->inputs.count);
         ALLOCATE(&part->scratch, runner->dims, part->inputs.count);
+        ALLOCATE(&part->scratch, runner->uploads, part->inputs.count);
         runner->part = part;
     }
     *taken = runner;
@@ -63,6 +65,35 @@ static void note_address(Runner *runner, const void *address)
         runner->must_wait = memory_is_pooled(runner->part->provider->ordinal, address);
 }
 
+/* What follows from a node on the CPU arrives in host memory: the MemcpyFromHost that ONNX Runtime lends to plug-ins
+ * allocates its result there. */
+static OrtStatus *upload(Runner *runner, size_t index)
+{
+    const Provider *provider = runner->part->provider;
+    kiln_tensor *input = &runner->inputs[index];
+    const size_t bytes = kiln_tensor_bytes(input);
+    if (!bytes)
+        return NULL;
+    OrtAllocator *allocator = memory_allocator(provider->ordinal);
+    OBTAIN(runner->uploads[index], allocator->Alloc(allocator, bytes));
+    void *stream = kiln_gpu_stream(provider->gpu);
+    TRY_KILN(kiln_gpu_copy, provider->gpu, KILN_HOST_TO_DEVICE, runner->uploads[index], input->data, bytes, stream);
+    TRY_KILN(kiln_gpu_wait, provider->gpu, stream);
+    input->data = runner->uploads[index];
+    return NULL;
+}
+
+static void free_uploads(Runner *runner)
+{
+    for (size_t i = 0; i < runner->part->inputs.count; i++) {
+        if (!runner->uploads[i])
+            continue;
+        OrtAllocator *allocator = memory_allocator(runner->part->provider->ordinal);
+        allocator->Free(allocator, runner->uploads[i]);
+        runner->uploads[i] = NULL;
+    }
+}
+
 static OrtStatus *read_inputs(Runner *runner)
 {
     const Part *part = runner->part;
@@ -70,6 +101,8 @@ static OrtStatus *read_inputs(Runner *runner)
         const OrtValue *value;
         TRY(ort->KernelContext_GetInput(runner->kernel, part->input_places[i], &value));
         TRY(view_tensor(value, runner->dims[i], &runner->inputs[i]));
+        if (part->provider->gpu && memory_is_on_host(value))
+            TRY(upload(runner, i));
         note_address(runner, runner->inputs[i].data);
     }
     return NULL;
@@ -110,9 +143,9 @@ static OrtStatus *run_on(Part *part, Runner *runner)
     void *stream = provider->settings.stream;
     runner->must_wait = !may_return_early || !stream || !provider->gpu || !provider->feeder.is_whole;
     runner->status = NULL;
-    TRY(read_inputs(runner));
     if (provider->gpu)
         TRY(wait_for_other_providers(runner));
+    TRY(read_inputs(runner));
     if (!runner->context) {
         pthread_mutex_lock(&part->lock);
         OrtStatus *status = create_context(part, runner);
@@ -141,6 +174,7 @@ OrtStatus *part_run(Part *part, OrtKernelContext *kernel)
     TRY(status);
     runner->kernel = kernel;
     status = run_on(part, runner);
+    free_uploads(runner);
     pthread_mutex_lock(&part->lock);
     runner->next = part->idle_runners;
     part->idle_runners = runner;
