@@ -281,7 +281,10 @@ def test_tensors_travel_to_the_gpu_and_back_between_parts(tmp_path):
     text = """(float[1,3] x) => (float[1,3] y) {
         a = Identity(x)  b = ai.onnx.ml.Scaler<offset=[0.0], scale=[2.0]>(a)  y = Identity(b) }"""
     onnx.save(with_classical_operators(make_model(text)), tmp_path / "model.onnx")
-    environment = os.environ | {"LD_LIBRARY_PATH": str(Path(KILN).with_name("fake_cuda"))}
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": str(Path(KILN).with_name("fake_cuda")),
+        "FAKE_CUDA_CHECKS_SOURCES": "1",
+    }
     printed = subprocess.check_output([sys.executable, "-c", ON_A_FAKE_GPU, tmp_path / "model.onnx"], env=environment)
     assert json.loads(printed) == [2, [[2, 4, 6]]]
 

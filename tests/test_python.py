@@ -224,3 +224,11 @@ def test_how_photos_are_scaled_is_not_guessed(tmp_path):
     with pytest.raises(kiln.UsageError, match="does not guess"):
         kiln.build(model, tmp_path / "m.kiln", data=tmp_path / "a.png")
     kiln.build(model, tmp_path / "m.kiln", data=tmp_path / "a.png", scale="1/255")
+
+
+def test_an_engine_takes_new_weights(tmp_path):
+    text, batches = "(float[N,8] x) => (float[N,8] y) { y = MatMul(x, w) }", [gaussian(4, 8)]
+    old, new = (save_model(make_model(text, {"w": gaussian(8, 8, seed=i)}), tmp_path / f"{i}.onnx") for i in (1, 2))
+    engine = kiln.build(old, tmp_path / "old.kiln", device=DEVICE)
+    refitted = kiln.load(kiln.refit(engine, new, tmp_path / "new.kiln", data=batches, device=DEVICE), device=DEVICE)
+    assert rel(refitted(x=batches[0])["y"], batches[0] @ gaussian(8, 8, seed=2)) < 1e-5

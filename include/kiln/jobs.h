@@ -22,6 +22,11 @@ KILN_API kiln_status kiln_build(const char *model, const char *output, const kil
 KILN_API kiln_status kiln_tune(const char *model, const char *output, const kiln_options *options, char **report,
                                kiln_error *err);
 
+/* Writes `engine` again with the weights of the ONNX file in the option "from", keeping its kernels and its tactics.
+ * With the option "data" it takes new 8-bit scales, and checks the accuracy. */
+KILN_API kiln_status kiln_refit(const char *engine, const char *output, const kiln_options *options, char **report,
+                                kiln_error *err);
+
 /* Converts to FP16 or BF16, keeping in FP32 what needs it, checks the accuracy, and writes ONNX. */
 KILN_API kiln_status kiln_autocast(const char *model, const char *output, const kiln_options *options, char **report,
                                    kiln_error *err);

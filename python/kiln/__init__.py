@@ -15,6 +15,7 @@ from kiln.jobs import (
     knobs,
     list_routes,
     load_recipe,
+    refit,
     repair,
     tune,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "load_recipe",
     "provider_library",
     "quantize",
+    "refit",
     "repair",
     "session_options",
     "triton_backend",

@@ -122,6 +122,11 @@ def repair(model: File, output: File, *, on_report: OnReport = None, **options: 
     return write("repair", model, output, None, on_report, options)
 
 
+def refit(engine: File, model: File, output: File, *, on_report: OnReport = None, **options: Any) -> Path:
+    """Writes an engine again with the weights of an ONNX `model`. With `data` it takes new scales, and is checked."""
+    return write("refit", engine, output, None, on_report, options | {"from": model})
+
+
 def tune(
     model: File, output: File, config: TuneConfig | None = None, *, on_report: OnReport = None, **options: Any
 ) -> Path:

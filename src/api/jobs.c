@@ -19,7 +19,8 @@ static const char *command_of(JobWork *work)
         const char *name;
     } commands[] = {{build_job, "build"},   {autocast_job, "autocast"}, {quantize_job, "quantize"},
                     {repair_job, "repair"}, {tune_job, "tune"},         {run_job, "run"},
-                    {bench_job, "bench"},   {compare_job, "compare"},   {inspect_job, "inspect"}};
+                    {bench_job, "bench"},   {compare_job, "compare"},   {inspect_job, "inspect"},
+                    {refit_job, "refit"}};
     for (int i = 0; i < COUNT_OF(commands); i++)
         if (commands[i].work == work)
             return commands[i].name;
@@ -86,6 +87,12 @@ kiln_status kiln_repair(const char *model, const char *output, const kiln_option
                         kiln_error *err)
 {
     return perform(repair_job, (Job){.model = model, .output = output}, options, report, err);
+}
+
+kiln_status kiln_refit(const char *engine, const char *output, const kiln_options *options, char **report,
+                       kiln_error *err)
+{
+    return perform(refit_job, (Job){.model = engine, .output = output}, options, report, err);
 }
 
 kiln_status kiln_run(const char *model, const char *folder, const kiln_options *options, char **report, kiln_error *err)

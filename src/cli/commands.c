@@ -37,6 +37,11 @@ static kiln_status repair(const Request *request, char **report, kiln_error *err
     return kiln_repair(request->files[0], request->output, request->options, report, err);
 }
 
+static kiln_status refit(const Request *request, char **report, kiln_error *err)
+{
+    return kiln_refit(request->files[0], request->output, request->options, report, err);
+}
+
 static kiln_status compare(const Request *request, char **report, kiln_error *err)
 {
     return kiln_compare(request->files[0], request->files[1], request->options, report, err);
@@ -82,6 +87,8 @@ static const Command commands[] = {
      "vit.onnx --precision fp16 --data inputs/ --routes \"-attention=[fused|decomposed]\" --cache sweep.jsonl -o "
      "vit.kiln",
      1, "The engine to write.", tune, print_tuning, .may_lack_files = true},
+    {"refit", "ENGINE --from MODEL -o ENGINE", "Put new weights in an engine, with no kernel compiled or timed.",
+     "vit.kiln --from tuned.onnx --data calibration/ -o tuned.kiln", 1, "The engine to write.", refit, print_lowering},
     {"inspect", "MODEL", "Show what is in a model, and what will run.", "vit.kiln", 1, NULL, inspect, print_inspection},
     {"knobs", "", "List the knobs of --route, as JSON.", "", 0, NULL, knobs, print_json},
     {"doctor", "", "Say what this machine has and lacks.", "", 0, NULL, doctor, print_machine},

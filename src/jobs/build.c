@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cuda/cuda.h"
+#include "jobs/origin.h"
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
 #include "onnx/onnx.h"
@@ -13,16 +14,17 @@ static bool is_eight_bit(DType type)
     return type == KILN_E4M3 || type == KILN_I8;
 }
 
-static Destination destination_of(const Build *build)
+Destination build_destination(const Build *build)
 {
-    return (Destination){build->job->source.options, build->is_for_engine, build->job->settings.target};
+    return (Destination){build->job->source.options, build->is_for_engine, build->job->settings.target,
+                         build->predecessor};
 }
 
 Status build_check(Build *build, Error *err)
 {
     Job *job = build->job;
     LoweredModel *lowered = &build->lowered;
-    const Destination destination = destination_of(build);
+    const Destination destination = build_destination(build);
     if (!lowered->judge)
         TRY(create_judge(job, &build->reference, &build->samples, &build->limits_on_data, &lowered->judge, err));
     TRY(candidate_engine(job->arena, &destination, &(Candidate){lowered->model}, &lowered->engine, err));
@@ -128,12 +130,13 @@ Status build_lower(Build *build, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
-    TRY(check_usage(build, err));
+    if (!build->predecessor)
+        TRY(check_usage(build, err));
     if (settings->lowering.quantization.is_asymmetric)
         report(&settings->reporter, KILN_LOG_WARNING, "TensorRT will refuse asymmetric UINT8");
     TRY(build_open(build, err));
     if (!settings->lowering.precision && !settings->mixes)
-        return advise_on_shapes(&job->source, build_check(build, err), err);
+        return build->is_unjudged ? KILN_OK : advise_on_shapes(&job->source, build_check(build, err), err);
 
     EngineOptions calibrating = job->source.options;
     calibrating.device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter};
@@ -159,11 +162,12 @@ Status build_lower(Build *build, Error *err)
     options.inventory = &build->inventory;
     options.limits = &build->limits_on_data;
     options.reference = (ReferenceModel){exact.model, exact.options, build->reference.saved_outputs};
-    options.destination = destination_of(build);
+    options.destination = build_destination(build);
+    options.is_unjudged = build->is_unjudged;
     options.engine = &calibrating;
     TRY(advise_on_shapes(&job->source, precision_lower(job->arena, job->source.model, &options, &build->lowered, err),
                          err));
-    if (build->is_for_engine)
+    if (build->is_for_engine && !build->predecessor)
         job->source.options.device.route = engine_options(build->lowered.engine)->device.route;
     return KILN_OK;
 }
@@ -215,7 +219,8 @@ Status build_conclude(Build *build, Error *err)
     if (job->settings.validate && (verdict->passed || is_up_to_score))
         TRY(validate(build, err));
     note_independence(build);
-    TRY(explain_miss(job, &build->reference, build->lowered.judge, &build->lowered.verdict, err));
+    if (!build->is_unjudged)
+        TRY(explain_miss(job, &build->reference, build->lowered.judge, &build->lowered.verdict, err));
     if (has_placeholder_scales(build->lowered.model)) {
         json_object_set_new(job->report, "placeholder_scales", json_true());
         report(&job->settings.reporter, KILN_LOG_WARNING,
@@ -241,6 +246,8 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
         describe_shapes(model, options->shapes.min), "opt", describe_shapes(model, options->shapes.opt), "max",
         describe_shapes(model, options->shapes.max), "check", lowered->verdict.report);
     json_object_update(record, lowered->report);
+    if (engine_selector(engine))
+        json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
     if (has_placeholder_scales(model))
         json_object_set_new(record, "placeholder_scales", json_true());
     return json_owned(job->arena, record);
@@ -251,12 +258,13 @@ Status build_write_engine(Build *build, const char *path, Error *err)
     Job *job = build->job;
     Engine *engine = build->lowered.engine;
     if (job->settings.target) {
-        const Destination destination = destination_of(build);
+        const Destination destination = build_destination(build);
         TRY(engine_for_target(job->arena, &destination, build->lowered.model, build->lowered.engine, &engine, err));
         TRY(engine_compile(engine, err));
     }
-    const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered),
-                             engine_export_cache(job->arena, engine)};
+    build->kernels = engine_export_cache(job->arena, engine);
+    const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered), build->kernels};
+    TRY(remember_origin(job, build->lowered.choices, file.record, err));
     const bool is_lowered = job->settings.mixes || job->settings.lowering.precision;
     TRY(remember_inputs(job->arena, &job->source, is_lowered ? &build->samples : NULL, file.record, err));
     json_object_set(job->report, "target", json_object_get(file.record, "target"));

@@ -1,4 +1,4 @@
-/* The steps of the jobs that rewrite a model and check it: build, autocast, quantize, repair and tune. */
+/* The steps of the jobs that rewrite a model and check it: build, autocast, quantize, repair, refit and tune. */
 #pragma once
 
 #include "jobs/job.h"
@@ -14,8 +14,13 @@ typedef struct Build {
     Limits limits_on_data; /* the same, less a score that is for the validation data */
     const char *device;
     LoweredModel lowered;
+    Bytes kernels; /* of the last engine that was written */
+
+    const Predecessor *predecessor; /* of a refit */
+    bool is_unjudged;               /* build_lower leaves a model, but no engine and no verdict */
 } Build;
 
+Destination build_destination(const Build *build);
 Status build_open(Build *build, Error *err);
 /* Leaves a verdict, which may be a miss. */
 Status build_lower(Build *build, Error *err);

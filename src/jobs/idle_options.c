@@ -14,7 +14,7 @@ static bool is_among(const char *word, const char *words)
 
 static bool writes_engine(const Job *job)
 {
-    return is_among(job->name, " build tune ");
+    return is_among(job->name, " build refit tune ");
 }
 
 /* Each of these gives the reason, or null if the option counted. */

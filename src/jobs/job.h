@@ -20,7 +20,7 @@ typedef struct Job {
 
 typedef Status JobWork(Job *job, Error *err);
 
-JobWork build_job, autocast_job, quantize_job, repair_job, tune_job;
+JobWork build_job, autocast_job, quantize_job, repair_job, refit_job, tune_job;
 JobWork run_job, bench_job, compare_job, inspect_job;
 JobWork doctor_job, knobs_job, recipe_job, save_job;
 

@@ -7,9 +7,11 @@
 #define BUILDERS "build tune"
 #define QUANTIZERS BUILDERS " quantize repair"
 #define LOWERERS QUANTIZERS " autocast"
-#define JUDGES LOWERERS " compare"
+#define CHECKERS LOWERERS " refit"
+#define JUDGES CHECKERS " compare"
 #define READERS JUDGES " run bench"
 #define ALL READERS " inspect"
+#define SHAPERS LOWERERS " compare run bench inspect" /* all but refit, which keeps its engine's shapes and route */
 #define AT(field) offsetof(Settings, field)
 
 // clang-format off
@@ -90,13 +92,14 @@ static const Option OPTIONS[] = {
            "Find where the error starts, and which layers cost the most."),
     OPTION("report", "FILE", "Checks", JUDGES, set_text, AT(page), "Write the findings as one HTML file."),
 
+    OPTION("from", "FILE", "Data", "refit", set_text, AT(new_weights), "The ONNX model that has the new weights."),
     OPTION("data", "PATH", "Data", READERS, set_text, AT(data),
            "A .npy file, an .npz file keyed by input name, a photo, or a folder of them."),
-    OPTION("hold-out", "SHARE", "Data", LOWERERS, set_held_out_share, AT(lowering.held_out_share),
+    OPTION("hold-out", "SHARE", "Data", CHECKERS, set_held_out_share, AT(lowering.held_out_share),
            "How much of --data only judges the result, up to 0.5. The default is 0.25, and 0 with --validate."),
-    OPTION("validate", "PATH", "Data", LOWERERS, set_text, AT(validate),
+    OPTION("validate", "PATH", "Data", CHECKERS, set_text, AT(validate),
            "Other data for the final check, never used to choose anything."),
-    OPTION("reference", "PATH", "Data", LOWERERS, set_text, AT(reference),
+    OPTION("reference", "PATH", "Data", CHECKERS, set_text, AT(reference),
            "Judge against this model, or this folder of outputs, instead of the model given."),
     OPTION("max-error", "[OUTPUT:]METRIC=X", "Data", JUDGES, add_limit, AT(limits),
            "A limit on nrmse, kl, mismatch, rowcos, ripple, rel, l0, l1, l2, linf, cos or top1. Repeatable. Or a "
@@ -115,14 +118,14 @@ static const Option OPTIONS[] = {
     OPTION("fit", "stretch|crop|letterbox|letterbox-corner", "Photos", READERS, set_choice, AT(photo.fit),
            "How to bring them to it. The default is stretch."),
     OPTION("bgr", NULL, "Photos", READERS, set_switch, AT(photo.bgr), "Blue first."),
-    OPTION("frames", NULL, "Photos", READERS, set_switch, AT(takes_frames),
+    OPTION("frames", NULL, "Photos", LOWERERS " compare run bench", set_switch, AT(takes_frames),
            "Build the arithmetic above into the model, which then takes UINT8 RGB frames with the channels last."),
 
-    OPTION("shapes", "NAME:1x3x8x8,...", "Shapes", ALL, set_shapes, AT(shapes),
+    OPTION("shapes", "NAME:1x3x8x8,...", "Shapes", SHAPERS, set_shapes, AT(shapes),
            "The inputs' shapes. They may override a static export's."),
-    OPTION("min-shapes", "SHAPES", "Shapes", ALL, set_shapes, AT(min_shapes), "The smallest shapes to compile for."),
-    OPTION("opt-shapes", "SHAPES", "Shapes", ALL, set_shapes, AT(opt_shapes), "The shapes to time and to describe."),
-    OPTION("max-shapes", "SHAPES", "Shapes", ALL, set_shapes, AT(max_shapes), "The largest shapes to compile for."),
+    OPTION("min-shapes", "SHAPES", "Shapes", SHAPERS, set_shapes, AT(min_shapes), "The smallest shapes to compile for."),
+    OPTION("opt-shapes", "SHAPES", "Shapes", SHAPERS, set_shapes, AT(opt_shapes), "The shapes to time and to describe."),
+    OPTION("max-shapes", "SHAPES", "Shapes", SHAPERS, set_shapes, AT(max_shapes), "The largest shapes to compile for."),
 
     OPTION("profile", NULL, "Timing", "bench", set_switch, AT(timing.profiles), "Time each kernel too."),
     OPTION("warm-up", "SECONDS", "Timing", "bench", set_seconds, AT(timing.warm_up), "The default is 1."),
@@ -144,7 +147,7 @@ static const Option OPTIONS[] = {
     OPTION("seed", "N", "Device", ALL, set_seed, AT(seed), "Of the model's random operators. The default is 0."),
     OPTION("target", "sm_75|sm_80|sm_86|sm_87|sm_89|sm_90a|sm_100|sm_120", "Device", "build inspect", set_target, AT(target),
            "Compile for this GPU, which need not be here, and check on the CPU."),
-    OPTION("route", "\"-KNOB=VALUE ...\"", "Device", ALL, add_route, 0,
+    OPTION("route", "\"-KNOB=VALUE ...\"", "Device", SHAPERS, add_route, 0,
            "Pin the compiler's choices; \"kiln knobs\" lists them."),
     OPTION("effort", "0|1|2|3|4|5", "Device", BUILDERS, set_effort, 0,
            "How many tactics of each GPU kernel to time. The default is 3."),

@@ -46,7 +46,7 @@ typedef struct kiln_options {
     Names plugins;
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 
-    const char *data, *validate, *reference;
+    const char *data, *validate, *reference, *new_weights;
     PhotoOptions photo;
     bool takes_frames;
     Limits limits;

@@ -9,7 +9,7 @@
 #include "precision/floats/floats.h"
 #include "precision/growth.h"
 #include "precision/quantize/scales.h"
-#include "precision/search/mix.h"
+#include "precision/search/choices.h"
 
 /* The types that the job may use. */
 typedef struct Wanted {
@@ -21,6 +21,12 @@ typedef struct Wanted {
 static const Reporter *reporter_of(const Lowerer *lowerer)
 {
     return &lowerer->options->engine->device.reporter;
+}
+
+/* Null unless this is a refit. */
+static const json_t *earlier_choices(const PrecisionOptions *options)
+{
+    return options->destination.predecessor ? options->destination.predecessor->choices : NULL;
 }
 
 /* ---- Preparing ---- */
@@ -70,9 +76,14 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
             site->drawback = PINNED;
         }
     }
+    const json_t *choices = earlier_choices(options);
+    if (choices)
+        repeat_smoothing(lowerer->arena, choices, &quantizers);
     if (type == KILN_I8)
         TRY(find_ranges(lowerer->base, sites, &quantizers.how, samples, options->engine, err));
-    if (recipe_is_default(recipe))
+    if (choices)
+        repeat_sites(lowerer->arena, choices, &quantizers);
+    else if (recipe_is_default(recipe))
         spare_uneven_inputs(lowerer->arena, sites, json_object_get(mix, "layers"));
     TRY(calibrate(lowerer->base, sites, samples, options->engine, err));
     PUSH(lowerer->arena, lowerer->quantizers, quantizers);
@@ -98,7 +109,7 @@ static void spare_growing_values(Arena *arena, Sites *sites, const double *growt
 static void settle_quantizers(Lowerer *lowerer, Quantizers *quantizers, const Recipe *recipe, const double *growth)
 {
     Sites *sites = &quantizers->sites;
-    if (growth)
+    if (growth && !earlier_choices(lowerer->options))
         spare_growing_values(lowerer->arena, sites, growth);
     recipe_warn_of_idle_rules(lowerer->arena, recipe, sites, reporter_of(lowerer));
     for (const Site *site = sites->items; site < sites->items + sites->count; site++)
@@ -119,9 +130,11 @@ static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *
         return KILN_OK;
     const bool is_invented = options->data->invented;
     Magnitude *magnitudes = NULL;
-    if (!is_invented || wanted->floats[0] == KILN_F16 || controls->data_max > 0 || controls->most_depth)
+    const bool needs_magnitudes =
+        !is_invented || wanted->floats[0] == KILN_F16 || controls->data_max > 0 || controls->most_depth;
+    if (needs_magnitudes && !options->is_unjudged)
         TRY(find_magnitudes(lowerer->arena, base, options->data, options->engine, &magnitudes, err));
-    if (controls->most_depth)
+    if (magnitudes && controls->most_depth)
         TRY(add_shapes_to_magnitudes(lowerer->arena, base, options->engine, magnitudes, err));
     if (magnitudes && growth)
         for (int id = 0; id < base->value_count; id++)
@@ -130,6 +143,8 @@ static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *
         if (wanted->floats[i])
             lowerer->rules[wanted->floats[i] == KILN_BF16] = find_wide_nodes(
                 lowerer->arena, base, wanted->floats[i], &(Evidence){controls, pins, magnitudes, is_invented});
+    if (earlier_choices(options))
+        repeat_wide_nodes(lowerer, earlier_choices(options));
     return KILN_OK;
 }
 
@@ -166,7 +181,7 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
         if (wanted->codes[i])
             TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipes[i], wanted->saved_mix, &pins, err));
     const double *growth = NULL;
-    if (options->has_declared_shapes && (wanted->codes[0] || wanted->floats[0] == KILN_F16))
+    if (options->has_declared_shapes && !options->is_unjudged && (wanted->codes[0] || wanted->floats[0] == KILN_F16))
         TRY(find_growth(lowerer->arena, base, options->data, options->engine, &growth, err));
     for (int i = 0; i < lowerer->quantizers.count; i++)
         settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], growth);
@@ -181,14 +196,15 @@ static Status find_wanted(Arena *arena, const PrecisionOptions *options, Wanted 
         *wanted = (Wanted){{quantizes ? options->rest : options->precision}, {quantizes ? options->precision : 0}};
     else
         *wanted = (Wanted){{KILN_F16, KILN_BF16}, {KILN_I8, KILN_E4M3}};
-    if (!options->precision && options->recipe) {
+    if (earlier_choices(options))
+        wanted->saved_mix = json_object_get(earlier_choices(options), "mix");
+    else if (!options->precision && options->recipe)
         TRY(mix_recipe_load(arena, options->recipe, &wanted->saved_mix, err));
-        if (!json_object_size(json_object_get(wanted->saved_mix, "layers")))
-            wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
-    }
+    if (wanted->saved_mix && !json_object_size(json_object_get(wanted->saved_mix, "layers")))
+        wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
     for (int i = 0; i < COUNT_OF(wanted->codes); i++)
         if (wanted->codes[i])
-            TRY(recipe_load(arena, wanted->saved_mix ? NULL : options->recipe, wanted->codes[i], &wanted->recipes[i],
+            TRY(recipe_load(arena, options->precision ? options->recipe : NULL, wanted->codes[i], &wanted->recipes[i],
                             err));
     return KILN_OK;
 }
@@ -302,11 +318,16 @@ Status precision_lower(Arena *arena, const Model *original, const PrecisionOptio
     Mix mix = uniform_mix(&lowerer, wanted.floats[0], options->precision);
     json_t *tried = NULL;
     if (wanted.saved_mix)
-        TRY(add_context(err, mix_from_json(&lowerer, wanted.saved_mix, &mix, err), "the recipe %s", options->recipe));
+        TRY(add_context(err, mix_from_json(&lowerer, wanted.saved_mix, &mix, err), "the recipe %s",
+                        earlier_choices(options) ? "in the engine" : options->recipe));
     else if (!options->precision)
         TRY(search_mixes(&lowerer, &mix, tried = json_owned(arena, json_array()), err));
     const Mix first = mix;
-    TRY(choose_mix(&lowerer, &mix, wanted.saved_mix != NULL, err));
+    if (options->is_unjudged)
+        TRY(make_candidate(&lowerer, &mix, false, err));
+    else
+        TRY(choose_mix(&lowerer, &mix, wanted.saved_mix != NULL, err));
+    lowered->choices = describe_choices(&lowerer, &mix);
     lowered->report = json_owned(arena, describe(&lowerer, &first, &mix));
     lowered->recipe = tried ? mix_to_json(&lowerer, &mix) : NULL;
     lowered->mixes = tried;

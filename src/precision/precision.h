@@ -30,6 +30,7 @@ typedef struct PrecisionOptions {
     double held_out_share;
     bool has_own_limit;       /* the user has said how much error to accept, or that any will do */
     bool has_declared_shapes; /* so the largest of them count, as well as the data's */
+    bool is_unjudged;         /* only make the model, which needs a predecessor's choices */
 
     const Samples *data; /* for the original model */
     const Inventory *inventory;
@@ -48,6 +49,7 @@ typedef struct LoweredModel {
     int64_t calibration_count, held_out_count; /* of samples */
     json_t *report;                            /* docs/precision.md lists its keys */
     json_t *recipe, *mixes;                    /* after a search: its choice, and all that it timed. Otherwise null. */
+    json_t *choices;                           /* for a refit to repeat */
 } LoweredModel;
 
 /* Inputs and outputs keep their names. `original` is unchanged. It, the data and the limits must outlive the result. */

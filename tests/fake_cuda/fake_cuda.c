@@ -113,7 +113,6 @@ int cuDevicePrimaryCtxRetain(void **context, int ordinal) { *context = &contexts
 int cuCtxGetCurrent(void **context) { *context = current; return 0; }
 int cuCtxSetCurrent(void *context) { current = context; return 0; }
 int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t size, Handle stream) { memcpy(to, from, size); return 0; }
-int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size, Handle stream) { memcpy(to, from, size); return 0; }
 int cuStreamCreate(void **stream, unsigned flags) { return create((Handle *)stream); }
 int cuStreamDestroy_v2(void *stream) { return destroy(stream); }
 int cuStreamIsCapturing(Handle stream, int *status) { *status = stream->source != NULL; return 0; }
@@ -144,6 +143,7 @@ int cuMemAllocHost_v2(void **address, size_t size)
         return CUDA_OUT_OF_MEMORY;
     bytes += (long)(*header = size);
     *address = memset((char *)header + ALIGNMENT, 0, size);
+    ((void **)*address)[-1] = *address;
     return 0;
 }
 
@@ -163,11 +163,18 @@ int cuMemAlloc_v2(void **address, size_t size)
 
 int cuMemFreeHost(void *address) __attribute__((alias("cuMemFree_v2")));
 
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t size, Handle stream)
+{
+    if (setting("FAKE_CUDA_CHECKS_SOURCES", 0))
+        require(((const void *const *)from)[-1] == from, "a copy from the GPU reads the host's memory");
+    memcpy(to, from, size);
+    return 0;
+}
+
 int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t size, Handle stream)
 {
     counts.device_copies++;
-    memcpy(to, from, size);
-    return 0;
+    return cuMemcpyDtoHAsync_v2(to, from, size, stream);
 }
 
 int cuStreamSynchronize(Handle stream)

@@ -1,7 +1,8 @@
 /* A stand-in for NVIDIA's driver, to test what the host does with it. It has two GPUs whose memory is the host's.
  * Copies happen at once, and kernels compute nothing. It aborts on what the real one would refuse or get wrong.
  *
- * FAKE_CUDA_VERSION (12040), FAKE_CUDA_CAPABILITY (90) and FAKE_CUDA_BYTES (no limit) describe it. */
+ * FAKE_CUDA_VERSION (12040), FAKE_CUDA_CAPABILITY (90) and FAKE_CUDA_BYTES (no limit) describe it. With
+ * FAKE_CUDA_CHECKS_SOURCES=1, a copy from the GPU must start where one of its allocations does. */
 #pragma once
 
 #include <stdbool.h>

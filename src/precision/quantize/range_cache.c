@@ -16,7 +16,7 @@ Status range_cache_path(Arena *arena, const Model *model, const Sites *sites, co
     text_format(&text, "%d %d %a %a %d\n", METHOD, how->fitting.calibrator, how->percentile, how->fitting.smoothing,
                 how->is_asymmetric);
     for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
-        text_format(&text, "%d", site->is_enabled + 2 * site->has_axis);
+        text_format(&text, "%d", site->is_enabled + 2 * site->has_axis + 4 * (int)site->smoothing);
         const Fitting *own = fitting_for(how, site);
         if (site->is_enabled &&
             (own->calibrator != how->fitting.calibrator || own->smoothing != how->fitting.smoothing))

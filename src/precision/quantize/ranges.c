@@ -129,16 +129,20 @@ static Status study_channels(Arena *arena, const Model *model, Studies *studies,
 static float *choose_factors(Arena *arena, const Study *study, const Quantization *how)
 {
     const int64_t count = study->range->channels;
-    float strength = (float)fitting_for(how, study->range->site)->smoothing;
-    if (!study->weights.count || strength == 0)
+    const Site *site = study->range->site;
+    const float full = (float)fitting_for(how, site)->smoothing;
+    if (!study->weights.count || full == 0 || site->smoothing == NEVER_SMOOTHED)
         return NULL;
     float *weights = NEW_ARRAY(arena, float, count);
     for (int i = 0; i < study->weights.count; i++)
         note_channel_weights(arena, study->weights.items[i], weights);
     for (int64_t i = 0; i < count; i++)
         study->channels[i].weight = weights[i];
+    float strength = full;
     if (how->validates_smoothing && study->samples >= FEWEST_TO_VALIDATE_SMOOTHING)
-        strength = safe_strength(study->channels, count, strength);
+        strength = safe_strength(study->channels, count, full);
+    if (strength == 0 && site->smoothing == ALWAYS_SMOOTHED)
+        strength = full / 8; /* next to none, since factors of 1 would drop out of the kernel */
     return strength > 0 ? smoothing_factors(arena, study->channels, count, strength) : NULL;
 }
 

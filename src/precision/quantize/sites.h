@@ -26,6 +26,7 @@ typedef struct Site {
     const char *drawback; /* why the default recipe leaves it in float; null if it does not */
     bool is_probability;
     bool is_shortcut; /* an output that waits in memory for a residual Add with a later convolution's */
+    enum { SMOOTHED_IF_IT_HELPS, NEVER_SMOOTHED, ALWAYS_SMOOTHED } smoothing; /* a refit cannot choose */
 
     /* From the recipe, and then from calibration: */
     bool is_enabled, has_axis;

@@ -6,6 +6,15 @@
 #include "measure/samples.h"
 #include "tune/tactics.h"
 
+static void inherit_kernels(const Destination *destination, Engine *engine)
+{
+    if (!destination->predecessor)
+        return;
+    engine_import_cache(engine, destination->predecessor->kernels);
+    if (engine_selector(engine))
+        selector_import_winners(engine_selector(engine), destination->predecessor->tactics);
+}
+
 Status candidate_engine(Arena *arena, const Destination *destination, const Candidate *candidate, Engine **engine,
                         Error *err)
 {
@@ -14,14 +23,16 @@ Status candidate_engine(Arena *arena, const Destination *destination, const Cand
         options.device.route = route_reference();
     if (candidate->has_tf32)
         TRY(route_parse(&options.device.route, "-tf32=on", err));
-    return engine_create(arena, candidate->model, &options, engine, err);
+    TRY(engine_create(arena, candidate->model, &options, engine, err));
+    inherit_kernels(destination, *engine);
+    return KILN_OK;
 }
 
 Status candidate_compile(Arena *arena, const Destination *destination, Engine *engine, Error *err)
 {
     if (!destination->is_engine || destination->target)
         return KILN_OK;
-    return tune_and_compile(arena, engine, err);
+    return destination->predecessor ? engine_compile(engine, err) : tune_and_compile(arena, engine, err);
 }
 
 Status engine_for_target(Arena *arena, const Destination *destination, const Model *model, const Engine *like,
@@ -30,7 +41,9 @@ Status engine_for_target(Arena *arena, const Destination *destination, const Mod
     EngineOptions options = *engine_options(like);
     options.backend = &cuda_backend;
     options.device.target = destination->target;
-    return engine_create(arena, model, &options, engine, err);
+    TRY(engine_create(arena, model, &options, engine, err));
+    inherit_kernels(destination, *engine);
+    return KILN_OK;
 }
 
 Status time_candidate(Arena *arena, const Destination *destination, const Model *model, Engine *engine,

@@ -3,11 +3,19 @@
 
 #include "measure/timing.h"
 
+/* An engine that is being refitted. The result has its kernels and its tactics, and nothing is timed. */
+typedef struct Predecessor {
+    Bytes kernels;
+    const json_t *tactics; /* as selector_export_winners gives them */
+    const json_t *choices; /* as describe_choices gives them; null if its precision was not lowered */
+} Predecessor;
+
 /* What the result is for. */
 typedef struct Destination {
     EngineOptions options;
-    bool is_engine;     /* otherwise it is an ONNX file, which another runtime may run */
-    const char *target; /* a GPU that is not here; may be null */
+    bool is_engine;                 /* otherwise it is an ONNX file, which another runtime may run */
+    const char *target;             /* a GPU that is not here; may be null */
+    const Predecessor *predecessor; /* may be null */
 } Destination;
 
 typedef struct Candidate {

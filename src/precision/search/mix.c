@@ -115,7 +115,7 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
     return model_verify(model, err);
 }
 
-static Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err)
+Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err)
 {
     arena_destroy(lowerer->candidate_arena);
     lowerer->candidate_arena = arena_create(lowerer->arena);

@@ -44,6 +44,8 @@ bool mix_is_quantized(const Lowerer *lowerer, const Mix *mix);
 /* From the names of the mix's FP32 nodes to the reasons. */
 Table wide_nodes(Arena *arena, const Lowerer *lowerer, const Mix *mix);
 
+/* Leaves the model in the lowerer's result. */
+Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err);
 /* These leave the candidate and its verdict in the lowerer's result. A final one is recovered, if that is wanted. */
 Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err);
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err);
