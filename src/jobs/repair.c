@@ -9,6 +9,7 @@
 static Status check_stored_weights(Job *job, Model *disturbed, const Samples *samples, Error *err)
 {
     enum { MOST_BATCHES = 16 };
+    const double most_excess = 2; /* since it is an estimate, and too high for weights near zero */
     const Settings *settings = &job->settings;
     Limits limits = settings->limits;
     if (settings->reference || limits.none || limits.chosen.count || limits.score || !disturb_stored_weights(disturbed))
@@ -27,7 +28,7 @@ static Status check_stored_weights(Job *job, Model *disturbed, const Samples *sa
     TRY(engine_create(scratch, disturbed, &exact.options, &engine, err));
     TRY(judge_engine(job->arena, judge, engine, &verdict, err));
     arena_destroy(scratch);
-    if (verdict.passed)
+    if (verdict.excess <= most_excess)
         return KILN_OK;
     verdict.summary = arena_format(job->arena,
                                    "the stored weights are too coarse to mend, so quantize the float model instead. "

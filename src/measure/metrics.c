@@ -140,6 +140,17 @@ static void add_to_channel(ChannelSums *channel, double actual, double reference
     channel->reference_squares += reference * reference;
 }
 
+static void add_batch(ChannelSums *channel, const ChannelSums *batch)
+{
+    channel->count += batch->count;
+    channel->squared_error += batch->squared_error;
+    channel->reference_squares += batch->reference_squares;
+    if (batch->reference_squares > 0) {
+        channel->batches++;
+        channel->collapsed_batches += relative_error(batch->squared_error, batch->reference_squares) > COLLAPSED_REL;
+    }
+}
+
 static ChannelSums all_channels(const PartSums *sums)
 {
     ChannelSums all = {0};
@@ -164,18 +175,23 @@ void part_sums_add(Arena *arena, PartSums *sums, const Tensor *actual, const Ten
     while (sums->channels.count < channel_count)
         PUSH(arena, sums->channels, (ChannelSums){0});
     const ChannelSums before = all_channels(sums);
+    Arena *scratch = arena_create(arena);
+    ChannelSums *fresh = NEW_ARRAY(scratch, ChannelSums, channel_count);
     int64_t channel = 0, in_run = 0;
     Block block;
     for (int64_t first = 0; first < count; first += BLOCK) {
         load_block(&block, actual, reference, first, count);
         for (int i = 0; i < block.count; i++) {
-            add_to_channel(&sums->channels.items[channel], block.actual[i], block.reference[i]);
+            add_to_channel(&fresh[channel], block.actual[i], block.reference[i]);
             if (++in_run == run_length) {
                 in_run = 0;
                 channel = (channel + 1) % channel_count;
             }
         }
     }
+    for (int64_t i = 0; i < channel_count; i++)
+        add_batch(&sums->channels.items[i], &fresh[i]);
+    arena_destroy(scratch);
     const ChannelSums after = all_channels(sums);
     sums->batches++;
     sums->error_moment += pow(after.squared_error - before.squared_error, 2);
@@ -213,6 +229,8 @@ double part_sums_worst_channel(const PartSums *sums, double least_spread, int *c
     for (int i = 0; i < sums->channels.count; i++) {
         const ChannelSums *one = &sums->channels.items[i];
         if (one->reference_squares == 0 || share(one->reference_squares, one->count) < least_mean_square)
+            continue;
+        if (least_spread > 0 && 4 * one->collapsed_batches < 3 * one->batches)
             continue;
         const double rel = relative_error(one->squared_error, one->reference_squares);
         if (rel > worst) {
