@@ -88,6 +88,15 @@ def test_a_few_blank_samples_pass(compare):
     compare(*noisy([64], "y = Relu(s)"), batches_of(x, e), status=0)
 
 
+def test_a_channel_of_probabilities_collapses_only_in_most_batches(compare):
+    x, e = gaussian(8, 40, 64) - 2, np.zeros((8, 40, 64), np.float32)
+    x[:, 5] -= 2
+    e[0, 5, 7] = 10
+    compare(*noisy([40, 64], "y = Sigmoid(s)"), batches_of(x, e, rows=1), status=0)
+    e[:, 5] = -10
+    assert "channel 5" in compare(*noisy([40, 64], "y = Sigmoid(s)"), batches_of(x, e, rows=1), status=3)["summary"]
+
+
 def test_a_smooth_map_may_not_ripple(compare):
     ramp = np.broadcast_to(np.linspace(0, 40, 128, dtype=np.float32), (1, 1, 64, 128))
     check = compare(*noisy([1, 64, 128]), batches_of(ramp, gaussian(1, 1, 64, 128, scale=0.3)), status=3)
@@ -131,6 +140,13 @@ def test_scores_are_judged_by_kl(then, result, compare):
     assert output["kl"] == pytest.approx((np.exp(want) * (want - got)).sum(-1).mean(), rel=1e-3)
     assert any(miss.startswith("kl") for miss in output["misses"])
     compare(*models, batches_of(x, 0.1 * e + gaussian(8, 6, 1, scale=2, seed=2)), status=0)
+
+
+def test_probabilities_may_be_stored_in_bytes(compare):
+    text = "(float[N,500] x) => (float[N,500] y) {{ p = Softmax(x)  {} }}"
+    rounding = "q = QuantizeLinear(p, step)  y = DequantizeLinear(q, step)"
+    models = [make_model(text.format(last), {"step": np.float32(1 / 256)}) for last in (rounding, "y = Identity(p)")]
+    assert compare(*models, [{"x": gaussian(8, 500, scale=2)}], status=0)["outputs"][0]["kind"] == "scores"
 
 
 def test_near_ties_change_no_answer_and_clear_leads_do(compare):

@@ -63,11 +63,20 @@ static void add_logits(RowSums *sums, const double *actual, const double *refere
     sums->changed += reference[wanted] - reference[got] > (length <= FEW_CLASSES ? NEAR_TIE_OF_FEW : NEAR_TIE * spread);
 }
 
-static void take_logits(double *row, const double *from, int64_t length, int64_t stride, bool are_probabilities)
+static void take_row(double *row, const double *from, int64_t length, int64_t stride)
 {
+    for (int64_t i = 0; i < length; i++)
+        row[i] = from[i * stride];
+}
+
+/* A zero may be a small probability that was stored in a byte, so it counts as no further off than that rounding. */
+static void to_logits(double *actual, double *reference, int64_t length)
+{
+    const double half_a_code = 1.0 / 512;
     for (int64_t i = 0; i < length; i++) {
-        const double value = from[i * stride];
-        row[i] = are_probabilities ? log(value < LEAST_PROBABILITY ? LEAST_PROBABILITY : value) : value;
+        const double got = actual[i] == 0 ? fmin(reference[i], half_a_code) : actual[i];
+        actual[i] = log(got < LEAST_PROBABILITY ? LEAST_PROBABILITY : got);
+        reference[i] = log(reference[i] < LEAST_PROBABILITY ? LEAST_PROBABILITY : reference[i]);
     }
 }
 
@@ -85,8 +94,10 @@ void row_sums_add_scores(Arena *scratch, RowSums *sums, const Tensor *actual, co
         load_doubles(got, actual, first, slab);
         load_doubles(wanted, reference, first, slab);
         for (int64_t i = 0; i < stride; i++) {
-            take_logits(got_row, got + i, length, stride, meaning.kind == KIND_PROBABILITIES);
-            take_logits(wanted_row, wanted + i, length, stride, meaning.kind == KIND_PROBABILITIES);
+            take_row(got_row, got + i, length, stride);
+            take_row(wanted_row, wanted + i, length, stride);
+            if (meaning.kind == KIND_PROBABILITIES)
+                to_logits(got_row, wanted_row, length);
             add_logits(sums, got_row, wanted_row, length);
         }
     }
