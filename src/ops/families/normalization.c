@@ -85,26 +85,16 @@ static void lower_instance_norm(Op *op)
     give(op, channels_first(p, scale_and_shift(p, m.centered, factor, per_channel(op, 2, "B"))));
 }
 
-/* From a value for each channel, [N, 1..., C], to the mean of each channel's group. */
-static Prim *mean_of_group(Program *p, Prim *x, int64_t groups)
-{
-    const int64_t channels = x->shape.dims[x->shape.rank - 1];
-    const Shape grouped = SHAPE(x->shape.dims[0], groups, divide_evenly(channels, "channels", groups, "num_groups"));
-    Prim *means = mean_over(p, reshape_to(p, x, grouped), 1U << 2);
-    return reshape_to(p, prim_broadcast(p, means, &grouped), x->shape);
-}
-
-/* Channels are reduced apart and then combined, so that the passes over x are those of InstanceNormalization. */
 static void lower_group_norm(Op *op)
 {
     Program *p = op->p;
     const int64_t groups = op_count(op, "num_groups", 0);
     Prim *x = channels_last(p, wide_input(op, 2));
-    const uint32_t spatial = axes_between(1, x->shape.rank - 1);
-    Prim *centered = subtract(p, x, mean_of_group(p, mean_over(p, x, spatial), groups));
-    Prim *variance = mean_of_group(p, mean_over(p, multiply(p, centered, centered), spatial), groups);
-    Prim *factor = multiply(p, inverse_deviation(op, variance), per_channel(op, 1, "scale"));
-    give(op, channels_first(p, scale_and_shift(p, centered, factor, per_channel(op, 2, "bias"))));
+    const int64_t size = divide_evenly(from_last(&x->shape, 0), "channels", groups, "num_groups");
+    const Shape grouped = SHAPE(x->shape.dims[0], shape_span(&x->shape, 1, x->shape.rank - 1), groups, size);
+    const MeanAndVariance m = moments(p, reshape_to(p, x, grouped), 1U << 1 | 1U << 3);
+    Prim *y = reshape_to(p, multiply(p, m.centered, inverse_deviation(op, m.variance)), x->shape);
+    give(op, channels_first(p, scale_and_shift(p, y, per_channel(op, 1, "scale"), per_channel(op, 2, "bias"))));
 }
 
 static DType batch_norm_type(const Node *node, int output)
