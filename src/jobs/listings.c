@@ -24,10 +24,14 @@ Status recipe_job(Job *job, Error *err)
     const PrecisionOptions *lowering = &job->settings.lowering;
     const Recipe *recipe = NULL;
     const json_t *mix = NULL;
-    TRY(job->settings.mixes && lowering->recipe
-            ? mix_recipe_load(job->arena, lowering->recipe, &mix, err)
-            : recipe_load(job->arena, lowering->recipe, lowering->precision == KILN_I8 ? KILN_I8 : KILN_E4M3, &recipe,
-                          err));
-    json_object_update(job->report, recipe ? recipe_config(recipe) : (json_t *)mix);
+    if (job->settings.mixes && lowering->recipe) {
+        TRY(mix_recipe_load(job->arena, lowering->recipe, &mix, err));
+        json_object_update(job->report, (json_t *)mix);
+        return KILN_OK;
+    }
+    const bool is_stated = lowering->precision == KILN_I8 || lowering->precision == KILN_E4M3;
+    TRY(recipe_load(job->arena, lowering->recipe, is_stated ? lowering->precision : KILN_NO_TYPE, &recipe, err));
+    json_object_update(job->report, recipe_config(recipe));
+    json_object_set_new(job->report, "precision", json_string(recipe_type(recipe) == KILN_I8 ? "int8" : "fp8"));
     return KILN_OK;
 }

@@ -30,7 +30,7 @@ static const Option OPTIONS[] = {
     OPTION("rest", "fp32|fp16|bf16", "8 bits", QUANTIZERS, set_rest, AT(lowering.rest),
            "The type of all that is not quantized: fp16 in build, and fp32 in quantize."),
     OPTION("recipe", "NAME|FILE", "8 bits", QUANTIZERS, set_text, AT(lowering.recipe),
-           "What to quantize: default, huggingface/vit/ptq/fp8, a ModelOpt config in JSON, or a saved mix."),
+           "What to quantize: default, huggingface/vit/ptq/fp8, ModelOpt's in JSON or YAML, or a saved mix."),
     OPTION("recover", NULL, "8 bits", QUANTIZERS, set_switch, AT(lowering.recovers),
            "Spend minutes more, with no labels, to win accuracy back."),
     OPTION("weight-scales", "per-channel|per-tensor", "Weights", QUANTIZERS, set_choice, AT(weight_scales),

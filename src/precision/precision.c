@@ -64,7 +64,8 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
     TRY(find_sites(lowerer->base, type, options->engine, &quantizers.sites, err));
     /* A ModelOpt config means what it does there: the largest magnitude, and nothing else. */
     if (!recipe_is_default(recipe) && !options->has_int8_options)
-        quantizers.how = (Quantization){.fitting = {BY_MAX}, .linear_fitting = {BY_MAX}, .keeps_biases = true};
+        quantizers.how = (Quantization){
+            .fitting = {BY_MAX}, .linear_fitting = {BY_MAX, recipe_smoothing(recipe)}, .keeps_biases = true};
     quantizers.how.type = type;
     quantizers.how.validates_smoothing &= lowerer->split.calibration_count >= FEWEST_TO_VALIDATE_SMOOTHING;
     Sites *sites = &quantizers.sites;

@@ -1,10 +1,11 @@
 #include "precision/quantize/recipe.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
-#include "base/file.h"
-#include "base/json.h"
+#include "precision/quantize/recipe_files.h"
 
 typedef struct RecipeRule {
     const char *pattern, *module_class; /* the class may be null */
@@ -17,71 +18,102 @@ struct Recipe {
     DType type;
     json_t *config;
     bool is_built_in, is_default;
+    double smoothing;
     VEC(RecipeRule) rules;
 };
 
-#define DEFAULTS_KEY "kiln_defaults"
-
-// clang-format off
-#define RULE(name, bits, axis) "\"*" name "_quantizer\": {\"num_bits\": " bits ", \"axis\": " #axis "}"
-#define LAYERS(bits, weight_axis) RULE("weight", bits, weight_axis) ", " RULE("input", bits, null)
-#define E4M3 "[4, 3]"
-#define QKV RULE("[qkv]_bmm", E4M3, null)
-#define NO_NORMS "\"nn.LayerNorm\": {\"*\": {\"enable\": false}}"
-#define CONFIG(first, rules) "{" first ", \"quant_cfg\": {" rules "}}"
-
-static const struct {
-    const char *name;
-    DType type;
-    const char *config;
-} BUILT_IN[] = {
-    {"default", KILN_E4M3, CONFIG("\"" DEFAULTS_KEY "\": true", LAYERS(E4M3, 0) ", " QKV ", " NO_NORMS)},
-    {"default", KILN_I8, CONFIG("\"" DEFAULTS_KEY "\": true", LAYERS("8", 0) ", " NO_NORMS)},
-    {"huggingface/vit/ptq/fp8", KILN_E4M3,
-     CONFIG("\"algorithm\": \"max\"", LAYERS(E4M3, null) ", " QKV ", " RULE("softmax", E4M3, null))},
-};
-// clang-format on
-
 /* ---- Reading ---- */
 
-static Status read_settings(json_t *settings, DType type, RecipeRule *rule, Error *err)
+static DType type_of_bits(json_t *bits)
+{
+    int exponent = 0, mantissa = 0;
+    if (json_is_string(bits))
+        return strcasecmp(json_string_value(bits), "e4m3") ? KILN_NO_TYPE : KILN_E4M3;
+    if (!json_unpack(bits, "[ii!]", &exponent, &mantissa))
+        return exponent == 4 && mantissa == 3 ? KILN_E4M3 : KILN_NO_TYPE;
+    return json_integer_value(bits) == 8 ? KILN_I8 : KILN_NO_TYPE;
+}
+
+/* model_dump() spells out every setting of a quantizer. Those that kiln lacks must be at ModelOpt's defaults. */
+static Status check_other_setting(const char *key, const json_t *value, bool is_enabled, Error *err)
+{
+    static const struct {
+        const char *key, *usual; /* null if it is off by default */
+    } LIMITED[] = {{"backend"},          {"backend_extra_args"}, {"bias"},   {"block_sizes"},    {"calibrator", "max"},
+                   {"constant_amax"},    {"learn_amax"},         {"rotate"}, {"type", "static"}, {"unsigned"},
+                   {"use_constant_amax"}};
+    /* They name the rule, or change nothing in an engine whose scales cover the largest magnitude. */
+    static const char *const IGNORED[] = {"cfg",
+                                          "effective_bits",
+                                          "enable",
+                                          "fake_quant",
+                                          "narrow_range",
+                                          "parent_class",
+                                          "pass_through_bwd",
+                                          "quantizer_name",
+                                          "trt_high_precision_dtype"};
+    for (int i = 0; i < COUNT_OF(IGNORED); i++)
+        if (!strcmp(key, IGNORED[i]))
+            return KILN_OK;
+    for (int i = 0; i < COUNT_OF(LIMITED); i++) {
+        if (strcmp(key, LIMITED[i].key) != 0)
+            continue;
+        const char *usual = LIMITED[i].usual;
+        const bool is_usual = usual && json_is_string(value) && !strcmp(json_string_value(value), usual);
+        if (!is_enabled || is_usual || json_is_null(value) || json_is_false(value))
+            return KILN_OK;
+        return fail(err, KILN_BAD_USAGE,
+                    "\"%s\" must be %s; a recipe gives static scales, for a tensor or along one axis", key,
+                    usual ? usual : "left out");
+    }
+    return fail(err, KILN_BAD_USAGE, "\"%s\" is not understood; a rule has enable (true or false), num_bits and axis",
+                key);
+}
+
+static Status read_format(json_t *settings, Recipe *recipe, RecipeRule *rule, Error *err)
 {
     const char *key;
     json_t *value;
-    if (!json_is_object(settings))
-        return fail(err, KILN_BAD_USAGE, "it must be an object, such as {\"enable\": false}");
     json_object_foreach(settings, key, value) {
-        int exponent = 0, mantissa = 0;
-        if (!strcmp(key, "enable") && json_is_boolean(value)) {
-            rule->enables = json_is_true(value);
-        } else if (!strcmp(key, "num_bits")) {
+        if (!strcmp(key, "num_bits")) {
+            const DType type = type_of_bits(value);
             rule->sets_axis = true;
-            const bool is_e4m3 = json_is_string(value) ? !strcmp(json_string_value(value), "e4m3")
-                                                       : !json_unpack(value, "[ii!]", &exponent, &mantissa) &&
-                                                             exponent == 4 && mantissa == 3;
-            if ((type == KILN_I8 ? json_integer_value(value) != 8 : !is_e4m3) &&
-                !json_is_false(json_object_get(settings, "enable")))
+            if (rule->enables && !recipe->type)
+                recipe->type = type;
+            if (rule->enables && (!type || type != recipe->type))
                 return fail(err, KILN_BAD_USAGE, "num_bits must be [4, 3], which is E4M3, for fp8, and 8 for int8");
         } else if (!strcmp(key, "axis")) {
             rule->sets_axis = true;
             rule->has_axis = !json_is_null(value);
             if (rule->has_axis && json_unpack(value, json_is_array(value) ? "[i!]" : "i", &rule->axis))
                 return fail(err, KILN_BAD_USAGE, "axis must be null or one integer");
-        } else if (!strcmp(key, "cfg")) {
-            TRY(read_settings(value, type, rule, err));
-        } else if (strcmp(key, "quantizer_name") != 0 && strcmp(key, "parent_class") != 0) {
-            return fail(err, KILN_BAD_USAGE,
-                        "\"%s\" is not understood; a rule has enable (true or false), num_bits and axis", key);
+        } else {
+            TRY(check_other_setting(key, value, rule->enables, err));
         }
     }
     return KILN_OK;
+}
+
+/* The format stands in the rule itself, or under "cfg". */
+static Status read_settings(json_t *settings, Recipe *recipe, RecipeRule *rule, Error *err)
+{
+    json_t *nested = json_object_get(settings, "cfg"), *enable = json_object_get(settings, "enable");
+    if (!json_is_object(settings) || (nested && !json_is_object(nested) && !json_is_null(nested)))
+        return fail(err, KILN_BAD_USAGE, "it must be one object, such as {\"enable\": false}");
+    if (!enable || json_is_null(enable))
+        enable = json_object_get(nested, "enable");
+    if (enable && !json_is_boolean(enable))
+        return fail(err, KILN_BAD_USAGE, "enable must be true or false");
+    rule->enables = !json_is_false(enable);
+    TRY(read_format(settings, recipe, rule, err));
+    return read_format(nested, recipe, rule, err);
 }
 
 static Status add_rule(Arena *arena, Recipe *recipe, const char *module_class, const char *pattern, json_t *settings,
                        Error *err)
 {
     RecipeRule rule = {pattern, module_class, .enables = true};
-    TRY(add_context(err, read_settings(settings, recipe->type, &rule, err), "the rule \"%s\"", pattern));
+    TRY(add_context(err, read_settings(settings, recipe, &rule, err), "the rule \"%s\"", pattern));
     PUSH(arena, recipe->rules, rule);
     return KILN_OK;
 }
@@ -102,16 +134,27 @@ static Status read_rules(Arena *arena, Recipe *recipe, const char *module_class,
     return KILN_OK;
 }
 
+/* A name, or an object with the name as its method. */
+static Status read_algorithm(Recipe *recipe, const json_t *algorithm, Error *err)
+{
+    const json_t *method = json_is_object(algorithm) ? json_object_get(algorithm, "method") : algorithm;
+    const char *name = json_is_string(method) ? json_string_value(method) : "";
+    if (!method || json_is_null(method) || !strcmp(name, "max"))
+        return KILN_OK;
+    if (strcmp(name, "smoothquant") != 0 || recipe->type != KILN_I8)
+        return fail(err, KILN_BAD_USAGE, "its algorithm must be \"max\", or for int8 \"smoothquant\"");
+    const json_t *alpha = json_object_get(algorithm, "alpha");
+    recipe->smoothing = alpha && !json_is_null(alpha) ? json_number_value(alpha) : 1;
+    if (json_is_string(alpha) || recipe->smoothing < 0 || recipe->smoothing > 1)
+        return fail(err, KILN_BAD_USAGE, "its alpha must be a number from 0 to 1");
+    return KILN_OK;
+}
+
 static Status read_config(Arena *arena, Recipe *recipe, Error *err)
 {
     const json_t *config = recipe->config;
     recipe->is_default = json_is_true(json_object_get(config, DEFAULTS_KEY));
-    json_t *algorithm = json_object_get(config, "algorithm"), *rules = json_object_get(config, "quant_cfg");
-    if (json_is_object(algorithm))
-        algorithm = json_object_get(algorithm, "method");
-    if (algorithm && !json_is_null(algorithm) &&
-        (!json_is_string(algorithm) || strcmp(json_string_value(algorithm), "max") != 0))
-        return fail(err, KILN_BAD_USAGE, "its algorithm must be \"max\"");
+    json_t *rules = json_object_get(config, "quant_cfg");
     if (json_is_object(rules))
         return read_rules(arena, recipe, NULL, rules, err);
     if (!json_is_array(rules))
@@ -131,20 +174,14 @@ static Status read_config(Arena *arena, Recipe *recipe, Error *err)
 Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err)
 {
     Recipe *recipe = NEW(arena, Recipe);
-    *recipe = (Recipe){name ? name : BUILT_IN[0].name, type};
+    *recipe = (Recipe){name ? name : "default", type};
     *loaded = recipe;
-    for (int i = 0; i < COUNT_OF(BUILT_IN); i++)
-        if (type == BUILT_IN[i].type && !strcmp(recipe->name, BUILT_IN[i].name))
-            recipe->config = json_owned(arena, json_loads(BUILT_IN[i].config, 0, NULL));
-    if (!recipe->config && !file_exists(name))
-        return fail(err, KILN_BAD_USAGE, "the recipe %s is neither \"%s\" nor, for fp8, \"%s\", nor a file", name,
-                    BUILT_IN[0].name, BUILT_IN[2].name);
-    recipe->is_built_in = recipe->config;
-    if (!recipe->config)
-        TRY(add_context(err, json_read(arena, name, &recipe->config, err), "the recipe"));
+    TRY(recipe_find(arena, recipe->name, type, &recipe->config, &recipe->is_built_in, err));
     if (json_object_get(recipe->config, MIX_KEY))
         return fail(err, KILN_BAD_USAGE, "the recipe %s is a mix, which goes with --precision auto", name);
-    return add_context(err, read_config(arena, recipe, err), "the recipe %s", recipe->name);
+    TRY(add_context(err, read_config(arena, recipe, err), "the recipe %s", recipe->name));
+    const json_t *algorithm = json_object_get(recipe->config, "algorithm");
+    return add_context(err, read_algorithm(recipe, algorithm, err), "the recipe %s", recipe->name);
 }
 
 json_t *recipe_config(const Recipe *recipe)
@@ -163,6 +200,16 @@ Status mix_recipe_load(Arena *arena, const char *path, const json_t **loaded, Er
     return version > 0
                ? KILN_OK
                : fail(err, KILN_BAD_USAGE, "the recipe %s is not a mix; give --precision fp8 or int8 with it", path);
+}
+
+DType recipe_type(const Recipe *recipe)
+{
+    return recipe->type;
+}
+
+double recipe_smoothing(const Recipe *recipe)
+{
+    return recipe->smoothing;
 }
 
 bool recipe_is_default(const Recipe *recipe)
@@ -187,10 +234,23 @@ static Status set_axis(Site *site, const RecipeRule *rule, Error *err)
     return KILN_OK;
 }
 
+/* ModelOpt has two names for the quantizer of attention's probabilities. */
+static bool matches_as_p_bmm(const char *pattern, const char *name)
+{
+    char other[1024];
+    const int path = (int)strlen(name) - (int)strlen("softmax_quantizer");
+    if (path < 0 || strcmp(name + path, "softmax_quantizer") != 0)
+        return false;
+    snprintf(other, sizeof other, "%.*sp_bmm_quantizer", path, name);
+    return !fnmatch(pattern, other, 0);
+}
+
 static bool matches(const RecipeRule *rule, const Site *site)
 {
-    return !fnmatch(rule->pattern, site->name, 0) &&
-           (!rule->module_class || !strcmp(rule->module_class, site->module_class));
+    if (rule->module_class && strcmp(rule->module_class, site->module_class) != 0)
+        return false;
+    return !fnmatch(rule->pattern, site->name, 0) ||
+           (strstr(rule->pattern, "p_bmm") && matches_as_p_bmm(rule->pattern, site->name));
 }
 
 Status recipe_apply(const Recipe *recipe, Sites *sites, Error *err)
@@ -240,13 +300,27 @@ static const char *why_idle(Arena *arena, const RecipeRule *rule, const Sites *s
     return "had no effect: later rules or options overrule it wherever it matches";
 }
 
+static bool is_among(const json_t *entries, const RecipeRule *rule)
+{
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const json_t *entry = json_array_get(entries, i);
+        const char *module_class = json_string_value(json_object_get(entry, "parent_class"));
+        if (!strcmp(rule->pattern, json_string_value(json_object_get(entry, "quantizer_name"))) &&
+            !strcmp(rule->module_class ? rule->module_class : "", module_class ? module_class : ""))
+            return true;
+    }
+    return false;
+}
+
 void recipe_warn_of_idle_rules(Arena *arena, const Recipe *recipe, const Sites *sites, const Reporter *reporter)
 {
     if (recipe->is_built_in)
         return;
+    /* ModelOpt writes its configs as lists. Most of the rules in its presets are for other models. */
+    const json_t *stock = json_is_array(json_object_get(recipe->config, "quant_cfg")) ? stock_rules(arena) : NULL;
     for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
         const bool only_resets = !rule->enables && !rule->module_class && !strcmp(rule->pattern, "*");
-        const char *fault = only_resets ? NULL : why_idle(arena, rule, sites);
+        const char *fault = only_resets || is_among(stock, rule) ? NULL : why_idle(arena, rule, sites);
         if (fault)
             report(reporter, KILN_LOG_WARNING, "the rule \"%s\"%s%s of %s %s", rule->pattern,
                    rule->module_class ? " for " : "", rule->module_class ? rule->module_class : "", recipe->name,

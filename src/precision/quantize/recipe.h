@@ -7,10 +7,14 @@
 
 typedef struct Recipe Recipe;
 
-/* `name` is a built-in recipe, or the path of a JSON file; null for the default. Fails with KILN_BAD_USAGE. */
+/* `name` is a built-in recipe, or the path of a JSON or YAML file; null for the default. With no `type`, its first
+ * rule that has one decides. Fails with KILN_BAD_USAGE. */
 Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err);
 /* As it would stand in a file. */
 json_t *recipe_config(const Recipe *recipe);
+DType recipe_type(const Recipe *recipe);
+/* SmoothQuant's alpha, for the inputs of linear layers; 0 for none. */
+double recipe_smoothing(const Recipe *recipe);
 
 /* Later rules win. */
 Status recipe_apply(const Recipe *recipe, Sites *sites, Error *err);
