@@ -1,9 +1,11 @@
 """A cluster of two workers, on this machine's loopback address."""
 
+import io
 import json
 import os
 import signal
 import socket
+import types
 import urllib.error
 import urllib.request
 
@@ -17,7 +19,7 @@ from ray import serve
 
 import kiln
 import kiln.ray
-from kit import ROOT, code_blocks, gaussian, make_model, save_model
+from kit import DEVICE, ROOT, code_blocks, gaussian, make_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = """(float[N,64] x) => (float[N,8] y, int64[N] together) {
@@ -31,11 +33,13 @@ def model(tmp_path_factory):
     ray.init(
         "local",
         num_cpus=3,
-        num_gpus=0,
+        num_gpus=int(DEVICE != "cpu"),
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
         object_store_memory=10**8,
-        runtime_env={"env_vars": {"PYTHONPATH": str(ROOT / "tests")}},
+        runtime_env={
+            "env_vars": {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
+        },
     )
     yield kiln.build(source, folder / "model.kiln", device="cpu")
     serve.shutdown()
@@ -70,7 +74,7 @@ def port(model):
 
 
 def test_a_deployment_batches_requests_and_refuses_only_the_bad(model, port):
-    handle = serve.run(kiln.ray.deployment(model, replicas=2, max_batch_size=4, batch_wait_timeout_s=1, device="cpu"))
+    handle = serve.run(kiln.ray.deployment(model, replicas=2, max_batch_size=4, batch_wait_timeout_s=0.5, device="cpu"))
     engine, inputs = kiln.load(model, device="cpu"), [gaussian(1 + seed % 2, 64, seed=seed) for seed in range(12)]
     bad = handle.predict.remote({"x": gaussian(1, 63)})
     results = [answer.result() for answer in [handle.predict.remote({"x": x}) for x in inputs]]
@@ -80,13 +84,61 @@ def test_a_deployment_batches_requests_and_refuses_only_the_bad(model, port):
     with pytest.raises(Exception, match='"x"'):
         bad.result()
 
-    def post(body):
+    def post(body, **headers):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return json.load(opener.open(f"http://127.0.0.1:{port}/", json.dumps(body).encode()))
+        return opener.open(urllib.request.Request(f"http://127.0.0.1:{port}/", body, headers)).read()
 
-    np.testing.assert_allclose(post({"x": inputs[0].tolist()})["y"], results[0]["y"], atol=1e-6)
-    with pytest.raises(urllib.error.HTTPError, match="400"):
-        post({"z": [1]})
+    def saved(save, *arrays, **named):
+        save(file := io.BytesIO(), *arrays, **named)
+        return file.getvalue()
+
+    text, npz = json.dumps({"x": inputs[0].tolist()}).encode(), saved(np.savez, x=inputs[0])
+    answers = [post(npz), post(saved(np.save, inputs[0])), post(text, accept="application/octet-stream")]
+    answers = [np.load(io.BytesIO(each)) for each in [*answers, handle.predict.remote(npz).result()]]
+    assert answers[0]["y"].dtype == np.float32
+    for answer in [*answers, json.loads(post(text)), json.loads(post(npz, accept="application/json"))]:
+        np.testing.assert_allclose(answer["y"], results[0]["y"], atol=1e-6)
+    for body in (b'{"z": [1]}', npz[:-40], saved(np.savez, z=inputs[0]), saved(np.save, np.array([{}])), b"\xff"):
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            post(body)
+    serve.delete("default")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "workers", "options", "share"),
+    [(0, 2, {}, 0), (4, 2, {}, 1), (1, 2, {}, 0.5), (2, 3, {}, 0.5), (1, 6, {}, 0.1666), (2, 2, {"device": "cpu"}, 0)],
+)
+def test_workers_share_the_clusters_gpus_unless_told_otherwise(gpus, workers, options, share, model, monkeypatch):
+    for name in ("cluster_resources", "available_resources"):
+        monkeypatch.setattr(ray, name, lambda: {"GPU": float(gpus)})
+    dataset = types.SimpleNamespace(map_batches=lambda _, **settings: settings)
+    monkeypatch.setattr(serve, "deployment", lambda _, **settings: types.SimpleNamespace(bind=lambda *_: settings))
+    assert kiln.ray.predict(dataset, model, batch_size=1, workers=workers, **options)["num_gpus"] == share
+    assert kiln.ray.deployment(model, replicas=workers, **options)["ray_actor_options"]["num_gpus"] == share
+    assert kiln.ray.predict(dataset, model, batch_size=1, workers=workers, gpus_each=0)["num_gpus"] == 0
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
+def test_workers_and_replicas_run_on_the_gpu_by_default(model, port, monkeypatch):
+    class Telling(kiln.ray.Predictor):
+        def __call__(self, batch):
+            return super().__call__(batch) | {"on_gpu": np.full(len(batch["x"]), self.engine.gpu is not None)}
+
+    class TellingServer(kiln.ray.Server):
+        def is_on_gpu(self):
+            return self.predictor.engine.gpu is not None
+
+    monkeypatch.setattr(kiln.ray, "Predictor", Telling)
+    monkeypatch.setattr(kiln.ray, "Server", TellingServer)
+    x = gaussian(64, 64)
+    expected = kiln.load(model, device="cpu")(x)["y"]
+    dataset = ray.data.from_items([{"x": each, "row": row} for row, each in enumerate(x)], override_num_blocks=4)
+    rows = sorted(kiln.ray.predict(dataset, model, batch_size=16, workers=2).take_all(), key=lambda row: row["row"])
+    assert all(row["on_gpu"] for row in rows)
+    np.testing.assert_allclose([row["y"] for row in rows], expected, atol=1e-4)
+    handle = serve.run(kiln.ray.deployment(model, replicas=2))
+    assert handle.is_on_gpu.remote().result()
+    np.testing.assert_allclose(handle.predict.remote({"x": x}).result()["y"], expected, atol=1e-4)
     serve.delete("default")
 
 

@@ -4,7 +4,7 @@ import itertools
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -41,8 +41,16 @@ def batches_of(data: Any, input_count: int) -> Iterator[Any]:
     return iter(data)
 
 
+def is_call(batch: Any) -> bool:
+    """It has the form (args, kwargs)."""
+    is_pair = isinstance(batch, (list, tuple)) and len(batch) == 2
+    return is_pair and isinstance(batch[0], (list, tuple)) and isinstance(batch[1], Mapping)
+
+
 def pick(batch: Any, names: Sequence[str]) -> list[Any]:
     """A value for each name. Whatever else the batch has, such as labels, is left out."""
+    if is_call(batch) and all(map(is_tensor, batch[0])):
+        batch = {**dict(zip(names, batch[0], strict=False)), **batch[1]}
     if isinstance(batch, Mapping):
         if missing := [name for name in names if name not in batch]:
             raise UsageError(f"a batch lacks {missing}; it has {list(batch)}")
@@ -53,12 +61,17 @@ def pick(batch: Any, names: Sequence[str]) -> list[Any]:
     return values[: len(names)]
 
 
-def save_batch(folder: Path, number: int, names: Sequence[str], tensors: Sequence[Any]) -> None:
-    folder.mkdir(exist_ok=True)
-    with zipfile.ZipFile(folder / f"{number:08}.npz", "w") as archive:  # np.savez keeps two names for itself
+def write_archive(file: Path | IO[bytes], names: Sequence[str], tensors: Sequence[Any]) -> None:
+    """As np.savez, which keeps two names for itself."""
+    with zipfile.ZipFile(file, "w") as archive:
         for name, tensor in zip(names, tensors, strict=True):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, to_numpy(tensor))
+
+
+def save_batch(folder: Path, number: int, names: Sequence[str], tensors: Sequence[Any]) -> None:
+    folder.mkdir(exist_ok=True)
+    write_archive(folder / f"{number:08}.npz", names, tensors)
 
 
 def spool(data: Any, names: Sequence[str], folder: Path) -> Path:
