@@ -6,7 +6,6 @@ from kiln.errors import CheckMissedError, KilnError, UnsupportedError, UsageErro
 from kiln.inputs import Input
 from kiln.jobs import (
     autocast,
-    bench,
     build,
     compare,
     doctor,
@@ -19,7 +18,7 @@ from kiln.jobs import (
     repair,
     tune,
 )
-from kiln.modules import compile, fake_quantize, fine_tune, load_module, quantize
+from kiln.modules import bench, compile, fake_quantize, fine_tune, load_module, quantize
 from kiln.runtime import Context, Engine, KernelTime, Port, load
 from kiln.servers import provider_library, session_options, triton_backend
 

@@ -14,6 +14,7 @@ logger = logging.getLogger("kiln")
 LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 JOINED_BY = {"mean": ",", "std": ",", "size": "x"}
 RENAMED = {"resume": "continue", "low_precision_type": "precision", "calibration_data": "data"}
+RENAMED |= {"samples": "data", "calibration_method": "calibrator"}  # AITune's
 
 # Engines go on calling it, so it is never freed.
 LOG = _library.Log(lambda _, level, message: logger.log(LEVELS[level], "%s", _library.text(message)))
@@ -47,6 +48,8 @@ def canonical(settings: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(keeps, bool):
             raise UsageError(f"keep_io_types is True or False, not {keeps!r}")
         named["convert_io"] = not keeps
+    if idle := [name for name in ("graph_spec", "use_model_opt_post_processing") if named.pop(name, None)]:
+        logger.warning("These have no effect in kiln: %s", ", ".join(idle))
     return {RENAMED.get(name, name): value for name, value in named.items()}
 
 

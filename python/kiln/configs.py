@@ -70,6 +70,8 @@ class QuantizingConfig(LoweringConfig):
     rest: str | None = None
     recover: bool = False
     calibrator: str | None = None
+    calibration_method: str | None = None
+    """AITune's name for `calibrator`."""
     percentile: float | None = None
     smoothing: float | None = None
     keep_biases: bool = False
@@ -83,6 +85,8 @@ class QuantizeConfig(QuantizingConfig):
 
     precision: str = "int8"
     store_quantized: bool = False
+    use_model_opt_post_processing: bool = False
+    """AITune's, which has no effect."""
 
 
 @dataclass(frozen=True, kw_only=True)

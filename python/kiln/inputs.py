@@ -16,6 +16,9 @@ class Input:
     opt_shape: Sequence[int] | None = None
     max_shape: Sequence[int] | None = None
     dtype: Any = None
+    name: str | None = None
+    format: Any = None
+    """Torch-TensorRT's two. An input takes its argument's name, and may have any layout."""
 
     def __post_init__(self) -> None:
         given = [each for each in (self.min_shape, self.opt_shape, self.max_shape) if each is not None]

@@ -1,15 +1,18 @@
 """The command's jobs. Keyword arguments are its options, with underscores, and win over a config's fields.
 
 `data` and `validate` are a path, an iterable of batches, or a reader with get_next(). A batch is a tensor, a tuple of
-them, or a mapping by input name. `on_report` gets what the command prints with --json.
+them, a mapping by input name, or (args, kwargs). `on_report` gets what the command prints with --json.
 """
 
+import contextlib
 import ctypes
+import dataclasses
 import json
+import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -37,21 +40,32 @@ def is_path(value: object) -> bool:
     return isinstance(value, (str, os.PathLike))
 
 
-def precision_of(recipe: object) -> str | None:
+def as_config(recipe: Any) -> Any:
+    """ModelOpt's recipes and configs, and their parts, are pydantic models."""
+    if not hasattr(recipe, "model_dump"):
+        raise UsageError(f"a recipe holds a {type(recipe).__name__}, where plain values are expected")
+    return recipe.model_dump()
+
+
+def precision_of(recipe: Any) -> str | None:
     """What a recipe itself asks for."""
-    if is_path(recipe) and Path(str(recipe)).is_file():
-        recipe = json.loads(Path(str(recipe)).read_bytes())
-    if not isinstance(recipe, Mapping):
-        return "fp8" if str(recipe).endswith("fp8") else None
-    return "auto" if "kiln_recipe" in recipe else "int8" if '"num_bits": 8' in json.dumps(recipe) else "fp8"
+    if recipe is None or recipe == "default":
+        return None
+    contents = recipe
+    if is_path(recipe) and Path(recipe).is_file():
+        with contextlib.suppress(ValueError):  # the library reads YAML, and names any fault
+            contents = json.loads(Path(recipe).read_bytes())
+    if isinstance(contents, Mapping) and "kiln_recipe" in contents:
+        return "auto"
+    return str(perform("recipe", [], None, {"recipe": recipe})["precision"])
 
 
 def with_files(settings: dict[str, Any], model: File | None, folder: Path) -> dict[str, Any]:
     """The library reads recipes and data from files."""
-    if "recipe" in settings:
-        settings.setdefault("precision", precision_of(settings["recipe"]))
-    if isinstance(settings.get("recipe"), Mapping):
-        (folder / "recipe.json").write_text(json.dumps(settings["recipe"]))
+    if model and "recipe" in settings and "precision" not in settings:
+        settings["precision"] = precision_of(settings["recipe"])
+    if not is_path(recipe := settings.get("recipe", "")):
+        (folder / "recipe.json").write_text(json.dumps(recipe, default=as_config))
         settings["recipe"] = folder / "recipe.json"
     for name in ("data", "validate"):
         if model and not is_path(settings.get(name, "")):
@@ -59,6 +73,25 @@ def with_files(settings: dict[str, Any], model: File | None, folder: Path) -> di
             ports = Engine(model, device="cpu", is_quiet=True, **reading).inputs
             settings[name] = _data.spool(settings[name], [port.name for port in ports], folder / name)
     return settings
+
+
+@contextlib.contextmanager
+def logging_at(level: str | int | None) -> Iterator[None]:
+    """Sets the level of kiln's logger for a while, and shows its messages if nothing else would."""
+    logger, number = logging.getLogger("kiln"), logging.getLevelName(level.upper()) if isinstance(level, str) else level
+    if level is None:
+        yield
+        return
+    if not isinstance(number, int):
+        raise UsageError(f"log_level is error, warning, info or debug, or one of logging's numbers, not {level!r}")
+    before, handler = logger.level, logging.NullHandler() if logger.hasHandlers() else logging.StreamHandler()
+    logger.setLevel(number)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+        logger.removeHandler(handler)
 
 
 def interruptibly(job: str, paths: list[File | None], options: Options | None) -> Report:
@@ -78,11 +111,12 @@ def interruptibly(job: str, paths: list[File | None], options: Options | None) -
 
 
 def perform(job: str, paths: list[File | None], config: Config | None, options: Mapping[str, Any]) -> Report:
-    if config is not None and not isinstance(config, Config):
+    if config is not None and not dataclasses.is_dataclass(config):  # AITune's have the same fields as kiln's
         raise UsageError(f"config must be one of kiln's dataclasses, not {type(config).__name__}; see from_dict")
-    settings = canonical(config.to_dict() if config else {}) | canonical(options)
+    settings = canonical(vars(config) if config else {}) | canonical(options)
+    level = settings.pop("log_level", None)
     Options({name: value for name, value in settings.items() if name not in ("data", "validate", "recipe")})
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kiln-") as folder, logging_at(level):
         return interruptibly(job, paths, Options(with_files(settings, paths[0] if paths else None, Path(folder))))
 
 
@@ -158,8 +192,10 @@ def inspect(model: File, **options: Any) -> Report:
 
 
 def load_recipe(name: File = "default", precision: str | None = None) -> dict[str, Any]:
-    """A built-in recipe or a JSON file, as a dict to edit. The default one is FP8's unless `precision` is int8."""
-    return perform("recipe", [], None, {"recipe": name, "precision": precision})
+    """A built-in recipe or a file, as a dict to edit. The default one is FP8's unless `precision` is int8."""
+    recipe = perform("recipe", [], None, {"recipe": name, "precision": precision or precision_of(name)})
+    recipe.pop("precision", None)
+    return recipe
 
 
 def knobs() -> Report:

@@ -1,12 +1,13 @@
 """The functions for PyTorch modules. Each imports PyTorch only when it is called."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from kiln import jobs
-from kiln.configs import File, QuantizeConfig
-from kiln.errors import UsageError
+from kiln.configs import BenchConfig, File, QuantizeConfig
+from kiln.errors import Report, UsageError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -31,7 +32,10 @@ def compile(
 
     if inputs is not None and arg_inputs is not None:
         raise UsageError("inputs and arg_inputs are two names for one thing; give one")
-    return pytorch.compile_module(module, arg_inputs if inputs is None else inputs, kwarg_inputs, options)
+    compiled: CompiledModule = pytorch.compile_module(
+        module, arg_inputs if inputs is None else inputs, kwarg_inputs, options
+    )
+    return compiled
 
 
 @overload
@@ -51,6 +55,15 @@ def quantize(model: Any, *arguments: Any, **options: Any) -> Any:
     from kiln import pytorch
 
     return pytorch.quantize_module(model, *arguments, **options)
+
+
+def bench(model: "File | CompiledModule", config: BenchConfig | None = None, **options: Any) -> Report:
+    """Measures the latency and the throughput of a file or a compiled module, and with `profile` each kernel."""
+    if isinstance(model, (str, os.PathLike)):
+        return jobs.bench(model, config, **options)
+    from kiln import pytorch
+
+    return pytorch.bench_module(model, config, options)
 
 
 def load_module(

@@ -103,7 +103,7 @@ class Graph:
             if self.returns_views or not tensors:
                 raise UnsupportedError("it has no inputs, or returns a view of one")
             signature = Signature(bound, tensors, {})
-            return compile_examples(bound, signature, examples, dict(self.options))
+            return compile_examples(bound, signature, examples, self.options)
         except UnsupportedError as fault:
             if self.options.get("require_full_compilation"):
                 raise

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from kiln._data import batches_of, is_tensor
+from kiln._data import batches_of, is_call, is_tensor
 from kiln.errors import UsageError
 from kiln.pytorch.capture import Folder, for_inference
 from kiln.pytorch.examples import first_weight
 from kiln.pytorch.signature import Arguments, Signature
+
+
+def binds(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def arguments_in(batch: Any, module: nn.Module) -> Arguments:
@@ -27,8 +35,10 @@ def arguments_in(batch: Any, module: nn.Module) -> Arguments:
         tensor = torch.as_tensor(value, device=weight.device)
         return tensor.to(weight.dtype) if tensor.is_floating_point() else tensor
 
-    if isinstance(batch, Mapping):
-        arguments: Arguments = (), {name: batch[name] for name in parameters if name in batch and name != "labels"}
+    if is_call(batch) and binds(module, *batch):
+        arguments: Arguments = batch[0], {name: value for name, value in batch[1].items() if name != "labels"}
+    elif isinstance(batch, Mapping):
+        arguments = (), {name: batch[name] for name in parameters if name in batch and name != "labels"}
     else:
         arguments = list(batch[: max(required, 1)]) if isinstance(batch, (list, tuple)) else [batch], {}
     arguments = pytree.tree_map_only(is_tensor, moved, arguments)

@@ -48,6 +48,7 @@ class Stage:
     onnx: Path | None = None
     reasons: dict[str, str] = field(default_factory=dict)
     data: Path | None = None
+    validation: Path | None = None
 
 
 class Folder(tempfile.TemporaryDirectory[str]):
@@ -191,19 +192,19 @@ class Capture:
             for name, extents in zip(stage.inputs, stage.extents, strict=True)
         }
 
-    def record(self, batches: Iterable[Sequence[Any]]) -> None:
-        """Saves what each of kiln's stages gets, reading the batches once."""
+    def record(self, batches: Iterable[Sequence[Any]], role: str = "data") -> None:
+        """Saves what each of kiln's stages gets, as its `data` or its `validation`. The batches are read once."""
 
         def save_and_run(stage: Stage, number: int, *tensors: Tensor) -> Sequence[Any]:
-            if stage.onnx and stage.data:
-                save_batch(stage.data, number, stage.inputs, tensors)
+            if folder := getattr(stage, role):
+                save_batch(folder, number, stage.inputs, tensors)
             is_read = stage is not self.stages[-1]
             results: Sequence[Any] = stage.eager(*tensors) if is_read else [None] * len(stage.output_types)
             return results
 
         for stage in self.stages:
-            stage.data = self.folder.new() if stage.onnx and stage.inputs else None
-        with for_inference(self.module):
+            setattr(stage, role, self.folder.new() if stage.onnx and stage.inputs else None)
+        with for_inference(nn.ModuleList([self.module, *(stage.eager for stage in self.stages)])):
             for number, batch in enumerate(batches):
                 tensors = [a.to(b, copy=True) for a, b in zip(batch, self.examples, strict=True)]
                 self.wiring.check([tensor.shape for tensor in tensors])

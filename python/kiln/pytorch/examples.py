@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from kiln.errors import UsageError
 from kiln.inputs import Input
@@ -20,7 +21,16 @@ class Examples:
     are_real: bool
 
 
+def as_input(value: Any) -> Any:
+    """Torch-TensorRT's Input as kiln's."""
+    if type(value).__name__ != "Input" or not type(value).__module__.startswith("torch_tensorrt"):
+        return value
+    dtype = value.dtype.to(torch.dtype) if value._explicit_set_dtype else None
+    return Input(**value.shape, dtype=dtype) if isinstance(value.shape, Mapping) else Input(value.shape, dtype=dtype)
+
+
 def as_arguments(inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> Arguments:
+    inputs, kwarg_inputs = pytree.tree_map(as_input, (inputs, kwarg_inputs))
     if isinstance(inputs, Mapping):
         return (), {**inputs, **(kwarg_inputs or {})}
     return inputs if isinstance(inputs, (list, tuple)) else () if inputs is None else (inputs,), kwarg_inputs or {}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from kiln import jobs
 from kiln.errors import KilnError, UnsupportedError
+from kiln.pytorch.modelopt import TRANSLATIONS
 
 OPSET = 20
 Axes = Sequence[Sequence[int]]
@@ -100,7 +101,13 @@ def write_onnx(exported: Any, inputs: list[str], outputs: list[str], path: Path,
     try:
         with quietly():
             program = torch.onnx.export(
-                exported, input_names=inputs, output_names=outputs, opset_version=OPSET, dynamo=True, verbose=False
+                exported,
+                input_names=inputs,
+                output_names=outputs,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+                custom_translation_table=TRANSLATIONS,
             )
     except torch.onnx.OnnxExporterError as fault:
         raise UnsupportedError(f"PyTorch cannot export it to ONNX: {first_line(fault)}") from fault

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from kiln import jobs
+from kiln._options import canonical
 from kiln.configs import File
 from kiln.errors import Report, UnsupportedError, UsageError
+from kiln.pytorch import modelopt
 from kiln.pytorch.calls import Calls, grown
 from kiln.pytorch.capture import Capture, Partitioning, snapshot
 from kiln.pytorch.compiled import save_whole
@@ -96,6 +98,10 @@ def quantize_module(
     precision: str | None = None,
     **options: Any,
 ) -> QuantizedModule:
+    options = canonical(options)
+    data, validate = options.pop("data", data), options.pop("validate", None)
+    if modelopt.is_quantized(module):
+        raise UsageError("ModelOpt has quantized the module already; give it to kiln.compile, which keeps its scales")
     if (forward_loop is None) == (data is None):
         raise UsageError("calibrating a module takes either forward_loop or data")
     how = Partitioning.take_from(options)
@@ -104,6 +110,8 @@ def quantize_module(
     calls = Calls(module, Signature(module, *given) if given else None)
     capture = capture_calls(module, calls.watch(forward_loop) if forward_loop else calls.read(data), given, how)
     capture.record(calls)
+    if validate is not None:
+        capture.record(Calls(module, calls.signature).read(validate), "validation")
     weight = first_weight(module)
     options = {"rest": FLOAT_NAMES.get(weight.dtype), "device": str(weight.device), "recipe": recipe} | options
     reports: list[Report] = []
@@ -111,9 +119,16 @@ def quantize_module(
         assert stage.onnx
         source, output = stage.onnx, capture.folder.new(".onnx")
         stage.onnx = jobs.quantize(
-            source, output, data=stage.data, precision=precision, on_report=reports.append, **options
+            source,
+            output,
+            data=stage.data,
+            validate=stage.validation,
+            precision=precision,
+            on_report=reports.append,
+            **options,
         )
         shutil.rmtree(source.parent)
+        stage.validation = None
         for file in sorted(stage.data.iterdir())[BATCHES_FOR_CHECKS:] if stage.data else ():
             file.unlink()
     return QuantizedModule(copy_with(capture, [stage.onnx or stage.eager for stage in capture.stages]), reports)

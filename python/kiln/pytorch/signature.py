@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from kiln._data import pick
+from kiln._data import is_call, pick
 from kiln.errors import UnsupportedError, UsageError
 from kiln.pytorch.classes import CONSTANTS, state_of
 from kiln.pytorch.switches import Switches
@@ -111,6 +111,11 @@ def flatten_with_paths(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
     return list(walk(tree, ())), pytree.tree_structure(tree)
 
 
+def shape_of_tree(tree: Any) -> list[int]:
+    """The depth of each leaf."""
+    return [len(path) for path, _ in flatten_with_paths(tree)[0]]
+
+
 def name_of(path: Any) -> str:
     return "_".join(re.findall(r"\w+", pytree.keystr(path)))
 
@@ -130,7 +135,7 @@ class Signature:
         self.defaults = {each.name: each.default for each in parameters if isinstance(each.default, CONSTANTS)}
         self.defaults = {name: value for name, value in self.defaults.items() if value is not inspect.Parameter.empty}
         self.positional_count = len(args)
-        self.switches = Switches.of(module, self.positional[: len(args)], kwargs)
+        self.switches = Switches.of(module, self.positional[: len(args)], self.bind(args, kwargs))
         example = {name: value for name, value in self.bind(args, kwargs).items() if name not in self.switches.usual}
         paths, self.structure = flatten_with_paths(example)
         self.arguments = list(example)
@@ -145,7 +150,7 @@ class Signature:
 
     def to_data(self) -> dict[str, Any]:
         mould = [self.mould.kind, self.mould.keys, list(self.mould.blank)] if self.mould else None
-        switches = [self.switches.usual, self.switches.given]
+        switches = [self.switches.usual, self.switches.given, self.switches.mask_type]
         return {name: getattr(self, name) for name in self.SAVED} | {"mould": mould, "switches": switches}
 
     @classmethod
@@ -178,7 +183,7 @@ class Signature:
         tensors = [*args, *kwargs.values()]
         if self.is_plain and len(tensors) == len(self.names) and [*self.positional[: len(args)], *kwargs] == self.names:
             return tensors
-        given = self.bind(args, kwargs)
+        given = self.switches.with_mask_as_compiled(self.bind(args, kwargs))
         for name in given.keys() - self.arguments - self.switches.usual.keys():
             if not isinstance(given[name], CONSTANTS) or given[name] != self.defaults.get(name):
                 raise UsageError(f"the module was compiled without the argument {name}")
@@ -192,9 +197,12 @@ class Signature:
         return [leaf for leaf, fixed in zip(leaves, self.leaves, strict=True) if isinstance(fixed, Slot)]
 
     def flatten_batch(self, batch: Any) -> list[Any]:
-        """A batch of data has the arguments that hold tensors, in order or by name."""
+        """A batch of data has the arguments that hold tensors, in order, by name, or as (args, kwargs)."""
         example = self.bind(*self.unflatten([Slot() for _ in self.names]))
         wanted = [name for name, value in example.items() if pytree.tree_any(lambda x: isinstance(x, Slot), value)]
+        if is_call(batch):
+            is_first_argument = shape_of_tree(batch[0]) == shape_of_tree(example[wanted[0]])
+            batch = dict(zip(wanted, batch, strict=False)) if is_first_argument else self.bind(*batch)
         return self.flatten((), example | dict(zip(wanted, pick(batch, wanted), strict=True)))
 
     def unflatten(self, tensors: Sequence[Any]) -> Arguments:

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kiln.errors import UsageError
 
@@ -21,9 +22,11 @@ class Switches:
     """What each means when it is None or left out."""
     given: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Those in the example."""
+    mask_type: torch.dtype | None = None
+    """That of the example's attention_mask."""
 
     @classmethod
-    def of(cls, module: nn.Module, positional: list[str], kwargs: Mapping[str, Any]) -> "Switches":
+    def of(cls, module: nn.Module, positional: list[str], example: Mapping[str, Any]) -> "Switches":
         if not hasattr(module, "save_pretrained"):
             return cls()
         parameters, config, usual = inspect.signature(module.forward).parameters, getattr(module, "config", None), {}
@@ -32,7 +35,20 @@ class Switches:
             if name not in positional and (name in parameters or takes_any):
                 default = parameters[name].default if name in parameters else None
                 usual[name] = default if isinstance(default, bool) else bool(getattr(config, name, False))
-        return cls(usual, {name: kwargs[name] for name in usual if name in kwargs})
+        mask = example.get("attention_mask")
+        mask_type = None if mask is None else mask.dtype or next(module.parameters()).dtype  # as for any Input
+        return cls(usual, {name: example[name] for name in usual if name in example}, mask_type)
+
+    def with_mask_as_compiled(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """For tokens, no mask means a mask of ones. generate() passes either for the other."""
+        tokens, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+        if not self.usual or not isinstance(tokens, Tensor):
+            return arguments
+        if mask is None and self.mask_type:
+            return arguments | {"attention_mask": torch.ones_like(tokens, dtype=self.mask_type)}
+        if isinstance(mask, Tensor) and not self.mask_type and mask.shape == tokens.shape and (mask == 1).all():
+            return arguments | {"attention_mask": None}
+        return arguments
 
     def is_on(self, name: str, arguments: Mapping[str, Any]) -> bool:
         return self.usual[name] if arguments.get(name) is None else bool(arguments[name])
