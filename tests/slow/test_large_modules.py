@@ -1,4 +1,4 @@
-"""A module whose weights pass the 2 GB that ONNX's format allows. It needs about 7 GB of memory, and 7 of disk."""
+"""A module whose weights pass the 2 GB that ONNX's format allows. It needs about 5 GB of memory."""
 
 import gc
 

@@ -49,7 +49,9 @@ def trace(module: nn.Module, examples: Sequence[Tensor], dynamic: Axes) -> Any:
     try:
         with quietly():
             dynamic_shapes = ((shapes,) if is_variadic else shapes) if any(shapes) else None
-            return torch.export.export(module, distinct, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = torch.export.export(module, distinct, dynamic_shapes=dynamic_shapes, strict=False)
+        exported._guards_code = []  # they reach no engine, and PyTorch 2.9 cannot run some of its own
+        return exported
     except KilnError:
         raise
     except Exception as fault:
