@@ -223,6 +223,67 @@ def test_integer_sums_are_exact_where_floats_would_round(depth):
     np.testing.assert_array_equal(run(model, {"x": x})["y"], x.astype(int) @ w.astype(int))
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize(("size", "stride", "pad"), [(2, 2, 0), (4, 2, 1), (3, 2, 1), (3, 1, 1)])
+def test_transposed_convolutions_run_in_8_bits(size, stride, pad, precision, lower):
+    model = make_model(
+        f"""(float[N,32,12,12] x) => (float[N,8,H,W] y) {{
+            [up] u = ConvTranspose<strides=[{stride},{stride}], pads=[{pad},{pad},{pad},{pad}]>(x, w, b)
+            r = Relu(u)  y = Conv(r, v) }}""",
+        {"w": gaussian(32, 48, size, size) * np.geomspace(0.01, 1, 48, dtype="f4")[:, None, None]}
+        | {"b": gaussian(48, scale=0.1), "v": gaussian(8, 48, 1, 1)},
+    )
+    _, engine = lower("build", model, "--precision", precision)
+    kernels = [kernel for kernel in kiln_json("inspect", engine)["kernels"] if kernel["kind"] in ("conv", "matmul")]
+    assert (kernels[0]["precision"], "up" in kernels[0]["nodes"]) == (precision, True)
+    assert 1e-3 < rel(run(engine, BATCHES[0]), referee(model, BATCHES[0])) < (0.03 if precision == "int8" else 0.08)
+    _, path = lower("quantize", model, "--precision", precision)
+    assert rel(run(path, BATCHES[0]), referee(onnx.load(path), BATCHES[0])) < 0.01
+    assert not broken_rules(path)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("padding", [0, np.nan])
+def test_nan_in_padding_that_is_masked_sets_no_scale(padding, precision, lower):
+    model = make_model(
+        """(float[N,64] sums, float[N,1] counts) => (float[N,64] y) {
+            mean = Div(sums, counts)  h = MatMul(mean, w)  t = Tanh(h)  k = MatMul(t, w)
+            real = Greater(counts, zero)  y = Where(real, k, zero) }""",
+        {"w": gaussian(64, 64, scale=0.1), "zero": floats(0)},
+    )
+    counts = np.float32(np.arange(64) % 3)[:, None]
+    batch = {"sums": np.where(counts > 0, gaussian(64, 64), np.float32(padding)), "counts": counts}
+    report, path = lower("build", model, "--precision", precision, batches=[batch])
+    assert report["quantized_products"] > 0 and not report["widened"]
+    assert 1e-3 < rel(run(path, batch), referee(model, batch)) < 0.08
+
+
+@pytest.mark.parametrize("command", ["quantize", "build"])
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_layers_in_the_branches_that_the_data_takes_are_quantized(command, precision, lower):
+    def layers(name, source):
+        return f"""{name} () => (float[N,32,12,12] {name}2) {{
+            [{name}] {name}1 = Conv({source}, w)  {name}2 = Relu({name}1) }}"""
+
+    model = make_model(
+        f"""(float[N,32,12,12] x, bool outer, bool inner) => (float[N,32,12,12] y) {{
+            loud = Mul(x, gain)
+            z = If<then_branch = {layers("a", "loud")}, else_branch = e () => (float[N,32,12,12] nested) {{
+                nested = If<then_branch = {layers("b", "x")}, else_branch = {layers("never", "x")}>(inner) }}>(outer)
+            y = Conv(z, w) }}""",
+        weights(w=(32, 32, 1, 1)) | {"gain": floats(2)},
+    )
+    batches = [batch | {"outer": np.array(i < 2), "inner": np.array(True)} for i, batch in enumerate(BATCHES)]
+    report, path = lower(command, model, "--precision", precision, batches=batches)
+    assert report["left_in_float"]["no calibration sample takes its branch"] == ["never"]
+    assert report["product_types"][precision] == (2 if precision == "int8" else 3)
+    for batch in (*batches[1:3], batches[2] | {"inner": np.array(False)}):
+        assert rel(run(path, batch), referee(model, batch)) < 0.08
+    if command == "quantize":
+        onnx.checker.check_model(path, full_check=True)
+        assert rel(run(path, batches[2]), referee(onnx.load(path), batches[2])) < 0.01
+
+
 # ---- Other tools' files ----
 
 

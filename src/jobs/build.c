@@ -93,7 +93,6 @@ Status build_open(Build *build, Error *err)
     arena_destroy(probe);
 
     TRY(open_samples(job, &build->samples, err));
-    build->samples.refuses_nan = settings->lowering.precision || settings->mixes;
     build->reference = job->source;
     if (settings->reference)
         TRY(open_reference(job, settings->reference, &build->reference, err));

@@ -136,7 +136,7 @@ Sample sample_cut(Arena *arena, const Samples *samples, const Sample *sample, co
     return part;
 }
 
-static bool holds_nan(Arena *arena, const Tensor *tensor)
+bool holds_nan(Arena *arena, const Tensor *tensor)
 {
     if (!dtype_is_float(tensor->type))
         return false;
@@ -172,11 +172,7 @@ Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sam
     sample->filling = batch.filling;
     if (selection.rows)
         *sample = sample_cut(arena, samples, sample, selection.rows, selection.row_count);
-    const char *faulty = samples->refuses_nan ? input_with_nan(arena, samples, sample) : NULL;
-    return faulty ? fail(err, KILN_BAD_DATA,
-                         "%s: input \"%s\" holds NaN, which has no range; replace it, or leave the file out",
-                         batch.path, faulty)
-                  : KILN_OK;
+    return KILN_OK;
 }
 
 Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample)

@@ -15,9 +15,8 @@ typedef struct Selection {
 typedef struct Samples {
     const Model *model;
     BatchSource files;
-    const Tensor *invented; /* if set, the only batch, and there are no files */
-    const Shape *shapes;    /* of raw files; may be null */
-    bool refuses_nan;
+    const Tensor *invented;  /* if set, the only batch, and there are no files */
+    const Shape *shapes;     /* of raw files; may be null */
     VEC(Selection) selected; /* if there are any, these are the batches */
 } Samples;
 
@@ -42,6 +41,7 @@ Samples samples_first(const Samples *samples, int batches);
 int samples_count(const Samples *samples);
 /* Give each sample an arena of its own, and destroy it when the sample is done. */
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err);
+bool holds_nan(Arena *arena, const Tensor *tensor);
 /* The name of the first; null if there is none. */
 const char *input_with_nan(Arena *arena, const Samples *samples, const Sample *sample);
 Shape *sample_shapes(Arena *arena, const Samples *samples, const Sample *sample);

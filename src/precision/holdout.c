@@ -19,11 +19,12 @@ typedef struct Listing {
 
 static Status list_batch(void *state, Arena *scratch, const Sample *sample, Error *err)
 {
-    (void)scratch, (void)err;
+    (void)err;
     const Listing *listing = state;
     Inventory *inventory = listing->inventory;
     const int batch = sample->index;
     inventory->rows[batch] = sample_rows(inventory->samples, sample);
+    inventory->has_nan |= input_with_nan(scratch, inventory->samples, sample) != NULL;
     inventory->sample_count += inventory->rows[batch];
     for (int i = 0; i < inventory->samples->model->graph->inputs.count; i++)
         hash_tensor(&inventory->hashes[batch], &sample->inputs[i]);

@@ -10,6 +10,7 @@ enum { FEWEST_SAMPLES = 8 };
 typedef struct Inventory {
     const Samples *samples;
     int64_t sample_count;
+    bool has_nan;
     int64_t *rows; /* by batch, as are the next two */
     uint64_t *hashes;
     int *originals; /* the first batch that has the same contents */

@@ -8,6 +8,7 @@
 #include "ops/ops.h"
 #include "precision/floats/floats.h"
 #include "precision/growth.h"
+#include "precision/padding.h"
 #include "precision/quantize/scales.h"
 #include "precision/search/choices.h"
 
@@ -31,6 +32,16 @@ static const json_t *earlier_choices(const PrecisionOptions *options)
 
 /* ---- Preparing ---- */
 
+static void leave_in_float(Sites *sites, const Table *layers, const char *reason)
+{
+    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (table_get_name(layers, site->layer)) {
+            site->is_enabled = false;
+            site->drawback = reason;
+        }
+    }
+}
+
 /* Most inputs lose 1% or 2% to INT8. One that loses several times that has outliers which smoothing cannot even out.
  * The layers that a saved mix names are quantized on any data. */
 static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
@@ -45,14 +56,8 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
             table_set_name(arena, &uneven, site->layer, arena);
         is_any_left |= site->is_enabled && !table_get_name(&uneven, site->layer);
     }
-    if (!is_any_left)
-        return;
-    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
-        if (table_get_name(&uneven, site->layer)) {
-            site->is_enabled = false;
-            site->drawback = "its input is too uneven for one scale";
-        }
-    }
+    if (is_any_left)
+        leave_in_float(sites, &uneven, "its input is too uneven for one scale");
 }
 
 static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *recipe, const json_t *mix,
@@ -91,27 +96,25 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
     return KILN_OK;
 }
 
-/* A scale from the data would clip a sum that has more terms at the largest shapes. */
-static void spare_growing_values(Arena *arena, Sites *sites, const double *growth)
+/* The data gives no scale to a branch that it never takes, and one that would clip to a sum that grows with a shape. */
+static void spare_what_data_misses(Arena *arena, Sites *sites, const double *growth)
 {
     const double most_growth = 1.1;
-    Table growing = {0};
-    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
-        if (site->is_enabled && growth[site_value(site, site->node)->id] > most_growth)
+    Table unreached = {0}, growing = {0};
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++) {
+        if (site->is_enabled && site_is_unreached(site))
+            table_set_name(arena, &unreached, site->layer, arena);
+        if (site->is_enabled && growth && growth[site_value(site, site->node)->id] > most_growth)
             table_set_name(arena, &growing, site->layer, arena);
-    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
-        if (table_get_name(&growing, site->layer)) {
-            site->is_enabled = false;
-            site->drawback = "its values outgrow the data's at the largest shapes";
-        }
     }
+    leave_in_float(sites, &unreached, "no calibration sample takes its branch");
+    leave_in_float(sites, &growing, "its values outgrow the data's at the largest shapes");
 }
 
 static void settle_quantizers(Lowerer *lowerer, Quantizers *quantizers, const Recipe *recipe, const double *growth)
 {
     Sites *sites = &quantizers->sites;
-    if (growth && !earlier_choices(lowerer->options))
-        spare_growing_values(lowerer->arena, sites, growth);
+    spare_what_data_misses(lowerer->arena, sites, earlier_choices(lowerer->options) ? NULL : growth);
     recipe_warn_of_idle_rules(lowerer->arena, recipe, sites, reporter_of(lowerer));
     for (const Site *site = sites->items; site < sites->items + sites->count; site++)
         if (site->is_enabled)
@@ -155,12 +158,19 @@ static void list_nodes(Lowerer *lowerer, const Pins *pins)
         if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
             !table_get_name(&pins->included, node->name))
             PUSH(lowerer->arena, lowerer->nodes, node->name);
-        bool is_layer = false;
-        for (int i = 0; i < lowerer->quantizers.count; i++)
-            is_layer |= table_get_name(&lowerer->quantizers.items[i].layers, node->name) != NULL;
-        if (is_layer)
-            PUSH(lowerer->arena, lowerer->layers, node->name);
     }
+}
+
+static Status list_layer(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    Lowerer *lowerer = state;
+    bool is_layer = false;
+    for (int i = 0; i < lowerer->quantizers.count; i++)
+        is_layer |= table_get_name(&lowerer->quantizers.items[i].layers, node->name) != NULL;
+    if (is_layer)
+        PUSH(lowerer->arena, lowerer->layers, node->name);
+    return KILN_OK;
 }
 
 static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
@@ -187,6 +197,7 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
     for (int i = 0; i < lowerer->quantizers.count; i++)
         settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], growth);
     list_nodes(lowerer, &pins);
+    TRY(graph_visit(base->graph, list_layer, lowerer, err));
     return prepare_rules(lowerer, wanted, &pins, growth, err);
 }
 
@@ -314,6 +325,8 @@ Status precision_lower(Arena *arena, const Model *original, const PrecisionOptio
         model_settle_defaults(lowerer.base);
     Wanted wanted;
     TRY(find_wanted(arena, options, &wanted, err));
+    if (options->inventory->has_nan)
+        TRY(refuse_unmasked_nan(arena, options->data, options->engine, err));
     TRY(require_enough_data(options, &wanted, err));
     TRY(prepare(&lowerer, &wanted, err));
     Mix mix = uniform_mix(&lowerer, wanted.floats[0], options->precision);

@@ -1,6 +1,7 @@
 #include "precision/probe.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "graph/rewrite.h"
 #include "onnx/onnx.h"
@@ -60,15 +61,75 @@ Value *probe_thinned(Probe *probe, Value *x, int64_t most)
     return probe_cast(probe, thinned, KILN_F32);
 }
 
+static Value *value_at(const Node *node, int input)
+{
+    return input < 0 ? node_output(node, 0) : node_input(node, input);
+}
+
+static void add_branch_output(Probe *probe, Graph *branch, Value *x)
+{
+    const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
+    Value *output = graph_add_operation(probe->model, branch, NULL, "Cast", name, &x, 1);
+    node_set_int(probe->model, output->producer, "to", KILN_F32);
+    PUSH(probe->model->arena, branch->outputs, output);
+}
+
+/* Each If on the way out gets one more output. Null if the node is not in the graph, nor in its branches. */
+static Value *bring_out(Probe *probe, const Graph *graph, const char *name, int input, Value *stand_in)
+{
+    for (Node *node = graph->first; node; node = node->next) {
+        if (!strcmp(node->name, name))
+            return value_at(node, input);
+        if (!node_has(node, OP_BRANCHES))
+            continue;
+        Graph *branches[] = {node_attribute(node, "then_branch", ATTRIBUTE_GRAPH)->graph,
+                             node_attribute(node, "else_branch", ATTRIBUTE_GRAPH)->graph};
+        for (int i = 0; i < 2; i++) {
+            Value *inner = bring_out(probe, branches[i], name, input, stand_in);
+            if (!inner)
+                continue;
+            while (node->outputs.count < branches[i]->outputs.count)
+                PUSH(probe->model->arena, node->outputs, NULL);
+            add_branch_output(probe, branches[i], inner);
+            add_branch_output(probe, branches[!i], stand_in);
+            Value *outer = model_add_value(
+                probe->model, arena_format(probe->model->arena, "probe%d", probe->model->value_count), KILN_F32);
+            node_add_output(probe->model, node, outer);
+            return outer;
+        }
+    }
+    return NULL;
+}
+
+Value *probe_reach(Probe *probe, const char *node, int input, Shape stand_in)
+{
+    const Node *in_main_graph = table_get_name(&probe->nodes, node);
+    if (in_main_graph)
+        return value_at(in_main_graph, input);
+    Tensor nans = tensor_create(probe->model->arena, KILN_F32, &stand_in);
+    for (int64_t i = 0; i < shape_count(&stand_in); i++)
+        tensor_set(&nans, i, NAN);
+    return bring_out(probe, probe->model->graph, node, input, probe_constant(probe, &nans));
+}
+
+Value *probe_is_finite(Probe *probe, Value *x)
+{
+    return probe_add(probe, "Less", probe_add(probe, "Abs", x, NULL),
+                     probe_constant(probe, &(Tensor){KILN_F32, .data = &(float){INFINITY}}));
+}
+
+Value *probe_finite_or(Probe *probe, Value *x, float otherwise)
+{
+    Value *finite = probe_add(probe, "Where", probe_is_finite(probe, x), x);
+    node_set_input(probe->model, finite->producer, 2, probe_constant(probe, &(Tensor){KILN_F32, .data = &otherwise}));
+    return finite;
+}
+
 /* Rows first and then the rest, so that all of the device has work. */
 Value *probe_largest(Probe *probe, Value *x)
 {
-    Value *magnitudes = probe_add(
-        probe, "Abs", probe_cast(probe, probe_add(probe, "Unsqueeze", x, probe_list(probe, SHAPE(0))), KILN_F32), NULL);
-    Value *is_finite =
-        probe_add(probe, "Less", magnitudes, probe_constant(probe, &(Tensor){KILN_F32, .data = &(float){INFINITY}}));
-    Value *finite = probe_add(probe, "Where", is_finite, magnitudes);
-    node_set_input(probe->model, finite->producer, 2, probe_constant(probe, &(Tensor){KILN_F32, .data = &(float){0}}));
+    Value *wide = probe_cast(probe, probe_add(probe, "Unsqueeze", x, probe_list(probe, SHAPE(0))), KILN_F32);
+    Value *finite = probe_finite_or(probe, probe_add(probe, "Abs", wide, NULL), 0);
     return probe_add(probe, "ReduceMax", probe_add(probe, "ReduceMax", finite, probe_list(probe, SHAPE(-1))), NULL);
 }
 

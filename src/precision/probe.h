@@ -22,6 +22,12 @@ void probe_output(Probe *probe, Value *x);
 /* At most about `most` of x's elements, evenly spread, as an FP32 vector. */
 Value *probe_thinned(Probe *probe, Value *x, int64_t most);
 enum { ENOUGH_FOR_A_HISTOGRAM = 1 << 20 };
+/* An input of the node of that name, or for -1 its result, as a value of the main graph. If it is in a branch of an If,
+ * it comes as FP32, and where the branch is not taken as NaN of the shape `stand_in`. */
+Value *probe_reach(Probe *probe, const char *node, int input, Shape stand_in);
+/* Of an FP32 tensor. */
+Value *probe_is_finite(Probe *probe, Value *x);
+Value *probe_finite_or(Probe *probe, Value *x, float otherwise);
 /* The largest finite magnitude, in FP32. */
 Value *probe_largest(Probe *probe, Value *x);
 /* The main graph's inputs and results of FP32, FP16 or BF16, in order. */

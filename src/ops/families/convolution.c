@@ -126,6 +126,34 @@ static Prim *interleave_phases(Program *p, Prim *y, const Convolution *steps, in
     return reshape_to(p, prim_transpose(p, y, order), merged);
 }
 
+/* Whether it is a constant that varies along axis 1 alone, where a weight has its filters. */
+static bool is_by_filter(const Prim *x)
+{
+    if (!x->is_constant || x->kind != PRIM_VIEW)
+        return false;
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        if (axis != 1 && x->attr.view.strides[axis])
+            return false;
+    return true;
+}
+
+/* The same, but a dequantized weight has its codes rearranged and its scales applied last, where narrow-products looks
+ * for them. */
+static Prim *phase_filters_under_scales(Program *p, Prim *w, const Window *window)
+{
+    if (w->kind != PRIM_MAP || dtype_size(w->type) == 1)
+        return phase_filters(p, w, window);
+    if (w->attr.op == SCALAR_CAST)
+        return prim_cast(p, phase_filters_under_scales(p, w->in[0], window), w->type);
+    if (w->attr.op != SCALAR_MUL || !is_by_filter(w->in[1]) || window->steps.groups != 1 || !w->shape.dims[1])
+        return phase_filters(p, w, window);
+    Prim *codes = phase_filters_under_scales(p, w->in[0], window), *scales = w->in[1];
+    const int64_t filters = w->shape.dims[1], phases = codes->shape.dims[1] / filters;
+    scales = prim_view(p, scales, &SHAPE(phases, filters), &(Access){0, {0, access_dense(&scales->shape).strides[1]}});
+    const Tensor *repeated = prim_value(p, reshape_to(p, scales, SHAPE(phases * filters)));
+    return multiply(p, codes, along_axis(p, prim_constant(p, repeated), 1, codes->shape.rank));
+}
+
 static void lower_conv_transpose(Op *op)
 {
     Program *p = op->p;
@@ -134,7 +162,7 @@ static void lower_conv_transpose(Op *op)
     expect_shape(w, "W", shape_with(w->shape, 0, x->shape.dims[1]));
     const Window window = transposed_window(op, x, w);
     const int64_t groups = window.steps.groups, filters = w->shape.dims[1];
-    w = phase_filters(p, w, &window);
+    w = phase_filters_under_scales(p, w, &window);
 
     Prim *bias = expect_shape(op_input(op, 2), "the bias", SHAPE(checked_mul(groups, filters)));
     if (bias) {

@@ -10,8 +10,9 @@ typedef struct Insertion {
     Model *model;
     const Quantization *how;
     UseIndex uses;
+    Graph *graph;       /* of the node in hand */
     Table nodes, sites; /* by a node's name: it, and its sites that are to be quantized */
-    Table dequantized;  /* by value, range and axis */
+    Table dequantized;  /* by graph, value, range and axis */
 } Insertion;
 
 static Value *add_constant(Model *model, const Value *x, const char *role, Tensor tensor)
@@ -63,10 +64,11 @@ static Scaling scaling_for(const Insertion *insertion, const Site *site, const V
     return scaling;
 }
 
-static Value *add_scaling(Model *model, const Site *site, Node *before, const char *op_type, const char *stem,
-                          Value *const *inputs)
+static Value *add_scaling(const Insertion *insertion, const Site *site, Node *before, const char *op_type,
+                          const char *stem, Value *const *inputs)
 {
-    Value *result = graph_add_operation(model, model->graph, before, op_type,
+    Model *model = insertion->model;
+    Value *result = graph_add_operation(model, insertion->graph, before, op_type,
                                         arena_format(model->arena, "%s/%s", stem, op_type), inputs, 3);
     if (site->has_axis)
         node_set_int(model, result->producer, "axis", site->axis);
@@ -79,8 +81,8 @@ static Value *round_trip(const Insertion *insertion, const Site *site, Node *bef
     const Scaling scaling = scaling_for(insertion, site, x);
     Value *inputs[] = {x, add_constant(model, x, "scale", scaling.scales),
                        add_constant(model, x, "zero_point", scaling.zero_points)};
-    inputs[0] = add_scaling(model, site, before, "QuantizeLinear", x->name, inputs);
-    Value *result = add_scaling(model, site, before, "DequantizeLinear", x->name, inputs);
+    inputs[0] = add_scaling(insertion, site, before, "QuantizeLinear", x->name, inputs);
+    Value *result = add_scaling(insertion, site, before, "DequantizeLinear", x->name, inputs);
     result->type = x->type;
     return result;
 }
@@ -88,19 +90,20 @@ static Value *round_trip(const Insertion *insertion, const Site *site, Node *bef
 /* ---- Activations ---- */
 
 /* Multiplies each channel by its factor to the power of 1 or -1. */
-static Value *smoothed(Model *model, const Site *site, Node *before, Value *x, int power)
+static Value *smoothed(const Insertion *insertion, const Site *site, Node *before, Value *x, int power)
 {
+    Model *model = insertion->model;
     const Range *range = site->range;
     if (!range || !range->factors)
         return x;
     Shape shape = SHAPE(range->channels);
-    while (node_is(site->node, "Conv") && shape.rank < site->node->inputs.items[1]->constant->shape.rank - 1)
+    while (node_has(site->node, OP_CONVOLVES) && shape.rank < site->node->inputs.items[1]->constant->shape.rank - 1)
         shape.dims[shape.rank++] = 1;
     Tensor factors = tensor_create(model->arena, x->type, &shape);
     for (int64_t i = 0; i < range->channels; i++)
         tensor_set(&factors, i, pow(range->factors[i], power));
     const char *name = arena_format(model->arena, "%s/%s", x->name, power > 0 ? "smoothed" : "restored");
-    Value *result = graph_add_operation(model, model->graph, before, "Mul", name,
+    Value *result = graph_add_operation(model, insertion->graph, before, "Mul", name,
                                         (Value *[]){x, add_constant(model, x, "smoothing", factors)}, 2);
     result->type = x->type;
     return result;
@@ -118,9 +121,10 @@ static void share_with_other_readers(const Insertion *insertion, const Site *sit
 {
     const Uses uses = value_uses(&insertion->uses, x);
     for (const Use *use = uses.items; use < uses.items + uses.count; use++)
-        if (!use->node || !(is_quantized(insertion, use) || node_has(use->node, OP_READS_CODES_FREELY)))
+        if (!use->node || use->graph != insertion->graph ||
+            !(is_quantized(insertion, use) || node_has(use->node, OP_READS_CODES_FREELY)))
             return;
-    Value *restored = smoothed(insertion->model, site, dequantized->producer->next, dequantized, -1);
+    Value *restored = smoothed(insertion, site, dequantized->producer->next, dequantized, -1);
     for (const Use *use = uses.items; use < uses.items + uses.count; use++)
         if (!is_quantized(insertion, use))
             use->node->inputs.items[use->index] = restored;
@@ -135,7 +139,8 @@ static void correct_bias(const Insertion *insertion, const Site *site, Node *lay
     Node *node = table_get_name(&insertion->nodes, site->biased->name);
     const int index = node == layer ? 2 : node->inputs.items[1]->constant != NULL;
     const Value *given = node_input(node, index);
-    if (node_is(node, "MatMul") || (given && !given->constant) ||
+    /* Each output of a transposed convolution meets only some of the taps. */
+    if (node_is(node, "MatMul") || node_is(node, "ConvTranspose") || (given && !given->constant) ||
         (site->has_axis && site->axis != site->channel_axis) || node_float(layer, "alpha", 1) != 1 ||
         node_float(layer, "beta", 1) != 1)
         return;
@@ -166,10 +171,9 @@ static Value *quantized_weight(const Insertion *insertion, const Site *site, Nod
 
 static Value *quantized_activation(const Insertion *insertion, const Site *site, Node *node, Value *x)
 {
-    Model *model = insertion->model;
-    const bool may_share = site->range && node_is(node, "Conv") && x->producer;
+    const bool may_share = site->range && node_has(node, OP_CONVOLVES) && x->producer && !site->branch;
     Node *before = may_share ? x->producer->next : node;
-    Value *result = round_trip(insertion, site, before, smoothed(model, site, before, x, 1));
+    Value *result = round_trip(insertion, site, before, smoothed(insertion, site, before, x, 1));
     if (may_share)
         share_with_other_readers(insertion, site, x, result);
     return result;
@@ -181,7 +185,8 @@ static void quantize_input(Insertion *insertion, const Site *site, Node *node)
     const bool is_weight = site->channel_axis >= 0;
     /* A weight with a range is its layer's own, since that layer's bias is corrected with it. */
     const void *owner = is_weight && site->range ? (const void *)node : site->range;
-    const intptr_t key[] = {x->id, (intptr_t)owner, site->has_axis, site->has_axis ? site->axis : 0};
+    const intptr_t key[] = {(intptr_t)insertion->graph, x->id, (intptr_t)owner, site->has_axis,
+                            site->has_axis ? site->axis : 0};
     Value *result = table_get(&insertion->dequantized, key, sizeof key);
     if (!result)
         result = (is_weight ? quantized_weight : quantized_activation)(insertion, site, node, x);
@@ -199,10 +204,35 @@ static void quantize_output(const Insertion *insertion, const Site *site, Node *
     output->producer->outputs.items[0] = output;
 }
 
+static Status note_node(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    Insertion *insertion = state;
+    table_set_name(insertion->model->arena, &insertion->nodes, node->name, node);
+    return KILN_OK;
+}
+
+static Status quantize_node(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)err;
+    Insertion *insertion = state;
+    const Sites *own = table_get_name(&insertion->sites, node->name);
+    if (!own)
+        return KILN_OK;
+    insertion->graph = graph;
+    for (int i = 0; i < own->count; i++) {
+        if (own->items[i].input < 0)
+            quantize_output(insertion, &own->items[i], node);
+        else
+            quantize_input(insertion, &own->items[i], node);
+    }
+    return KILN_OK;
+}
+
 void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, const Quantization *how)
 {
-    Insertion insertion = {model, how, model_find_uses(model->arena, model),
-                           graph_nodes_by_name(model->arena, model->graph)};
+    Insertion insertion = {model, how, model_find_uses(model->arena, model)};
+    graph_visit(model->graph, note_node, &insertion, &(Error){0});
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         Sites *own = table_get_name(&insertion.sites, site->node->name);
         if (!own)
@@ -211,17 +241,7 @@ void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, co
             PUSH(model->arena, *own, *site);
     }
     /* In the graph's order, so that a shared pair comes before all of its readers. */
-    for (Node *node = model->graph->first; node; node = node->next) {
-        const Sites *own = table_get_name(&insertion.sites, node->name);
-        if (!own)
-            continue;
-        for (int i = 0; i < own->count; i++) {
-            if (own->items[i].input < 0)
-                quantize_output(&insertion, &own->items[i], node);
-            else
-                quantize_input(&insertion, &own->items[i], node);
-        }
-    }
+    graph_visit(model->graph, quantize_node, &insertion, &(Error){0});
     model_remove_dead(model);
 }
 
@@ -232,18 +252,25 @@ static bool is_symmetric_in_8_bits(const Node *quantize)
            largest_finite(zeros) == 0 && node_int(quantize, "axis", 0) >= 0;
 }
 
+static Status store_codes(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    const Insertion *insertion = state;
+    Model *model = insertion->model;
+    if (!node_has(node, OP_QUANTIZES) || !node_constant(node, 0) || !is_symmetric_in_8_bits(node))
+        return KILN_OK;
+    const Tensor *scales = node_constant(node, 1);
+    const Site site = {.has_axis = shape_count(&scales->shape) > 1, .axis = (int)node_int(node, "axis", 1)};
+    const DType type = node_constant(node, 2)->type;
+    value_replace_uses(&insertion->uses, node_output(node, 0),
+                       add_constant(model, node_input(node, 0), dtype_name(type),
+                                    weight_codes(model->arena, &site, node_constant(node, 0), scales, type)));
+    return KILN_OK;
+}
+
 void store_weights_as_codes(Model *model)
 {
-    const UseIndex uses = model_find_uses(model->arena, model);
-    for (const Node *node = model->graph->first; node; node = node->next) {
-        if (!node_is(node, "QuantizeLinear") || !node_constant(node, 0) || !is_symmetric_in_8_bits(node))
-            continue;
-        const Tensor *scales = node_constant(node, 1);
-        const Site site = {.has_axis = shape_count(&scales->shape) > 1, .axis = (int)node_int(node, "axis", 1)};
-        const DType type = node_constant(node, 2)->type;
-        value_replace_uses(&uses, node_output(node, 0),
-                           add_constant(model, node_input(node, 0), dtype_name(type),
-                                        weight_codes(model->arena, &site, node_constant(node, 0), scales, type)));
-    }
+    graph_visit(model->graph, store_codes, &(Insertion){model, .uses = model_find_uses(model->arena, model)},
+                &(Error){0});
     model_remove_dead(model);
 }

@@ -39,7 +39,8 @@ static Studies plan_studies(Arena *arena, Sites *sites)
             continue;
         Site *weight = weight_after(sites, site);
         const int64_t channels = weight ? max_i64(input_channels(weight), 1) : 1;
-        const int64_t key[] = {site_value(site, site->node)->id, channels, node_is(site->node, "Conv")};
+        const int64_t key[] = {site_value(site, site->node)->id, channels, node_has(site->node, OP_CONVOLVES),
+                               (intptr_t)site->branch};
         const int *known = table_get(&by_value, key, sizeof key), index = known ? *known : studies.count;
         if (!known) {
             table_set(arena, &by_value, key, sizeof key, arena_copy(arena, &index, sizeof index));
@@ -56,21 +57,21 @@ static Studies plan_studies(Arena *arena, Sites *sites)
 
 static bool is_image(const Range *range)
 {
-    return range->channels > 1 && node_is(range->site->node, "Conv");
+    return range->channels > 1 && node_has(range->site->node, OP_CONVOLVES);
 }
 
-/* In FP32, as [outer, channels, inner]. */
+/* In FP32, as [outer, channels, inner]. What is not finite there is padding, or a branch that was not taken. */
 static Value *by_channel(Probe *probe, const Range *range)
 {
-    Value *x = site_value(range->site, table_get_name(&probe->nodes, range->site->node->name));
+    Value *x = probe_reach(probe, range->site->node->name, range->site->input, SHAPE(1, range->channels, 1));
     const Shape shape = is_image(range) ? SHAPE(0, range->channels, -1) : SHAPE(-1, range->channels, 1);
     return probe_add(probe, "Reshape", probe_cast(probe, x, KILN_F32), probe_list(probe, shape));
 }
 
 /* ---- Channels ---- */
 
-/* The first two are by sample and channel, and the last is one number. The others are by channel. */
-enum { LEAST, MOST, SUM, SQUARES, NONZEROS, SIZE, STATISTIC_COUNT };
+/* The first two are by sample and channel, and the last two are one number each. The others are by channel. */
+enum { LEAST, MOST, SUM, SQUARES, NONZEROS, FINITE, SIZE, STATISTIC_COUNT };
 
 static void note_extremes(Channel *channel, float least, float most)
 {
@@ -89,13 +90,16 @@ static Status observe_channels(void *state, const NamedTensors *outputs, Error *
         const NamedTensor *seen = outputs->items + (int64_t)which * STATISTIC_COUNT;
         const float *least = seen[LEAST].tensor.data, *most = seen[MOST].tensor.data, *sums = seen[SUM].tensor.data;
         const int64_t channels = study->range->channels, extremes = shape_count(&seen[MOST].tensor.shape);
-        study->count += tensor_get(&seen[SIZE].tensor, 0) / (double)channels;
+        const double finite = tensor_get(&seen[FINITE].tensor, 0);
+        if (finite == 0 && study->range->site->branch)
+            continue;
+        if (finite == 0 && tensor_get(&seen[SIZE].tensor, 0) > 0)
+            return refuse_not_finite(study->range->site, err);
+        study->count += finite / (double)channels;
         study->samples += extremes / channels;
         for (int64_t i = 0; i < extremes; i++)
             note_extremes(&study->channels[i % channels], least[i], most[i]);
         for (int64_t i = 0; i < channels; i++) {
-            if (!isfinite(sums[i]))
-                return refuse_not_finite(study->range->site, err);
             study->channels[i].sum += sums[i];
             study->channels[i].squares += tensor_get(&seen[SQUARES].tensor, i);
             study->channels[i].nonzeros += tensor_get(&seen[NONZEROS].tensor, i);
@@ -111,13 +115,16 @@ static Status study_channels(Arena *arena, const Model *model, Studies *studies,
     TRY(probe_create(arena, model, &probe, err));
     for (Study *study = studies->items; study < studies->items + studies->count; study++) {
         study->channels = NEW_ARRAY(arena, Channel, study->range->channels);
-        Value *x = by_channel(&probe, study->range), *all = probe_list(&probe, SHAPE(0, 2));
+        Value *padded = by_channel(&probe, study->range), *x = probe_finite_or(&probe, padded, 0);
+        Value *all = probe_list(&probe, SHAPE(0, 2));
         Value *one_sample = is_image(study->range) ? probe_list(&probe, SHAPE(2)) : all;
         probe_output(&probe, probe_add(&probe, "ReduceMin", x, one_sample));
         probe_output(&probe, probe_add(&probe, "ReduceMax", x, one_sample));
         probe_output(&probe, probe_add(&probe, "ReduceSum", x, all));
         probe_output(&probe, probe_add(&probe, "ReduceSumSquare", x, all));
         probe_output(&probe, probe_add(&probe, "ReduceL1", probe_add(&probe, "Sign", x, NULL), all));
+        Value *are_finite = probe_cast(&probe, probe_is_finite(&probe, padded), KILN_F32);
+        probe_output(&probe, probe_add(&probe, "ReduceSum", probe_add(&probe, "ReduceSum", are_finite, all), NULL));
         probe_output(&probe, probe_add(&probe, "Size", x, NULL));
     }
     return probe_run(&probe, samples, options, "Calibrating", observe_channels, studies, err);
@@ -163,7 +170,7 @@ static void smooth(Arena *arena, Study *study, const Quantization *how)
 
 static Value *smoothed(Probe *probe, const Range *range)
 {
-    Value *x = by_channel(probe, range);
+    Value *x = probe_finite_or(probe, by_channel(probe, range), 0);
     const Tensor factors = {KILN_F32, SHAPE(range->channels, 1), range->factors};
     return range->factors ? probe_add(probe, "Mul", x, probe_constant(probe, &factors)) : x;
 }

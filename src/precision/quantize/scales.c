@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "graph/rewrite.h"
+#include "ops/traits.h"
 #include "precision/probe.h"
 
 typedef struct Gauge {
@@ -94,21 +96,39 @@ Status find_bad_scales(Arena *arena, const Model *model, const Samples *samples,
 
 static const char PLACEHOLDER[] = "kiln.placeholder_scale";
 
+typedef struct BeforeAndAfter {
+    Model *model;
+    const Model *original;
+} BeforeAndAfter;
+
+static Status mark_if_new(void *state, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    const BeforeAndAfter *models = state;
+    if (node_has(node, OP_QUANTIZES) && !node_constant(node, 0) &&
+        !model_has_name(models->original, NAME_OF_NODE, node->name))
+        PUSH(models->model->arena, node->metadata, (Property){PLACEHOLDER, "it comes from random inputs"});
+    return KILN_OK;
+}
+
 void mark_placeholder_scales(Model *model, const Model *original)
 {
-    for (Node *node = model->graph->first; node; node = node->next)
-        if (node_is(node, "QuantizeLinear") && !node_constant(node, 0) &&
-            !model_has_name(original, NAME_OF_NODE, node->name))
-            PUSH(model->arena, node->metadata, (Property){PLACEHOLDER, "it comes from random inputs"});
+    graph_visit(model->graph, mark_if_new, &(BeforeAndAfter){model, original}, &(Error){0});
+}
+
+static Status look_for_mark(void *is_marked, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    for (int i = 0; i < node->metadata.count; i++)
+        *(bool *)is_marked |= !strcmp(node->metadata.items[i].key, PLACEHOLDER);
+    return KILN_OK;
 }
 
 bool has_placeholder_scales(const Model *model)
 {
-    for (const Node *node = model->graph->first; node; node = node->next)
-        for (int i = 0; i < node->metadata.count; i++)
-            if (!strcmp(node->metadata.items[i].key, PLACEHOLDER))
-                return true;
-    return false;
+    bool is_marked = false;
+    graph_visit(model->graph, look_for_mark, &is_marked, &(Error){0});
+    return is_marked;
 }
 
 /* ---- Noise ---- */

@@ -11,12 +11,20 @@ typedef struct SiteFinder {
     UseIndex uses;
     DType type;
     bool *reaches_product; /* by Value.id */
+    const Graph *branch;   /* that is being searched; null for the main graph */
     Sites sites;
 } SiteFinder;
 
 Value *site_value(const Site *site, const Node *node)
 {
     return site->input < 0 ? node->outputs.items[0] : node->inputs.items[site->input];
+}
+
+bool site_is_unreached(const Site *site)
+{
+    if (!site->branch || site->channel_axis >= 0)
+        return false;
+    return site->range ? site->range->lowest == site->range->highest : !site->largest.data;
 }
 
 static bool fold_weight(void *state, Model *model, Graph *graph, Node *node, const UseIndex *uses)
@@ -71,15 +79,15 @@ static const char *module_path(Arena *arena, const Node *node)
     return path;
 }
 
-static Site *add_site(SiteFinder *search, const Node *layer, const char *module_class, const char *role,
+static Site *add_site(SiteFinder *finder, const Node *layer, const char *module_class, const char *role,
                       const Node *node, int input)
 {
-    Arena *arena = search->model->arena;
+    Arena *arena = finder->model->arena;
     const char *path = module_path(arena, layer);
-    PUSH(arena, search->sites,
+    PUSH(arena, finder->sites,
          (Site){arena_format(arena, "%s%s%s_quantizer", path, *path ? "." : "", role), module_class, layer->name, node,
-                input, -1});
-    return &search->sites.items[search->sites.count - 1];
+                finder->branch, input, -1});
+    return &finder->sites.items[finder->sites.count - 1];
 }
 
 /* ---- Layers ---- */
@@ -89,10 +97,12 @@ static bool is_dequantized(const Value *value)
     return node_is(value->producer, "DequantizeLinear");
 }
 
-static const Node *with_bias(const SiteFinder *search, const Node *product)
+static const Node *with_bias(const SiteFinder *finder, const Node *product)
 {
-    const Uses uses = value_uses(&search->uses, product->outputs.items[0]);
-    const bool has_bias = node_is(product, "MatMul") && uses.count == 1 && node_is(uses.items[0].node, "Add") &&
+    const Uses uses = value_uses(&finder->uses, product->outputs.items[0]);
+    const Graph *graph = finder->branch ? finder->branch : finder->model->graph;
+    const bool has_bias = node_is(product, "MatMul") && uses.count == 1 && uses.items[0].graph == graph &&
+                          node_is(uses.items[0].node, "Add") &&
                           node_input(uses.items[0].node, 1 - uses.items[0].index)->constant;
     return has_bias ? uses.items[0].node : product;
 }
@@ -100,34 +110,44 @@ static const Node *with_bias(const SiteFinder *search, const Node *product)
 static const char HEAD[] = "it is a head, whose errors no later layer averages out";
 static const char SMALL[] = "it has too few channels to gain speed";
 
-/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
-static const char *drawback_of(const SiteFinder *search, const Node *node, const Shape *weight)
+/* Of a layer's weight: where its output channels are. */
+static int output_axis(const Node *layer)
 {
-    enum { FEW_CHANNELS = 16 };
-    const bool is_conv = node_is(node, "Conv");
-    if (search->type == KILN_E4M3)
-        return is_conv && weight->dims[1] < FEW_CHANNELS ? SMALL : NULL;
-    if (node_int(node, "group", 1) > 1)
-        return "it is a grouped convolution, which gains no speed";
-    if (!search->reaches_product[node->outputs.items[0]->id])
-        return HEAD;
-    return weight->dims[is_conv || node_int(node, "transB", 0)] <= FEW_CHANNELS ? SMALL : NULL;
+    return !node_is(layer, "Conv") && !node_int(layer, "transB", 0);
 }
 
-static bool *find_what_reaches_products(Model *model)
+/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
+static const char *drawback_of(const SiteFinder *finder, const Node *node, const Shape *weight)
 {
-    bool *reaches = NEW_ARRAY(model->arena, bool, model->value_count);
-    for (const Node *node = model->graph->last; node; node = node->previous) {
+    enum { FEW_CHANNELS = 16 };
+    const int64_t depth = weight->dims[!output_axis(node)];
+    if (finder->type == KILN_E4M3)
+        return node_has(node, OP_CONVOLVES) && depth < FEW_CHANNELS ? SMALL : NULL;
+    if (node_int(node, "group", 1) > 1)
+        return "it is a grouped convolution, which gains no speed";
+    if (!finder->reaches_product[node->outputs.items[0]->id])
+        return HEAD;
+    return depth <= FEW_CHANNELS ? SMALL : NULL;
+}
+
+/* `is_read` says that a product follows the graph's outputs. */
+static void find_what_reaches_products(const Graph *graph, bool is_read, bool *reaches)
+{
+    for (int i = 0; i < graph->outputs.count; i++)
+        reaches[graph->outputs.items[i]->id] |= is_read;
+    for (const Node *node = graph->last; node; node = node->previous) {
         bool does = node_has(node, OP_PRODUCT);
         for (int i = 0; i < node->outputs.count; i++)
             does |= node->outputs.items[i] && reaches[node->outputs.items[i]->id];
+        for (int i = 0; i < node->attributes.count; i++)
+            if (node->attributes.items[i].graph)
+                find_what_reaches_products(node->attributes.items[i].graph, does, reaches);
         if (!does)
             continue;
         for (int i = 0; i < node->inputs.count; i++)
             if (node->inputs.items[i])
                 reaches[node->inputs.items[i]->id] = true;
     }
-    return reaches;
 }
 
 /* Whoever asks for INT8 wants some, so a model of small layers or of heads alone gets them after all. */
@@ -140,36 +160,39 @@ static void forgive_if_nothing_is_left(Sites *sites, const char *drawback)
         sites->items[i].drawback = sites->items[i].drawback == drawback ? NULL : sites->items[i].drawback;
 }
 
-static bool is_shortcut(const SiteFinder *search, const Node *conv)
+static bool is_shortcut(const SiteFinder *finder, const Node *conv)
 {
-    const Uses uses = value_uses(&search->uses, conv->outputs.items[0]);
+    const Uses uses = value_uses(&finder->uses, conv->outputs.items[0]);
     const Node *other = uses.count == 1 && node_is(uses.items[0].node, "Add")
                             ? node_input(uses.items[0].node, !uses.items[0].index)->producer
                             : NULL;
     const Node *later = node_is(other, "Conv") ? conv->next : NULL;
     while (later && later != other)
         later = later->next;
-    return later && search->reaches_product[uses.items[0].node->outputs.items[0]->id];
+    return later && finder->reaches_product[uses.items[0].node->outputs.items[0]->id];
 }
 
-static void add_layer(SiteFinder *search, const Node *node)
+static void add_layer(SiteFinder *finder, const Node *node)
 {
     const Tensor *weight = node->inputs.items[1]->constant;
-    const bool is_conv = node_is(node, "Conv");
+    const bool is_conv = node_has(node, OP_CONVOLVES), is_transposed = is_conv && output_axis(node);
     if (!weight || (is_conv ? weight->shape.rank < 3 : weight->shape.rank != 2) || node->inputs.items[0]->constant ||
         !shape_count(&weight->shape))
         return;
+    if (is_transposed && node_int(node, "group", 1) > 1) /* then no axis of its weight is its output channels */
+        return;
     const char *module_class =
-        is_conv ? arena_format(search->model->arena, "nn.Conv%dd", (int)weight->shape.rank - 2) : "nn.Linear";
-    const char *drawback = drawback_of(search, node, &weight->shape);
+        is_conv ? arena_format(finder->model->arena, "nn.%s%dd", node->op_type, (int)weight->shape.rank - 2)
+                : "nn.Linear";
+    const char *drawback = drawback_of(finder, node, &weight->shape);
     if (!is_dequantized(node->inputs.items[0]))
-        add_site(search, node, module_class, "input", node, 0)->drawback = drawback;
-    Site *site = add_site(search, node, module_class, "weight", node, 1);
-    site->channel_axis = !is_conv && !node_int(node, "transB", 0);
+        add_site(finder, node, module_class, "input", node, 0)->drawback = drawback;
+    Site *site = add_site(finder, node, module_class, "weight", node, 1);
+    site->channel_axis = output_axis(node);
     site->drawback = drawback;
-    site->biased = with_bias(search, node);
-    add_site(search, node, module_class, "output", with_bias(search, node), -1)->is_shortcut =
-        is_conv && !drawback && is_shortcut(search, node);
+    site->biased = with_bias(finder, node);
+    add_site(finder, node, module_class, "output", with_bias(finder, node), -1)->is_shortcut =
+        is_conv && !drawback && is_shortcut(finder, node);
 }
 
 /* ---- Attention ---- */
@@ -179,17 +202,17 @@ static bool multiplies_activations(const Node *node)
     return node_is(node, "MatMul") && !node->inputs.items[0]->constant && !node->inputs.items[1]->constant;
 }
 
-static void add_attention(SiteFinder *search, const Node *layer, const Node *scores, const Node *output)
+static void add_attention(SiteFinder *finder, const Node *layer, const Node *scores, const Node *output)
 {
     if (is_dequantized(scores->inputs.items[0]))
         return;
-    add_site(search, layer, "", "q_bmm", scores, 0);
-    add_site(search, layer, "", "k_bmm", scores, 1);
-    add_site(search, layer, "", "v_bmm", output, output == scores ? 2 : 1);
+    add_site(finder, layer, "", "q_bmm", scores, 0);
+    add_site(finder, layer, "", "k_bmm", scores, 1);
+    add_site(finder, layer, "", "v_bmm", output, output == scores ? 2 : 1);
     /* As in ModelOpt, the probabilities are out of reach inside a fused attention call, which a NaN guard betrays. */
     if (output != scores && !node_is(output->inputs.items[0]->producer, "Where"))
-        add_site(search, layer, "", "softmax", output, 0)->is_probability = true;
-    add_site(search, layer, "", "bmm2_output", output, -1);
+        add_site(finder, layer, "", "softmax", output, 0)->is_probability = true;
+    add_site(finder, layer, "", "bmm2_output", output, -1);
 }
 
 /* A block that is spelled out has its two products among the nodes that its kernel covers. */
@@ -234,32 +257,47 @@ static Status find_attention(Arena *arena, const Model *model, const EngineOptio
     return KILN_OK;
 }
 
+static void add_sites(SiteFinder *finder, const Table *blocks, const Node *node)
+{
+    if (!node_input(node, 0) || !is_convertible(node_input(node, 0)->type) || !node_output(node, 0))
+        return;
+    if (node_has(node, OP_LAYER))
+        add_layer(finder, node);
+    if (node_is(node, "LayerNormalization")) {
+        add_site(finder, node, "nn.LayerNorm", "input", node, 0);
+        add_site(finder, node, "nn.LayerNorm", "output", node, -1);
+    }
+    if (node_is(node, "Attention") && !node_input(node, 4))
+        add_attention(finder, node, node, node);
+    const AttentionBlock *block = table_get_name(blocks, node->name);
+    if (block && block->scores && node == (block->softmax ? block->softmax : block->scores))
+        add_attention(finder, node, block->scores, block->output);
+}
+
+static void search_graph(SiteFinder *finder, const Table *blocks, const Graph *graph)
+{
+    for (const Node *node = graph->first; node; node = node->next) {
+        finder->branch = graph == finder->model->graph ? NULL : graph;
+        add_sites(finder, blocks, node);
+        for (int i = 0; i < node->attributes.count; i++)
+            if (node->attributes.items[i].graph && node_has(node, OP_BRANCHES))
+                search_graph(finder, blocks, node->attributes.items[i].graph);
+    }
+}
+
 Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err)
 {
     model_rewrite(model, fold_weight, NULL);
-    SiteFinder search = {model, model_find_uses(model->arena, model), quantized, find_what_reaches_products(model)};
+    SiteFinder finder = {model, model_find_uses(model->arena, model), quantized,
+                         NEW_ARRAY(model->arena, bool, model->value_count)};
+    find_what_reaches_products(model->graph, false, finder.reaches_product);
     Table blocks = {0};
     TRY(find_attention(model->arena, model, options, &blocks, err));
-    for (const Node *node = model->graph->first; node; node = node->next) {
-        const DType type = node_input(node, 0) ? node_input(node, 0)->type : KILN_NO_TYPE;
-        if (!is_convertible(type) || !node_output(node, 0))
-            continue;
-        if (node_has(node, OP_LAYER) && !node_is(node, "ConvTranspose"))
-            add_layer(&search, node);
-        if (node_is(node, "LayerNormalization")) {
-            add_site(&search, node, "nn.LayerNorm", "input", node, 0);
-            add_site(&search, node, "nn.LayerNorm", "output", node, -1);
-        }
-        if (node_is(node, "Attention") && !node_input(node, 4))
-            add_attention(&search, node, node, node);
-        const AttentionBlock *block = table_get_name(&blocks, node->name);
-        if (block && block->scores && node == (block->softmax ? block->softmax : block->scores))
-            add_attention(&search, node, block->scores, block->output);
-    }
+    search_graph(&finder, &blocks, model->graph);
     if (quantized == KILN_I8) {
-        forgive_if_nothing_is_left(&search.sites, SMALL);
-        forgive_if_nothing_is_left(&search.sites, HEAD);
+        forgive_if_nothing_is_left(&finder.sites, SMALL);
+        forgive_if_nothing_is_left(&finder.sites, HEAD);
     }
-    *sites = search.sites;
+    *sites = finder.sites;
     return KILN_OK;
 }

@@ -20,6 +20,7 @@ typedef struct Site {
     const char *module_class; /* such as "nn.Linear"; empty for attention */
     const char *layer;        /* the node that it belongs to; a layer's sites are widened together */
     const Node *node;
+    const Graph *branch;  /* of an If, if that is where the node is */
     int input;            /* of the node, or -1 for its output */
     int channel_axis;     /* of a weight: its output channels. Otherwise -1. */
     const Node *biased;   /* of a layer: the Add of its bias, or else its own node */
@@ -37,7 +38,10 @@ typedef struct Site {
 
 typedef VEC(Site) Sites;
 
-/* In the main graph. Weights that are only transposed or cast are first folded into initializers. */
+/* In the main graph, and in the branches of Ifs. Weights that are only transposed or cast are first folded into
+ * initializers. */
 Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err);
 
+/* After calibration: whether it is an activation in a branch, and no sample gave it a scale. */
+bool site_is_unreached(const Site *site);
 Value *site_value(const Site *site, const Node *node);
