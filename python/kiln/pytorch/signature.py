@@ -186,7 +186,7 @@ class Signature:
         given = self.switches.with_mask_as_compiled(self.bind(args, kwargs))
         for name in given.keys() - self.arguments - self.switches.usual.keys():
             if not isinstance(given[name], CONSTANTS) or given[name] != self.defaults.get(name):
-                raise UsageError(f"the module was compiled without the argument {name}")
+                raise UsageError(f"the module was compiled without the argument {name}; give it in kwarg_inputs")
         try:
             leaves = self.structure.flatten_up_to({name: (self.defaults | given)[name] for name in self.arguments})
         except (KeyError, ValueError) as fault:
