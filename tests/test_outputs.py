@@ -15,6 +15,7 @@ import pytest
 
 from kit import KILN, gaussian, kiln, layer, refusal, save_batches
 
+PLUGIN = Path(KILN).with_name("liblimiter.so")
 SWEEP = "tune m.onnx --routes=-fuse=[on|off] --trial-time 0.01 --duration 0.01 --device cpu"
 TRTEXEC = "trtexec --onnx=m.onnx --warmUp=0 --duration=0 --device=cpu"
 
@@ -69,6 +70,12 @@ def test_no_output_replaces_an_input(command, victim):
     assert "would overwrite the input" in kiln(*command.split(), status=1 if command.startswith("run") else 2).stderr
     assert Path(victim).read_bytes() == before
     assert not list(Path().rglob("*.partial"))
+
+
+def test_no_output_replaces_a_plugin():
+    plugin = Path(shutil.copy(PLUGIN, "plugin.so"))
+    assert "would overwrite the input" in refusal("build", "m.onnx", "--plugin", "./plugin.so", "-o", plugin, status=2)
+    assert plugin.read_bytes() == PLUGIN.read_bytes()
 
 
 def test_two_outputs_need_two_places():

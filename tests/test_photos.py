@@ -162,7 +162,7 @@ def test_the_scaling_is_never_guessed(command):
 
 def test_a_preprocessor_config_beside_the_model_is_followed():
     (photo := Image.fromarray(pixels(40, 62))).save("a.png")
-    config = {"size": {"shortest_edge": 16}, "crop_size": {"height": 12, "width": 12}, "resample": 3} | IMAGENET
+    config = {"size": {"shortest_edge": 16}, "crop_size": {"height": 12, "width": 12}, "resample": 3.0} | IMAGENET
     Path("preprocessor_config.json").write_text(json.dumps(config), "utf-8-sig")
     Path("onnx").mkdir()
     cropped = np.asarray(photo.resize((24, 16), Image.Resampling.BICUBIC))[2:14, 6:18]
@@ -174,7 +174,12 @@ def test_options_set_a_config_aside_and_a_useless_one_is_named():
     wanted, model = save_photos("a.png"), identity("1,16,24,3")
     Path("preprocessor_config.json").write_text(json.dumps(IMAGENET))
     np.testing.assert_array_equal(seen(model, "a.png", "--scale", 1), wanted)
-    for text in ('{"do_normalize": true}', '{"image_mean": [1, 2], "image_std": 1}', "{"):
+    for text in (
+        '{"do_normalize": true}',
+        '{"image_mean": [1, 2], "image_std": 1}',
+        "{",
+        json.dumps(IMAGENET | {"size": "8"}),
+    ):
         Path("preprocessor_config.json").write_text(text)
         assert "preprocessor_config.json" in refusal("run", model, "--data", "a.png", "-o", "out", status=2)
         kiln("inspect", model)

@@ -95,7 +95,7 @@ static Status read_members(Arena *arena, Unpacking unpacking, NamedTensors *tens
         if (!has_extension(member.name, "npy") || !strncmp(member.name, "__MACOSX/", strlen("__MACOSX/")))
             continue;
         const char *name = arena_format(arena, "%.*s", (int)(strlen(member.name) - strlen(".npy")), member.name);
-        Tensor tensor;
+        Tensor tensor = {0};
         TRY(add_context(err, peek_member(arena, *archive, &member, &tensor, err), "%s: array \"%s\"", path, name));
         if (!tensor.type)
             continue;

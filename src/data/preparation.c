@@ -124,11 +124,11 @@ static Status read_scaling(const json_t *config, PhotoOptions *photo, Error *err
     return KILN_OK;
 }
 
-/* Negative if it is out of bounds. */
+/* Negative if it is text, or out of bounds. */
 static int side(const json_t *value)
 {
     const double length = json_number_value(value);
-    return length >= 0 && length <= LONGEST_SIDE ? (int)length : -1;
+    return !json_is_string(value) && length >= 0 && length <= LONGEST_SIDE ? (int)length : -1;
 }
 
 /* A number, [height, width] or {"height": ..., "width": ...}. Anything else leaves zeros. */
@@ -150,7 +150,7 @@ static void read_geometry(const json_t *config, PhotoOptions *photo)
     const json_t *crop = json_is_false(setting(config, "do_center_crop")) ? NULL : setting(config, "crop_size");
     const double share = json_number_value(setting(config, "crop_pct"));
     const int shortest = side(json_is_object(size) ? setting(size, "shortest_edge") : size);
-    photo->is_bicubic = json_integer_value(setting(config, "resample")) == PILLOW_BICUBIC;
+    photo->is_bicubic = json_number_value(setting(config, "resample")) == PILLOW_BICUBIC;
     read_size(crop ? crop : size, photo);
     if (share > 0) {
         photo->height = photo->width = photo->height ? photo->height : shortest;

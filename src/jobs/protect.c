@@ -35,6 +35,9 @@ void note_named_inputs(const Job *job)
     const Settings *settings = &job->settings;
     read_files_add(settings->lowering.recipe);
     read_files_add(settings->tuning.routes_file);
+    read_files_add(settings->new_weights);
+    for (int i = 0; i < settings->plugins.count; i++)
+        read_files_add(settings->plugins.items[i]);
     for (int i = 0; i < settings->configs.count; i++)
         read_files_add(settings->configs.items[i]);
 }
