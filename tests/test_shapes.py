@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kit import (
+    SCALE,
     assert_close,
     floats,
     gaussian,
@@ -15,8 +16,10 @@ from kit import (
     rel,
     run,
     run_batches,
+    save_batches,
     save_model,
 )
+from ranges import NO_COMPILER, SUBJECTS
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "flat": ints(-1), "unit": floats(1), "yes": np.array(True)}
 ATTENTION = "k = Transpose<perm=[0,2,1]>(b)  s = MatMul(a, k)  p = Softmax(s)  y = MatMul(p, b)"
@@ -182,3 +185,17 @@ def test_a_shape_outside_the_range_is_planned_with_a_warning(tmp_path):
         done = kiln("run", tmp_path / "model.kiln", "--data", tmp_path / "x.npy", "-o", tmp_path / "out")
         assert ("outside the range" in done.stderr) == (count == 5)
         np.testing.assert_array_equal(np.load(tmp_path / "out" / "x.npz")["y"], -gaussian(count))
+
+
+@pytest.mark.parametrize(("name", "capability"), [*((name, "90") for name in SUBJECTS), ("decoder", "86")])
+def test_the_shapes_of_a_range_need_no_compiler(name, capability, tmp_path):
+    engine = SUBJECTS[name].build_for({"90": "sm_90a", "86": "sm_86"}[capability], tmp_path)
+    data = save_batches(SUBJECTS[name].draw(60 * SCALE), tmp_path / "data")
+    options = ["--device", "cuda", "--no-compile", "--data", data, "-o", tmp_path / "out"]
+    kiln("run", engine, *options, env=NO_COMPILER | {"FAKE_CUDA_CAPABILITY": capability})
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_random_shapes_of_a_range_match_the_referee(name):
+    batches = list(SUBJECTS[name].draw(8 * SCALE, seed=1))
+    assert_all_match(SUBJECTS[name].model(), batches + batches[:2])

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/resources.h"
 #include "engine/internal.h"
@@ -140,8 +139,6 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
 
 /* ---- Outlines ---- */
 
-enum { TYPICAL_GUESS = 2 };
-
 typedef struct Sketch {
     ModelWalk walk;
     const Engine *engine;
@@ -184,8 +181,8 @@ static void move_nothing(ModelWalk *walk, const int *to, const int *from, int co
     (void)walk, (void)to, (void)from, (void)count;
 }
 
-static Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
-                                 Outline *outline, Error *err)
+Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
+                          Outline *outline, Error *err)
 {
     static const Machine sketcher = {sketch_segment, guess_value, forget_value, move_nothing, .guesses = true};
     *outline = (Outline){.shapes = NEW_ARRAY(arena, const Shape *, engine->model->value_count)};
@@ -231,62 +228,7 @@ uint64_t outline_id(Arena *arena, const Engine *engine, const Outline *outline)
     return id;
 }
 
-/* ---- Compiling ahead ---- */
-
-static Status survey_shapes(Engine *engine, const Shape *shapes, int64_t guess, Error *err)
-{
-    const Backend *backend = engine->options.backend;
-    Arena *scratch = arena_create(engine->model->arena);
-    Outline outline;
-    const Status status = outline_with_guess(scratch, engine, shapes, guess, &outline, err);
-    if (status == KILN_OK && backend->survey)
-        for (int i = 0; i < outline.plans.count; i++)
-            backend->survey(engine->device, outline.plans.items[i], true);
-    arena_destroy(scratch);
-    return status;
-}
-
-/* Extents of 1, odd ones, and each doubling can all lead to other kernels. Not every model accepts every such shape. */
-static void survey_between(Engine *engine, const ShapeRange *range)
-{
-    const int count = engine->model->graph->inputs.count;
-    Shape *shapes = NEW_ARRAY(engine->model->arena, Shape, count);
-    for (int64_t beyond = 1;; beyond += beyond < 3 ? 1 : beyond + 1) {
-        bool varies = false;
-        for (int i = 0; i < count; i++) {
-            shapes[i] = range->max[i];
-            for (int axis = 0; axis < shapes[i].rank; axis++) {
-                const int64_t lowest = range->min[i].dims[axis], unit = lowest % 32 || !lowest ? 1 : 32;
-                varies |= lowest + beyond * unit < shapes[i].dims[axis];
-                shapes[i].dims[axis] = min_i64(shapes[i].dims[axis], lowest + beyond * unit);
-            }
-        }
-        if (!varies)
-            return;
-        (void)survey_shapes(engine, shapes, beyond + 1, &(Error){0});
-    }
-}
-
-static Status compile(void *state, Error *err)
-{
-    Engine *engine = state;
-    const ShapeRange *range = &engine->options.shapes;
-    const size_t size = engine->model->graph->inputs.count * sizeof(Shape);
-    if (range->opt && memcmp(range->min, range->max, size) != 0) {
-        TRY(survey_shapes(engine, range->min, 1, err));
-        TRY(survey_shapes(engine, range->max, 3, err));
-        if (engine->options.backend->survey)
-            survey_between(engine, range);
-    }
-    if (range->opt)
-        TRY(survey_shapes(engine, range->opt, TYPICAL_GUESS, err));
-    return engine->options.backend->compile ? engine->options.backend->compile(engine->device, err) : KILN_OK;
-}
-
-Status engine_compile(Engine *engine, Error *err)
-{
-    return engine_exclusively(engine, compile, engine, err);
-}
+/* ---- Compiled kernels ---- */
 
 Bytes engine_export_cache(Arena *arena, Engine *engine)
 {

@@ -43,9 +43,11 @@ const EngineOptions *engine_options(const Engine *engine);
 Device *engine_device(const Engine *engine);
 Selector *engine_selector(const Engine *engine);
 
-/* Plans for the declared range, and compiles all that it needs. Without this call, or
- * outside the range, kernels are compiled when they are first run. */
+/* Compiles the best kernels for the optimal shapes, the ends of the range, and some between. Any others are compiled
+ * when they are first run. */
 Status engine_compile(Engine *engine, Error *err);
+/* After that: compiles what the other shapes of the range lack, so that they run with no compiler. */
+Status engine_cover_range(Engine *engine, Error *err);
 /* The compiled kernels; empty if the back end has none. Import them before anything is compiled or run. */
 Bytes engine_export_cache(Arena *arena, Engine *engine);
 void engine_import_cache(Engine *engine, Bytes cache);

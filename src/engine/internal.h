@@ -24,6 +24,11 @@ Status model_prepare(Model *model, Error *err);
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err);
 
+/* An outline in which every number that data decides is `guess`. */
+enum { TYPICAL_GUESS = 2 };
+Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
+                          Outline *outline, Error *err);
+
 /* Fails for an engine on a GPU, in a child of the process that made it. */
 Status engine_check_process(const Engine *engine, Error *err);
 

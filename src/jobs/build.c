@@ -261,6 +261,8 @@ Status build_write_engine(Build *build, const char *path, Error *err)
         TRY(engine_for_target(job->arena, &destination, build->lowered.model, build->lowered.engine, &engine, err));
         TRY(engine_compile(engine, err));
     }
+    if (path == job->output)
+        TRY(engine_cover_range(engine, err));
     build->kernels = engine_export_cache(job->arena, engine);
     const EngineFile file = {build->lowered.model, make_record(job, engine, &build->lowered), build->kernels};
     TRY(remember_origin(job, build->lowered.choices, file.record, err));

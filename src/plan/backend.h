@@ -46,6 +46,13 @@ static inline void *bound_address(const Bindings *bindings, const Buffer *buffer
 
 typedef enum Launch { LAUNCH_GRAPH, LAUNCH_EACH_KERNEL } Launch;
 
+/* Which of a plan's code belongs in the engine. */
+typedef enum Keeping {
+    KEEPS_NOTHING,
+    KEEPS_CHOSEN, /* that of each kernel's tactic */
+    KEEPS_ENOUGH, /* that of the general tactics, and of the best one where nothing that is kept comes near it */
+} Keeping;
+
 typedef Status Transfer(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
 
 typedef struct Backend {
@@ -67,9 +74,9 @@ typedef struct Backend {
     json_t *(*describe_launch)(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
 
     /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
-     * `compile` makes the kernels of all of those. The cache holds those that are kept, which then serve the shapes
-     * between them too. A cache from another release or GPU is ignored. */
-    void (*survey)(Device *device, const Plan *plan, bool keeps);
+     * says whether it has kept any more code. `compile` makes the kernels of all of those plans. The cache holds those
+     * that are kept, which then serve other shapes too. A cache from another release or GPU is ignored. */
+    bool (*survey)(Device *device, const Plan *plan, Keeping keeping);
     Status (*compile)(Device *device, Error *err);
     Bytes (*export_cache)(Arena *arena, const Device *device);
     void (*import_cache)(Device *device, Bytes cache);

@@ -21,7 +21,7 @@ struct Tactic {
     char name[24];
     double microseconds; /* an estimate */
     int setting;         /* the family's own number for it */
-    bool is_general;     /* an engine keeps it, for sizes that the others' code does not suit */
+    bool is_general;     /* its code suits sizes that the others' does not, so an engine with a range keeps it */
     bool starts_early;   /* beside the kernel before it, so timing it alone understates it */
 };
 

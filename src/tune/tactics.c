@@ -109,7 +109,7 @@ static Status prepare_rounds(Tuning *tuning, Error *err)
     const Plan **plans = NEW_ARRAY(tuning->arena, const Plan *, tuning->rounds);
     for (int round = 0; round < tuning->rounds; round++) {
         plans[round] = plan_of_round(tuning, usual, round);
-        backend->survey(tuning->device, plans[round], false); /* so that all are compiled side by side */
+        backend->survey(tuning->device, plans[round], KEEPS_NOTHING); /* so that all are compiled side by side */
     }
     tuning->of_round = NEW_ARRAY(tuning->arena, Executable *, tuning->rounds);
     for (int round = 0; round < tuning->rounds; round++)

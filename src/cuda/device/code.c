@@ -29,20 +29,58 @@ Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kerne
     return compiler_request(&device->compiler, draft_text(draft));
 }
 
-void cuda_survey(Device *device, const Plan *plan, bool keeps)
+/* Says whether it was not kept before. */
+static bool keep(Binary *binary)
+{
+    const bool is_new = !binary->is_kept;
+    binary->is_kept = true;
+    return is_new;
+}
+
+/* Each kernel costs time to compile and room in the engine, so one that is somewhat slower may stand in for it. */
+static bool has_kept_stand_in(const Compiler *compiler, const Problem *problem, const Tactics *ranked)
+{
+    const double slowest = 1.5 * ranked->items[0].microseconds + 4;
+    for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
+        if (tactic->microseconds > slowest)
+            continue;
+        const Binary *binary = compiler_find(compiler, text_of(ranked->arena, problem, tactic));
+        if (binary && binary->is_kept)
+            return true;
+    }
+    return false;
+}
+
+static bool keep_enough(Arena *scratch, Device *device, const Problem *problem)
+{
+    Compiler *compiler = &device->compiler;
+    const Tactics ranked = selector_rank(scratch, &device->selector, problem);
+    bool has_added = false;
+    for (const Tactic *tactic = ranked.items; tactic < ranked.items + ranked.count; tactic++)
+        if (tactic->is_general)
+            has_added |= keep(compiler_request(compiler, text_of(scratch, problem, tactic)));
+    if (!has_kept_stand_in(compiler, problem, &ranked))
+        has_added |= keep(compiler_request(compiler, text_of(scratch, problem, ranked.items)));
+    return has_added;
+}
+
+bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
 {
     Arena *scratch = arena_create(device->arena);
-    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
-        request_code(scratch, device, plan, kernel, &(Draft){0})->is_kept |= keeps;
-        if (!keeps)
+    bool has_added = false;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = &plan->kernels.items[i];
+        if (keeping == KEEPS_ENOUGH) {
+            const Problem problem = selector_problem(&device->selector, plan, kernel);
+            has_added |= keep_enough(scratch, device, &problem);
             continue;
-        const Problem problem = selector_problem(&device->selector, plan, kernel);
-        const Tactics all = selector_rank(scratch, &device->selector, &problem);
-        for (const Tactic *tactic = all.items; tactic < all.items + all.count; tactic++)
-            if (tactic->is_general)
-                compiler_request(&device->compiler, text_of(scratch, &problem, tactic))->is_kept = true;
+        }
+        Binary *binary = request_code(scratch, device, plan, kernel, &(Draft){0});
+        if (keeping == KEEPS_CHOSEN)
+            has_added |= keep(binary);
     }
     arena_destroy(scratch);
+    return has_added;
 }
 
 /* The best tactic that was compiled ahead, or else the best of all. */

@@ -36,7 +36,7 @@ Status enter_queue(Queue *queue, Error *err);
 const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked);
 uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
-void cuda_survey(Device *device, const Plan *plan, bool keeps);
+bool cuda_survey(Device *device, const Plan *plan, Keeping keeping);
 /* Drafts a kernel with its tactic, and asks for its code. */
 Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);
 bool uses_dependent_launch(const Device *device);

@@ -9,6 +9,7 @@ typedef struct Team {
 } Team;
 
 static const Team TEAMS[] = {{4, 1, 112, 104}, {3, 1, 160, 128}, {2, 2, 104, 64}, {1, 2, 0, 104}, {2, 1, 232, 128}};
+enum { SMALLEST_TEAM = 3 };
 enum { WIDE_TEAM = COUNT_OF(TEAMS) - 1 }; /* the only one with registers enough for heads over 64 */
 
 static bool applies(const Problem *problem)
@@ -43,8 +44,9 @@ static void offer(const Problem *problem, Tactics *tactics)
         if (is_wide != (setting / 2 == WIDE_TEAM))
             continue;
         const AttentionTile tile = tile_of(&attention, setting);
-        add_tactic(tactics, setting, attention_microseconds(problem, &tile, 0.6), "%dx%d", (int)tile.queries,
-                   (int)tile.keys);
+        Tactic *tactic = add_tactic(tactics, setting, attention_microseconds(problem, &tile, 0.6), "%dx%d",
+                                    (int)tile.queries, (int)tile.keys);
+        tactic->is_general = setting % 2 && setting / 2 >= SMALLEST_TEAM;
     }
 }
 

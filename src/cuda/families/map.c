@@ -43,7 +43,7 @@ static void offer(const Problem *problem, Tactics *tactics)
     for (int i = 0; i < kernel_part_count(problem->kernel); i++)
         longest = (int)max_i64(longest, longest_aligned_run(kernel_part(tactics->arena, problem->kernel, i)));
     for (int run = longest; run; run /= 2)
-        add_tactic(tactics, run, estimate(problem, tactics->arena, run), "runs of %d", run);
+        add_tactic(tactics, run, estimate(problem, tactics->arena, run), "runs of %d", run)->is_general = run == 1;
 }
 
 /* One element to a thread leaves too few loads in flight. So a run goes down a few rows, as one more axis. */

@@ -1,0 +1,116 @@
+"""Small models with several dynamic axes, and seeded shapes of their ranges."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kit import KILN, floats, gaussian, ints, kiln, make_model, save_model
+
+BUILD = Path(KILN).resolve().parent
+# The stand-in for NVRTC makes no real code, which must never reach a cache.
+FAKE_COMPILER = {"KILN_NVRTC": str(BUILD / "libfake_nvrtc.so"), "KILN_CACHE_DIR": ""}
+NO_COMPILER = {"LD_LIBRARY_PATH": str(BUILD / "fake_cuda"), "KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""}
+WIDTH, HEADS, WORDS = 128, 2, 50
+
+NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "unit": floats(1), "low": floats(-1e4)}
+LAYER_WEIGHTS = {name: gaussian(WIDTH, WIDTH, scale=0.08, seed=i) for i, name in enumerate(["wq", "wk", "wv", "wo"])}
+TEXT_WEIGHTS = NUMBERS | LAYER_WEIGHTS | {"words": gaussian(WORDS, WIDTH), "places": gaussian(1, 600, WIDTH)}
+TEXT_WEIGHTS |= {"gain": 1 + gaussian(WIDTH, scale=0.1), "split": ints(0, 0, HEADS, -1), "joined": ints(0, 0, -1)}
+TEXT_WEIGHTS |= {"outer": ints(1, 2), "scale": floats(0.125), "step": np.array(1), "start": np.array(0)}
+
+PROJECTIONS = """
+    e = Gather(words, ids)  ep = Add(e, place)  x = LayerNormalization(ep, gain)
+    q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm=[0,2,1,3]>(q1)
+    k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm=[0,2,1,3]>(k1)
+    v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm=[0,2,1,3]>(v1)
+    real = Cast<to=1>(mask)  padded = Sub(unit, real)  barred = Mul(padded, low)  padding = Unsqueeze(barred, outer)"""
+ATTENTION = """
+    kt = Transpose<perm=[0,1,3,2]>(keys)  s0 = MatMul(q, kt)  s1 = Mul(s0, scale)  s = Add(s1, bias)  p = Softmax(s)
+    a0 = MatMul(p, values)  a1 = Transpose<perm=[0,2,1,3]>(a0)  a = Reshape(a1, joined)
+    o = MatMul(a, wo)  r = Add(o, x)  h = LayerNormalization(r, gain)"""
+
+
+def encoder():
+    text = f"""(int64[B,S] ids, int64[B,S] mask) => (float[B,S,{WIDTH}] h, float[B,{WIDTH}] mean) {{
+        length = Shape<start=1>(ids)  place = Slice(places, zero, length, one)  {PROJECTIONS}
+        keys = Identity(k)  values = Identity(v)  bias = Identity(padding)  {ATTENTION}
+        weight = Unsqueeze(real, two)  kept = Mul(h, weight)  total = ReduceSum<keepdims=0>(kept, one)
+        count = ReduceSum(real, one)  mean = Div(total, count) }}"""
+    return make_model(text, TEXT_WEIGHTS)
+
+
+def decoder():
+    past, present = (f"float[B,{HEADS},{length},{WIDTH // HEADS}]" for length in "PT")
+    text = f"""(int64[B,S] ids, int64[B,T] mask, {past} past_keys, {past} past_values)
+        => (float[B,S,{WIDTH}] h, {present} keys, {present} values) {{
+        first = Shape<start=2, end=3>(past_keys)  end = Shape<start=1>(mask)  place = Slice(places, first, end, one)
+        {PROJECTIONS}  keys = Concat<axis=2>(past_keys, k)  values = Concat<axis=2>(past_values, v)
+        from = Squeeze(first)  to = Squeeze(end)  rows = Range(from, to, step)  columns = Range(start, to, step)
+        down = Unsqueeze(rows, one)  later = Greater(columns, down)  bias = Where(later, low, padding)
+        {ATTENTION} }}"""
+    return make_model(text, TEXT_WEIGHTS)
+
+
+def convolutional():
+    text = """(float[B,3,H,W] x) => (float[B,8,?,?] map, float[B,10] classes) {
+        c0 = Conv<pads=[1,1,1,1], strides=[2,2]>(x, stem)  a = Relu(c0)
+        p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(a)
+        d = Conv<pads=[1,1,1,1], group=32>(p, depthwise)  c1 = Conv(d, pointwise)  r = Add(c1, p)
+        c2 = Conv<pads=[1,1,1,1]>(r, square)  n = InstanceNormalization(c2, gain, gain)
+        up = Resize<mode="nearest">(n, , scales)  map = Conv(up, head)
+        g = GlobalAveragePool(r)  f = Flatten(g)  classes = MatMul(f, labels) }"""
+    shapes = {"stem": (32, 3, 3, 3), "depthwise": (32, 1, 3, 3), "pointwise": (32, 32, 1, 1), "square": (32, 32, 3, 3)}
+    shapes |= {"head": (8, 32, 1, 1), "gain": (32,), "labels": (32, 10)}
+    weights = {name: gaussian(*shape, scale=0.2) for name, shape in shapes.items()}
+    return make_model(text, weights | {"scales": floats(1, 1, 2, 2)})
+
+
+def texts(batch, length, masked_length=None):
+    """Each row has padding of its own."""
+    random, whole = np.random.default_rng([batch, length]), masked_length or length
+    mask = np.arange(whole) < random.integers(1, whole + 1, (batch, 1))
+    return {"ids": random.integers(WORDS, size=(batch, length)), "mask": mask.astype(np.int64)}
+
+
+def decoding_step(batch, length, past):
+    cache = gaussian(2, batch, HEADS, past, WIDTH // HEADS)
+    return texts(batch, length, past + length) | {"past_keys": cache[0], "past_values": cache[1]}
+
+
+def images(batch, height, width):
+    return {"x": gaussian(batch, 3, height, width)}
+
+
+@dataclass
+class Subject:
+    model: Callable
+    inputs: Callable
+    least: tuple
+    greatest: tuple
+
+    def draw(self, count, seed=0):
+        """The inputs of random shapes. Short extents are as likely as long ones."""
+        random, least, spans = np.random.default_rng(seed), np.array(self.least), np.subtract(self.greatest, self.least)
+        for _ in range(count):
+            yield self.inputs(*map(int, least - 1 + ((spans + 2) ** random.random(len(spans))).astype(int)))
+
+    def shape_options(self):
+        for option, extents in (("--min-shapes", self.least), ("--max-shapes", self.greatest)):
+            yield option
+            yield ",".join(f"{name}:{'x'.join(map(str, x.shape))}" for name, x in self.inputs(*extents).items())
+
+    def build_for(self, target, folder):
+        """An FP16 engine that only the fake driver can load."""
+        model, engine = save_model(self.model(), folder / "model.onnx"), folder / "model.kiln"
+        options = ["--precision", "fp16", "--max-error", "none", "--target", target, *self.shape_options()]
+        kiln("build", model, *options, "-o", engine, env=FAKE_COMPILER)
+        return engine
+
+
+SUBJECTS = {
+    "encoder": Subject(encoder, texts, (1, 1), (32, 512)),
+    "decoder": Subject(decoder, decoding_step, (1, 1, 0), (4, 64, 256)),
+    "convolutional": Subject(convolutional, images, (1, 16, 16), (4, 160, 160)),
+}
