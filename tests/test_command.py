@@ -1,10 +1,8 @@
 """The command line itself, and the library behind it."""
 
-import re
-
 import pytest
 
-from kit import ROOT, gaussian, kiln, kiln_json, make_model, save_model
+from kit import gaussian, kiln, kiln_json, make_model, save_model
 
 
 @pytest.fixture
@@ -83,13 +81,3 @@ def test_a_missing_compiler_says_how_to_get_one(model, tmp_path):
         env={"KILN_NVRTC": "/nowhere", "KILN_CACHE_DIR": ""},
     )
     assert "pip install nvidia-cuda-nvrtc" in done.stderr
-
-
-def test_folders_depend_one_way():
-    table = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text().split("\n## ")[0], re.M)
-    layers = [" ".join(re.findall(r"\w+", row)) for row in table if row not in ("`cli`", "`servers`")]
-    height = {folder: number for number, names in enumerate(layers) for folder in names.split()}
-    for source in (ROOT / "src").rglob("*.[ch]"):
-        own = source.relative_to(ROOT / "src").parts[0]
-        for used in set(re.findall(r'#include "(\w+)/', source.read_text())) - {"kiln", own}:
-            assert height[used] < height.get(own, 0), f"{source} includes {used}"

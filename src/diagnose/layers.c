@@ -140,15 +140,6 @@ static void find_growth(Arena *arena, const Model *model, const json_t *bad_scal
     }
 }
 
-const char *cause_of(const LayerError *layer)
-{
-    if (layer->non_finite || (layer->value->type == KILN_F16 && layer->largest > dtype_highest(KILN_F16)))
-        return "overflow";
-    if (layer->reads_clipped)
-        return "clipping";
-    return layer->vanished > layer->squared_error / 2 ? "underflow" : "rounding";
-}
-
 static const char *type_of(const LayerError *layer)
 {
     const Value *x = node_has(layer->node, OP_PRODUCT) ? node_input(layer->node, 0) : NULL;

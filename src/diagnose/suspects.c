@@ -1,10 +1,11 @@
 /* What a group of nodes costs is measured, by returning it to FP32: a large error inside a model may never reach its
  * outputs, and a small one in a coordinate may ruin them. */
+#include "diagnose/suspects.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "diagnose/layers.h"
 #include "graph/rewrite.h"
 #include "measure/check.h"
 #include "ops/ops.h"
@@ -20,6 +21,15 @@ typedef struct Suspect {
 } Suspect;
 
 typedef VEC(Suspect) Suspects;
+
+const char *cause_of(const LayerError *layer)
+{
+    if (layer->non_finite || (layer->value->type == KILN_F16 && layer->largest > dtype_highest(KILN_F16)))
+        return "overflow";
+    if (layer->reads_clipped)
+        return "clipping";
+    return layer->vanished > layer->squared_error / 2 ? "underflow" : "rounding";
+}
 
 /* ---- Choosing ---- */
 

@@ -5,6 +5,7 @@
 
 #include "graph/hash.h"
 #include "jobs/build.h"
+#include "options/option_table.h"
 #include "tune/cache.h"
 #include "tune/sweep.h"
 #include "tune/tactics.h"
@@ -190,14 +191,13 @@ static Status prepare_workers(Build *build, const char *folder, Workers *workers
         const kiln_option_info *option = given->option;
         const char *argument = option->value ? arena_format(arena, "--%s=%s", option->name, given->value)
                                              : arena_format(arena, "--%s", option->name);
-        if (!strstr("Data Photos Shapes Device Limits", option->group) || !strcmp(given->value, "false") ||
-            strstr(" validate hold-out route effort debug-dir timing-cache ",
-                   arena_format(arena, " %s ", option->name)))
+        const Forwarding forwarding = option_find(option->name)->forwarding;
+        if (forwarding == NOT_FORWARDED || !strcmp(given->value, "false"))
             continue;
         if (!build->limits_on_data.score && (!strcmp(option->name, "score") || !strcmp(option->name, "max-drop")))
             continue;
         PUSH(arena, workers->building, argument);
-        if (!strcmp(option->name, "threads") || !strcmp(option->name, "plugin") || !strcmp(option->group, "Limits"))
+        if (forwarding == TO_ALL_WORKERS)
             PUSH(arena, workers->inspecting, argument);
     }
     if (!settings->reference)

@@ -9,7 +9,8 @@ static const char SPACES[] = " \t\r\n";
 static char *trimmed(char *text)
 {
     text += strspn(text, SPACES);
-    for (char *end = text + strlen(text); end > text && strchr(SPACES, end[-1]);)
+    char *end = text + strlen(text);
+    while (end > text && strchr(SPACES, end[-1]))
         *--end = '\0';
     return text;
 }
@@ -41,8 +42,11 @@ static Status parse_term(char *token, Term *term, Error *err)
 static size_t token_length(const char *text)
 {
     size_t length = 0;
-    for (bool is_inside = false; text[length] && (is_inside || !strchr(SPACES, text[length])); length++)
+    for (bool is_inside = false; text[length]; length++) {
+        if (!is_inside && strchr(SPACES, text[length]))
+            break;
         is_inside = text[length] == '[' || (is_inside && text[length] != ']');
+    }
     return length;
 }
 
@@ -101,7 +105,9 @@ Routes one_at_a_time(Arena *arena, const Expression *expression, Route base)
     PUSH(arena, routes, default_route(expression, base));
     for (int at = expression->count - 1; at >= 0; at--) {
         const Term *term = &expression->items[at];
-        for (int i = 0; term->varies && i < term->count; i++) {
+        if (!term->varies)
+            continue;
+        for (int i = 0; i < term->count; i++) {
             Route route = routes.items[0];
             if ((route.choice[term->knob] = term->values[i]))
                 PUSH(arena, routes, route);

@@ -40,8 +40,8 @@ static Status try_routes(Sweep *sweep, const Routes *routes, Error *err)
 {
     for (int i = 0; i < routes->count; i++)
         sweep->planned += !has_tried(sweep, &routes->items[i]);
-    for (int i = 0; i < routes->count && !sweep->was_cut_short; i++)
-        if (!has_tried(sweep, &routes->items[i]))
+    for (int i = 0; i < routes->count; i++)
+        if (!sweep->was_cut_short && !has_tried(sweep, &routes->items[i]))
             TRY(try_route(sweep, &routes->items[i], err));
     return KILN_OK;
 }
@@ -51,7 +51,9 @@ static int find_helpful(const Sweep *sweep, bool *is_helpful)
 {
     const Trial *baseline = sweep->trials.items;
     int count = 0;
-    for (int at = 0; isfinite(baseline->milliseconds) && at < sweep->expression.count; at++) {
+    if (!isfinite(baseline->milliseconds))
+        return 0;
+    for (int at = 0; at < sweep->expression.count; at++) {
         const Knob knob = sweep->expression.items[at].knob;
         for (const Trial *trial = baseline; trial < baseline + sweep->trials.count; trial++)
             is_helpful[at] |= trial->route.choice[knob] != baseline->route.choice[knob] &&

@@ -112,9 +112,8 @@ Status run_trial(const Sweep *sweep, Trial *trial, int number, Error *err)
 {
     TRY(identify_plan(sweep, trial, err));
     const Trial *twin = NULL;
-    for (const Trial *other = sweep->trials.items; trial->plan_id && other < sweep->trials.items + sweep->trials.count;
-         other++)
-        if (other->plan_id && !strcmp(other->plan_id, trial->plan_id) &&
+    for (const Trial *other = sweep->trials.items; other < sweep->trials.items + sweep->trials.count; other++)
+        if (trial->plan_id && other->plan_id && !strcmp(other->plan_id, trial->plan_id) &&
             !json_is_true(json_object_get(other->row, "crash")))
             twin = other;
     Answer answer = {0};

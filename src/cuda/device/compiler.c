@@ -140,13 +140,13 @@ static void write_cached(Arena *scratch, const char *folder, const Binary *binar
 
 /* ---- NVRTC ---- */
 
-typedef struct Job {
+typedef struct Compilation {
     Binary *binary;
     void *program;
     int result;
-} Job;
+} Compilation;
 
-static Status collect(Compiler *compiler, Arena *scratch, const Nvrtc *nvrtc, Job *job, Error *err)
+static Status collect(Compiler *compiler, Arena *scratch, const Nvrtc *nvrtc, Compilation *job, Error *err)
 {
     size_t size = 0;
     nvrtc->log_size(job->program, &size);
@@ -166,7 +166,8 @@ static Status collect(Compiler *compiler, Arena *scratch, const Nvrtc *nvrtc, Jo
                       job->binary->key, compiler->target, log);
 }
 
-static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int count, const char *folder, Error *err)
+static Status compile_all(Compiler *compiler, Arena *scratch, Compilation *jobs, int count, const char *folder,
+                          Error *err)
 {
     enum { TOGETHER = 64 };
     Nvrtc nvrtc;
@@ -179,8 +180,7 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
     const char *const options[] = {arena_format(scratch, "--gpu-architecture=%s", compiler->target), "--std=c++17",
                                    "--disable-warnings", "--device-as-default-execution-space",
                                    "--ptxas-options=--verbose"};
-    Status status = KILN_OK;
-    for (Job *first = jobs; status == KILN_OK && first < jobs + count; first += TOGETHER) {
+    for (Compilation *first = jobs; first < jobs + count; first += TOGETHER) {
         const int64_t some = min_i64(TOGETHER, jobs + count - first);
         TRY(report_progress(compiler->reporter, "Compiling", first - jobs, count, err));
 #pragma omp parallel for schedule(dynamic) if (with_threads(true))
@@ -188,20 +188,22 @@ static Status compile_all(Compiler *compiler, Arena *scratch, Job *jobs, int cou
             first[i].result = nvrtc.create(&first[i].program, first[i].binary->text, "kernel.cu", COUNT_OF(TEMPLATES),
                                            TEMPLATES, TEMPLATE_NAMES) ||
                               nvrtc.compile(first[i].program, COUNT_OF(options), options);
-        for (Job *job = first; job < first + some; job++) {
+        Status status = KILN_OK;
+        for (Compilation *job = first; job < first + some; job++) {
             if (collect(compiler, scratch, &nvrtc, job, err) != KILN_OK)
                 status = KILN_DEVICE_FAILED;
             else if (folder)
                 write_cached(scratch, folder, job->binary);
         }
+        TRY(status);
     }
-    return status;
+    return KILN_OK;
 }
 
 static Status run(Compiler *compiler, Arena *scratch, Error *err)
 {
     const char *folder = cache_folder(scratch);
-    VEC(Job) jobs = {0};
+    VEC(Compilation) jobs = {0};
     for (int i = 0; i < compiler->binaries.count; i++) {
         Binary *binary = compiler->binaries.items[i];
         if (compiler->debug_dir && binary->text && !binary->function)
@@ -210,7 +212,7 @@ static Status run(Compiler *compiler, Arena *scratch, Error *err)
         if (!binary->code.size && folder)
             read_cached(compiler, scratch, folder, binary);
         if (!binary->code.size && binary->text)
-            PUSH(scratch, jobs, (Job){binary});
+            PUSH(scratch, jobs, (Compilation){binary});
     }
     return jobs.count ? compile_all(compiler, scratch, jobs.items, jobs.count, folder, err) : KILN_OK;
 }
@@ -227,7 +229,7 @@ Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err)
 {
     Arena *scratch = arena_create(compiler->arena);
     binary->code = (Bytes){0};
-    const Status status = compile_all(compiler, scratch, &(Job){binary}, 1, cache_folder(scratch), err);
+    const Status status = compile_all(compiler, scratch, &(Compilation){binary}, 1, cache_folder(scratch), err);
     arena_destroy(scratch);
     return status;
 }

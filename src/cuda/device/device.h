@@ -1,5 +1,4 @@
-/* What the CUDA back end shares: cuda.c has devices and queues, executable.c plans, and code.c the code of their
- * kernels. */
+/* What the CUDA back end shares: the device that cuda.c opens, and the parts of its interface. */
 #pragma once
 
 #include "cuda/device/compiler.h"
@@ -28,8 +27,17 @@ struct Queue {
     int marks;
 };
 
+/* ---- queue.c ---- */
+
+Status cuda_create_queue(Arena *arena, Device *device, Queue **created, Error *err);
 /* Before anything is put on the queue's stream. */
 Status enter_queue(Queue *queue, Error *err);
+Status cuda_borrow_stream(Queue *queue, void *stream, Error *err);
+Status cuda_return_stream(Queue *queue, Error *err);
+Transfer cuda_copy, cuda_upload, cuda_download;
+Status cuda_finish(Queue *queue, Error *err);
+Status cuda_mark(Queue *queue, Error *err);
+Status cuda_take_marks(Queue *queue, double *milliseconds, Error *err);
 
 /* ---- code.c ---- */
 

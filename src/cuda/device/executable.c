@@ -1,7 +1,7 @@
 /* A plan on the GPU: its kernels compiled, its constants uploaded, and its launches captured in one CUDA graph. */
+#include <math.h>
 #include <string.h>
 
-#include "cuda/cuda.h"
 #include "cuda/device/device.h"
 #include "cuda/device/nvrtc.h"
 #include "cuda/emit/operands.h"
@@ -222,12 +222,13 @@ static Status bind(Executable *executable, const Bindings *bindings, bool *is_sa
         *is_same &= !executable->has_moved[i] || (bindings->have_moving_ports && buffer->kind != BUFFER_WORKSPACE);
         executable->addresses[i] = address;
     }
-    if (!*is_same)
+    if (!*is_same) {
         drop_graph(executable);
-    else if (has_any_moved)
+        for (int i = 0; i < plan->kernels.count; i++)
+            TRY(bind_task(executable, &executable->tasks[i], err));
+    } else if (has_any_moved) {
         TRY(follow_ports(executable, err));
-    for (int i = 0; !*is_same && i < plan->kernels.count; i++)
-        TRY(bind_task(executable, &executable->tasks[i], err));
+    }
     executable->is_bound = true;
     return KILN_OK;
 }
@@ -316,15 +317,16 @@ Status cuda_profile(Queue *queue, Executable *executable, const Bindings *bindin
 {
     /* Whole runs first keep the GPU busy, and at its usual clock, while the timed one is queued. */
     const double busy = executable->marks[executable->plan->kernels.count];
-    for (int i = 0; !i || (i < MOST_RUNS_AHEAD && i * busy < executable->plan->kernels.count * QUEUING_MILLISECONDS);
-         i++)
+    const double queuing = executable->plan->kernels.count * QUEUING_MILLISECONDS;
+    const int runs_ahead = busy * MOST_RUNS_AHEAD > queuing ? (int)ceil(queuing / busy) : MOST_RUNS_AHEAD;
+    for (int i = 0; i < runs_ahead; i++)
         TRY(cuda_run(queue, executable, bindings, LAUNCH_GRAPH, err));
-    TRY(cuda_backend.mark(queue, err));
+    TRY(cuda_mark(queue, err));
     for (int i = 0; i < executable->plan->kernels.count; i++) {
         TRY(launch_task(queue, &executable->tasks[i], false, err));
-        TRY(cuda_backend.mark(queue, err));
+        TRY(cuda_mark(queue, err));
     }
-    TRY(cuda_backend.take_marks(queue, executable->marks, err));
+    TRY(cuda_take_marks(queue, executable->marks, err));
     for (int i = 0; i < executable->plan->kernels.count; i++)
         milliseconds[i] = executable->marks[i + 1] - executable->marks[i];
     return KILN_OK;

@@ -23,13 +23,20 @@ static bool has_depth_last(const Kernel *kernel, int which)
     return !which || kernel->kind != KERNEL_MATMUL;
 }
 
+static void swap_last_two(int64_t *values, int64_t rank)
+{
+    const int64_t last = values[rank - 1];
+    values[rank - 1] = values[rank - 2];
+    values[rank - 2] = last;
+}
+
 /* With its depth last. */
 static Operand as_rows(const Kernel *kernel, int which)
 {
     Operand operand = kernel->operands[which];
-    for (int i = 0, last = (int)operand.shape.rank - 1; !has_depth_last(kernel, which) && i < 2; i++) {
-        operand.shape.dims[last - i] = kernel->operands[which].shape.dims[last - 1 + i];
-        operand.access.strides[last - i] = kernel->operands[which].access.strides[last - 1 + i];
+    if (!has_depth_last(kernel, which)) {
+        swap_last_two(operand.shape.dims, operand.shape.rank);
+        swap_last_two(operand.access.strides, operand.shape.rank);
     }
     return operand;
 }
@@ -93,10 +100,9 @@ bool product_wants_layout(const Problem *problem, int operand, Access *layout)
         return false;
     const int last = (int)rows.shape.rank - 1;
     rows.shape.dims[last] = padded_depth(&rows, rows.shape.dims[last]);
-    const Access dense = access_dense(&rows.shape);
-    *layout = dense;
-    for (int i = 0; !has_depth_last(kernel, operand) && i < 2; i++)
-        layout->strides[last - i] = dense.strides[last - 1 + i];
+    *layout = access_dense(&rows.shape);
+    if (!has_depth_last(kernel, operand))
+        swap_last_two(layout->strides, rows.shape.rank);
     return true;
 }
 
@@ -268,8 +274,9 @@ static void add_operand(Draft *draft, const char *name, int which, int depth, in
     describe_tiles(kernel, which, &rows, &tiles);
     tiles.box_bytes = depth;
     tiles.box_rows = box_rows;
-    for (int direction = 0; kernel->kind == KERNEL_CONV && !which && direction < 2; direction++)
-        tiles.windows[direction] = window_along(kernel, direction);
+    if (kernel->kind == KERNEL_CONV && !which)
+        for (int direction = 0; direction < 2; direction++)
+            tiles.windows[direction] = window_along(kernel, direction);
     add_tiles(draft, name, rows.buffer, rows.access.offset, tiles);
 }
 
@@ -294,7 +301,9 @@ static bool describe_residual(const Kernel *kernel, const Step *step, int axes, 
     bool suits = step->kind == STEP_LOAD && rows.shape.rank == axes && step->access.strides[last] == 1 && size <= 4 &&
                  step->access.offset * size % ALIGNMENT == 0;
     *tiles = (TileSource){step->type, {kernel->space.dims[last]}, .is_unswizzled = true};
-    for (int i = 0; suits && i < COUNT_OF(tiles->pitches); i++) {
+    if (!suits)
+        return false;
+    for (int i = 0; i < COUNT_OF(tiles->pitches); i++) {
         const int64_t axis = max_i64(axes - 1 - i, 0), pitch = rows.access.strides[axis] * size;
         suits &= pitch > 0 && pitch % ALIGNMENT == 0;
         tiles->extents[i + 1] = i < axes ? rows.shape.dims[axis] : 1;
