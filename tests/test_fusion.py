@@ -347,3 +347,18 @@ def test_a_huge_mask_does_not_keep_attention_from_fusing_in_fp16(tmp_path):
     )
     kiln_json("build", save_model(model, tmp_path / "model.onnx"), "--precision", "fp16", "-o", tmp_path / "engine")
     assert "attention" in kinds(kiln_json("inspect", tmp_path / "engine"))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_model_quantized_in_fp32_keeps_its_eight_bit_kernels_in_fp16(precision, tmp_path):
+    text = "(float[N,64] x) => (float[N,64] y) { a = MatMul(x, w)  b = Tanh(a)  y = MatMul(b, w) }"
+    model = save_model(make_model(text, {"w": gaussian(64, 64, scale=0.1)}), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", gaussian(64, 64))
+    data = ["--data", tmp_path / "x.npy", "--device", "cpu"]
+    quantized = kiln_json("quantize", model, "--precision", precision, *data, "-o", tmp_path / "q.onnx")
+    assert kiln_json("build", tmp_path / "q.onnx", "--precision", "fp16", *data, "-o", tmp_path / "e")["check"][
+        "passed"
+    ]
+    kernels = kiln_json("inspect", tmp_path / "e", "--target", "sm_90a")["kernels"]
+    types = [kernel["precision"] for kernel in kernels if kernel["kind"] == "matmul"]
+    assert types.count(precision) == quantized["quantized_products"] > 0

@@ -116,7 +116,8 @@ static Scaled look_under(Program *p, Prim *x, bool numbers_only, int depth)
         return (Scaled){x->in[0], as_it_is.scale, is_widened_code(x)};
     if (is_map(x, SCALAR_SUB) && is_widened_code(x->in[0]) && is_zero_point(p, x->in[1], x->in[0]->in[0]->type))
         return (Scaled){x, as_it_is.scale, true};
-    if (x->kind == PRIM_VIEW || is_loose_cast(x)) {
+    /* Even a model's own cast to 16 bits is passed, as a dequantization in 16 bits would be. */
+    if (x->kind == PRIM_VIEW || is_loose_cast(x) || is_map(x, SCALAR_CAST_STRICT)) {
         const Scaled inner = look_under(p, x->in[0], numbers_only, depth + 1);
         if (x->kind == PRIM_VIEW)
             return (Scaled){prim_view(p, inner.values, &x->shape, &x->attr.view),
