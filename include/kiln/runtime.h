@@ -25,6 +25,15 @@ typedef struct kiln_port {
     const int64_t *min_dims, *opt_dims, *max_dims;
 } kiln_port;
 
+/* An input that each context keeps, and that an output replaces after every run. Its engine owns this, and later
+ * releases may add fields at the end. */
+typedef struct kiln_state {
+    const kiln_port *input;
+    const char *output;
+    int axis;         /* along which it grows, or -1 */
+    int64_t capacity; /* of that axis; zero for no limit */
+} kiln_state;
+
 /* Dense and row-major. */
 typedef struct kiln_tensor {
     kiln_dtype type;
@@ -60,6 +69,10 @@ KILN_API const kiln_port *kiln_engine_output(const kiln_engine *engine, int inde
 KILN_API int kiln_engine_optional_input_count(const kiln_engine *engine);
 KILN_API const kiln_port *kiln_engine_optional_input(const kiln_engine *engine, int index);
 
+/* What the option "state" names. These are not among the engine's inputs and outputs. */
+KILN_API int kiln_engine_state_count(const kiln_engine *engine);
+KILN_API const kiln_state *kiln_engine_state(const kiln_engine *engine, int index);
+
 /* ---- Contexts. Each call on one fails with KILN_BAD_USAGE if another is under way. ---- */
 
 KILN_API kiln_status kiln_context_create(kiln_engine *engine, kiln_context **context, kiln_error *err);
@@ -72,9 +85,22 @@ KILN_API kiln_status kiln_context_run(kiln_context *context, const kiln_tensor *
                                       const kiln_tensor **outputs, kiln_error *err);
 
 /* Plans, compiles and allocates for the shapes of `inputs`, so that the first real run is as quick as the rest. It runs
- * the model, on random data for each input whose `data` is null. */
+ * the model, on random data for each input whose `data` is null. The state is left as it was. */
 KILN_API kiln_status kiln_context_warm_up(kiln_context *context, const kiln_tensor *inputs, int input_count,
                                           kiln_error *err);
+
+/* ---- State. Each context has its own, which starts as zeros, or empty if it grows. A run that fails leaves it as it
+ * was. These take and give host memory, and first wait for the context's work. ---- */
+
+KILN_API kiln_status kiln_context_set_state(kiln_context *context, int index, const kiln_tensor *value,
+                                            kiln_error *err);
+/* `*value` is valid until the context next reads a state. */
+KILN_API kiln_status kiln_context_read_state(kiln_context *context, int index, const kiln_tensor **value,
+                                             kiln_error *err);
+/* Every state goes back to its start. */
+KILN_API kiln_status kiln_context_reset_state(kiln_context *context, kiln_error *err);
+/* Every state that grows keeps its first `length` places. If one has fewer, none changes. */
+KILN_API kiln_status kiln_context_truncate_state(kiln_context *context, int64_t length, kiln_error *err);
 
 /* ---- Running in your own memory, on your own stream ---- */
 

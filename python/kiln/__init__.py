@@ -19,7 +19,7 @@ from kiln.jobs import (
     tune,
 )
 from kiln.modules import bench, compile, fake_quantize, fine_tune, load_module, quantize
-from kiln.runtime import Context, Engine, KernelTime, Port, load
+from kiln.runtime import Context, Engine, KernelTime, Port, State, load
 from kiln.servers import provider_library, session_options, triton_backend
 
 __version__ = text(library().kiln_version())
@@ -35,6 +35,7 @@ __all__ = [
     "KilnError",
     "Port",
     "QuantizeConfig",
+    "State",
     "TuneConfig",
     "UnsupportedError",
     "UsageError",

@@ -34,6 +34,10 @@ class Port(ctypes.Structure):
     )
 
 
+class State(ctypes.Structure):
+    _fields_ = (("input", POINTER(Port)), ("output", c_char_p), ("axis", c_int), ("capacity", c_int64))
+
+
 class Tensor(ctypes.Structure):
     _fields_ = (("type", c_int), ("rank", c_int), ("dims", Dims), ("data", c_void_p))
 
@@ -72,6 +76,8 @@ SIGNATURES = {
     "engine_input": (POINTER(Port), c_void_p, c_int),
     "engine_optional_input": (POINTER(Port), c_void_p, c_int),
     "engine_output": (POINTER(Port), c_void_p, c_int),
+    "engine_state": (POINTER(State), c_void_p, c_int),
+    "context_truncate_state": (c_int, c_void_p, c_int64, c_void_p),
 }
 
 

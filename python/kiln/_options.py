@@ -32,8 +32,8 @@ def texts_of(name: str, value: Any) -> Iterator[str]:
         yield ",".join(f"{port}:{shape_text(shape)}" for port, shape in value.items())
     elif name.endswith("shapes") and not isinstance(value, str):
         yield shape_text(value)
-    elif name == "max_error" and isinstance(value, Mapping):
-        yield from (f"{metric}={limit}" for metric, limit in value.items())
+    elif name in ("max_error", "state") and isinstance(value, Mapping):
+        yield from (f"{left}={right}" for left, right in value.items())
     elif isinstance(value, (list, tuple, set)):
         yield from [JOINED_BY[name].join(map(str, value))] if name in JOINED_BY else map(str, value)
     elif value is not None:

@@ -24,6 +24,7 @@ class Config:
     threads: int | None = None
     route: str | None = None
     shapes: Shapes | None = None
+    state: Mapping[str, str] | str | None = None
 
     def __post_init__(self) -> None:
         precision = getattr(self, "precision", None)

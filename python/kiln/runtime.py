@@ -39,6 +39,16 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """An input that a context keeps, and the output that replaces it. It may grow along an axis, up to a capacity."""
+
+    input: Port
+    output: str
+    axis: int | None
+    capacity: int | None
+
+
+@dataclass(frozen=True)
 class KernelTime:
     kind: str
     precision: str
@@ -58,6 +68,11 @@ def describe(port: Any) -> Port:
     every = (port.dims, port.min_dims, port.opt_dims, port.max_dims)
     shapes = [tuple(dims[: port.rank]) if dims and port.rank >= 0 else None for dims in every]
     return Port(text(port.name), TYPES[port.type], *shapes)
+
+
+def describe_state(state: Any) -> State:
+    axis = state.axis if state.axis >= 0 else None
+    return State(describe(state.input.contents), text(state.output), axis, state.capacity or None)
 
 
 class Outputs:
@@ -109,6 +124,7 @@ class Context:
     def __init__(self, engine: "Engine") -> None:
         self._inputs, self._required = engine.inputs + engine.optional_inputs, len(engine.inputs)
         self._gpu, self._types, self._outputs = engine.gpu, engine._types, Outputs(engine.outputs)
+        self._states, self._state_types = engine.states, engine._state_types
         self._handle = Handle(library().kiln_context_destroy, engine._handle)
         call(library().kiln_context_create, engine._handle.pointer, ctypes.byref(self._handle.pointer))
         # Making these costs more than the rest of a call, so they last.
@@ -226,6 +242,52 @@ class Context:
         finally:
             self._lock.release()
 
+    def _state_index(self, name: str) -> int:
+        names = [state.input.name for state in self._states]
+        if name not in names:
+            raise UsageError(f'"{name}" is no state; the engine has {names}')
+        return names.index(name)
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        """By the names of the inputs. Those that are left out stay as they are. Tensors go by way of the host."""
+        for index, value in [(self._state_index(name), value) for name, value in values.items()]:
+            port, on_host = self._states[index].input, value.cpu() if hasattr(value, "cpu") else value
+            framework = framework_of([on_host])
+            if framework.gpu is not None:
+                raise UsageError(f'the state "{port.name}" must be given in host memory')
+            view = framework.view(on_host, port.dtype, 0)
+            if view.dtype != port.dtype:
+                raise UsageError(f'the state "{port.name}" is {port.dtype}, but {view.dtype} was given')
+            dims = (ctypes.c_int64 * len(view.shape))(*view.shape)
+            tensor = _library.Tensor(self._state_types[index], len(dims), dims, view.address)
+            call(library().kiln_context_set_state, self._handle.pointer, index, ctypes.byref(tensor))
+
+    def _read_state(self, index: int) -> Any:
+        found = ctypes.POINTER(_library.Tensor)()
+        call(library().kiln_context_read_state, self._handle.pointer, index, ctypes.byref(found))
+        shape = tuple(found.contents.dims[: found.contents.rank])
+        array, address = NUMPY.allocate(shape, self._states[index].input.dtype, 0)
+        if array.nbytes:
+            ctypes.memmove(address, found.contents.data, array.nbytes)
+        return array
+
+    def read_state(self, *names: str) -> dict[str, Any]:
+        """Copies, as NumPy arrays, of those that are named, or else of all."""
+        names = names or tuple(state.input.name for state in self._states)
+        self._take_lock()
+        try:
+            return {name: self._read_state(self._state_index(name)) for name in names}
+        finally:
+            self._lock.release()
+
+    def reset_state(self) -> None:
+        """Every state goes back to its start: zeros, or empty if it grows."""
+        call(library().kiln_context_reset_state, self._handle.pointer)
+
+    def truncate_state(self, length: int) -> None:
+        """Every state that grows keeps its first `length` places."""
+        call(library().kiln_context_truncate_state, self._handle.pointer, int(length))
+
 
 class Engine:
     """A model on a device. Any number of threads may call it at once."""
@@ -244,6 +306,9 @@ class Engine:
         self.inputs = tuple(map(describe, inputs))
         self.optional_inputs = tuple(map(describe, optional_inputs))
         self.outputs = tuple(map(describe, read_ports(library().kiln_engine_output, self._handle)))
+        states = read_ports(library().kiln_engine_state, self._handle)
+        self.states = tuple(map(describe_state, states))
+        self._state_types = [state.input.contents.type for state in states]
         self.device = text(library().kiln_engine_device(self._handle.pointer))
         self.gpu: int | None = gpu if gpu >= 0 else None
         self._types = [port.type for port in inputs + optional_inputs]

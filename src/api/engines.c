@@ -1,6 +1,8 @@
 /* The engines of kiln/runtime.h. */
 #include "api/engines.h"
 
+#include "graph/state.h"
+
 static kiln_port *describe_ports(Arena *arena, const Values *values, const ShapeRange *range)
 {
     kiln_port *ports = NEW_ARRAY(arena, kiln_port, values->count);
@@ -16,6 +18,34 @@ static kiln_port *describe_ports(Arena *arena, const Values *values, const Shape
                                has_range ? range->max[i].dims : NULL};
     }
     return ports;
+}
+
+/* Takes the state out of the lists of ports. */
+static void set_state_apart(kiln_engine *engine)
+{
+    const Model *model = engine_model(engine->engine);
+    const Graph *graph = model->graph;
+    Arena *arena = engine->arena;
+    const kiln_port *inputs = arena_copy(arena, engine->inputs, graph->inputs.count * sizeof *inputs);
+    engine->model_inputs = NEW_ARRAY(arena, int, graph->inputs.count);
+    engine->public_outputs = NEW_ARRAY(arena, int, graph->outputs.count);
+    engine->states = NEW_ARRAY(arena, kiln_state, model->states.count);
+    for (const StatePair *pair = model->states.items; pair < model->states.items + model->states.count; pair++)
+        engine->states[engine->state_count++] =
+            (kiln_state){&inputs[values_find(&graph->inputs, pair->input)], pair->output, pair->axis, pair->capacity};
+    engine->input_count = engine->output_count = 0;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        if (state_with_input(model, inputs[i].name) >= 0)
+            continue;
+        engine->model_inputs[engine->input_count] = i;
+        engine->inputs[engine->input_count++] = inputs[i];
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const bool is_state = state_with_output(model, engine->outputs[i].name) >= 0;
+        engine->public_outputs[i] = is_state ? -1 : engine->output_count;
+        if (!is_state)
+            engine->outputs[engine->output_count++] = engine->outputs[i];
+    }
 }
 
 typedef struct Loading {
@@ -38,15 +68,16 @@ static Status load(void *state, Error *err)
     TRY(refuse_placeholder_scales(&source, err));
     TRY(source_engine(arena, &source, &engine, err));
     const Graph *graph = engine_model(engine)->graph;
-    const kiln_engine loaded = {arena,
-                                engine,
-                                announce_device(engine),
-                                describe_ports(arena, &graph->inputs, &engine_options(engine)->shapes),
-                                describe_ports(arena, &graph->outputs, NULL),
-                                graph->inputs.count,
-                                graph->outputs.count,
-                                describe_ports(arena, &graph->optional_inputs, NULL),
-                                graph->optional_inputs.count};
+    kiln_engine loaded = {arena,
+                          engine,
+                          announce_device(engine),
+                          describe_ports(arena, &graph->inputs, &engine_options(engine)->shapes),
+                          describe_ports(arena, &graph->outputs, NULL),
+                          graph->inputs.count,
+                          graph->outputs.count,
+                          describe_ports(arena, &graph->optional_inputs, NULL),
+                          graph->optional_inputs.count};
+    set_state_apart(&loaded);
     loading->loaded = arena_copy(arena, &loaded, sizeof loaded);
     return KILN_OK;
 }
@@ -115,4 +146,14 @@ int kiln_engine_optional_input_count(const kiln_engine *engine)
 const kiln_port *kiln_engine_optional_input(const kiln_engine *engine, int index)
 {
     return index >= 0 && index < engine->optional_input_count ? &engine->optional_inputs[index] : NULL;
+}
+
+int kiln_engine_state_count(const kiln_engine *engine)
+{
+    return engine->state_count;
+}
+
+const kiln_state *kiln_engine_state(const kiln_engine *engine, int index)
+{
+    return index >= 0 && index < engine->state_count ? &engine->states[index] : NULL;
 }

@@ -398,12 +398,24 @@ static void print_plan(json_t *report)
 
 void print_inspection(json_t *report)
 {
+    json_t *item;
     printf("%s, opset %.0f, with %.0f parameters in %.4g MB\n",
            strcmp(text(report, "format"), "onnx") ? "An engine" : "An ONNX model", number(report, "opset"),
            number(report, "parameters"), number(report, "weight_bytes") * 1e-6);
     print_ports("Input  ", json_object_get(report, "inputs"));
     print_ports("Optional input ", json_object_get(report, "optional_inputs"));
     print_ports("Output ", json_object_get(report, "outputs"));
+    EACH(item, json_object_get(report, "state")) {
+        fputs("State  ", stdout);
+        print_name(text(item, "input"), 0);
+        fputs(" = ", stdout);
+        print_name(text(item, "output"), 0);
+        if (json_object_get(item, "axis"))
+            printf(", growing along axis %.0f", number(item, "axis"));
+        if (json_object_get(item, "capacity"))
+            printf(" up to %.0f", number(item, "capacity"));
+        fputs("\n", stdout);
+    }
     json_t *operators = json_object_get(report, "operators");
     fputs("Operators:", stdout);
     for (void *at = json_object_iter(operators); at; at = json_object_iter_next(operators, at))

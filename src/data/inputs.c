@@ -67,6 +67,12 @@ Status inputs_open(Arena *arena, const Model *model, const char *path, const Pho
                    BatchSource *files, Error *err)
 {
     TRY(inputs_list(arena, model, path, photo, files, err));
+    return inputs_form_batches(arena, model, photo, shapes, files, err);
+}
+
+Status inputs_form_batches(Arena *arena, const Model *model, const PhotoOptions *photo, const Shape *shapes,
+                           BatchSource *files, Error *err)
+{
     int64_t batch = INT64_MAX;
     for (Folder *folder = files->folders.items; folder < files->folders.items + files->folders.count; folder++) {
         if (folder->has_photos)

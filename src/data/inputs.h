@@ -11,6 +11,9 @@ Status inputs_list(Arena *arena, const Model *model, const char *path, const Pho
  * that of `shapes`, which may be null. */
 Status inputs_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                    BatchSource *files, Error *err);
+/* What inputs_open does once it has found the files. */
+Status inputs_form_batches(Arena *arena, const Model *model, const PhotoOptions *photo, const Shape *shapes,
+                           BatchSource *files, Error *err);
 
 /* Fills `inputs`, in the order and the types of the model's. `shapes` are those of raw files, and may be null. */
 Status inputs_match(Arena *arena, const Model *model, const BatchSource *files, const Shape *shapes, Batch *batch,

@@ -13,7 +13,10 @@ static Status check_fault(Context *context, Error *err)
     TRY(context->backend->finish(context->queue, err)); /* so that no kernel writes it again */
     const IndexFault fault = *context->fault;
     *context->fault = (IndexFault){0};
-    return context->ignores_bad_indices ? KILN_OK : fail_for_index(context->walk.model, &fault, err);
+    if (context->ignores_bad_indices)
+        return KILN_OK;
+    state_undo(context);
+    return fail_for_index(context->walk.model, &fault, err);
 }
 
 Status context_wait(Context *context, Error *err)
@@ -89,8 +92,9 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
     }
     if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
         TRY(pool_resize(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
+    const bool are_ports_lent = call->place_output && !call->is_in_host_memory;
     const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address,
-                               .have_moving_ports = call->place_output && !call->is_in_host_memory,
+                               .have_moving_ports = are_ports_lent || context->engine->states.count,
                                .fault = context->fault};
     if (!call->profile)
         return context->backend->run(context->queue, stage->executable, &bindings, call->launch, err);
@@ -105,6 +109,7 @@ static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segm
     Stage *stage;
     TRY(stages_find(&context->stages, start, &stage, err));
     const Segment *segment = *ran = &stage->segment;
+    TRY(state_check_results(context, segment, err));
     const int outputs = segment->program->outputs.count;
     for (int i = 0; i < segment->inputs.count; i++) {
         stage->allocations[outputs + i] = context->held[segment->inputs.items[i]];
@@ -143,6 +148,7 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     context->lent_outputs = NEW_ARRAY(arena, Allocation, graph->outputs.count);
     context->is_placed = NEW_ARRAY(arena, bool, graph->outputs.count);
     context->pool = (MemoryPool){arena_create(arena), context->backend, engine->device, context->queue};
+    state_open(arena, context);
     stages_open(arena, engine, context->queue, &context->stages);
     return KILN_OK;
 }
@@ -184,6 +190,10 @@ static void warn_if_outside_range(Context *context, int index, const Shape *shap
 static Status take_input(Context *context, Value *port, const Tensor *input, Error *err)
 {
     const Call *call = &context->call;
+    if (is_state(context, port->id)) {
+        PUSH(context->walk.arena, context->inputs, port);
+        return KILN_OK;
+    }
     if (input->type != port->type)
         return fail(err, KILN_BAD_DATA, "input \"%s\" is %s, but the model takes %s", port->name,
                     dtype_name(input->type), dtype_name(port->type));
@@ -231,8 +241,10 @@ static Status take_inputs(Context *context, Error *err)
     release_registers(context, &context->inputs);
     for (int i = 0; i < graph->inputs.count; i++) {
         TRY(take_input(context, graph->inputs.items[i], &required[i], err));
-        warn_if_outside_range(context, i, &required[i].shape);
+        if (!is_state(context, graph->inputs.items[i]->id))
+            warn_if_outside_range(context, i, &required[i].shape);
     }
+    TRY(state_take(context, required, err));
     for (int i = 0; i < optional_count; i++)
         if (optional[i].type)
             TRY(take_input(context, graph->optional_inputs.items[i], &optional[i], err));
@@ -306,6 +318,7 @@ static Status serve_call(void *state, Error *err)
     TRY(take_inputs(context, err));
     TRY(walk_from_inputs(context, err));
     TRY(deliver_outputs(context, err));
+    TRY(state_commit(context, err));
     return context->backend->is_host ? check_fault(context, err) : KILN_OK;
 }
 
@@ -330,7 +343,8 @@ Status context_pin(Context *context, size_t bytes, void **address, Error *err)
 
 Tensor context_output(const Context *context, int index)
 {
-    return held_tensor(context, context->walk.model->graph->outputs.items[index]->id);
+    const Value *port = context->walk.model->graph->outputs.items[index];
+    return is_state(context, port->id) ? (Tensor){port->type, SHAPE(0)} : held_tensor(context, port->id);
 }
 
 Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor *outputs, Error *err)
@@ -340,8 +354,12 @@ Status context_run(Arena *arena, Context *context, const Tensor *inputs, Tensor 
     TRY(context_launch(context, LAUNCH_GRAPH, err));
     const Values *ports = &context->walk.model->graph->outputs;
     for (int i = 0; i < ports->count; i++)
-        TRY(read_value(arena, &context->walk, ports->items[i]->id, &outputs[i], err));
-    return KILN_OK;
+        if (!is_state(context, ports->items[i]->id))
+            TRY(read_value(arena, &context->walk, ports->items[i]->id, &outputs[i], err));
+    if (!context->engine->states.count)
+        return KILN_OK;
+    TRY(state_commit(context, err));
+    return context_wait(context, err);
 }
 
 Status context_profile(Context *context, ProfileVisitor *visit, void *state, Error *err)
@@ -352,4 +370,48 @@ Status context_profile(Context *context, ProfileVisitor *visit, void *state, Err
 Queue *context_queue(const Context *context)
 {
     return context->queue;
+}
+
+/* ---- State ---- */
+
+Status context_set_state(Context *context, int index, const Tensor *value, Error *err)
+{
+    TRY(context_wait(context, err));
+    return state_set(context, index, value, err);
+}
+
+Status context_read_state(Arena *arena, Context *context, int index, const Tensor *inputs, Tensor *value, Error *err)
+{
+    TRY(context_wait(context, err));
+    return state_read(arena, context, index, inputs, value, err);
+}
+
+/* A scatter overwrites, so the state is saved. One that is not set starts afresh anyway. */
+Status context_rehearse(Arena *arena, Context *context, const Tensor *inputs, Error *err)
+{
+    const int count = context->engine->states.count;
+    Tensor *saved = NEW_ARRAY(arena, Tensor, count);
+    for (int i = 0; i < count; i++)
+        if (context->states[i].now.is_set)
+            TRY(context_read_state(arena, context, i, NULL, &saved[i], err));
+    TRY(context_set_inputs(context, inputs, err));
+    const Status status = context_launch(context, LAUNCH_GRAPH, err);
+    for (int i = 0; i < count; i++)
+        if (saved[i].type)
+            TRY(state_set(context, i, &saved[i], err));
+    TRY(status);
+    return context_wait(context, err);
+}
+
+Status context_reset_state(Context *context, Error *err)
+{
+    const Status status = context_wait(context, err);
+    state_reset(context);
+    return status;
+}
+
+Status context_truncate_state(Context *context, int64_t length, Error *err)
+{
+    TRY(context_wait(context, err));
+    return state_truncate(context, length, err);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/stages.h"
+#include "engine/state.h"
 
 struct Context {
     ModelWalk walk;
@@ -21,8 +22,15 @@ struct Context {
     bool has_inputs, has_warned, ignores_bad_indices;
     int replayed_run; /* or -1 */
     uint64_t random_state;
-    Call call; /* that is under way */
+    Call call;         /* that is under way */
+    KeptState *states; /* one for each of the engine's */
 };
+
+/* Whether a register is a port of some state, which the caller neither gives nor gets. */
+static inline bool is_state(const Context *context, int number)
+{
+    return state_in_register(&context->engine->states, number) != NULL;
+}
 
 /* The tensor in a register. Its `data` is a device address. */
 static inline Tensor held_tensor(const Context *context, int number)

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 
 #include "base/resources.h"
+#include "engine/in_place.h"
 #include "engine/internal.h"
 #include "onnx/onnx.h"
 #include "ops/expand/expand.h"
@@ -69,6 +70,7 @@ Status engine_create(Arena *arena, const Model *model, const EngineOptions *opti
                                           copy_shapes(arena, range->max, model)};
     TRY(add_context(err, add_taps(engine->model, options, err), "%s", model->path));
     TRY(add_context(err, model_prepare(engine->model, err), "%s", model->path));
+    engine->states = state_layouts_create(arena, engine->model);
     engine->schedule = schedule_create(arena, engine->model, NULL);
     return options->backend->open(arena, &engine->options.device, &engine->device, err);
 }
@@ -122,6 +124,8 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
                            Error *err)
 {
     TRY(lower_segment(arena, start, segment, err));
+    if (engine->states.count)
+        update_state_in_place(arena, &engine->states, start, segment);
     const EngineOptions *options = &engine->options;
     *plan = NULL;
     if (!segment->program->outputs.count)

@@ -123,3 +123,16 @@ typedef struct Call {
 Status context_enqueue(Context *context, const Call *call, Error *err);
 /* Staging memory that goes with the context. */
 Status context_pin(Context *context, size_t bytes, void **address, Error *err);
+
+/* ---- State, numbered as engine_model's pairs. It keeps its places among a run's inputs and outputs. Such an input has
+ * no type, or else is a host tensor that replaces the state first, and is not held to its capacity. Such an output is
+ * not given. context_run and context_enqueue move the state on, and context_launch does not. These wait first. ---- */
+
+Status context_set_state(Context *context, int index, const Tensor *value, Error *err);
+/* One that is not set reads as a run on `inputs`, which may be null, would start it. */
+Status context_read_state(Arena *arena, Context *context, int index, const Tensor *inputs, Tensor *value, Error *err);
+/* As context_run, but it gives no outputs, and leaves the state as it was. */
+Status context_rehearse(Arena *arena, Context *context, const Tensor *inputs, Error *err);
+Status context_reset_state(Context *context, Error *err);
+/* Cuts back every state that grows, or none. */
+Status context_truncate_state(Context *context, int64_t length, Error *err);

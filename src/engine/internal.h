@@ -4,12 +4,14 @@
 #include <pthread.h>
 
 #include "engine/engine.h"
+#include "engine/state_layout.h"
 #include "engine/walk.h"
 
 struct Engine {
     EngineOptions options;
     Model *model;
     const Schedule *schedule;
+    StateLayouts states;
     Device *device;
     pthread_mutex_t lock;  /* around whatever changes the device */
     _Atomic int locked_at; /* the fork depth of the lock's holder, or -1. An ancestor's thread will never let go. */

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "primitives/in_place.h"
+
 static bool memory_overlaps(const void *a, size_t a_bytes, const void *b, size_t b_bytes)
 {
     return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
@@ -79,11 +81,16 @@ Status place_plan_output(Context *context, const Stage *stage, int port, Allocat
     const Prim *prim = stage->segment.program->outputs.items[port];
     const size_t bytes = tensor_bytes(&(Tensor){prim->type, prim->shape});
     const Graph *graph = context->walk.model->graph;
+    if (is_in_place(prim)) {
+        *allocation = stage->allocations[stage->segment.program->outputs.count + written_input(prim)->attr.input];
+        (*allocation)->users++;
+        return KILN_OK;
+    }
     if (!context->call.place_output || stage->graph != graph)
         return pool_take(&context->pool, bytes, allocation, err);
     for (int i = 0; i < stage->segment.results.count; i++) {
         const SegmentResult *result = &stage->segment.results.items[i];
-        if (result->kind != RESULT_COMPUTED || result->port != port)
+        if (result->kind != RESULT_COMPUTED || result->port != port || is_state(context, result->target))
             continue;
         for (int index = 0; index < graph->outputs.count; index++) {
             if (graph->outputs.items[index]->id != result->target)
@@ -99,7 +106,10 @@ Status place_plan_output(Context *context, const Stage *stage, int port, Allocat
 Status deliver_outputs(Context *context, Error *err)
 {
     for (int i = 0; i < context->walk.model->graph->outputs.count; i++) {
-        const Tensor output = held_tensor(context, context->walk.model->graph->outputs.items[i]->id);
+        const int number = context->walk.model->graph->outputs.items[i]->id;
+        if (is_state(context, number))
+            continue;
+        const Tensor output = held_tensor(context, number);
         TRY(ask_for_room(context, i, &output, err));
         if (tensor_bytes(&output) && output.data != context->lent_outputs[i].address)
             TRY((context->call.is_in_host_memory ? context->backend->download : context->backend->copy)(

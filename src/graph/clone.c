@@ -68,6 +68,7 @@ Model *model_clone(Arena *arena, const Model *model)
     copy->arena = arena;
     copy->names = (Table){0};
     copy->frozen_inputs.capacity = copy->frozen_inputs.count; /* so that the copy's own list grows elsewhere */
+    copy->states.capacity = copy->states.count;
     Cloner cloner = {copy, NEW_ARRAY(arena, Value *, model->value_count)};
     copy->graph = clone_graph(&cloner, model->graph);
     return copy;

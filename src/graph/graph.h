@@ -84,6 +84,13 @@ struct Graph {
     const void *source;
 };
 
+/* An input that a context keeps between runs, and the output that replaces it: see state.h. */
+typedef struct StatePair {
+    const char *input, *output;
+    int axis;         /* along which it grows, or -1 */
+    int64_t capacity; /* of that axis; zero for no limit */
+} StatePair;
+
 /* The model's own functions are inlined as it is read. */
 typedef struct Model {
     Arena *arena;
@@ -96,6 +103,7 @@ typedef struct Model {
     Bounds bounds;       /* on whatever is done with it */
     Names data_files;    /* that hold its external data */
     Names frozen_inputs; /* once optional inputs, and now plain constants */
+    VEC(StatePair) states;
 } Model;
 
 /* ---- Reading nodes. A missing attribute, or one of another kind, gives null or the fallback. ---- */

@@ -6,6 +6,7 @@
 #include "jobs/origin.h"
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
+#include "jobs/state.h"
 #include "onnx/onnx.h"
 #include "precision/quantize/scales.h"
 
@@ -245,6 +246,7 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
         describe_shapes(model, options->shapes.min), "opt", describe_shapes(model, options->shapes.opt), "max",
         describe_shapes(model, options->shapes.max), "check", lowered->verdict.report);
     json_object_update(record, lowered->report);
+    json_object_set_new(record, "state", describe_state(model));
     if (engine_selector(engine))
         json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
     if (has_placeholder_scales(model))

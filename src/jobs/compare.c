@@ -4,17 +4,22 @@
 #include "diagnose/page.h"
 #include "graph/defaults.h"
 #include "jobs/job.h"
+#include "jobs/state.h"
 #include "precision/floats/floats.h"
 #include "precision/quantize/scales.h"
 #include "tune/tactics.h"
 
 Status open_reference(Job *job, const char *path, Source *reference, Error *err)
 {
-    if (!is_saved_outputs(path))
-        return source_open(job->arena, path, &job->settings, reference, err);
-    *reference = job->source;
-    reference->saved_outputs = path;
-    return KILN_OK;
+    if (is_saved_outputs(path)) {
+        *reference = job->source;
+        reference->saved_outputs = path;
+        return KILN_OK;
+    }
+    TRY(source_open(job->arena, path, &job->settings, reference, err));
+    if (reference->model->states.count)
+        return KILN_OK;
+    return choose_state(reference->model, &(Names){0}, job->source.record, err);
 }
 
 Status as_reference(Job *job, const Source *source, Version *version, Error *err)

@@ -7,6 +7,7 @@
 #include "graph/rewrite.h"
 #include "jobs/job.h"
 #include "jobs/slow_paths.h"
+#include "jobs/state.h"
 
 static json_t *describe_ports(const Values *ports)
 {
@@ -115,6 +116,7 @@ Status inspect_job(Job *job, Error *err)
                                      "parameters", census.parameters, "weight_bytes", census.bytes));
     json_object_set_new(job->report, "optional_inputs", describe_ports(&model->graph->optional_inputs));
     json_object_update(job->report, job->source.record);
+    json_object_set_new(job->report, "state", describe_state(model));
     if (job->settings.checks_tensorrt)
         return conclude_on_tensorrt(job, model, "kiln repair mends most of that", err);
     const Status status = describe_plans(job, err);

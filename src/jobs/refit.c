@@ -5,6 +5,7 @@
 
 #include "jobs/build.h"
 #include "jobs/origin.h"
+#include "jobs/state.h"
 
 /* ---- The new model, as the engine's was ---- */
 
@@ -58,6 +59,8 @@ static Status open_new_model(const Job *job, const json_t *origin, Job *renewal,
     TRY(add_context(err, check_structure(job->arena, origin, source->model, err),
                     "%s differs from the model of %s in more than its weights, and needs kiln build", renewal->model,
                     job->model));
+    source->model->states.count = 0;
+    TRY(choose_state(source->model, &(Names){0}, old->record, err));
     source->options.shapes = old->options.shapes;
     source->options.warns_outside_range = old->options.warns_outside_range;
     source->options.device.route = old->options.device.route;

@@ -127,6 +127,7 @@ Status run_job(Job *job, Error *err)
     Saving saving = {job, &samples};
     saving.is_lowered = job->source.record && narrowest_type(job->source.model, &(Route){0}) != KILN_F32;
     TRY(source_samples(&job->source, job->settings.data, &samples, err));
+    samples.guide = NULL; /* the engine carries its own state, and nothing else needs it */
     TRY(open_engine(job, &engine, err));
     TRY(runner_create(job->arena, engine, &samples, &saving.runner, err));
     TRY(samples_visit(job->arena, &samples, &job->settings.reporter, "Running", run_and_hold, &saving, err));

@@ -10,6 +10,7 @@
 #include "jobs/frames.h"
 #include "jobs/preparation.h"
 #include "jobs/slow_paths.h"
+#include "jobs/state.h"
 #include "onnx/onnx.h"
 #include "ops/custom.h"
 #include "precision/quantize/scales.h"
@@ -137,6 +138,29 @@ static Status resolve_shapes(Source *source, Error *err)
     return source->record ? KILN_OK : model_fit_shapes(source->model, &source->options.shapes, err);
 }
 
+/* Only --max-shapes sets a capacity, now or when the engine was built. */
+static Status resolve_state(Source *source, Error *err)
+{
+    const Settings *settings = source->settings;
+    Model *model = source->model;
+    TRY(choose_state(model, &settings->states, source->record, err));
+    if (!model->states.count)
+        return KILN_OK;
+    const Values *inputs = &model->graph->inputs;
+    Shape *min = NEW_ARRAY(source->arena, Shape, 2 * (size_t)inputs->count), *max = min + inputs->count;
+    TRY(read_given(source, &settings->min_shapes, min, err));
+    TRY(read_given(source, &settings->max_shapes, max, err));
+    const bool takes_recorded_range = settings->states.count && source->record && source->options.warns_outside_range;
+    for (StatePair *pair = model->states.items; pair < model->states.items + model->states.count; pair++) {
+        const int i = values_find(inputs, pair->input);
+        if (takes_recorded_range)
+            bound_state(pair, &source->options.shapes.min[i], &source->options.shapes.max[i]);
+        else
+            bound_state(pair, &min[i], &max[i]);
+    }
+    return KILN_OK;
+}
+
 Status advise_on_shapes(const Source *source, Status status, Error *err)
 {
     return source->has_open_shapes && status == KILN_BAD_MODEL
@@ -222,6 +246,7 @@ Status source_read(Arena *arena, const ModelFile *file, const Settings *settings
     TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
     TRY(resolve_shapes(source, err));
+    TRY(resolve_state(source, err));
     choose_preparation(source, file);
     if (!settings->takes_frames)
         return KILN_OK;
@@ -313,6 +338,7 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
     TRY(invent_missing(source, path, &samples->files, err));
     announce_left_out(source, path, &samples->files);
     TRY(check_photos(source, &samples->files, err));
+    TRY(samples_follow_state(source->arena, samples, &source->options, err));
     if (!source->has_open_shapes || source->options.warns_outside_range)
         return KILN_OK;
     Arena *scratch = arena_create(source->arena);

@@ -28,6 +28,9 @@ Status bench_open(Arena *arena, Engine *engine, const Tensor *inputs, Bench *ben
     context_ignore_bad_indices(bench->context, true);
     TRY(context_set_inputs(bench->context, bench->inputs, err));
     TRY(context_launch(bench->context, LAUNCH_GRAPH, err));
+    const Model *model = engine_model(engine);
+    for (int i = 0; i < model->states.count; i++) /* the context has it now */
+        bench->inputs[values_find(&model->graph->inputs, model->states.items[i].input)].type = KILN_NO_TYPE;
     bench->outputs = NEW_ARRAY(bench->arena, void *, bench->output_count);
     for (int i = 0; i < bench->output_count; i++) {
         const Tensor output = context_output(bench->context, i);

@@ -5,14 +5,16 @@
 
 #include "data/inputs.h"
 #include "data/random.h"
+#include "data/streams.h"
 #include "graph/defaults.h"
 #include "graph/rewrite.h"
+#include "graph/state.h"
 
 Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                     Samples *samples, Error *err)
 {
     *samples = (Samples){model, .shapes = shapes};
-    return inputs_open(arena, model, path, photo, shapes, &samples->files, err);
+    return (model->states.count ? stream_open : inputs_open)(arena, model, path, photo, shapes, &samples->files, err);
 }
 
 /* The fewest rows of any table that a value indexes, looking a few nodes ahead. */
@@ -78,6 +80,8 @@ static int largest_batched_input(const Samples *samples, const Sample *sample)
     const Values *ports = &samples->model->graph->inputs;
     int largest = -1;
     for (int i = 0; i < ports->count; i++) {
+        if (state_with_input(samples->model, ports->items[i]->name) >= 0)
+            continue;
         const Shape *shape = &sample->inputs[i].shape;
         const bool is_batched = shape->rank > 1 || (shape->rank == 1 && input_has_rows(ports->items[i]));
         if (is_batched && (largest < 0 || shape_count(shape) > shape_count(&sample->inputs[largest].shape)))
@@ -96,6 +100,8 @@ int64_t sample_rows(const Samples *samples, const Sample *sample)
 
 bool sample_can_be_cut(const Samples *samples, const Sample *sample)
 {
+    if (samples->model->states.count)
+        return false;
     const int input = largest_batched_input(samples, sample);
     return input >= 0 && input_has_rows(samples->model->graph->inputs.items[input]) && !sample->filling.all_rows;
 }
@@ -156,20 +162,56 @@ const char *input_with_nan(Arena *arena, const Samples *samples, const Sample *s
     return NULL;
 }
 
+/* A state that the file does not give has no type. */
+static Status read_step(Arena *arena, const Samples *samples, int step, Sample *sample, Error *err)
+{
+    Batch batch;
+    TRY(batches_read(arena, &samples->files, step, &batch, err));
+    const Model *model = samples->model;
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, model->graph->inputs.count);
+    *sample = (Sample){batch.path, batch.stem, inputs, .step = step};
+    if (model->states.count) {
+        TRY(stream_match(arena, model, &samples->files, samples->shapes, &batch, inputs, &sample->optional, err));
+    } else {
+        TRY(inputs_match(arena, model, &samples->files, samples->shapes, &batch, inputs, err));
+        TRY(inputs_match_optional(arena, model, &samples->files, &batch, &sample->optional, err));
+    }
+    for (const StatePair *pair = model->states.items; pair < model->states.items + model->states.count; pair++) {
+        const Tensor *given = &inputs[values_find(&model->graph->inputs, pair->input)];
+        if (given->type)
+            PUSH(arena, sample->state, (NamedTensor){pair->input, *given});
+    }
+    sample->filling = batch.filling;
+    return KILN_OK;
+}
+
+static Status reach_step(Arena *arena, const Runner *runner, int step, Error *err);
+
+static Status add_state(Arena *arena, const Runner *guide, Sample *sample, Error *err)
+{
+    const Model *model = guide->model;
+    if (sample->state.count == model->states.count)
+        return KILN_OK;
+    TRY(reach_step(arena, guide, sample->step, err));
+    Tensor *inputs = arena_copy(arena, sample->inputs, model->graph->inputs.count * sizeof *inputs);
+    for (int i = 0; i < model->states.count; i++) {
+        Tensor *state = &inputs[values_find(&model->graph->inputs, model->states.items[i].input)];
+        if (!state->type)
+            TRY(context_read_state(arena, guide->context, i, sample->inputs, state, err));
+    }
+    sample->inputs = inputs;
+    return KILN_OK;
+}
+
 Status samples_read(Arena *arena, const Samples *samples, int index, Sample *sample, Error *err)
 {
     *sample = (Sample){"random inputs", "random", samples->invented};
     if (samples->invented)
         return KILN_OK;
-    Batch batch;
     const Selection selection = samples->selected.count ? samples->selected.items[index] : (Selection){index};
-    TRY(batches_read(arena, &samples->files, selection.batch, &batch, err));
-    const Values *ports = &samples->model->graph->inputs;
-    Tensor *inputs = NEW_ARRAY(arena, Tensor, ports->count);
-    *sample = (Sample){batch.path, batch.stem, inputs};
-    TRY(inputs_match(arena, samples->model, &samples->files, samples->shapes, &batch, inputs, err));
-    TRY(inputs_match_optional(arena, samples->model, &samples->files, &batch, &sample->optional, err));
-    sample->filling = batch.filling;
+    TRY(read_step(arena, samples, selection.batch, sample, err));
+    if (samples->guide)
+        TRY(add_state(arena, samples->guide, sample, err));
     if (selection.rows)
         *sample = sample_cut(arena, samples, sample, selection.rows, selection.row_count);
     return KILN_OK;
@@ -210,6 +252,10 @@ Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runne
             return fail(err, KILN_BAD_MODEL, "%s has the input \"%s\", which %s lacks", model->path,
                         own->items[i]->name, samples->model->path);
     }
+    if (model->states.count && model->states.count == samples->model->states.count && !samples->invented) {
+        runner->stream = *samples;
+        runner->next_step = NEW(arena, int);
+    }
     TRY(context_create(arena, engine, &runner->context, err));
     context_ignore_bad_indices(runner->context, samples->invented);
     return KILN_OK;
@@ -232,19 +278,87 @@ static Status give_optional_inputs(Arena *arena, const Runner *runner, const Nam
     return KILN_OK;
 }
 
-Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err)
+static Status give_state(Arena *arena, const Runner *runner, const Sample *sample, int state, Error *err)
+{
+    const char *name = runner->model->states.items[state].input;
+    const Tensor *given = named_tensor_find(&sample->state, name);
+    if (!given)
+        return KILN_OK;
+    const Values *ports = &runner->model->graph->inputs;
+    Tensor value = *given;
+    TRY(array_adopt_type(arena, &value, ports->items[values_find(ports, name)]->type, err));
+    return context_set_state(runner->context, state, &value, err);
+}
+
+static Status run_sample(Arena *arena, const Runner *runner, const Sample *sample, Tensor *results, Error *err)
 {
     const Graph *graph = runner->model->graph;
-    Tensor *inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count),
-           *results = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+    Tensor *inputs = NEW_ARRAY(arena, Tensor, graph->inputs.count);
     for (int i = 0; i < graph->inputs.count; i++) {
+        const int state = runner->next_step ? state_with_input(runner->model, graph->inputs.items[i]->name) : -1;
+        if (state >= 0) {
+            TRY(give_state(arena, runner, sample, state, err));
+            continue;
+        }
         inputs[i] = sample->inputs[runner->sources[i]];
         TRY(array_adopt_type(arena, &inputs[i], graph->inputs.items[i]->type, err));
     }
     TRY(give_optional_inputs(arena, runner, &sample->optional, err));
-    context_replay(runner->context, sample->index);
+    context_replay(runner->context, runner->next_step ? sample->step : sample->index);
     TRY(context_run(arena, runner->context, inputs, results, err));
+    if (runner->next_step)
+        *runner->next_step = sample->step + 1;
+    return KILN_OK;
+}
+
+/* Brings the state to what that step meets, from the start of the stream if it is past it. */
+static Status reach_step(Arena *arena, const Runner *runner, int step, Error *err)
+{
+    if (*runner->next_step > step) {
+        TRY(context_reset_state(runner->context, err));
+        *runner->next_step = 0;
+    }
+    while (*runner->next_step < step) {
+        Arena *scratch = arena_create(arena);
+        Sample earlier;
+        TRY(read_step(scratch, &runner->stream, *runner->next_step, &earlier, err));
+        Tensor *results = NEW_ARRAY(scratch, Tensor, runner->model->graph->outputs.count);
+        TRY(add_context(err, run_sample(scratch, runner, &earlier, results, err), "%s", earlier.path));
+        arena_destroy(scratch);
+    }
+    return KILN_OK;
+}
+
+Status runner_run(Arena *arena, const Runner *runner, const Sample *sample, NamedTensors *outputs, Error *err)
+{
+    const Model *model = runner->model;
+    const Graph *graph = model->graph;
+    Tensor *results = NEW_ARRAY(arena, Tensor, graph->outputs.count);
+    if (runner->next_step)
+        TRY(reach_step(arena, runner, sample->step, err));
+    TRY(run_sample(arena, runner, sample, results, err));
+    for (int i = 0; i < graph->outputs.count; i++) {
+        const int state = state_with_output(model, graph->outputs.items[i]->name);
+        if (state >= 0)
+            TRY(context_read_state(arena, runner->context, state, NULL, &results[i], err));
+    }
     for (int i = 0; i < graph->outputs.count; i++)
         PUSH(arena, *outputs, (NamedTensor){graph->outputs.items[i]->name, results[i]});
+    return KILN_OK;
+}
+
+Status samples_follow_state(Arena *arena, Samples *samples, const EngineOptions *options, Error *err)
+{
+    if (!samples->model->states.count)
+        return KILN_OK;
+    EngineOptions quiet = *options;
+    quiet.warns_outside_range = false;
+    quiet.device.debug_dir = NULL;
+    quiet.device.never_compiles = false;
+    Engine *engine;
+    Runner *guide = NEW(arena, Runner);
+    TRY(engine_create(arena, samples->model, &quiet, &engine, err));
+    TRY(runner_create(arena, engine, samples, guide, err));
+    samples->guide = guide;
     return KILN_OK;
 }

@@ -11,13 +11,16 @@ typedef struct Selection {
     int64_t row_count;
 } Selection;
 
-/* It holds no position, so it can be read any number of times. */
+typedef struct Runner Runner;
+
+/* It can be read any number of times, in any order. If the model has state, the files are the steps of a stream. */
 typedef struct Samples {
     const Model *model;
     BatchSource files;
     const Tensor *invented;  /* if set, the only batch, and there are no files */
     const Shape *shapes;     /* of raw files; may be null */
     VEC(Selection) selected; /* if there are any, these are the batches */
+    Runner *guide;           /* if set, it goes through the stream, to give each sample the state that it meets */
 } Samples;
 
 typedef struct Sample {
@@ -28,12 +31,16 @@ typedef struct Sample {
     Filling filling;       /* rows that only fill the batch up are no samples */
     const int64_t *rows;   /* which of its file's rows it has; null for all */
     NamedTensors optional; /* the optional inputs that it gives */
+    int step;              /* which batch of the files it is */
+    NamedTensors state;    /* that its file gives */
 } Sample;
 
 /* Photos take their channels and layout from the model's inputs. Their size is the model's, or else `photo`'s, or else
  * that of `shapes`, which may be null. */
 Status samples_open(Arena *arena, const Model *model, const char *path, const PhotoOptions *photo, const Shape *shapes,
                     Samples *samples, Error *err);
+/* Gives a stream its guide, once its files are settled. It does nothing for a model without state. */
+Status samples_follow_state(Arena *arena, Samples *samples, const EngineOptions *options, Error *err);
 /* One batch, with a shape for each input. Integers that index a table stay inside it. */
 Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes);
 
@@ -59,12 +66,15 @@ typedef Status SampleVisitor(void *state, Arena *arena, const Sample *sample, Er
 Status samples_visit(Arena *parent, const Samples *samples, const Reporter *reporter, const char *task,
                      SampleVisitor *visit, void *state, Error *err);
 
-/* Runs an engine on samples that may have been read for another model with the same inputs. */
-typedef struct Runner {
+/* Runs an engine on samples that may have been read for another model with the same inputs. On a stream an
+ * engine with state carries its own, so it first runs any steps before a sample that it has not met. */
+struct Runner {
     const Model *model;
     Context *context;
-    int *sources; /* for each of the engine's inputs, which of a sample's it is */
-} Runner;
+    int *sources;   /* for each of the engine's inputs, which of a sample's it is */
+    Samples stream; /* all of it; with no model unless the runner carries state */
+    int *next_step;
+};
 
 Status runner_create(Arena *arena, Engine *engine, const Samples *samples, Runner *runner, Error *err);
 /* Appends to `outputs`. */

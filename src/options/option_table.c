@@ -134,6 +134,8 @@ static const Option OPTIONS[] = {
            TO_TRIALS),
     OPTION("max-shapes", "SHAPES", "Shapes", SHAPERS, set_shapes, AT(max_shapes), "The largest shapes to compile for.",
            TO_TRIALS),
+    OPTION("state", "INPUT=OUTPUT", "Shapes", SHAPERS, add_words, AT(states),
+           "That output replaces that input, and the context keeps it. Repeatable; * matches in both."),
 
     OPTION("profile", NULL, "Timing", "bench", set_switch, AT(timing.profiles), "Time each kernel too."),
     OPTION("warm-up", "SECONDS", "Timing", "bench", set_seconds, AT(timing.warm_up), "The default is 1."),

@@ -44,6 +44,7 @@ typedef struct kiln_options {
     bool never_compiles, ignores_kernels, allows_placeholder_scales;
     Bounds bounds;
     Names plugins;
+    Names states; /* each is INPUT=OUTPUT */
     NamedShapes shapes, min_shapes, opt_shapes, max_shapes;
 
     const char *data, *validate, *reference, *new_weights;

@@ -2,6 +2,8 @@
  * to its operands, or is stored and starts a kernel of its own. */
 #include "plan/groups.h"
 
+#include "primitives/in_place.h"
+
 enum { LARGEST_GROUP = 200, MOST_CUTS = 8, FEW_COLUMNS = 8 };
 
 int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
@@ -373,8 +375,33 @@ static void store(Fusion *fusion, Prim *prim)
                                   .read_from_end = group->from_end});
 }
 
+/* It lies in its input's buffer, so only what is new is written, whether or not a kernel reads it. */
+static void store_in_place(Fusion *fusion, Prim *prim)
+{
+    Decision *decision = &fusion->decisions[prim->id];
+    Place place = {written_input(prim)->attr.input, access_dense(&prim->shape)};
+    decision->is_stored = true;
+    decision->place = place;
+    Group group = {.root = prim, .place = place, .read_from_end = fusion->kernels.count};
+    if (prim->kind == PRIM_SCATTER) {
+        group.computes_root = true;
+        demand_operands(fusion, prim, new_group(fusion, group), &place.access);
+        return;
+    }
+    group.root = prim->in[1];
+    group.place.access.offset =
+        prim->attr.write.start * shape_span(&prim->shape, prim->attr.write.axis + 1, prim->shape.rank);
+    if (group.root->shape.dims[prim->attr.write.axis] == 1)
+        group.place.access.strides[prim->attr.write.axis] = 0;
+    new_group(fusion, group);
+}
+
 static void decide(Fusion *fusion, Prim *prim)
 {
+    if (is_in_place(prim)) {
+        store_in_place(fusion, prim);
+        return;
+    }
     const Decision *decision = &fusion->decisions[prim->id];
     /* An output is written here and not at the end, so that what it comes from need not stay in memory. */
     for (int i = 0; i < decision->output_buffers.count; i++) {
@@ -403,9 +430,9 @@ void form_groups(Fusion *fusion, const Program *program)
     }
     for (int i = 0; i < program->outputs.count; i++) {
         const Prim *output = program->outputs.items[i];
-        const int buffer = add_buffer(fusion->arena, fusion->plan,
-                                      (Buffer){BUFFER_OUTPUT, output->type, shape_count(&output->shape), i});
-        if (shape_count(&output->shape))
+        const int64_t count = is_in_place(output) ? 0 : shape_count(&output->shape);
+        const int buffer = add_buffer(fusion->arena, fusion->plan, (Buffer){BUFFER_OUTPUT, output->type, count, i});
+        if (count)
             PUSH(fusion->scratch, fusion->decisions[output->id].output_buffers, buffer);
     }
     for (int id = program->prims.count - 1; id >= 0; id--)

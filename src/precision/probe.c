@@ -15,6 +15,7 @@ Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
     probe->nodes = graph_nodes_by_name(arena, probe->model->graph);
     probe->last_own = probe->model->graph->last;
     probe->model->graph->outputs = (Values){0};
+    probe->model->states.count = 0; /* samples bring it */
     return KILN_OK;
 }
 

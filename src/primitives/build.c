@@ -484,6 +484,24 @@ Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *upd
     return prim_cast(p, prim_scatter(p, op, wide_data, offsets, wide_updates), data->type);
 }
 
+Prim *prim_scatter_in_place(Program *p, Prim *target, Prim *offsets, Prim *updates)
+{
+    Prim *in[] = {target, offsets, updates};
+    Prim draft = draft_of(PRIM_SCATTER, in, 3);
+    draft.attr.scatter.op = SCALAR_CAST;
+    draft.attr.scatter.is_in_place = true;
+    return build(p, &draft);
+}
+
+Prim *prim_write(Program *p, Prim *target, Prim *piece, int axis, int64_t start)
+{
+    Prim *in[] = {target, piece};
+    Prim draft = draft_of(PRIM_WRITE, in, 2);
+    draft.attr.write.axis = axis;
+    draft.attr.write.start = start;
+    return build(p, &draft);
+}
+
 Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis)
 {
     Prim draft = draft_of(PRIM_CONCAT, pieces, count);

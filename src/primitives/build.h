@@ -63,6 +63,8 @@ Prim *prim_scan(Program *p, ScalarOp op, Prim *x);
 Prim *prim_gather(Program *p, Prim *data, Prim *offsets, const Shape *shape, const Access *access);
 /* Sums and products of floats narrower than FP32 are taken in FP32, and rounded once. */
 Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *updates);
+Prim *prim_scatter_in_place(Program *p, Prim *target, Prim *offsets, Prim *updates);
+Prim *prim_write(Program *p, Prim *target, Prim *piece, int axis, int64_t start);
 Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis);
 /* b's rank says how many batch axes there are. If b is only broadcast along the last of them, they become row axes. */
 Prim *prim_matmul(Program *p, Prim *a, Prim *b, DType type);

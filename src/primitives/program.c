@@ -86,6 +86,9 @@ static void print_attributes(Text *text, const Prim *prim)
     case PRIM_CONCAT:
         text_format(text, " axis=%d", attr->axis);
         break;
+    case PRIM_WRITE:
+        text_format(text, " axis=%" PRId64 " start=%" PRId64, attr->write.axis, attr->write.start);
+        break;
     case PRIM_CONV:
         print_convolution(text, &attr->conv, prim->shape.rank - 2);
         break;

@@ -28,7 +28,7 @@ typedef enum PrimKind {
     PRIM_GATHER,
     /* (data, offsets, updates): a copy of data whose element number offsets[i] is combined with updates[i] by
      * `attr.op`: ADD, MUL, MIN, MAX, or CAST to replace it; of several replacements any may win. Offsets outside data
-     * are skipped.
+     * are skipped. With `attr.scatter.is_in_place` it is no copy: data is changed where it lies, as by PRIM_WRITE.
      */
     PRIM_SCATTER,
     /* (pieces...) joined along `attr.axis`. */
@@ -55,6 +55,10 @@ typedef enum PrimKind {
     /* (operands...): what a plug-in computes from them, as `attr.custom.call` describes. It has any type, and rank 1.
      */
     PRIM_CUSTOM,
+    /* (target, piece): the target, changed where it lies to hold the piece from `attr.write.start` along an axis. The
+     * target is an input, or another such change of one, and nothing may read the elements that it loses. As an output
+     * it has no memory but the input's. No lowering makes it. */
+    PRIM_WRITE,
 } PrimKind;
 
 enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
@@ -81,6 +85,13 @@ typedef union PrimAttributes {
         uint32_t axes; /* bit i is axis i */
     } reduce;
     int axis;
+    struct {
+        ScalarOp op; /* the same as `op` above */
+        bool is_in_place;
+    } scatter;
+    struct {
+        int64_t axis, start;
+    } write;
     bool descending;
     struct {
         int64_t limit;

@@ -237,6 +237,20 @@ static Status infer_attention(Prim *prim, Error *err)
     return KILN_OK;
 }
 
+static Status infer_write(Prim *prim, Error *err)
+{
+    const Prim *target = prim->in[0], *piece = prim->in[1];
+    const int64_t axis = prim->attr.write.axis, start = prim->attr.write.start;
+    REQUIRE(axis >= 0 && axis < piece->shape.rank, "axis %" PRId64 " does not fit the shape %s", axis, SHAPE_OF(piece));
+    Shape whole = piece->shape;
+    whole.dims[axis] = target->shape.dims[axis];
+    REQUIRE(shape_equal(&whole, &target->shape) && start >= 0 && start + piece->shape.dims[axis] <= whole.dims[axis],
+            "a piece of shape %s does not fit in %s from %" PRId64, SHAPE_OF(piece), SHAPE_OF(target), start);
+    prim->type = target->type;
+    prim->shape = target->shape;
+    return require_one_type("a write", target, piece, err);
+}
+
 static const struct {
     const char *name;
     int fewest_operands, most_operands;
@@ -258,6 +272,7 @@ static const struct {
     [PRIM_SUPPRESS] = {"suppress", 2, 2, infer_suppress},
     [PRIM_ATTENTION] = {"attention", 3, 5, infer_attention},
     [PRIM_CUSTOM] = {"custom", 1, MAX_OPERANDS},
+    [PRIM_WRITE] = {"write", 2, 2, infer_write},
 };
 
 const char *prim_kind_name(PrimKind kind)

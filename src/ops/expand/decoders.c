@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "graph/state.h"
 #include "ops/expand/heads.h"
 
 /* ---- Rotary embeddings ---- */
@@ -115,6 +116,7 @@ static Value *updated_cache(Expansion *e, Value *past, Value *x, Value *total, V
         EMIT(e, "Pad", past, CONCAT(e, 0, INTS(e, 0, 0, 0, 0, 0, 0), EMIT(e, "Sub", room, held), INTS(e, 0)));
     Value *is_kept = EMIT(e, "Less", EMIT(e, "Unsqueeze", emit_range(e, room), INTS(e, 1)), earlier);
     cache = EMIT(e, "Where", is_kept, cache, emit_number(e, x->type, 0));
+    PUSH(e->model->arena, cache->producer->metadata, (Property){CLEARS_UNSEEN_KEY, "true"});
     return with_int(e, EMIT(e, "ScatterElements", cache, EMIT(e, "Expand", places, EMIT(e, "Shape", x)), x), "axis", 2);
 }
 

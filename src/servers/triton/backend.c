@@ -69,6 +69,11 @@ static Failure *find_or_load(Model *model, int ordinal, kiln_engine **engine)
         TRY_KILN(kiln_engine_load, model->path, model->options, &loaded->engine);
         model->loaded = loaded;
     }
+    if (kiln_engine_state_count(loaded->engine))
+        return failure(
+            ERROR_UNSUPPORTED,
+            "%s has state, which would pass from one client's request to another's; build it without --state",
+            model->path);
     *engine = loaded->engine;
     return NULL;
 }
