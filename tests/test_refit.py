@@ -18,6 +18,7 @@ from kit import (
     refusal,
     rel,
     run,
+    run_batches,
     save_batches,
     save_model,
     unsanitized,
@@ -123,6 +124,16 @@ def test_a_static_export_is_freed_again():
     kiln("build", "old.onnx", "--min-shapes=x:1x256", "--max-shapes=x:8x256", "-o", "old.kiln")
     refit(model="static.onnx")
     assert_close(run("new.kiln", INPUTS), referee("new.onnx", INPUTS))
+
+
+def test_state_stays_state():
+    text = "(float[4] x, float[4] sum) => (float[4] y, float[4] next) { next = Add(x, sum)  y = Mul(next, w) }"
+    for seed, name in enumerate(("old.onnx", "new.onnx")):
+        save_model(make_model(text, {"w": gaussian(4, seed=seed)}), name)
+    kiln("build", "old.onnx", "--state=sum=next", "-o", "old.kiln")
+    refit()
+    _, second = run_batches("new.kiln", [{"x": np.ones(4, np.float32)}] * 2)
+    assert rel(second["y"], 2 * gaussian(4, seed=1)) < 1e-6
 
 
 @unsanitized

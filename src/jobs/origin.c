@@ -20,7 +20,7 @@ static bool is_among(const char *word, const char *words)
  * run, so this holds for reading as well as for writing. */
 static bool is_remembered(const kiln_option_info *option)
 {
-    if (is_among(option->name, ",frames,state,recipe,hold-out,max-error,atol,rtol,"))
+    if (is_among(option->name, ",recipe,hold-out,max-error,atol,rtol,"))
         return true;
     return is_among(option->group, ",Precision,8 bits,Weights,INT8,Autocast,Shapes,Photos,") &&
            !option_names_a_file(option) && strcmp(option->name, "time-limit") != 0;

@@ -123,6 +123,14 @@ def test_a_configuration_that_does_not_suit_the_engine_is_refused(config, messag
         deploy(f"wrong{len(config)}", LAYER, config, *RANGE)
 
 
+def test_an_engine_with_state_is_refused(deploy):
+    model = make_model(
+        "(float[4] x, float[4] sum) => (float[4] y, float[4] next) { next = Add(x, sum)  y = Neg(next) }"
+    )
+    with pytest.raises(grpc.InferenceServerException, match="has state"):
+        deploy("stateful", model, "", "--state=sum=next")
+
+
 # ---- Requests ----
 
 
