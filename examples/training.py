@@ -46,7 +46,7 @@ def main(folder: Path) -> dict[str, float]:
     training, held_out = make_batches(patterns, 200), make_batches(patterns, 64)
     model, example = train(training), training[0][0]
     recipe = {"quant_cfg": {"*weight_quantizer": {"num_bits": 8}, "*input_quantizer": {"num_bits": 8}}}
-    quantized = kiln.quantize(model, recipe, data=[images for images, _ in training[:8]], max_error="none")
+    quantized = kiln.quantize(model, recipe, data=[images for images, _ in training[:8]], hold_out=0, max_error="none")
 
     distilled = kiln.fine_tune(kiln.fake_quantize(quantized), training, teacher=model, epochs=2, learning_rate=1e-3)
     labelled = kiln.fine_tune(kiln.fake_quantize(quantized), training, epochs=2, learning_rate=1e-3)

@@ -46,6 +46,7 @@ class Config:
 @dataclass(frozen=True, kw_only=True)
 class LoweringConfig(Config):
     max_error: Limits | None = None
+    hold_out: float | None = None
     keep_io_types: bool = True
     nodes_to_exclude: Sequence[str] = ()
     nodes_to_include: Sequence[str] = ()
