@@ -100,7 +100,7 @@ typedef struct Inherited {
 
 static bool clips(const json_t *bad_scales, const Node *node)
 {
-    for (size_t i = 0; node_is(node, "QuantizeLinear") && i < json_array_size(bad_scales); i++) {
+    for (size_t i = 0; node_has(node, OP_QUANTIZES) && i < json_array_size(bad_scales); i++) {
         const char *name, *fault;
         if (!json_unpack(json_array_get(bad_scales, i), "{ss ss}", "node", &name, "fault", &fault) &&
             !strcmp(name, node->name))
@@ -143,8 +143,7 @@ static void find_growth(Arena *arena, const Model *model, const json_t *bad_scal
 static const char *type_of(const LayerError *layer)
 {
     const Value *x = node_has(layer->node, OP_PRODUCT) ? node_input(layer->node, 0) : NULL;
-    return dtype_name(
-        (x && node_is(x->producer, "DequantizeLinear") ? node_input(x->producer, 0) : layer->value)->type);
+    return dtype_name((x && node_has(x->producer, OP_DEQUANTIZES) ? node_input(x->producer, 0) : layer->value)->type);
 }
 
 static json_t *describe_layer(const LayerError *layer)

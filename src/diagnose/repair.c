@@ -51,7 +51,7 @@ static Status fold_dequantized(Model *model, bool all, const EngineOptions *opti
     Values *outputs = &constants->graph->outputs;
     *outputs = constants->graph->inputs = (Values){0};
     for (const Node *node = constants->graph->first; node; node = node->next)
-        if (node_is(node, "DequantizeLinear") && is_constant_scaling(node) &&
+        if (node_has(node, OP_DEQUANTIZES) && is_constant_scaling(node) &&
             (all || node_input(node, 0)->type == KILN_I32))
             PUSH(scratch, *outputs, node->outputs.items[0]);
     model_remove_dead(constants);
@@ -92,13 +92,13 @@ static Value *as_signed(Model *model, Graph *graph, const Value *value)
 static bool make_signed(void *state, Model *model, Graph *graph, Node *node, const UseIndex *index)
 {
     (void)state;
-    const bool is_stored = node_is(node, "DequantizeLinear") && node_constant(node, 0);
-    if ((!is_stored && !node_is(node, "QuantizeLinear")) || !node_output(node, 0) ||
+    const bool is_stored = node_has(node, OP_DEQUANTIZES) && node_constant(node, 0);
+    if ((!is_stored && !node_has(node, OP_QUANTIZES)) || !node_output(node, 0) ||
         !is_all(node_constant(node, 2), 128) || node_input(node, 2)->type != KILN_U8)
         return false;
     const Uses uses = is_stored ? (Uses){0} : value_uses(index, node->outputs.items[0]);
     for (int i = 0; i < uses.count; i++)
-        if (!node_is(uses.items[i].node, "DequantizeLinear") || !is_all(node_constant(uses.items[i].node, 2), 128))
+        if (!node_has(uses.items[i].node, OP_DEQUANTIZES) || !is_all(node_constant(uses.items[i].node, 2), 128))
             return false;
     for (int i = 0; i < uses.count; i++)
         uses.items[i].node->inputs.items[2] = as_signed(model, uses.items[i].graph, node_input(uses.items[i].node, 2));
@@ -117,7 +117,7 @@ static Status spell_out_defaults(void *model, Graph *graph, Node *node, Error *e
         return KILN_OK;
     if (shape_count(&scale->shape) > 1)
         node_set_int(model, node, "axis", node_int(node, "axis", 1));
-    const DType codes = (node_is(node, "QuantizeLinear") ? node_output(node, 0) : node_input(node, 0))->type;
+    const DType codes = (node_has(node, OP_QUANTIZES) ? node_output(node, 0) : node_input(node, 0))->type;
     if (!node_input(node, 2)) {
         const Tensor zeros = tensor_create(((Model *)model)->arena, codes, &scale->shape);
         node_set_input(model, node, 2, graph_add_initializer(model, graph, "zero_point", &zeros));
@@ -209,7 +209,7 @@ static Value *floats_for(Stripping *stripping, Graph *graph, const Value *codes)
     Value *result = table_get(&stripping->floats, &codes->id, sizeof codes->id);
     if (result || !node || !graph_holds_node(graph, node))
         return result;
-    if (node_is(node, "QuantizeLinear")) {
+    if (node_has(node, OP_QUANTIZES)) {
         result = before_quantizing(model, graph, node);
     } else if (node_has(node, OP_REARRANGES | OP_KEEPS_CODES)) {
         Value *source = floats_for(stripping, graph, node_input(node, 0));
@@ -235,7 +235,7 @@ static Status strip_activation(void *state, Graph *graph, Node *node, Error *err
 {
     (void)err;
     Stripping *stripping = state;
-    Value *floats = node_is(node, "DequantizeLinear") && node_output(node, 0)
+    Value *floats = node_has(node, OP_DEQUANTIZES) && node_output(node, 0)
                         ? floats_for(stripping, graph, node_input(node, 0))
                         : NULL;
     if (floats)
@@ -261,7 +261,7 @@ bool disturb_stored_weights(Model *model)
     bool has_any = false;
     for (Node *node = model->graph->first; node; node = node->next) {
         const int index = node_has(node, OP_SUMS_CODES);
-        const Tensor *stored = index || node_is(node, "DequantizeLinear") ? node_constant(node, index) : NULL;
+        const Tensor *stored = index || node_has(node, OP_DEQUANTIZES) ? node_constant(node, index) : NULL;
         if (!stored || (stored->type != KILN_I8 && stored->type != KILN_U8) || stored->shape.rank < 2)
             continue;
         Value *weight = node_input(node, index);

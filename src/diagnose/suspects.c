@@ -99,8 +99,8 @@ static Status widened_copy(Arena *arena, const Model *original, const Names *nam
         table_set_name(arena, &wide, names->items[i], (void *)PINNED);
         for (int j = 0; node && j < node->inputs.count; j++) {
             const Node *dequantize = node->inputs.items[j] ? node->inputs.items[j]->producer : NULL;
-            const Node *quantize = node_is(dequantize, "DequantizeLinear") ? node_input(dequantize, 0)->producer : NULL;
-            if (node_is(quantize, "QuantizeLinear"))
+            const Node *quantize = node_has(dequantize, OP_DEQUANTIZES) ? node_input(dequantize, 0)->producer : NULL;
+            if (node_has(quantize, OP_QUANTIZES))
                 node->inputs.items[j] = node_input(quantize, 0);
         }
     }

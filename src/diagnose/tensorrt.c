@@ -119,12 +119,12 @@ static bool has_bad_blocks(const Scaler *s)
 
 static bool has_other_scale_type(const Scaler *s)
 {
-    return node_is(s->node, "QuantizeLinear") && node_input(s->node, 0)->type != node_input(s->node, 1)->type;
+    return node_has(s->node, OP_QUANTIZES) && node_input(s->node, 0)->type != node_input(s->node, 1)->type;
 }
 
 static bool has_output_dtype(const Scaler *s)
 {
-    return node_is(s->node, "DequantizeLinear") && node_input(s->node, 2) && node_int(s->node, "output_dtype", 0);
+    return node_has(s->node, OP_DEQUANTIZES) && node_input(s->node, 2) && node_int(s->node, "output_dtype", 0);
 }
 
 typedef struct TensorRtRule {
@@ -187,7 +187,7 @@ static Status inspect_node(void *state, Graph *graph, Node *node, Error *err)
         return KILN_OK;
     const Scaler scaler = {node,
                            &inspection->uses,
-                           (node_is(node, "QuantizeLinear") ? node_output(node, 0) : node_input(node, 0))->type,
+                           (node_has(node, OP_QUANTIZES) ? node_output(node, 0) : node_input(node, 0))->type,
                            constant_behind(node_input(node, 1), " Cast Identity "),
                            constant_behind(node_input(node, 2), " Cast Identity "),
                            constant_behind(node_input(node, 0), " Cast Identity QuantizeLinear ")};

@@ -31,7 +31,7 @@ static Status note_arithmetic(void *state, Graph *graph, Node *node, Error *err)
     found->products += node_has(node, OP_ON_CODES | OP_PRODUCT);
     found->quantizers += is_on_codes || quantizes_activation;
     const Value *result = node_output(node, 0);
-    if (result && dtype_is_float(result->type) && !node_is(node, "QuantizeLinear"))
+    if (result && dtype_is_float(result->type) && !node_has(node, OP_QUANTIZES))
         found->floats = narrower_type(found->floats, result->type);
     return KILN_OK;
 }

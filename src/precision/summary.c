@@ -39,8 +39,8 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     if (!node_has(node, OP_PRODUCT))
         return KILN_OK;
     const Value *x = node_input(node, 0);
-    const bool is_quantized = node->inputs.count > 1 && node_is(x->producer, "DequantizeLinear") &&
-                              node_is(node_input(node, 1)->producer, "DequantizeLinear");
+    const bool is_quantized = node->inputs.count > 1 && node_has(x->producer, OP_DEQUANTIZES) &&
+                              node_has(node_input(node, 1)->producer, OP_DEQUANTIZES);
     const char *type = dtype_name((is_quantized ? node_input(x->producer, 0) : x)->type);
     census->products++;
     census->quantized += is_quantized;

@@ -44,8 +44,8 @@ static bool read_layer(const UseIndex *uses, const Table *originals, Node *node,
         strncmp(node_string(node, "auto_pad", ""), "SAME", 4) == 0)
         return false;
     const Node *dequantize = node_input(node, 1)->producer;
-    const Node *quantize = node_is(dequantize, "DequantizeLinear") ? node_input(dequantize, 0)->producer : NULL;
-    const Value *weight = node_is(quantize, "QuantizeLinear") ? node_input(quantize, 0) : node_input(node, 1);
+    const Node *quantize = node_has(dequantize, OP_DEQUANTIZES) ? node_input(dequantize, 0)->producer : NULL;
+    const Value *weight = node_has(quantize, OP_QUANTIZES) ? node_input(quantize, 0) : node_input(node, 1);
     const Shape *shape = weight->constant ? &weight->constant->shape : NULL;
     const bool is_conv = node_is(node, "Conv"), is_transposed = !is_conv && !node_int(node, "transB", 0);
     if (!shape || (is_conv ? shape->rank > 2 + MOST_AXES : shape->rank != 2) || !shape_count(shape) ||

@@ -36,7 +36,7 @@ static Status observe(void *state, const NamedTensors *outputs, Error *err)
 
 static bool read_gauge(const Node *node, Gauge *gauge)
 {
-    if (!node_is(node, "QuantizeLinear") || node_input(node, 0)->constant || !node_output(node, 0))
+    if (!node_has(node, OP_QUANTIZES) || node_input(node, 0)->constant || !node_output(node, 0))
         return false;
     const Tensor *scale = node_input(node, 1)->constant,
                  *zero_point = node_input(node, 2) ? node_input(node, 2)->constant : NULL;

@@ -94,7 +94,7 @@ static Site *add_site(SiteFinder *finder, const Node *layer, const char *module_
 
 static bool is_dequantized(const Value *value)
 {
-    return node_is(value->producer, "DequantizeLinear");
+    return node_has(value->producer, OP_DEQUANTIZES);
 }
 
 static const Node *with_bias(const SiteFinder *finder, const Node *product)
