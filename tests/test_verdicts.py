@@ -260,6 +260,19 @@ def test_the_choice_itself_is_judged(wrong, right, compare):
     assert check["choices"][0]["misses"]
 
 
+def test_kept_scores_are_judged_by_their_size(compare):
+    models = noisy([2000], "p = Sigmoid(s)  y, at = TopK(p, k)", {"k": ints(50)}, "float[] y, int64[] at")
+    x, e = gaussian(8, 2000), gaussian(8, 2000, scale=0.15, seed=1)
+    assert compare(*models, batches_of(x, e), status=0)["outputs"][0]["replayed"]["nrmse"] < 0.03
+
+
+@pytest.mark.parametrize(("name", "status"), [("boxes", 3), ("features", 0)])
+def test_boxes_have_a_tighter_limit(name, status, compare):
+    then = f"m1 = ReduceMax<axes=[1], keepdims=0>(x)  top, at = TopK(m1, k)  {name} = Gather(s, at)"
+    models = noisy([4], then, {"k": ints(20)}, f"float[] {name}")
+    compare(*models, batches_of(gaussian(50, 4), gaussian(50, 4, scale=0.18, seed=1), rows=50), status=status)
+
+
 def test_choices_are_replayed_in_a_file_that_renamed_everything(compare):
     renamed = CHOOSERS["TopK"].replace("top, at", "best, where") + "  at = Identity(where)"
     check = compare(detector(renamed, blur=0.15), detector(CHOOSERS["TopK"]), SCENES, status=0)

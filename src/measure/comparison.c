@@ -1,6 +1,7 @@
 #include "measure/comparison.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "measure/gathered.h"
 #include "ops/op.h"
@@ -16,6 +17,17 @@ static bool is_ranked(const Choices *choices, const Value *value)
             return true;
     }
     return false;
+}
+
+/* Decoded ones. Before any choice, an output named for boxes often holds only offsets from anchors. */
+static bool are_boxes(const Choices *choices, const Value *value, Role role)
+{
+    for (int i = 0; i < choices->all.count; i++) {
+        const Node *node = choices->all.items[i].node;
+        if (node_is(node, "NonMaxSuppression") && node_input(node, 0) == value)
+            return true;
+    }
+    return role == FOLLOWS_CHOICE && strcasestr(value->name, "box") && !holds_probabilities(value);
 }
 
 /* The user knows best what an output is. A limit for all outputs says that only if there is one. */
@@ -34,6 +46,7 @@ static void add_judged(Comparison *comparison, const Model *model, const Limits 
     const Measures empty = {.sums = {limits->atol, limits->rtol}};
     Judged judged = {value, role, meaning, .shipped = empty, .replayed = empty};
     if (meaning.kind != KIND_LABELS) {
+        judged.are_boxes = are_boxes(comparison->choices, value, role);
         judged.has_scores = meaning.kind == KIND_LINEAR || meaning.kind == KIND_LOGITS ||
                             meaning.kind == KIND_PROBABILITIES || is_asked_for(limits, model, value, METRIC_KL) ||
                             is_asked_for(limits, model, value, METRIC_MISMATCH);

@@ -26,6 +26,7 @@ typedef struct Judged {
     Role role;
     Meaning meaning;
     bool has_scores, has_directions; /* which sums over rows are gathered */
+    bool are_boxes;
     Measures shipped, replayed;
     int64_t integers, agreeing; /* in any order */
 } Judged;

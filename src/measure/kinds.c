@@ -86,3 +86,8 @@ bool holds_probabilities(const Value *value)
 {
     return dtype_is_float(value->type) && is_probability(value, MOST_STEPS_BACK);
 }
+
+bool is_picked(const Value *value)
+{
+    return node_is_any(producer_behind(value, COPIES RESHAPINGS "Slice Transpose "), " GatherElements GatherND TopK ");
+}

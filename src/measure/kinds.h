@@ -23,5 +23,8 @@ Meaning find_meaning(const Value *value, int opset, bool is_ranked);
 /* Whether it holds probabilities of any sort. Those have a scale of their own, so a map of tiny ones is blank. */
 bool holds_probabilities(const Value *value);
 
+/* Whether it holds only the elements of another tensor that were picked one by one, such as the best scores. */
+bool is_picked(const Value *value);
+
 /* A map of probabilities whose spread is under this is judged as if it had this spread. */
 #define BLANK_SPREAD 0.03

@@ -207,7 +207,9 @@ static double *find_sizes(Arena *scratch, const SampleErrors *errors, Yardstick 
         const double spread = sqrt(errors->samples.items[i].spread);
         const double distance =
             samples_differ ? fmax(variation.distances[i], variation.typical) / yardstick.input_variety : INFINITY;
-        if (errors->probes.items[i].count < FEWEST_FOR_A_SPREAD) {
+        if (yardstick.is_magnitude) {
+            sizes[i] = fmax(sizes[i], typical_magnitude);
+        } else if (errors->probes.items[i].count < FEWEST_FOR_A_SPREAD) {
             sizes[i] = fmin(fmax(sizes[i], typical_magnitude), distance);
         } else if (spread > CONSTANT * sizes[i]) {
             /* A pattern that all samples share is an offset too. The probes may have missed what is sparse. */

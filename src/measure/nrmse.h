@@ -48,6 +48,7 @@ typedef struct Yardstick {
     double least_spread;
     double input_variety; /* outputs need not differ where inputs do not */
     bool ignores_shifts;  /* as softmax does. A shift then counts only as a share of the magnitude. */
+    bool is_magnitude;    /* for kept scores, whose spread the choice has narrowed */
 } Yardstick;
 
 typedef struct Nrmse {

@@ -13,6 +13,9 @@ enum {
 /* The logits of trained models spread over a few units. With far more, softmax is not what reads them. */
 static const double LEAST_LOGIT_SPREAD = 1, MOST_LOGIT_SPREAD = 10;
 
+/* Corners spread over the whole image, and a box is much smaller. */
+static const double MOST_FOR_BOXES = 0.09;
+
 typedef struct Court {
     Arena *arena;
     const Comparison *comparison;
@@ -80,13 +83,15 @@ static Reading take_reading(const Court *court, const Judged *judged, const Meas
     if (measures->has_wrong_shape)
         return reading;
     for (const Part *part = measures->parts.items; part < measures->parts.items + measures->parts.count; part++) {
-        const Yardstick yardstick = {least_spread(judged, measures, part), court->input_variety,
-                                     reading.has_many_classes && kind != KIND_PROBABILITIES};
+        const double least = least_spread(judged, measures, part);
+        const Yardstick yardstick = {least, court->input_variety,
+                                     .ignores_shifts = reading.has_many_classes && kind != KIND_PROBABILITIES,
+                                     .is_magnitude = least > 0 && is_picked(part->value)};
         const Nrmse nrmse = sample_errors_nrmse(court->arena, &part->errors, yardstick);
         if (keep_worst(&reading, METRIC_NRMSE, nrmse.value, part))
             reading.nrmse = nrmse;
         keep_worst(&reading, METRIC_REL, part_sums_rel(&part->sums), part);
-        if (kind == KIND_VALUES && yardstick.least_spread == 0)
+        if (kind == KIND_VALUES && least == 0)
             keep_worst(&reading, METRIC_RIPPLE, sample_errors_ripple(&part->errors), part);
     }
     return reading;
@@ -194,6 +199,8 @@ static double default_for(const Court *court, const Judged *judged, const Measur
     }
     switch (metric) {
     case METRIC_NRMSE:
+        if (judged->are_boxes)
+            return fmin(limit, MOST_FOR_BOXES);
         return reading->has_many_classes ? 2 * limit : limit;
     case METRIC_KL:
         return reading->are_scores ? limit : 0;
