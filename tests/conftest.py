@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("kit")
+pytest.register_assert_rewrite("kit", "ranges")
 COMMAND = Path(os.environ.get("KILN", Path(__file__).parent.parent / "build" / "kiln"))
 os.environ["KILN_LIBRARY"] = str(COMMAND.with_name("libkiln.so.0").resolve())
 

@@ -1,5 +1,8 @@
 """Small models with several dynamic axes, and seeded shapes of their ranges."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,3 +117,27 @@ SUBJECTS = {
     "decoder": Subject(decoder, decoding_step, (1, 1, 0), (4, 64, 256)),
     "convolutional": Subject(convolutional, images, (1, 16, 16), (4, 160, 160)),
 }
+
+MEMORY_PROBE = """
+import ctypes, sys, numpy as np, kiln
+
+class Heap(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "arena _1 _2 _3 mapped _5 _6 used _8 _9".split()]
+
+measure = ctypes.CDLL(None).mallinfo2
+measure.restype = Heap
+engine, count = kiln.load(sys.argv[1], device="cuda"), int(sys.argv[2])
+largest = 32 * 512 - 1  # first, so that buffers have their full size
+for number, shape in enumerate([largest, *np.random.default_rng(0).permutation(largest)[:count]]):
+    tokens = np.ones((1 + shape // 512, 1 + shape % 512), np.int64)
+    engine(tokens, tokens)
+    if number in (count // 2, count):
+        print(measure().used + measure().mapped)
+"""
+
+
+def assert_memory_stays_flat(shapes, folder):
+    """Over distinct shapes of the encoder. The fake GPU's memory is the host's, so both are measured."""
+    words = [sys.executable, "-c", MEMORY_PROBE, SUBJECTS["encoder"].build_for("sm_90a", folder), str(shapes)]
+    halfway, at_the_end = map(int, subprocess.check_output(words, env=os.environ | NO_COMPILER).split())
+    assert at_the_end - halfway < 2 << 20

@@ -18,8 +18,9 @@ from kit import (
     run_batches,
     save_batches,
     save_model,
+    unsanitized,
 )
-from ranges import NO_COMPILER, SUBJECTS
+from ranges import NO_COMPILER, SUBJECTS, assert_memory_stays_flat
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "flat": ints(-1), "unit": floats(1), "yes": np.array(True)}
 ATTENTION = "k = Transpose<perm=[0,2,1]>(b)  s = MatMul(a, k)  p = Softmax(s)  y = MatMul(p, b)"
@@ -199,3 +200,8 @@ def test_the_shapes_of_a_range_need_no_compiler(name, capability, tmp_path):
 def test_random_shapes_of_a_range_match_the_referee(name):
     batches = list(SUBJECTS[name].draw(8 * SCALE, seed=1))
     assert_all_match(SUBJECTS[name].model(), batches + batches[:2])
+
+
+@unsanitized
+def test_memory_stays_flat_over_new_shapes(tmp_path):
+    assert_memory_stays_flat(600, tmp_path)

@@ -57,3 +57,11 @@ Status guarded(Status (*work)(void *state, Error *err), void *state, Error *err)
     innermost = outer;
     return guard.status;
 }
+
+Status guarded_under(pthread_mutex_t *lock, Status (*work)(void *state, Error *err), void *state, Error *err)
+{
+    pthread_mutex_lock(lock);
+    const Status status = guarded(work, state, err);
+    pthread_mutex_unlock(lock);
+    return status;
+}

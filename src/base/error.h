@@ -1,6 +1,8 @@
 /* Failures travel as a status, and each level prefixes the message with what it alone knows. */
 #pragma once
 
+#include <pthread.h>
+
 #include "kiln/types.h"
 
 typedef kiln_status Status;
@@ -29,3 +31,5 @@ Status add_context(Error *err, Status status, const char *format, ...) PRINTF_LI
  * needs freeing must belong to an arena. Every public entry point is guarded. Never raise in a parallel region. */
 _Noreturn void raise_error(Status status, const char *format, ...) PRINTF_LIKE(2, 3);
 Status guarded(Status (*work)(void *state, Error *err), void *state, Error *err);
+/* The same, holding a lock. */
+Status guarded_under(pthread_mutex_t *lock, Status (*work)(void *state, Error *err), void *state, Error *err);

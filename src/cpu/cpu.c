@@ -50,7 +50,7 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     *opened = NEW(arena, Device);
     **opened = (Device){threads,
                         arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
-                        {arena_create(arena)},
+                        {PTHREAD_MUTEX_INITIALIZER},
                         onednn_open(arena),
                         {arena, FAMILIES, {"cpu", "cpu", threads}, arena_copy(arena, &options->route, sizeof(Route))}};
     return KILN_OK;
@@ -131,9 +131,9 @@ static char *place_constant(Arena *holder, Device *device, const Prim *constant,
     if (own && own->is_mapped && (need == NEEDED_ANYHOW || (uintptr_t)own->data % dtype_size(own->type) == 0))
         return own->data;
     Shared *shared = share(holder, &device->sharing, constant->fingerprint);
-    if (!shared->contents) {
+    Arena *scratch = begin_filling(holder, shared);
+    if (scratch) {
         /* A copy, since the value may be memory of this plan, which others can outlive. */
-        Arena *scratch = arena_create(holder);
         const Tensor value = own ? *own : constant_evaluate(scratch, constant);
         shared->contents = arena_copy(shared->arena, value.data, tensor_bytes(&value));
         tensor_drop_pages(&value);

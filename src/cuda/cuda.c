@@ -98,7 +98,7 @@ static int capability_of(const char *target)
 static Status open_device(Arena *arena, const DeviceOptions *options, Device **opened, Error *err)
 {
     Device *device = *opened = NEW(arena, Device);
-    *device = (Device){arena, *options, .sharing = {arena_create(arena)}};
+    *device = (Device){arena, *options, .sharing = {PTHREAD_MUTEX_INITIALIZER}, .code_lock = PTHREAD_MUTEX_INITIALIZER};
     int capability = options->target ? capability_of(options->target) : 0;
     Card card;
     if (options->target)

@@ -86,12 +86,12 @@ static void move_values(ModelWalk *walk, const int *to, const int *from, int cou
 static Status run_plan(Context *context, Stage *stage, Error *err)
 {
     const Call *call = &context->call;
-    for (int i = 0; i < stage->segment.program->outputs.count; i++) {
+    for (int i = 0; i < stage->planned->segment.program->outputs.count; i++) {
         TRY(place_plan_output(context, stage, i, &stage->allocations[i], err));
         stage->outputs[i] = stage->allocations[i]->address;
     }
-    if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
-        TRY(pool_resize(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
+    if (context->workspace.bytes < (size_t)stage->planned->plan->workspace_bytes)
+        TRY(pool_resize(&context->pool, &context->workspace, stage->planned->plan->workspace_bytes, err));
     const bool are_ports_lent = call->place_output && !call->is_in_host_memory;
     const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address,
                                .have_moving_ports = are_ports_lent || context->engine->states.count,
@@ -99,7 +99,7 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
     if (!call->profile)
         return context->backend->run(context->queue, stage->executable, &bindings, call->launch, err);
     TRY(context->backend->profile(context->queue, stage->executable, &bindings, stage->milliseconds, err));
-    call->profile(call->state, stage->plan, stage->milliseconds);
+    call->profile(call->state, stage->planned->plan, stage->milliseconds);
     return KILN_OK;
 }
 
@@ -108,14 +108,14 @@ static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segm
     Context *context = (Context *)walk;
     Stage *stage;
     TRY(stages_find(&context->stages, start, &stage, err));
-    const Segment *segment = *ran = &stage->segment;
+    const Segment *segment = *ran = &stage->planned->segment;
     TRY(state_check_results(context, segment, err));
     const int outputs = segment->program->outputs.count;
     for (int i = 0; i < segment->inputs.count; i++) {
         stage->allocations[outputs + i] = context->held[segment->inputs.items[i]];
         stage->inputs[i] = stage->allocations[outputs + i]->address;
     }
-    if (stage->plan)
+    if (stage->planned->plan)
         TRY(run_plan(context, stage, err));
     for (const SegmentResult *result = segment->results.items; result < segment->results.items + segment->results.count;
          result++)
@@ -208,21 +208,34 @@ static Status take_input(Context *context, Value *port, const Tensor *input, Err
     return KILN_OK;
 }
 
-/* What depends on a default is computed ahead of time unless that input is given, so each choice has its own plans. */
-static const Schedule *schedule_for_inputs(Context *context)
+static Values optional_inputs_given(const Context *context)
 {
-    const Model *model = context->walk.model;
-    const int required = model->graph->inputs.count;
-    if (context->inputs.count == required)
-        return context->engine->schedule;
-    const Values given = {context->inputs.items + required, context->inputs.count - required};
-    const size_t key_bytes = given.count * sizeof(Value *);
-    const Schedule *schedule = table_get(&context->schedules, given.items, key_bytes);
-    if (!schedule) {
-        schedule = schedule_create(context->walk.arena, model, &given);
-        table_set(context->walk.arena, &context->schedules, given.items, key_bytes, (void *)schedule);
-    }
-    return schedule;
+    const int required = context->walk.model->graph->inputs.count;
+    return (Values){context->inputs.items + required, context->inputs.count - required};
+}
+
+static Status fetch_schedule(void *state, Error *err)
+{
+    Context *context = state;
+    const Values given = optional_inputs_given(context);
+    TRY(plan_cache_schedule(&context->engine->plans, context->walk.model, &given, &context->walk.schedule, err));
+    table_set(context->walk.arena, &context->schedules, given.items, given.count * sizeof(Value *),
+              (void *)context->walk.schedule);
+    return KILN_OK;
+}
+
+/* What depends on a default is computed ahead of time unless that input is given, so each choice has its own plans. */
+static Status choose_schedule(Context *context, Error *err)
+{
+    context->walk.schedule = context->engine->schedule;
+    if (context->inputs.count == context->walk.model->graph->inputs.count)
+        return KILN_OK;
+    const Values given = optional_inputs_given(context);
+    const Schedule *known = table_get(&context->schedules, given.items, given.count * sizeof(Value *));
+    if (!known)
+        return engine_while_planning(context->engine, fetch_schedule, context, err);
+    context->walk.schedule = known;
+    return KILN_OK;
 }
 
 void context_give_optional_inputs(Context *context, const Tensor *inputs)
@@ -248,8 +261,7 @@ static Status take_inputs(Context *context, Error *err)
     for (int i = 0; i < optional_count; i++)
         if (optional[i].type)
             TRY(take_input(context, graph->optional_inputs.items[i], &optional[i], err));
-    context->walk.schedule = schedule_for_inputs(context);
-    return KILN_OK;
+    return choose_schedule(context, err);
 }
 
 /* ---- Runs ---- */

@@ -63,8 +63,8 @@ static const Shape *copy_shapes(Arena *arena, const Shape *shapes, const Model *
 Status engine_create(Arena *arena, const Model *model, const EngineOptions *options, Engine **created, Error *err)
 {
     Engine *engine = *created = NEW(arena, Engine);
-    *engine = (Engine){*options, model_clone(arena, model), .lock = PTHREAD_MUTEX_INITIALIZER,
-                       .fork_depth = fork_depth(), .locked_at = -1};
+    *engine = (Engine){*options, model_clone(arena, model), .fork_depth = fork_depth()};
+    plan_cache_open(arena, &engine->plans);
     const ShapeRange *range = &options->shapes;
     engine->options.shapes = (ShapeRange){copy_shapes(arena, range->min, model), copy_shapes(arena, range->opt, model),
                                           copy_shapes(arena, range->max, model)};
@@ -106,17 +106,15 @@ Status engine_check_process(const Engine *engine, Error *err)
         "only in the workers, or start them with spawn");
 }
 
-Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err)
+Status engine_while_planning(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err)
 {
-    const int locked_at = engine->locked_at;
-    if (locked_at >= 0 && locked_at != fork_depth())
+    if (engine->planners && engine->planning_at != fork_depth())
         return fail(err, KILN_BAD_USAGE,
                     "the process forked while another thread was planning for this engine; load it again");
-    pthread_mutex_lock(&engine->lock);
-    engine->locked_at = fork_depth();
+    engine->planning_at = fork_depth();
+    engine->planners++;
     const Status status = guarded(work, state, err);
-    engine->locked_at = -1;
-    pthread_mutex_unlock(&engine->lock);
+    engine->planners--;
     return status;
 }
 

@@ -44,7 +44,7 @@ Device *engine_device(const Engine *engine);
 Selector *engine_selector(const Engine *engine);
 
 /* Compiles the best kernels for the optimal shapes, the ends of the range, and some between. Any others are compiled
- * when they are first run. */
+ * when they are first run. No context may be running meanwhile. */
 Status engine_compile(Engine *engine, Error *err);
 /* After that: compiles what the other shapes of the range lack, so that they run with no compiler. */
 Status engine_cover_range(Engine *engine, Error *err);

@@ -1,9 +1,8 @@
 /* What contexts and outlines need of their engine. */
 #pragma once
 
-#include <pthread.h>
-
 #include "engine/engine.h"
+#include "engine/plans.h"
 #include "engine/state_layout.h"
 #include "engine/walk.h"
 
@@ -13,10 +12,11 @@ struct Engine {
     const Schedule *schedule;
     StateLayouts states;
     Device *device;
-    pthread_mutex_t lock;  /* around whatever changes the device */
-    _Atomic int locked_at; /* the fork depth of the lock's holder, or -1. An ancestor's thread will never let go. */
-    int fork_depth;        /* at which it was made */
-    _Atomic int64_t runs;  /* so far, if the model draws random numbers */
+    PlanCache plans;
+    _Atomic int planners;    /* threads that may be holding a lock of the engine's or the device's */
+    _Atomic int planning_at; /* their fork depth. An ancestor's thread will never let go. */
+    int fork_depth;          /* at which it was made */
+    _Atomic int64_t runs;    /* so far, if the model draws random numbers */
 };
 
 /* Brings a model to the one form that lowerings know. */
@@ -34,5 +34,6 @@ Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input
 /* Fails for an engine on a GPU, in a child of the process that made it. */
 Status engine_check_process(const Engine *engine, Error *err);
 
-/* `guarded`, with the lock held. */
-Status engine_exclusively(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err);
+/* `guarded`, for any work that takes a lock of the engine's or the device's. It fails where a fork may have left one
+ * locked. */
+Status engine_while_planning(Engine *engine, Status (*work)(void *state, Error *err), void *state, Error *err);

@@ -1,4 +1,4 @@
-/* The segments that one context has planned. It keeps those that were used last. */
+/* The engine's plans, as one context has made them ready to run. It keeps those that it used last. */
 #pragma once
 
 #include "engine/internal.h"
@@ -7,12 +7,7 @@
 /* A segment, ready to run. */
 typedef struct Stage {
     Arena *arena;
-    const Schedule *schedule;
-    const Graph *graph;
-    const Node *first;
-    uint64_t signature;
-    Segment segment;
-    Plan *plan;
+    const PlannedSegment *planned;
     Executable *executable;
     void **inputs, **outputs;
     Allocation **allocations; /* for the outputs, and then the inputs */
@@ -20,7 +15,7 @@ typedef struct Stage {
 } Stage;
 
 typedef struct Stages {
-    Arena *arena; /* which must go with the engine locked */
+    Arena *arena; /* with no parent, since a forked child may have to leave it as it is */
     Engine *engine;
     Queue *queue;
     VEC(Stage *) kept; /* the last used comes last */

@@ -52,6 +52,7 @@ static Status compile(void *state, Error *err)
 {
     Engine *engine = state;
     const ShapeRange *range = &engine->options.shapes;
+    plan_cache_clear(&engine->plans); /* their tactics may no longer be the ones to choose */
     if (has_range(engine)) {
         TRY(survey_shapes(engine, range->min, 1, err));
         TRY(survey_shapes(engine, range->max, 3, err));
@@ -65,7 +66,7 @@ static Status compile(void *state, Error *err)
 
 Status engine_compile(Engine *engine, Error *err)
 {
-    return engine_exclusively(engine, compile, engine, err);
+    return engine_while_planning(engine, compile, engine, err);
 }
 
 /* ---- Some code, for every shape ---- */
@@ -194,5 +195,5 @@ Status engine_cover_range(Engine *engine, Error *err)
 {
     if (!engine->options.backend->survey || !engine->options.shapes.opt)
         return KILN_OK;
-    return engine_exclusively(engine, cover_range, engine, err);
+    return engine_while_planning(engine, cover_range, engine, err);
 }

@@ -5,8 +5,8 @@
 #include "base/report.h"
 #include "plan/selector.h"
 
-/* What the plans of one model share: packed weights and compiled kernels. One thread at a time may change it, which
- * `survey`, `compile`, `import_cache`, `prepare` and the end of an executable do. */
+/* What the plans of one model share: packed weights and compiled kernels. Any number of threads may plan and `prepare`
+ * for it at once. `survey`, `compile` and `import_cache` need it to themselves. */
 typedef struct Device Device;
 /* An ordered stream of work, for one thread at a time. */
 typedef struct Queue Queue;
@@ -81,7 +81,8 @@ typedef struct Backend {
     Bytes (*export_cache)(Arena *arena, const Device *device);
     void (*import_cache)(Device *device, Bytes cache);
 
-    /* Packs the plan's constants and compiles its kernels, unless the device has them already. */
+    /* Packs the plan's constants and compiles its kernels, unless the device has them already. If it fails, destroy
+     * the arena at once, since other threads may be waiting for what it had begun. */
     Status (*prepare)(Arena *arena, Device *device, const Plan *plan, Executable **executable, Error *err);
     /* Takes one kernel from an executable of the same plan with other tactics. Both must have run last on the bindings
      * that will be used. Null if the back end's tactics are never timed. */

@@ -36,6 +36,7 @@ static _Thread_local FakeCounts counts;
 static _Thread_local uintptr_t *seen;
 static _Thread_local int seen_count;
 static _Thread_local long kernels_run, kernels_awaited;
+static _Thread_local void (*load_interruption)(void *), *load_state;
 static atomic_long objects, bytes;
 
 static long setting(const char *name, long usual)
@@ -100,6 +101,21 @@ void fake_forget(void)
     seen_count = 0;
 }
 
+void fake_during_next_load(void (*interruption)(void *), void *state)
+{
+    load_interruption = interruption;
+    load_state = state;
+}
+
+int cuModuleLoadData(Handle *module, const void *code)
+{
+    void (*const interruption)(void *) = load_interruption;
+    load_interruption = NULL;
+    if (interruption)
+        interruption(load_state);
+    return create(module);
+}
+
 // clang-format off
 int cuInit(unsigned flags) { return 0; }
 int cuGetExportTable(const void **table, const void *id) { *table = NULL; return 1; } /* NVRTC asks */
@@ -122,7 +138,6 @@ int cuGraphExecDestroy(Handle graph) { return destroy(graph); }
 int cuEventCreate(Handle *event, unsigned flags) { return create(event); }
 int cuEventDestroy_v2(Handle event) { return destroy(event); }
 int cuEventElapsedTime(float *time, Handle from, Handle to) { *time = (float)(to->time - from->time); return 0; }
-int cuModuleLoadData(Handle *module, const void *code) { return create(module); }
 int cuModuleUnload(Handle module) { return destroy(module); }
 int cuModuleGetFunction(Handle *function, Handle module, const char *name) { *function = module; return 0; }
 int cuFuncSetAttribute(Handle function, int attribute, int value) { return 0; }

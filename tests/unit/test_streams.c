@@ -1,6 +1,8 @@
 /* What the host does with the driver when the caller brings buffers and streams. The driver is the fake one. */
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "fake_cuda.h"
 #include "kiln/kiln.h"
@@ -155,12 +157,78 @@ static void nothing_stays_on_the_device(void **state)
     assert_int_equal(fake_counts().bytes + fake_counts().objects, 0);
 }
 
+/* ---- Threads ---- */
+
+typedef struct Caller {
+    kiln_engine *engine;
+    int64_t first_batch, batches;
+    pthread_t thread;
+    bool has_succeeded, has_ended;
+} Caller;
+
+/* In a context of its own. */
+static void *call_with_each_batch(void *state)
+{
+    static const float images[200][32][2][2];
+    Caller *caller = state;
+    kiln_context *context;
+    caller->has_succeeded = kiln_context_create(caller->engine, &context, NULL) == KILN_OK;
+    for (int64_t i = 0; i < caller->batches; i++) {
+        const kiln_tensor tensor = {KILN_F32, 4, (int64_t[]){caller->first_batch + i, 32, 2, 2}, (void *)images};
+        const kiln_tensor *results;
+        caller->has_succeeded &= kiln_context_run(context, &tensor, 1, &results, NULL) == KILN_OK;
+    }
+    kiln_context_destroy(context);
+    return NULL;
+}
+
+static void call_from_another_thread(void *state)
+{
+    enum { PATIENCE_SECONDS = 60 };
+    Caller *caller = state;
+    pthread_create(&caller->thread, NULL, call_with_each_batch, caller);
+    caller->has_ended = !pthread_timedjoin_np(caller->thread, NULL, &(struct timespec){time(NULL) + PATIENCE_SECONDS});
+}
+
+static void a_thread_that_prepares_a_shape_holds_up_no_other(void **state)
+{
+    (void)state;
+    const Loaded loaded = load_on("cuda");
+    enqueue(loaded, 2, inputs[0], outputs[0], NULL, 0);
+    Caller other = {loaded.engine, 3, 1};
+    fake_during_next_load(call_from_another_thread, &other);
+    const kiln_tensor pixel = {KILN_F32, 4, (int64_t[]){1, 32, 1, 1}, inputs[0]}, *results; /* needs other code */
+    assert_int_equal(kiln_context_run(loaded.context, &pixel, 1, &results, NULL), KILN_OK);
+    assert_true(other.has_ended && other.has_succeeded);
+    unload(loaded);
+}
+
+static void threads_plan_and_forget_shapes_together(void **state)
+{
+    (void)state;
+    const Loaded loaded = load_on("cuda");
+    Caller callers[4];
+    for (int i = 0; i < COUNT_OF(callers); i++) {
+        callers[i] = (Caller){loaded.engine, 1 + i / 2 * 60, 100};
+        pthread_create(&callers[i].thread, NULL, call_with_each_batch, &callers[i]);
+    }
+    for (int i = 0; i < COUNT_OF(callers); i++) {
+        pthread_join(callers[i].thread, NULL);
+        assert_true(callers[i].has_succeeded);
+    }
+    unload(loaded);
+    assert_int_equal(fake_counts().bytes + fake_counts().objects, 0);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(one_graph_follows_the_callers_buffers), cmocka_unit_test(calls_stay_in_order_across_streams),
-        cmocka_unit_test(other_buffers_are_copied), cmocka_unit_test(engines_on_two_gpus_leave_the_threads_own_current),
-        cmocka_unit_test(nothing_stays_on_the_device)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(one_graph_follows_the_callers_buffers),
+                                       cmocka_unit_test(calls_stay_in_order_across_streams),
+                                       cmocka_unit_test(other_buffers_are_copied),
+                                       cmocka_unit_test(engines_on_two_gpus_leave_the_threads_own_current),
+                                       cmocka_unit_test(a_thread_that_prepares_a_shape_holds_up_no_other),
+                                       cmocka_unit_test(threads_plan_and_forget_shapes_together),
+                                       cmocka_unit_test(nothing_stays_on_the_device)};
     setenv("KILN_CACHE_DIR", "build/test-cache", true);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

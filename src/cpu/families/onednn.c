@@ -206,8 +206,8 @@ static dnnl_memory_t shared_weights(const Draft *draft, const Layer *layer, cons
 {
     for (uint64_t key = operand_key(draft->plan, filters);; key++) {
         Shared *shared = share(draft->arena, draft->sharing, key);
-        if (!shared->contents) {
-            Arena *scratch = arena_create(draft->arena);
+        Arena *scratch = begin_filling(draft->arena, shared);
+        if (scratch) {
             shared->contents = pack_constant(shared->arena, scratch, draft->plan, *layer, filters);
             arena_destroy(scratch);
         }

@@ -1,4 +1,5 @@
 /* Which kernels' code is compiled, and which of it an engine keeps. */
+#include <stdatomic.h>
 #include <string.h>
 
 #include "cuda/device/device.h"
@@ -13,20 +14,18 @@ static const char *text_of(Arena *arena, const Problem *problem, const Tactic *t
 static void warn_of_missing_fp8(Device *device, const Kernel *kernel)
 {
     const bool multiplies_fp8 = kernel_flops(kernel) > 0 && kernel->operands[0].type == KILN_E4M3;
-    if (!multiplies_fp8 || device->selector.hardware.has_fp8 || device->has_warned_of_fp8)
+    if (!multiplies_fp8 || device->selector.hardware.has_fp8 || atomic_exchange(&device->has_warned_of_fp8, true))
         return;
     report(&device->options.reporter, KILN_LOG_WARNING,
            "%s has no FP8 arithmetic, so FP8 products run in FP16 with the same rounding, and gain no speed",
            device->selector.hardware.target);
-    device->has_warned_of_fp8 = true;
 }
 
-Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Draft *draft)
+Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel)
 {
     const Problem problem = selector_problem(&device->selector, plan, kernel);
     warn_of_missing_fp8(device, kernel);
-    *draft = draft_kernel(arena, &problem, kernel->tactic);
-    return compiler_request(&device->compiler, draft_text(draft));
+    return draft_kernel(arena, &problem, kernel->tactic);
 }
 
 /* Says whether it was not kept before. */
@@ -38,7 +37,7 @@ static bool keep(Binary *binary)
 }
 
 /* Each kernel costs time to compile and room in the engine, so one that is somewhat slower may stand in for it. */
-static bool has_kept_stand_in(const Compiler *compiler, const Problem *problem, const Tactics *ranked)
+static bool has_kept_stand_in(Compiler *compiler, const Problem *problem, const Tactics *ranked)
 {
     const double slowest = 1.5 * ranked->items[0].microseconds + 4;
     for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
@@ -75,7 +74,8 @@ bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
             has_added |= keep_enough(scratch, device, &problem);
             continue;
         }
-        Binary *binary = request_code(scratch, device, plan, kernel, &(Draft){0});
+        const Draft draft = draft_chosen(scratch, device, plan, kernel);
+        Binary *binary = compiler_request(&device->compiler, draft_text(&draft));
         if (keeping == KEEPS_CHOSEN)
             has_added |= keep(binary);
     }
@@ -86,12 +86,12 @@ bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
 /* The best tactic that was compiled ahead, or else the best of all. */
 const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked)
 {
-    const Compiler *compiler = &((Device *)device)->compiler;
+    Compiler *compiler = &((Device *)device)->compiler;
     if (!compiler->has_kept || ranked->count == 1)
         return ranked->items;
     for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
         const Binary *binary = compiler_find(compiler, text_of(ranked->arena, problem, tactic));
-        if (binary && (binary->is_kept || tactic == ranked->items))
+        if (binary && (binary->is_kept || (tactic == ranked->items && binary->function)))
             return tactic;
     }
     return ranked->items;

@@ -29,7 +29,12 @@ static const char *const TEMPLATES[] = {
 
 Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir, const Reporter *reporter)
 {
-    Compiler compiler = {arena, target, debug_dir, reporter, hash_bytes(target, strlen(target), 0)};
+    Compiler compiler = {arena,
+                         target,
+                         debug_dir,
+                         reporter,
+                         hash_bytes(target, strlen(target), 0),
+                         .table_lock = PTHREAD_MUTEX_INITIALIZER};
     for (int i = 0; i < COUNT_OF(TEMPLATES); i++)
         compiler.seed = hash_bytes(TEMPLATES[i], strlen(TEMPLATES[i]), compiler.seed);
     return compiler;
@@ -40,17 +45,32 @@ static uint64_t key_of(const Compiler *compiler, const char *text)
     return hash_bytes(text, strlen(text), compiler->seed);
 }
 
-Binary *compiler_find(const Compiler *compiler, const char *text)
+Binary *compiler_find(Compiler *compiler, const char *text)
 {
     const uint64_t key = key_of(compiler, text);
-    return table_get(&compiler->by_key, &key, sizeof key);
+    pthread_mutex_lock(&compiler->table_lock);
+    Binary *binary = table_get(&compiler->by_key, &key, sizeof key);
+    pthread_mutex_unlock(&compiler->table_lock);
+    return binary;
+}
+
+static Status index_last_binary(void *state, Error *err)
+{
+    (void)err;
+    Compiler *compiler = state;
+    Binary *binary = compiler->binaries.items[compiler->binaries.count - 1];
+    table_set(compiler->arena, &compiler->by_key, &binary->key, sizeof binary->key, binary);
+    return KILN_OK;
 }
 
 static Binary *add_binary(Compiler *compiler, Binary binary)
 {
     Binary *added = arena_copy(compiler->arena, &binary, sizeof binary);
-    table_set(compiler->arena, &compiler->by_key, &binary.key, sizeof binary.key, added);
     PUSH(compiler->arena, compiler->binaries, added);
+    Error err;
+    const Status status = guarded_under(&compiler->table_lock, index_last_binary, compiler, &err);
+    if (status != KILN_OK)
+        raise_error(status, "%s", err.message);
     return added;
 }
 
@@ -61,6 +81,7 @@ Binary *compiler_request(Compiler *compiler, const char *text)
         binary = add_binary(compiler, (Binary){key_of(compiler, text)});
     if (!binary->text)
         binary->text = arena_string(compiler->arena, text);
+    binary->is_wanted = true;
     return binary;
 }
 
@@ -209,10 +230,11 @@ static Status run(Compiler *compiler, Arena *scratch, Error *err)
         if (compiler->debug_dir && binary->text && !binary->function)
             TRY(file_write(scratch, arena_format(scratch, "%s/%016" PRIx64 ".cu", compiler->debug_dir, binary->key),
                            binary->text, strlen(binary->text), err));
-        if (!binary->code.size && folder)
+        if (binary->is_wanted && !binary->code.size && folder)
             read_cached(compiler, scratch, folder, binary);
-        if (!binary->code.size && binary->text)
+        if (binary->is_wanted && !binary->code.size)
             PUSH(scratch, jobs, (Compilation){binary});
+        binary->is_wanted = false;
     }
     return jobs.count ? compile_all(compiler, scratch, jobs.items, jobs.count, folder, err) : KILN_OK;
 }

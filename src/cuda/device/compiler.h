@@ -6,11 +6,12 @@
 #include "base/report.h"
 
 typedef struct Binary {
-    uint64_t key;     /* of its text, the templates and the target */
-    const char *text; /* null if it came from an engine */
-    Bytes code;       /* empty until it is compiled */
-    bool is_kept;     /* it belongs in the engine */
-    void *function;   /* for the caller, once it is loaded */
+    uint64_t key;           /* of its text, the templates and the target */
+    const char *text;       /* null if it came from an engine */
+    Bytes code;             /* empty until it is compiled */
+    bool is_wanted;         /* by the next compiler_run */
+    bool is_kept;           /* it belongs in the engine */
+    void *_Atomic function; /* for the caller, once it is loaded */
 } Binary;
 
 typedef struct Compiler {
@@ -21,15 +22,17 @@ typedef struct Compiler {
     bool has_kept;     /* kernels were compiled ahead, or imported */
     bool is_forbidden; /* to compile; the caches may still serve */
     Table by_key;
+    pthread_mutex_t table_lock;
     VEC(Binary *) binaries;
 } Compiler;
 
 Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir, const Reporter *reporter);
 
-/* Null if this text has never been asked for or imported. */
-Binary *compiler_find(const Compiler *compiler, const char *text);
+/* Null if this text has never been asked for or imported. Any thread may ask at any time, while the other
+ * functions serve one thread at a time. */
+Binary *compiler_find(Compiler *compiler, const char *text);
 Binary *compiler_request(Compiler *compiler, const char *text);
-/* Compiles all that has been asked for, in parallel. */
+/* Compiles all that has been asked for, in parallel. What fails is not tried again until it is asked for again. */
 Status compiler_run(Compiler *compiler, Error *err);
 /* One again, whatever the caches hold. */
 Status compiler_rerun(Compiler *compiler, Binary *binary, Error *err);

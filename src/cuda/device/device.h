@@ -14,7 +14,8 @@ struct Device {
     Selector selector;
     Compiler compiler;
     Sharing sharing;
-    bool has_warned_of_fp8;
+    pthread_mutex_t code_lock; /* around compiling and loading, which also use `arena` */
+    _Atomic bool has_warned_of_fp8;
 };
 
 struct Queue {
@@ -45,8 +46,8 @@ const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *r
 uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
 bool cuda_survey(Device *device, const Plan *plan, Keeping keeping);
-/* Drafts a kernel with its tactic, and asks for its code. */
-Binary *request_code(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Draft *draft);
+/* With its tactic. */
+Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
 bool uses_dependent_launch(const Device *device);
 
 /* ---- executable.c ---- */

@@ -5,6 +5,7 @@
 #include "cuda/device/device.h"
 #include "cuda/device/nvrtc.h"
 #include "cuda/emit/operands.h"
+#include "cuda/emit/text.h"
 #include "primitives/evaluate.h"
 
 enum { MOST_RUNS_AHEAD = 8 };
@@ -12,6 +13,7 @@ static const double QUEUING_MILLISECONDS = 0.02; /* of one kernel and its mark, 
 
 typedef struct Task {
     Draft draft;
+    const char *text;
     Binary *binary;
     char *arguments, *packed_weights;
     Handle node; /* in the graph, if that can be changed */
@@ -19,7 +21,7 @@ typedef struct Task {
 
 struct Executable {
     Arena *arena;
-    const Device *device;
+    Device *device;
     const Plan *plan;
     Task *tasks;
     char **addresses; /* by buffer, as the arguments have them */
@@ -34,7 +36,9 @@ struct Executable {
 
 static void draft_task(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
 {
-    task->binary = request_code(arena, device, plan, kernel, &task->draft);
+    task->draft = draft_chosen(arena, device, plan, kernel);
+    task->text = draft_text(&task->draft);
+    task->binary = compiler_find(&device->compiler, task->text);
     task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
                              task->draft.arguments.chars, task->draft.arguments.length);
 }
@@ -61,6 +65,27 @@ static Status load_function(Device *device, const Task *task, Error *err)
     return KILN_OK;
 }
 
+static Status load_code(void *state, Error *err)
+{
+    const Executable *executable = state;
+    Device *device = executable->device;
+    const int count = executable->plan->kernels.count;
+    for (int i = 0; i < count; i++)
+        executable->tasks[i].binary = compiler_request(&device->compiler, executable->tasks[i].text);
+    TRY(compiler_run(&device->compiler, err));
+    for (int i = 0; i < count; i++)
+        TRY(load_function(device, &executable->tasks[i], err));
+    return KILN_OK;
+}
+
+static bool has_all_code(const Executable *executable)
+{
+    for (const Task *task = executable->tasks; task < executable->tasks + executable->plan->kernels.count; task++)
+        if (!task->binary || !task->binary->function)
+            return false;
+    return true;
+}
+
 /* ---- Constants ---- */
 
 /* With a draft it is that kernel's packed weights, and otherwise the buffer as it is. */
@@ -70,8 +95,8 @@ static Status upload_constant(Arena *holder, Device *device, const Plan *plan, i
     const Driver *driver = &device->driver;
     const Prim *constant = plan->buffers.items[buffer].constant;
     Shared *shared = share(holder, &device->sharing, packer ? packed_key(packer) : constant->fingerprint);
-    if (!shared->contents) {
-        Arena *scratch = arena_create(holder);
+    Arena *scratch = begin_filling(holder, shared);
+    if (scratch) {
         const Tensor value = packer ? pack_weights(scratch, packer) : constant_evaluate(scratch, constant);
         void *room;
         TRY(driver_allocate(shared->arena, driver, tensor_bytes(&value), &room, err));
@@ -112,14 +137,13 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
                                .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
     for (int i = 0; i < plan->kernels.count; i++)
         draft_task(arena, device, plan, &plan->kernels.items[i], &executable->tasks[i]);
-    TRY(compiler_run(&device->compiler, err));
     if (!device->driver.context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
     driver_enter(&device->driver);
-    for (Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++) {
-        TRY(load_function(device, task, err));
+    if (!has_all_code(executable))
+        TRY(guarded_under(&device->code_lock, load_code, executable, err));
+    for (Task *task = executable->tasks; task < executable->tasks + plan->kernels.count; task++)
         TRY(upload_constants(arena, device, executable, task, err));
-    }
     return KILN_OK;
 }
 
