@@ -7,6 +7,7 @@ random and the repeated tests ten times as long. KILN_TEST_ROUTE goes under ever
 import json
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -81,6 +82,12 @@ def pinned(kind):
 
 def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def commands(page):
+    """The arguments of each kiln command that a page shows."""
+    lines = "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("kiln ")]
 
 
 # ---- Models and data ----

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 
@@ -20,6 +19,7 @@ from kit import (
     SMALL,
     SMALL_DATA,
     code_blocks,
+    commands,
     gaussian,
     kiln,
     make_model,
@@ -29,6 +29,7 @@ from kit import (
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+WITHOUT_RAY = [page for page in PAGES if page not in ("docs/ray.md", "docs/tutorial.md")]  # test_ray.py runs those
 QUICKLY = {
     "bench": ["--duration=0", "--warm-up=0"],
     "trtexec": ["--duration=0"],
@@ -36,11 +37,6 @@ QUICKLY = {
 }
 CONVOLUTIONS = """(float[N,3,{0},{0}] {1}) => (float[N,32,H,W] y) {{
     a = Conv<strides=[{2},{2}]>({1}, u)  b = Relu(a)  c = Conv(b, v)  d = Relu(c)  y = Conv(d, v) }}"""
-
-
-def commands(page):
-    lines = "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("kiln ")]
 
 
 @pytest.fixture
@@ -72,13 +68,13 @@ def folder(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in WITHOUT_RAY if commands(page)])
 def test_commands(page, folder):
     for words in commands(page):
         kiln(*words, *QUICKLY.get(words[0], []), status=3 if "--tensorrt" in words else 0)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and "ray" not in page])
+@pytest.mark.parametrize("page", [page for page in WITHOUT_RAY if code_blocks(page, "python")])
 def test_programs(page, folder, monkeypatch):
     if "serving" in page and not PROVIDER.exists():
         pytest.skip("the build had no ONNX Runtime headers")
@@ -98,3 +94,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
             anchor
         )
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text())) == set(PAGES[1:])

@@ -19,7 +19,8 @@ from ray import serve
 
 import kiln
 import kiln.ray
-from kit import DEVICE, ROOT, code_blocks, gaussian, make_model, save_model
+from kit import DEVICE, ROOT, code_blocks, commands, gaussian, make_model, save_model
+from kit import kiln as command
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TEXT = """(float[N,64] x) => (float[N,8] y, int64[N] together) {
@@ -147,3 +148,24 @@ def test_the_manuals_program(model, port, monkeypatch):
     names = {"x": gaussian(3, 64), "dataset": ray.data.from_items([{"x": row} for row in gaussian(3, 64)])}
     exec(code_blocks("docs/ray.md", "python")[0], names)
     assert len(names["outputs"]) == len(names["answer"]["y"]) == 3
+
+
+def test_the_tutorial(port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    program, names = "".join(code_blocks("docs/tutorial.md", "python")), {}
+    for shown, tested in [("port = 8000", f"port = {port}"), ("torch.cuda.is_available()", str(DEVICE != "cpu"))]:
+        assert shown in program
+        program = program.replace(shown, tested)
+    exec(program, names)
+
+    report, labels = names["report"], names["labels"]
+    assert report["check"]["passed"]
+    assert (report["check"]["calibration_samples"], report["check"]["held_out_samples"]) == (96, 32)
+    assert report["product_types"] == {"fp16": 2, "int8": 1}
+    assert (names["predictions"] == labels).float().mean() > 0.95
+    assert "check was missed" in names["failure"]
+    np.testing.assert_allclose(names["scores"], names["outputs"]["output"][:4], atol=0.05)
+    inspect, bench = commands("docs/tutorial.md")
+    assert "Check passed" in command(*inspect).stdout
+    assert "Latency" in command(*bench, "--duration=0", "--warm-up=0").stdout
