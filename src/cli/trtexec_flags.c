@@ -145,7 +145,8 @@ void print_flags(void)
     for (const Meaning *meaning = MEANINGS; meaning < MEANINGS + MEANING_COUNT; meaning++)
         column = (column > 75 ? 0 : column) +
                  printf("%s --%s%s", column > 75 ? "\n " : "", meaning->name, takes_value(meaning) ? "=" : "");
-    puts("\n\nIts others get a warning. The options of \"kiln build\" work too, as --name=value.");
+    puts("\n\nThe options of \"kiln build\" work too, as --name=value.\n"
+         "trtexec's other flags, such as --memPoolSize and --workspace, get a warning.");
 }
 
 static const kiln_option_info *find_library_option(const char *name)
