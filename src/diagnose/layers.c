@@ -39,11 +39,13 @@ static void add_batch(LayerError *layer, const NamedTensor *got, const NamedTens
     const double smallest = layer->value->type == KILN_F16 ? 0x1p-14 : 0;
     const float *a = got->tensor.data, *r = wanted->tensor.data;
     const int64_t count = shape_count(&wanted->tensor.shape);
-    for (int64_t i = 0; shape_count(&got->tensor.shape) == count && i < count; i++) {
-        const double error = isfinite(a[i]) && isfinite(r[i]) ? pow((double)a[i] - r[i], 2) : 0;
-        layer->squared_error += error;
-        layer->vanished += fabsf(r[i]) < smallest ? error : 0;
-        layer->squares += isfinite(r[i]) ? (double)r[i] * r[i] : 0;
+    if (shape_count(&got->tensor.shape) == count) {
+        for (int64_t i = 0; i < count; i++) {
+            const double error = isfinite(a[i]) && isfinite(r[i]) ? pow((double)a[i] - r[i], 2) : 0;
+            layer->squared_error += error;
+            layer->vanished += fabsf(r[i]) < smallest ? error : 0;
+            layer->squares += isfinite(r[i]) ? (double)r[i] * r[i] : 0;
+        }
     }
     layer->largest_seen = fmax(layer->largest_seen, tensor_get(&got[1].tensor, 0));
     layer->largest = fmax(layer->largest, tensor_get(&wanted[1].tensor, 0));
@@ -100,7 +102,9 @@ typedef struct Inherited {
 
 static bool clips(const json_t *bad_scales, const Node *node)
 {
-    for (size_t i = 0; node_has(node, OP_QUANTIZES) && i < json_array_size(bad_scales); i++) {
+    if (!node_has(node, OP_QUANTIZES))
+        return false;
+    for (size_t i = 0; i < json_array_size(bad_scales); i++) {
         const char *name, *fault;
         if (!json_unpack(json_array_get(bad_scales, i), "{ss ss}", "node", &name, "fault", &fault) &&
             !strcmp(name, node->name))
@@ -123,7 +127,8 @@ static void find_growth(Arena *arena, const Model *model, const json_t *bad_scal
     }
     for (const Node *node = model->graph->first; node; node = node->next) {
         Inherited worst = {.is_clipped = clips(bad_scales, node)};
-        for (int i = 0; !node_has(node, OP_READS_SHAPE) && i < node->inputs.count; i++) {
+        const int inputs_read = node_has(node, OP_READS_SHAPE) ? 0 : node->inputs.count;
+        for (int i = 0; i < inputs_read; i++) {
             const Inherited *input = node->inputs.items[i] ? &inherited[node->inputs.items[i]->id] : &worst;
             worst = (Inherited){fmax(worst.rel, input->rel), worst.is_clipped || input->is_clipped};
         }
@@ -161,7 +166,9 @@ static const LayerError *first_fault(const LayerErrors *layers)
     double most = 0;
     for (int i = 0; i < layers->count; i++)
         most = fmax(most, layers->items[i].growth);
-    for (const LayerError *layer = layers->items; most > 0 && layer < layers->items + layers->count; layer++)
+    if (most == 0)
+        return NULL;
+    for (const LayerError *layer = layers->items; layer < layers->items + layers->count; layer++)
         if (layer->growth >= fmin(most, 20) / 2 && (layer->growth > 3 || layer->growth == most))
             return layer;
     return NULL;

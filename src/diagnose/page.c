@@ -61,7 +61,9 @@ Status map_errors(Arena *arena, const Version *lowered, const Version *reference
     *maps = json_owned(arena, json_array());
     TRY(run_first(scratch, lowered, samples, &got, err));
     TRY(run_first(scratch, reference, samples, &wanted, err));
-    for (int i = 0; i < wanted.count && json_array_size(*maps) < MOST_MAPS; i++) {
+    for (int i = 0; i < wanted.count; i++) {
+        if (json_array_size(*maps) == MOST_MAPS)
+            break;
         const Tensor *exact = &wanted.items[i].tensor, *own = named_tensor_find(&got, wanted.items[i].name);
         Shape image;
         Access access;

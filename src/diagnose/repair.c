@@ -11,10 +11,12 @@
 
 static bool is_all(const Tensor *tensor, double value)
 {
-    bool is = tensor != NULL;
-    for (int64_t i = 0; is && i < shape_count(&tensor->shape); i++)
-        is = tensor_get(tensor, i) == value;
-    return is;
+    if (!tensor)
+        return false;
+    for (int64_t i = 0; i < shape_count(&tensor->shape); i++)
+        if (tensor_get(tensor, i) != value)
+            return false;
+    return true;
 }
 
 static Status settle(Model *model, Error *err)
@@ -186,10 +188,12 @@ static Value *before_quantizing(Model *model, Graph *graph, Node *quantize)
     const double top = tensor_get(scale, 0) * (dtype_highest(zero_point->type) - dtype_lowest(zero_point->type));
     const bool is_six = fabs(top - 6) < 1e-4;
     Value *inputs[] = {x, NULL, NULL};
-    for (int i = 1; is_six && i <= 2; i++) {
-        Tensor bound = tensor_create(model->arena, x->type, &(Shape){0});
-        tensor_set(&bound, 0, i == 2 ? 6 : 0);
-        inputs[i] = graph_add_initializer(model, graph, "relu6", &bound);
+    if (is_six) {
+        for (int i = 1; i <= 2; i++) {
+            Tensor bound = tensor_create(model->arena, x->type, &(Shape){0});
+            tensor_set(&bound, 0, i == 2 ? 6 : 0);
+            inputs[i] = graph_add_initializer(model, graph, "relu6", &bound);
+        }
     }
     return graph_add_operation(model, graph, quantize, is_six ? "Clip" : "Relu",
                                arena_format(model->arena, "%s/relu", x->name), inputs, is_six ? 3 : 1);

@@ -57,8 +57,9 @@ static void add_broken_rules(Arena *arena, const Model *model, const LayerErrors
     }
     for (const LayerError *layer = layers->items + layers->count - 1; layer >= layers->items; layer--) {
         const char *rule = layer->node ? table_get_name(&wide, layer->node->name) : NULL;
-        for (int i = 0; rule && layer->growth > 1 && strcmp(cause_of(layer), "rounding") != 0 && i < suspects->count;
-             i++)
+        if (!rule || !(layer->growth > 1) || !strcmp(cause_of(layer), "rounding"))
+            continue;
+        for (int i = 0; i < suspects->count; i++)
             if (suspects->items[i].rule == rule)
                 suspects->items[i].cause = cause_of(layer);
     }
@@ -80,7 +81,9 @@ static void add_worst_layers(Arena *arena, const LayerErrors *layers, Suspects *
 {
     LayerError *sorted = arena_copy(arena, layers->items, layers->count * sizeof *sorted);
     qsort(sorted, layers->count, sizeof *sorted, compare_layers_by_error);
-    for (int i = 0; i < min_i64(layers->count, MOST_LAYERS) && added_error(&sorted[i]) > 0; i++) {
+    for (int i = 0; i < min_i64(layers->count, MOST_LAYERS); i++) {
+        if (!(added_error(&sorted[i]) > 0))
+            break;
         Suspect suspect = {.cause = cause_of(&sorted[i])};
         PUSH(arena, suspect.nodes, sorted[i].node->name);
         PUSH(arena, *suspects, suspect);
@@ -97,7 +100,9 @@ static Status widened_copy(Arena *arena, const Model *original, const Names *nam
     for (int i = 0; i < names->count; i++) {
         Node *node = table_get_name(&nodes, names->items[i]);
         table_set_name(arena, &wide, names->items[i], (void *)PINNED);
-        for (int j = 0; node && j < node->inputs.count; j++) {
+        if (!node)
+            continue;
+        for (int j = 0; j < node->inputs.count; j++) {
             const Node *dequantize = node->inputs.items[j] ? node->inputs.items[j]->producer : NULL;
             const Node *quantize = node_has(dequantize, OP_DEQUANTIZES) ? node_input(dequantize, 0)->producer : NULL;
             if (node_has(quantize, OP_QUANTIZES))

@@ -46,8 +46,10 @@ static int64_t axis_of(const Scaler *s)
 
 static bool has_zero_point(const Scaler *s)
 {
+    if (!s->zero_point || dtype_is_float(s->codes))
+        return false;
     bool has = false;
-    for (int64_t i = 0; s->zero_point && !dtype_is_float(s->codes) && i < shape_count(&s->zero_point->shape); i++)
+    for (int64_t i = 0; i < shape_count(&s->zero_point->shape); i++)
         has |= tensor_get(s->zero_point, i) != 0;
     return has;
 }
@@ -70,8 +72,10 @@ static bool has_other_type(const Scaler *s)
 
 static bool has_bad_scale(const Scaler *s)
 {
-    bool is_bad = s->scale && !shape_count(&s->scale->shape);
-    for (int64_t i = 0; s->scale && i < shape_count(&s->scale->shape); i++)
+    if (!s->scale)
+        return false;
+    bool is_bad = !shape_count(&s->scale->shape);
+    for (int64_t i = 0; i < shape_count(&s->scale->shape); i++)
         is_bad |= !(tensor_get(s->scale, i) > 0);
     return is_bad;
 }
@@ -98,9 +102,11 @@ static bool has_activation_axis(const Scaler *s)
 
 static bool has_wrong_axis(const Scaler *s)
 {
+    if (!has_axis(s) || !s->weight || block_size(s))
+        return false;
     const Uses uses = value_uses(s->uses, node_output(s->node, 0));
     bool is_wrong = false;
-    for (int i = 0; has_axis(s) && s->weight && !block_size(s) && i < uses.count; i++) {
+    for (int i = 0; i < uses.count; i++) {
         const int wanted = weight_axis(uses.items[i].node, uses.items[i].index, (int)s->weight->shape.rank);
         is_wrong |= wanted >= 0 && wanted != axis_of(s);
     }

@@ -178,7 +178,8 @@ static Status match_node(void *state, Graph *graph, Node *node, Error *err)
 Status check_structure(Arena *arena, const json_t *origin, const Model *model, Error *err)
 {
     const json_t *ports = describe_ports(arena, model), *earlier = json_object_get(origin, "ports");
-    for (size_t i = 0; i < json_array_size(ports) || i < json_array_size(earlier); i++) {
+    const int64_t count = max_i64((int64_t)json_array_size(ports), (int64_t)json_array_size(earlier));
+    for (int64_t i = 0; i < count; i++) {
         const char *own = json_string_value(json_array_get(ports, i));
         const char *other = json_string_value(json_array_get(earlier, i));
         if (!own || !other || strcmp(own, other) != 0)

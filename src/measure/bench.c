@@ -50,12 +50,14 @@ static Status launch(const Bench *bench, Manner manner, Error *err)
     }
     TRY(context_launch(bench->context, manner.has_no_graph ? LAUNCH_EACH_KERNEL : LAUNCH_GRAPH, err));
     TRY(bench->backend->mark(queue, err));
-    for (int i = 0; manner.has_transfers && i < bench->output_count; i++) {
+    if (!manner.has_transfers)
+        return KILN_OK;
+    for (int i = 0; i < bench->output_count; i++) {
         const Tensor output = context_output(bench->context, i);
         if (tensor_bytes(&output))
             TRY(bench->backend->download(queue, bench->outputs[i], output.data, tensor_bytes(&output), err));
     }
-    return manner.has_transfers ? bench->backend->mark(queue, err) : KILN_OK;
+    return bench->backend->mark(queue, err);
 }
 
 /* Launches are queued in bursts, so that the device does not wait for the host between them. */

@@ -120,13 +120,14 @@ static Status expect(Arena *scratch, Judge *judge, const Sample *sample, Expecta
     TRY(runner_run(scratch, &judge->runner, sample, &expected->tensors, err));
     for (int i = 0; i < expected->tensors.count; i++)
         judge->remembered_bytes += tensor_bytes(&expected->tensors.items[i].tensor);
-    for (int i = 0; judge->remembered_bytes <= MOST_REMEMBERED_BYTES && i < expected->tensors.count; i++) {
+    if (judge->remembered_bytes > MOST_REMEMBERED_BYTES)
+        return KILN_OK;
+    for (int i = 0; i < expected->tensors.count; i++) {
         const NamedTensor *named = &expected->tensors.items[i];
         PUSH(judge->arena, remembered->tensors,
              (NamedTensor){named->name, tensor_convert(judge->arena, &named->tensor, named->tensor.type)});
     }
-    if (judge->remembered_bytes <= MOST_REMEMBERED_BYTES)
-        remembered->shapes = expected->shapes;
+    remembered->shapes = expected->shapes;
     return KILN_OK;
 }
 

@@ -39,9 +39,10 @@ static bool is_asked_for(const Limits *limits, const Model *model, const Value *
 
 static void add_judged(Comparison *comparison, const Model *model, const Limits *limits, const Value *value, Role role)
 {
-    for (int i = 0; role == ENTERS_CHOICE && i < comparison->tensors.count; i++)
-        if (comparison->tensors.items[i].value == value)
-            return;
+    if (role == ENTERS_CHOICE)
+        for (int i = 0; i < comparison->tensors.count; i++)
+            if (comparison->tensors.items[i].value == value)
+                return;
     const Meaning meaning = find_meaning(value, model->opset, is_ranked(comparison->choices, value));
     const Measures empty = {.sums = {limits->atol, limits->rtol}};
     Judged judged = {value, role, meaning, .shipped = empty, .replayed = empty};
@@ -213,7 +214,8 @@ static int64_t count_agreeing(Arena *scratch, const Tensor *actual, const Tensor
             agreeing = 0;
     qsort(a, counts[0], sizeof *a, compare_integers);
     qsort(b, counts[1], sizeof *b, compare_integers);
-    for (int64_t i = 0, j = 0; i < counts[0] && j < counts[1];) {
+    int64_t i = 0, j = 0;
+    while (i < counts[0] && j < counts[1]) {
         const int order = compare_integers(&a[i], &b[j]);
         agreeing += !order;
         i += order <= 0;

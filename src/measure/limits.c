@@ -61,9 +61,11 @@ Status limits_match(const Limits *limits, const Model *model, Error *err)
     const Values *outputs = &model->graph->outputs;
     for (int i = 0; i < limits->chosen.count; i++) {
         const char *name = limits->chosen.items[i].output;
-        bool is_known = !name;
-        for (int j = 0; j < outputs->count && !is_known; j++)
-            is_known = !strcmp(name, outputs->items[j]->name);
+        if (!name)
+            continue;
+        bool is_known = false;
+        for (int j = 0; j < outputs->count; j++)
+            is_known |= !strcmp(name, outputs->items[j]->name);
         if (!is_known)
             return fail(err, KILN_BAD_USAGE,
                         "--max-error names the output \"%s\", which %s does not have; \"kiln inspect\" lists them",

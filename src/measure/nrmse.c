@@ -41,7 +41,10 @@ void probes_add(Arena *arena, ProbeList *list, const Tensor *tensor, BatchRows r
     const double golden_ratio = 0.6180339887498949; /* whose multiples fall in step with no axis */
     const bool is_batched = has_batch_axis(tensor, rows);
     const int64_t all = shape_count(&tensor->shape);
-    for (int64_t row = 0; all && row < (is_batched ? rows.own : 1); row++) {
+    if (!all)
+        return;
+    const int64_t samples = is_batched ? rows.own : 1;
+    for (int64_t row = 0; row < samples; row++) {
         Probes probes = {is_batched ? all / rows.all : all};
         for (int i = 0; i < min_i64(probes.count, PROBES); i++) {
             const int64_t at = probes.count <= PROBES ? i : (int64_t)(fmod(i * golden_ratio, 1) * (double)probes.count);
@@ -102,8 +105,9 @@ static int64_t add_channel(SampleError *sums, const double *actual, const double
                            bool has_scores)
 {
     double highest = has_scores ? -INFINITY : NAN, mean = 0, shift = 0;
-    for (int64_t i = 0; has_scores && i < length; i++)
-        highest = reference[i] > highest ? reference[i] : highest;
+    if (has_scores)
+        for (int64_t i = 0; i < length; i++)
+            highest = reference[i] > highest ? reference[i] : highest;
     int64_t count = 0;
     for (int64_t i = 0; i < length; i++) {
         if (!isfinite(reference[i]) || (is_masked_score(reference[i], highest) && is_masked_score(actual[i], highest)))
@@ -169,7 +173,8 @@ void sample_errors_add(Arena *arena, SampleErrors *errors, const Tensor *actual,
     const int64_t channel = channel_length(shape, length, has_scores);
     Arena *scratch = arena_create(arena);
     double *got = NEW_ARRAY(scratch, double, channel), *wanted = NEW_ARRAY(scratch, double, channel);
-    for (int64_t row = 0; row < (is_batched ? rows.own : 1); row++) {
+    const int64_t samples = is_batched ? rows.own : 1;
+    for (int64_t row = 0; row < samples; row++) {
         SampleError sums = {rows.batch, is_batched ? row : -1};
         int64_t counted = 0;
         for (int64_t first = row * length; first < (row + 1) * length; first += channel) {

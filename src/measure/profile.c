@@ -56,8 +56,10 @@ Status profile_kernels(const Bench *bench, Engine *engine, double seconds, json_
     const double start = clock_seconds();
     int runs = 0;
     double busy = 0, floor_sum = 0;
-    for (; !runs || (runs < MOST_RUNS && clock_seconds() - start < seconds); runs++)
+    do {
         TRY(context_profile(bench->context, note_times, &profile, err));
+        runs++;
+    } while (runs < MOST_RUNS && clock_seconds() - start < seconds);
     json_t *rows = json_array();
     for (const Profiled *plan = profile.plans.items; plan < profile.plans.items + profile.plans.count; plan++) {
         for (size_t i = 0; i < json_array_size(plan->kernels); i++) {

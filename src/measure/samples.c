@@ -46,8 +46,9 @@ Samples samples_invent(Arena *arena, const Model *model, const Shape *shapes)
         const DType type = ports->items[i]->type;
         const int64_t limit = dtype_size(type) == 1 && type != KILN_BOOL ? 256 : index_limit(&uses, ports->items[i], 4);
         inputs[i] = random_tensor(arena, type, &shapes[i], i + 1, limit);
-        for (int64_t at = 0; !dtype_is_float(type) && limit == INT64_MAX && at < shape_count(&shapes[i]); at++)
-            tensor_set(&inputs[i], at, 1);
+        if (!dtype_is_float(type) && limit == INT64_MAX)
+            for (int64_t at = 0; at < shape_count(&shapes[i]); at++)
+                tensor_set(&inputs[i], at, 1);
     }
     return (Samples){model, .invented = inputs};
 }

@@ -56,7 +56,9 @@ Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const Tim
                                              options->traces ? describe_trace(&timed) : NULL));
     if (options->profiles)
         TRY(profile_kernels(benches, engine, options->duration / 2, report, err));
-    for (int i = 0; !options->is_brief && !manner.has_no_graph && !manner.has_transfers && i < 2; i++) {
+    if (options->is_brief || manner.has_no_graph || manner.has_transfers)
+        return KILN_OK;
+    for (int i = 0; i < 2; i++) {
         json_t *variant = json_owned(arena, json_object());
         json_object_set(report, i ? "with_transfers" : "without_graph", variant);
         TRY(time_manner(benches, streams, &(Measurement){{!i, i}, options->duration / 4, "Timing"}, batch, variant,
@@ -106,12 +108,14 @@ static void share_out(void *state, const Plan *plan, const double *milliseconds)
     for (int i = 0; i < plan->kernels.count; i++) {
         const Kernel *kernel = &plan->kernels.items[i];
         owed += milliseconds[i];
-        for (int j = 0; kernel_flops(kernel) > 0 && j < kernel->nodes.count; j++) {
+        if (kernel_flops(kernel) == 0)
+            continue;
+        for (int j = 0; j < kernel->nodes.count; j++) {
             const double sum = node_time(times, kernel->nodes.items[j]) + owed;
             table_set_name(times->arena, &times->by_node, kernel->nodes.items[j],
                            arena_copy(times->arena, &sum, sizeof sum));
         }
-        owed = kernel_flops(kernel) > 0 ? 0 : owed;
+        owed = 0;
     }
 }
 
