@@ -100,6 +100,25 @@ def test_a_saved_mix_builds_the_same_engine_with_no_search(stack, tmp_path):
     assert "absent" in kiln("build", *options, "--recipe", tmp_path / "mix.json", status=2).stderr
 
 
+def test_a_saved_mix_may_name_attention_that_does_not_fuse(tmp_path):
+    """An earlier release saved this mix. The probabilities are an output, so no fused kernel can take the block."""
+    model = make_model(
+        """(float[N,128,128] x) => (float[N,128,128] y, float[N,128,128] p) {
+            [q] q = MatMul(x, u)  [k] k = MatMul(x, v)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)
+            [weights] p = Softmax(s)  o = MatMul(p, x)  [out] y = MatMul(o, v) }""",
+        {"u": gaussian(128, 128, scale=0.02), "v": gaussian(128, 128, scale=0.02, seed=1)},
+    )
+    layers = dict.fromkeys(["q", "k", "weights", "out"], "fp8")
+    mix = {"kiln_recipe": 1, "floats": "fp16", "tf32": False, "layers": layers, "widened": []}
+    (tmp_path / "mix.json").write_text(json.dumps(mix))
+    data = save_batches([{"x": gaussian(8, 128, 128)}], tmp_path / "data")
+    options = ["--data", data, "--precision", "auto", "--recipe", tmp_path / "mix.json", "--max-error", "rel=0.1"]
+    done = kiln("build", save_model(model, tmp_path / "m.onnx"), *options, "-o", tmp_path / "engine", "--json")
+    report = json.loads(done.stdout)
+    assert (report["quantized_products"], report["check"]["passed"]) == (3, True)
+    assert '"weights" in fp8, which it cannot take' in done.stderr
+
+
 def test_a_layer_that_gains_nothing_stays_wide(stack, tmp_path):
     text = f"(float[N,{WIDTH}] x) => (float[N,2] y) {{ h = MatMul(x, w)  y = MatMul(h, v) }}"
     save_model(make_model(text, {"w": gaussian(WIDTH, 32), "v": gaussian(32, 2)}), stack[0])

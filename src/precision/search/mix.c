@@ -251,6 +251,25 @@ static int place_among(const Names *names, const char *name)
     return -1;
 }
 
+/* Which layers and attention blocks gain from 8 bits is the compiler's call, so it may differ from when the mix was
+ * saved. Leaving one in float can only make the result more accurate. */
+static Status read_layer(const Lowerer *lowerer, const Table *nodes, const char *name, DType type, Mix *mix, Error *err)
+{
+    const int layer = place_among(&lowerer->layers, name);
+    if (layer >= 0 && may_quantize(lowerer, layer, type)) {
+        mix->layers[layer] = type;
+        return KILN_OK;
+    }
+    const Node *node = table_get_name(nodes, name);
+    const bool is_layer = node_has(node, OP_LAYER) || node_is_any(node, " Attention Softmax ");
+    if (!is_layer || (type != KILN_I8 && type != KILN_E4M3))
+        return fail(err, KILN_BAD_USAGE, "%s has no layer \"%s\" that can take its type", lowerer->base->path, name);
+    report(&lowerer->options->engine->device.reporter, KILN_LOG_WARNING,
+           "the recipe has \"%s\" in %s, which it cannot take in this build, so it stays in float", name,
+           dtype_name(type));
+    return KILN_OK;
+}
+
 Status mix_from_json(const Lowerer *lowerer, const json_t *recipe, Mix *mix, Error *err)
 {
     const DType floats = type_named(json_string_value(json_object_get(recipe, "floats")));
@@ -260,12 +279,9 @@ Status mix_from_json(const Lowerer *lowerer, const json_t *recipe, Mix *mix, Err
     mix->has_tf32 = json_is_true(json_object_get(recipe, "tf32"));
     const char *name;
     json_t *value, *layers = json_object_get(recipe, "layers"), *widened = json_object_get(recipe, "widened");
-    json_object_foreach(layers, name, value) {
-        const int layer = place_among(&lowerer->layers, name);
-        if (layer < 0 || !may_quantize(lowerer, layer, mix->layers[layer] = type_named(json_string_value(value))))
-            return fail(err, KILN_BAD_USAGE, "%s has no layer \"%s\" that can take its type", lowerer->base->path,
-                        name);
-    }
+    const Table nodes = graph_nodes_by_name(lowerer->arena, lowerer->base->graph);
+    json_object_foreach(layers, name, value)
+        TRY(read_layer(lowerer, &nodes, name, type_named(json_string_value(value)), mix, err));
     for (size_t i = 0; i < json_array_size(widened); i++) {
         const int node = place_among(&lowerer->nodes, name = json_string_value(json_array_get(widened, i)));
         if (node < 0)
