@@ -136,7 +136,7 @@ def test_no_output_overwrites_an_input(tmp_path):
 def test_damaged_caches_are_rebuilt(tmp_path):
     def build():
         env = {"KILN_CACHE_DIR": tmp_path / "cache"}
-        kiln("build", SMALL, *INT8[:4], "--target", "sm_86", "--effort", 0, "-o", tmp_path / "engine", env=env)
+        kiln("build", SMALL, *INT8[:6], "--target", "sm_86", "--effort", 0, "-o", tmp_path / "engine", env=env)
         return (tmp_path / "engine").read_bytes()
 
     good, random = build(), np.random.default_rng(0)
