@@ -1,8 +1,10 @@
+/* How a primitive enters a program, and the builders that compute nothing: leaves and views. */
 #include "primitives/build.h"
 
 #include <inttypes.h>
 #include <string.h>
 
+#include "primitives/drafts.h"
 #include "primitives/evaluate.h"
 #include "primitives/rules.h"
 
@@ -11,14 +13,14 @@ enum { FEW_ELEMENTS = 2 * MAX_IMAGE_RANK };
 
 /* ---- From a draft on the stack to a primitive of the program ---- */
 
-static void infer(Prim *draft)
+void prim_infer_draft(Prim *draft)
 {
     Error err;
     if (prim_infer(draft, &err) != KILN_OK)
         raise_error(KILN_BAD_MODEL, "%s", err.message);
 }
 
-static bool is_empty(const Prim *prim)
+bool prim_is_empty(const Prim *prim)
 {
     return !shape_count(&prim->shape);
 }
@@ -90,8 +92,7 @@ static bool is_few_numbers(const Prim *prim)
     return (prim->kind == PRIM_CONSTANT || prim->kind == PRIM_IOTA) && shape_count(&prim->shape) <= FEW_ELEMENTS;
 }
 
-/* The axes along which a primitive is known to repeat itself. */
-static uint32_t broadcast_axes(const Prim *prim)
+uint32_t prim_broadcast_axes(const Prim *prim)
 {
     if (prim->kind != PRIM_VIEW)
         return 0;
@@ -106,7 +107,7 @@ static bool folds_at_once(const Prim *draft)
     for (int i = 0; i < draft->in_count; i++)
         if (!is_few_numbers(draft->in[i]))
             return false;
-    return draft->in_count && shape_count(&draft->shape) <= FEW_ELEMENTS && !broadcast_axes(draft);
+    return draft->in_count && shape_count(&draft->shape) <= FEW_ELEMENTS && !prim_broadcast_axes(draft);
 }
 
 static Prim *fold(Program *p, Prim *draft)
@@ -119,24 +120,23 @@ static Prim *fold(Program *p, Prim *draft)
     return constant;
 }
 
-/* Takes a draft that has been inferred. A result with elements that is made from none is zero. */
-static Prim *finish(Program *p, Prim *draft)
+Prim *prim_finish_draft(Program *p, Prim *draft)
 {
-    if (is_empty(draft))
+    if (prim_is_empty(draft))
         return empty_like(p, draft);
     for (int i = 0; i < draft->in_count; i++)
-        if (is_empty(draft->in[i]))
+        if (prim_is_empty(draft->in[i]))
             return prim_fill(p, draft->type, &draft->shape, 0);
     return folds_at_once(draft) ? fold(p, draft) : intern(p, draft, fingerprint_of(draft, 0));
 }
 
-static Prim *build(Program *p, Prim *draft)
+Prim *prim_from_draft(Program *p, Prim *draft)
 {
-    infer(draft);
-    return finish(p, draft);
+    prim_infer_draft(draft);
+    return prim_finish_draft(p, draft);
 }
 
-static Prim draft_of(PrimKind kind, Prim *const *in, int count)
+Prim prim_draft(PrimKind kind, Prim *const *in, int count)
 {
     Prim draft;
     memset(&draft, 0, sizeof draft);
@@ -146,7 +146,7 @@ static Prim draft_of(PrimKind kind, Prim *const *in, int count)
     return draft;
 }
 
-static void set_shape(Prim *draft, const Shape *shape)
+void prim_set_shape(Prim *draft, const Shape *shape)
 {
     if (shape->rank < 0 || shape->rank > MAX_RANK)
         raise_error(KILN_BAD_MODEL, "a tensor would have rank %" PRId64 ", and the limit is %d", shape->rank, MAX_RANK);
@@ -154,7 +154,7 @@ static void set_shape(Prim *draft, const Shape *shape)
     memcpy(draft->shape.dims, shape->dims, shape->rank * sizeof *shape->dims);
 }
 
-static void set_access(Prim *draft, const Access *access)
+void prim_set_access(Prim *draft, const Access *access)
 {
     draft->attr.view.offset = access->offset;
     for (int axis = 0; axis < draft->shape.rank; axis++)
@@ -165,10 +165,10 @@ static void set_access(Prim *draft, const Access *access)
 
 static Prim leaf_of(PrimKind kind, DType type, const Shape *shape)
 {
-    Prim draft = draft_of(kind, NULL, 0);
+    Prim draft = prim_draft(kind, NULL, 0);
     draft.type = type;
-    set_shape(&draft, shape);
-    infer(&draft);
+    prim_set_shape(&draft, shape);
+    prim_infer_draft(&draft);
     return draft;
 }
 
@@ -180,7 +180,7 @@ static Prim *numbered_input(Program *p, DType type, const Shape *shape, int numb
     while (p->inputs.count <= number)
         PUSH(p->arena, p->inputs, NULL);
     p->inputs.items[number] = input;
-    return is_empty(input) ? empty_like(p, input) : input;
+    return prim_is_empty(input) ? empty_like(p, input) : input;
 }
 
 Prim *prim_input(Program *p, DType type, const Shape *shape)
@@ -207,7 +207,7 @@ Prim *prim_constant(Program *p, const Tensor *tensor)
     return intern(p, &draft, fingerprint);
 }
 
-static Prim *converted_number(Program *p, DType type, const void *value, DType value_type)
+Prim *prim_converted_number(Program *p, DType type, const void *value, DType value_type)
 {
     Scalar element = {0};
     if (dtype_is_supported(type))
@@ -217,12 +217,12 @@ static Prim *converted_number(Program *p, DType type, const void *value, DType v
 
 Prim *prim_number(Program *p, DType type, double value)
 {
-    return converted_number(p, type, &value, KILN_F64);
+    return prim_converted_number(p, type, &value, KILN_F64);
 }
 
 Prim *prim_integer(Program *p, DType type, int64_t value)
 {
-    return converted_number(p, type, &value, KILN_I64);
+    return prim_converted_number(p, type, &value, KILN_I64);
 }
 
 Prim *prim_fill(Program *p, DType type, const Shape *shape, double value)
@@ -242,7 +242,17 @@ Prim *prim_iota(Program *p, const Shape *shape, int axis)
     Prim draft = leaf_of(PRIM_IOTA, KILN_I64, &SHAPE(shape->dims[axis]));
     Access along = {0};
     along.strides[axis] = 1;
-    return prim_view(p, finish(p, &draft), shape, &along);
+    return prim_view(p, prim_finish_draft(p, &draft), shape, &along);
+}
+
+Prim *prim_rebuild_leaf(Program *p, const Prim *model, Prim *draft)
+{
+    if (model->kind == PRIM_INPUT)
+        return numbered_input(p, model->type, &model->shape, model->attr.input);
+    if (shape_count(&model->shape) <= FEW_ELEMENTS)
+        return prim_constant(p, model->value);
+    draft->value = model->value;
+    return intern(p, draft, model->fingerprint);
 }
 
 /* ---- Views ---- */
@@ -254,10 +264,10 @@ static bool changes_nothing(const Prim *view)
 
 Prim *prim_view(Program *p, Prim *x, const Shape *shape, const Access *access)
 {
-    Prim draft = draft_of(PRIM_VIEW, &x, 1);
-    set_shape(&draft, shape);
-    set_access(&draft, access);
-    infer(&draft);
+    Prim draft = prim_draft(PRIM_VIEW, &x, 1);
+    prim_set_shape(&draft, shape);
+    prim_set_access(&draft, access);
+    prim_infer_draft(&draft);
     if (changes_nothing(&draft))
         return x;
     const Prim *outermost = x;
@@ -266,7 +276,7 @@ Prim *prim_view(Program *p, Prim *x, const Shape *shape, const Access *access)
         x = x->in[0];
     if (changes_nothing(&draft))
         return x;
-    Prim *view = finish(p, &draft);
+    Prim *view = prim_finish_draft(p, &draft);
     if (outermost != x && !view->is_constant)
         prim_add_origins(p, view, &outermost->origins);
     return view;
@@ -365,269 +375,4 @@ Shape broadcast_shapes(const Shape *a, const Shape *b)
                         shape_text(b).chars);
     }
     return both;
-}
-
-/* ---- Maps ---- */
-
-static Prim *map(Program *p, ScalarOp op, DType type, Prim *const *operands, int count)
-{
-    Shape shape = operands[0]->shape;
-    for (int i = 1; i < count; i++)
-        shape = broadcast_shapes(&shape, &operands[i]->shape);
-    Prim *in[3];
-    uint32_t repeated = ~0U;
-    for (int i = 0; i < count; i++) {
-        in[i] = prim_broadcast(p, operands[i], &shape);
-        repeated &= broadcast_axes(in[i]);
-    }
-    if (repeated) {
-        const Access dense = access_dense(&shape);
-        Shape once = shape;
-        for (int axis = 0; axis < shape.rank; axis++)
-            once.dims[axis] = repeated >> axis & 1 ? 1 : shape.dims[axis];
-        for (int i = 0; i < count; i++)
-            in[i] = prim_view(p, in[i], &once, &dense);
-    }
-    Prim draft = draft_of(PRIM_MAP, in, count);
-    draft.type = type;
-    draft.attr.op = op;
-    return prim_broadcast(p, build(p, &draft), &shape);
-}
-
-Prim *prim_unary(Program *p, ScalarOp op, Prim *x)
-{
-    return map(p, op, x->type, &x, 1);
-}
-
-Prim *prim_binary(Program *p, ScalarOp op, Prim *a, Prim *b)
-{
-    return map(p, op, a->type, (Prim *[]){a, b}, 2);
-}
-
-Prim *prim_with_number(Program *p, ScalarOp op, Prim *x, double number)
-{
-    return prim_binary(p, op, x, prim_number(p, x->type, number));
-}
-
-Prim *prim_select(Program *p, Prim *condition, Prim *if_true, Prim *if_false)
-{
-    return map(p, SCALAR_SELECT, if_true->type, (Prim *[]){condition, if_true, if_false}, 3);
-}
-
-Prim *prim_check_index(Program *p, Prim *indices, int64_t extent, uint32_t site)
-{
-    Prim *in[] = {indices, NULL, NULL};
-    in[1] = prim_integer(p, KILN_I64, extent);
-    in[2] = prim_integer(p, KILN_I64, site);
-    return map(p, SCALAR_CHECK_INDEX, KILN_I64, in, 3);
-}
-
-Prim *prim_cast(Program *p, Prim *x, DType type)
-{
-    return prim_cast_by(p, SCALAR_CAST, x, type);
-}
-
-Prim *prim_cast_by(Program *p, ScalarOp op, Prim *x, DType type)
-{
-    return x->type == type ? x : map(p, op, type, &x, 1);
-}
-
-/* ---- The rest ---- */
-
-Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes)
-{
-    Prim draft = draft_of(PRIM_REDUCE, &x, 1);
-    draft.attr.reduce.op = op;
-    draft.attr.reduce.axes = axes;
-    infer(&draft);
-    if (shape_equal(&draft.shape, &x->shape))
-        return x;
-    /* A kernel's space has the result's axes and then the reduced ones, so too many are taken one at a time. */
-    if (x->shape.rank + __builtin_popcount(axes) > MAX_RANK && axes & (axes - 1)) {
-        Prim *wide = dtype_is_float(x->type) && x->type != KILN_F64 ? prim_cast(p, x, KILN_F32) : x;
-        return prim_cast(p, prim_reduce(p, op, prim_reduce(p, op, wide, axes & (axes - 1)), axes & -axes), x->type);
-    }
-    if (!is_empty(x))
-        return finish(p, &draft);
-    const Scalar identity = scalar_identity(op, x->type);
-    return prim_broadcast(p, converted_number(p, x->type, &identity, scalar_type(x->type)), &draft.shape);
-}
-
-Prim *prim_scan(Program *p, ScalarOp op, Prim *x)
-{
-    Prim draft = draft_of(PRIM_SCAN, &x, 1);
-    draft.attr.op = op;
-    return build(p, &draft);
-}
-
-Prim *prim_gather(Program *p, Prim *data, Prim *offsets, const Shape *shape, const Access *access)
-{
-    Prim *in[] = {data, prim_broadcast(p, offsets, shape)};
-    Prim draft = draft_of(PRIM_GATHER, in, 2);
-    infer(&draft);
-    set_access(&draft, access);
-    return finish(p, &draft);
-}
-
-Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *updates)
-{
-    Prim *in[] = {data, offsets, updates};
-    Prim draft = draft_of(PRIM_SCATTER, in, 3);
-    draft.attr.op = op;
-    infer(&draft);
-    if (is_empty(updates))
-        return data;
-    const bool accumulates = op == SCALAR_ADD || op == SCALAR_MUL;
-    if (!accumulates || !dtype_is_float(data->type) || dtype_size(data->type) > 2)
-        return finish(p, &draft);
-    Prim *wide_data = prim_cast(p, data, KILN_F32), *wide_updates = prim_cast(p, updates, KILN_F32);
-    return prim_cast(p, prim_scatter(p, op, wide_data, offsets, wide_updates), data->type);
-}
-
-Prim *prim_scatter_in_place(Program *p, Prim *target, Prim *offsets, Prim *updates)
-{
-    Prim *in[] = {target, offsets, updates};
-    Prim draft = draft_of(PRIM_SCATTER, in, 3);
-    draft.attr.scatter.op = SCALAR_CAST;
-    draft.attr.scatter.is_in_place = true;
-    return build(p, &draft);
-}
-
-Prim *prim_write(Program *p, Prim *target, Prim *piece, int axis, int64_t start)
-{
-    Prim *in[] = {target, piece};
-    Prim draft = draft_of(PRIM_WRITE, in, 2);
-    draft.attr.write.axis = axis;
-    draft.attr.write.start = start;
-    return build(p, &draft);
-}
-
-Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis)
-{
-    Prim draft = draft_of(PRIM_CONCAT, pieces, count);
-    draft.attr.axis = axis;
-    infer(&draft);
-    draft.in = NEW_ARRAY(p->arena, Prim *, count);
-    draft.in_count = 0;
-    for (int i = 0; i < count; i++)
-        if (!is_empty(pieces[i]))
-            draft.in[draft.in_count++] = pieces[i];
-    return draft.in_count == 1 ? draft.in[0] : finish(p, &draft);
-}
-
-/* The same matrices, without the last batch axes along which they repeat. */
-static Prim *without_repeats(Program *p, Prim *b)
-{
-    const int64_t full_rank = b->shape.rank - 2;
-    int64_t rank = full_rank;
-    while (rank > 0 && (b->shape.dims[rank - 1] == 1 || broadcast_axes(b) >> (rank - 1) & 1))
-        rank--;
-    Shape shape = b->shape;
-    Access access = access_dense(&shape);
-    shape.rank = rank + 2;
-    for (int i = 0; i < 2; i++) {
-        shape.dims[rank + i] = shape.dims[full_rank + i];
-        access.strides[rank + i] = access.strides[full_rank + i];
-    }
-    return prim_view(p, b, &shape, &access);
-}
-
-Prim *prim_matmul(Program *p, Prim *a, Prim *b, DType type)
-{
-    Prim *in[] = {a, b};
-    Prim draft = draft_of(PRIM_MATMUL, in, 2);
-    draft.type = type;
-    infer(&draft);
-    in[1] = without_repeats(p, b);
-    return finish(p, &draft);
-}
-
-Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType type)
-{
-    Prim *in[] = {x, w};
-    Prim draft = draft_of(PRIM_CONV, in, 2);
-    draft.type = type;
-    draft.attr.conv.groups = conv->groups;
-    for (int axis = 0; axis < min_i64(x->shape.rank - 2, MAX_SPATIAL_RANK); axis++) {
-        draft.attr.conv.strides[axis] = conv->strides[axis];
-        draft.attr.conv.dilations[axis] = conv->dilations[axis];
-        draft.attr.conv.pads_before[axis] = conv->pads_before[axis];
-        draft.attr.conv.pads_after[axis] = conv->pads_after[axis];
-    }
-    return build(p, &draft);
-}
-
-Prim *prim_argsort(Program *p, Prim *x, bool descending)
-{
-    Prim draft = draft_of(PRIM_ARGSORT, &x, 1);
-    draft.attr.descending = descending;
-    return build(p, &draft);
-}
-
-Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, int64_t limit)
-{
-    Prim *in[] = {boxes, candidates};
-    Prim draft = draft_of(PRIM_SUPPRESS, in, 2);
-    draft.attr.suppress.overlap = overlap;
-    draft.attr.suppress.limit = limit;
-    return build(p, &draft);
-}
-
-Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero)
-{
-    Prim draft = draft_of(PRIM_ATTENTION, in, count);
-    draft.attr.attention.scale = scale;
-    draft.attr.attention.nan_rows_are_zero = nan_rows_are_zero;
-    return build(p, &draft);
-}
-
-Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
-                  const Shape *shape)
-{
-    Prim draft = draft_of(PRIM_CUSTOM, in, count);
-    draft.type = type;
-    set_shape(&draft, shape);
-    draft.attr.custom.identity = identity;
-    draft.attr.custom.call = call;
-    return build(p, &draft);
-}
-
-static Prim *build_like(Program *p, const Prim *model, Prim *const *in)
-{
-    const PrimAttributes *attr = &model->attr;
-    Prim draft = draft_of(model->kind, in, model->in_count);
-    draft.type = model->type;
-    draft.shape = model->shape;
-    memcpy(&draft.attr, attr, sizeof *attr);
-    switch (model->kind) {
-    case PRIM_INPUT:
-        return numbered_input(p, model->type, &model->shape, attr->input);
-    case PRIM_CONSTANT:
-        if (shape_count(&model->shape) <= FEW_ELEMENTS)
-            return prim_constant(p, model->value);
-        draft.value = model->value;
-        return intern(p, &draft, model->fingerprint);
-    case PRIM_VIEW:
-        return prim_view(p, in[0], &model->shape, &attr->view);
-    case PRIM_MAP:
-        if (scalar_changes_type(attr->op) && in[0]->type == model->type)
-            return in[0];
-        return map(p, attr->op, model->type, in, model->in_count);
-    case PRIM_MATMUL:
-        return prim_matmul(p, in[0], in[1], model->type);
-    default:
-        return build(p, &draft);
-    }
-}
-
-Prim *prim_rebuild(Program *p, const Prim *model, Prim *const *in)
-{
-    Prim *prim = build_like(p, model, in);
-    for (int i = 0; i < model->in_count; i++)
-        if (prim == in[i])
-            return prim;
-    prim_add_origins(p, prim, &model->origins);
-    if (model->kind == PRIM_MAP && prim->kind == PRIM_VIEW)
-        prim_add_origins(p, prim->in[0], &model->origins);
-    return prim;
 }
