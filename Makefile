@@ -52,7 +52,7 @@ demo: all $(DEMO)/vit.onnx
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
 # These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
-UNSANITIZED = cuda_headers examples install manual provider python pytorch pytorch_saved pytorch_scripts pytorch_weights ray
+UNSANITIZED = cuda_headers decoders examples install manual provider python pytorch pytorch_saved pytorch_scripts pytorch_weights ray
 UNSANITIZED += defaults indices opsets serving
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
 SLOW = diagnosis fusion mixes tune vit

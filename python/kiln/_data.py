@@ -74,9 +74,11 @@ def save_batch(folder: Path, number: int, names: Sequence[str], tensors: Sequenc
     write_archive(folder / f"{number:08}.npz", names, tensors)
 
 
-def spool(data: Any, names: Sequence[str], folder: Path) -> Path:
+def spool(data: Any, names: Sequence[str], folder: Path, states: Sequence[str] = ()) -> Path:
+    """A batch that is a mapping may give some of the `states` too."""
     for number, batch in enumerate(batches_of(data, len(names))):
-        save_batch(folder, number, names, pick(batch, names))
+        given = [*names, *(name for name in states if isinstance(batch, Mapping) and name in batch)]
+        save_batch(folder, number, given, pick(batch, given))
     if not folder.exists():
         raise UsageError("the data has no batches; an iterator that was read before is empty")
     return folder

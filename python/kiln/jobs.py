@@ -27,6 +27,7 @@ from kiln.runtime import Engine
 OnReport = Callable[[Report], object] | None
 FOR_READING = (
     "plugin",
+    "state",
     "trust_paths",
     "max_nesting",
     "max_rank",
@@ -70,8 +71,9 @@ def with_files(settings: dict[str, Any], model: File | None, folder: Path) -> di
     for name in ("data", "validate"):
         if model and not is_path(settings.get(name, "")):
             reading = {option: settings.get(option) for option in FOR_READING}
-            ports = Engine(model, device="cpu", is_quiet=True, **reading).inputs
-            settings[name] = _data.spool(settings[name], [port.name for port in ports], folder / name)
+            engine = Engine(model, device="cpu", is_quiet=True, **reading)
+            inputs, states = [port.name for port in engine.inputs], [state.input.name for state in engine.states]
+            settings[name] = _data.spool(settings[name], inputs, folder / name, states)
     return settings
 
 

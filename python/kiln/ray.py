@@ -42,6 +42,8 @@ class Predictor:
         if context and context.get_actor_id():
             options = {"threads": max(1, int(context.get_assigned_resources().get("CPU", 1)))} | options
         self.engine = Engine(ray.get(model) if isinstance(model, ray.ObjectRef) else model, **options)
+        if self.engine.states:
+            raise UsageError("the engine has state, which would pass from one batch or client to another")
         self.names = [port.name for port in self.engine.inputs]
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,12 @@ def compile_quantized(module: QuantizedModule, given: list[Any] | None, options:
         return build_module(capture, examples, settings)
 
 
+def is_cache(value: Any) -> bool:
+    """Hugging Face's."""
+    caches = sys.modules.get("transformers.cache_utils")
+    return caches is not None and isinstance(value, caches.Cache)
+
+
 def compile_module(module: Any, inputs: Any, kwarg_inputs: Mapping[str, Any] | None, options: dict[str, Any]) -> Any:
     front_end = options.pop("ir", "default")
     if front_end not in ("default", "dynamo", "torch_compile"):
@@ -141,6 +148,10 @@ def compile_module(module: Any, inputs: Any, kwarg_inputs: Mapping[str, Any] | N
         return compile_quantized(module.freeze() if isinstance(module, TrainableModule) else module, given, options)
     if not args and not kwargs:
         raise UsageError("kiln.compile needs inputs: example tensors, or an Input for each")
+    if any(map(is_cache, [*args, *kwargs.values()])):
+        from kiln.pytorch.decoders import compile_decoder
+
+        return compile_decoder(module, args, kwargs, options)
     signature = Signature(module, args, kwargs)
     return compile_examples(
         module, signature, read_examples(module, signature, signature.flatten(args, kwargs)), options
