@@ -34,6 +34,9 @@ def test_the_example_gives_pytorchs_greedy_tokens(tmp_path):
     tokens = list(generate.generate(kiln.load(engine, device=DEVICE).context, ids, 20, []))
     assert tokens == generate.pytorch_tokens(model, ids, 20)
     assert len(np.unique(tokens)) > 5
+    kernels = kiln.inspect(engine, target="sm_90a", shapes={"past.*": generate.cache_shape(model, 30)})["kernels"]
+    one_cache = 4 * np.prod(generate.cache_shape(model, 30))
+    assert max(kernel["bytes"] for kernel in kernels if kernel["kind"] == "map") < one_cache
 
 
 @pytest.fixture(scope="module")

@@ -57,6 +57,13 @@ def by_attention():
     return decoder('y, "present.k", "present.v" = Attention<is_causal = 1>(x, k, v, "", "past.k", "past.v")')
 
 
+def with_shared_heads():
+    """Three query heads for each key head."""
+    return decoder("""n = Neg(x)  h = Tanh(x)  q = Concat<axis = 1>(x, n, h)
+        all, "present.k", "present.v" = Attention<is_causal = 1>(q, k, v, "", "past.k", "past.v")
+        a, b, c = Split<axis = 1, num_outputs = 3>(all)  ab = Mul(a, b)  y = Add(ab, c)""")
+
+
 def by_scatter():
     text = '"present.k" = TensorScatter("past.k", k, at)  "present.v" = TensorScatter("past.v", v, at)'
     return decoder(text + ATTEND, ", int64[B] at", length=12)
@@ -156,9 +163,11 @@ def largest(length, batch=2):
 
 
 @pytest.mark.parametrize("capacity", [None, 140])
-@pytest.mark.parametrize("make", [by_concat, by_attention, by_window, across_a_branch, inside_a_branch])
+@pytest.mark.parametrize(
+    "make", [by_concat, by_attention, with_shared_heads, by_window, across_a_branch, inside_a_branch]
+)
 def test_a_cache_grows_as_if_it_were_passed_in(make, capacity):
-    model, steps = make(), tokens([3, 1, 1, 58, 1, 1, 70, 1])  # without a capacity, it outgrows its room twice
+    model, steps = make(), tokens([3, 1, 2, 57, 1, 1, 70, 1])  # without a capacity, it outgrows its room twice
     engine = load(model, max_shapes=capacity and largest(capacity))
     assert [port.name for port in engine.inputs + engine.outputs] == ["x", "y"]
     assert [(s.input.name, s.output, s.axis, s.capacity) for s in engine.states] == [
@@ -305,7 +314,7 @@ def moved_bytes(path, *options):
 
 @pytest.mark.parametrize("target", [[], ["--target", "sm_90a"]])
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize("make", [by_concat, by_attention])
+@pytest.mark.parametrize("make", [by_concat, by_attention, with_shared_heads])
 def test_a_step_neither_copies_nor_casts_the_cache(make, precision, target, tmp_path):
     path, shapes = save_model(make(), tmp_path / "m.onnx"), ["--shapes", "x:1x2x1x8,past.*:1x2x1000x8"]
     if precision != "fp32":
@@ -313,6 +322,15 @@ def test_a_step_neither_copies_nor_casts_the_cache(make, precision, target, tmp_
     one_cache = HEADS * 1000 * SIZE * 2
     assert moved_bytes(path, *shapes, *target) > 4 * one_cache
     assert moved_bytes(path, *shapes, *target, "--state", CACHES) < one_cache / 2
+
+
+def test_grouped_query_attention_does_not_copy_the_cache(tmp_path):
+    model = grouped()
+    model.graph.input.pop()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1001, np.int32), "total"))
+    path, shapes = save_model(model, tmp_path / "m.onnx"), ["--shapes", "x:1x1x32,past.*:1x2x1000x8,last:1"]
+    kernels = kiln_json("inspect", path, *shapes, "--state", CACHES)["kernels"]
+    assert max(kernel["bytes"] for kernel in kernels if kernel["kind"] == "map") < HEADS * 1000 * SIZE * 4 / 2
 
 
 def test_scatters_do_not_copy_the_cache(tmp_path):

@@ -1,5 +1,6 @@
 /* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
 #include "passes/passes.h"
+#include "passes/shared_heads.h"
 
 enum { LARGEST_HEAD = 256, LONGEST_CHAIN = 16 };
 
@@ -210,7 +211,9 @@ static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
             *type = dtype_size(in[i]->type) == dtype_size(*type) ? KILN_F32 : in[i]->type;
     for (int i = 0; i < 3; i++)
         in[i] = prim_cast(p, in[i], *type);
-    Prim *y = prim_attention(p, in, 3 + !!match->bias + !!match->keep, (float)match->scale, match->nan_rows_are_zero);
+    const int count = 3 + !!match->bias + !!match->keep;
+    share_key_heads(p, in, count);
+    Prim *y = prim_attention(p, in, count, (float)match->scale, match->nan_rows_are_zero);
     if (match->output_scale != 1)
         y = prim_with_number(p, SCALAR_MUL, y, match->output_scale);
     return prim_reshape(p, prim_cast(p, y, output->type), &output->shape);
