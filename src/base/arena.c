@@ -157,12 +157,16 @@ char *arena_string(Arena *arena, const char *text)
     return arena_copy(arena, text, strlen(text) + 1);
 }
 
+/* Most texts are short, and are formatted only once. */
 char *arena_format(Arena *arena, const char *format, ...)
 {
+    char first_try[256];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    const size_t size = (size_t)vsnprintf(first_try, sizeof first_try, format, arguments) + 1;
     va_end(arguments);
+    if (size <= sizeof first_try)
+        return arena_copy(arena, first_try, size);
     char *text = arena_alloc(arena, size, 1);
     va_start(arguments, format);
     vsnprintf(text, size, format, arguments);

@@ -115,10 +115,15 @@ void text_append(Text *text, const void *bytes, size_t size)
 
 void text_format(Text *text, const char *format, ...)
 {
+    char first_try[256];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments);
+    const size_t size = (size_t)vsnprintf(first_try, sizeof first_try, format, arguments);
     va_end(arguments);
+    if (size < sizeof first_try) {
+        memcpy(extend(text, size), first_try, size);
+        return;
+    }
     char *end = extend(text, size);
     va_start(arguments, format);
     vsnprintf(end, size + 1, format, arguments);

@@ -113,7 +113,8 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
     device->compiler = compiler_create(arena, architecture, options->debug_dir, &device->options.reporter);
     device->compiler.is_forbidden = options->never_compiles;
     device->selector =
-        (Selector){arena, GPU_FAMILIES, hardware, &device->options.route, device->compiler.seed, cuda_settle, device};
+        (Selector){arena,       GPU_FAMILIES, hardware,         &device->options.route, device->compiler.seed,
+                   cuda_settle, device,       .has_twins = true};
     return KILN_OK;
 }
 

@@ -106,6 +106,35 @@ static void move_origins(Traces *traces, Program *p)
     }
 }
 
+/* The rule sees the program as its own copy. What it builds is left there, unread. */
+bool rule_changes_program(Program *program, Rule *rule, Rewriter r)
+{
+    Arena *scratch = arena_create(program->arena);
+    const int count = program->prims.count, note_count = r.notes->count;
+    Traces traces = {scratch,
+                     rule,
+                     find_readers(scratch, program),
+                     program->prims.items,
+                     {NEW_ARRAY(scratch, Trace, count), count, count}};
+    for (int id = 0; id < count; id++)
+        traces.of.items[id].uses = traces.readers[id].count;
+    r.p = program;
+    r.traces = &traces;
+    bool changes = false;
+    for (int id = 0; id < count; id++) {
+        Prim *prim = program->prims.items[id];
+        const bool is_offered = !prim->is_constant && (traces.readers[id].count || prim->kind == PRIM_INPUT);
+        r.original = prim;
+        if (is_offered && rule(&r, prim) != prim) {
+            changes = true;
+            r.notes->count = note_count;
+            break;
+        }
+    }
+    arena_destroy(scratch);
+    return changes;
+}
+
 Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r)
 {
     Arena *scratch = arena_create(arena);

@@ -23,6 +23,9 @@ struct Rewriter {
 
 /* `r` needs its two flags and its notes. */
 Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r);
+/* Most passes find nothing to do in most models, and asking costs far less than copying. If the answer is no, the
+ * notes have been taken. */
+bool rule_changes_program(Program *program, Rule *rule, Rewriter r);
 
 /* How often a primitive of the new program will be read. One that a rule has just made counts as read once. */
 int use_count(const Rewriter *r, const Prim *prim);

@@ -7,6 +7,7 @@
 #include "plan/memory.h"
 #include "plan/selector.h"
 #include "plan/siblings.h"
+#include "plan/twins.h"
 
 typedef struct Pass {
     Knob knob; /* which names it, and whose value "off" skips it */
@@ -35,10 +36,9 @@ static Status save(Arena *scratch, const PlanOptions *options, const char *name,
     return file_write(scratch, arena_format(scratch, "%s/%s", options->debug_dir, name), text.chars, text.length, err);
 }
 
-static Status check_and_save(Arena *scratch, const Program *program, int number, const char *pass,
-                             const PlanOptions *options, Error *err)
+static Status save_program(Arena *scratch, const Program *program, int number, const char *pass,
+                           const PlanOptions *options, Error *err)
 {
-    TRY(add_context(err, program_verify(program, err), "after the pass %s", pass));
     if (!options->debug_dir)
         return KILN_OK;
     Text text = text_create(scratch);
@@ -49,20 +49,24 @@ static Status check_and_save(Arena *scratch, const Program *program, int number,
 static Status run_passes(Arena *arena, Arena *scratch, const Program **program, const PlanOptions *options, Plan *plan,
                          Error *err)
 {
-    TRY(check_and_save(scratch, *program, 0, "lower", options, err));
+    TRY(add_context(err, program_verify(*program, err), "after the pass lower"));
+    TRY(save_program(scratch, *program, 0, "lower", options, err));
     const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                                .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
                                .notes = &plan->attention,
                                .notes_arena = arena};
-    Arena *previous = NULL;
+    Program *copy = NULL; /* the caller's program must stay as it is */
     for (int i = 0; i < COUNT_OF(PASSES); i++) {
         if (route_is(&options->route, PASSES[i].knob, "off"))
             continue;
-        Arena *own = arena_create(arena);
-        *program = rewrite_program(own, *program, PASSES[i].rule, rewriter);
-        arena_destroy(previous);
-        previous = own;
-        TRY(check_and_save(scratch, *program, i + 1, knob_info(PASSES[i].knob)->name, options, err));
+        const char *name = knob_info(PASSES[i].knob)->name;
+        if (!copy || rule_changes_program(copy, PASSES[i].rule, rewriter)) {
+            Arena *previous = copy ? copy->arena : NULL;
+            *program = copy = rewrite_program(arena_create(arena), *program, PASSES[i].rule, rewriter);
+            arena_destroy(previous);
+            TRY(add_context(err, program_verify(copy, err), "after the pass %s", name));
+        }
+        TRY(save_program(scratch, copy, i + 1, name, options, err));
     }
     return KILN_OK;
 }
@@ -131,6 +135,8 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
         alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
+    if (options->selector && options->selector->has_twins)
+        find_twins(scratch, plan);
     if (options->selector)
         selector_choose(arena, options->selector, plan);
     if (!options->debug_dir)

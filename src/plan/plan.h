@@ -105,6 +105,7 @@ typedef struct Kernel {
     const Tactic *tactic;
     Refusal refusal;
     VEC(MapPart) parts; /* none, or several; the space is then one axis, which counts the points of all */
+    int twin_distance;  /* back to the first kernel of the plan that is its twin (twins.h), or 0 */
 } Kernel;
 
 typedef VEC(Kernel) Kernels;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "plan/twins.h"
 
 Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel)
 {
@@ -176,6 +177,12 @@ void selector_choose(Arena *arena, const Selector *selector, Plan *plan)
 {
     Arena *scratch = arena_create(arena);
     for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        const Kernel *twin = first_twin(kernel);
+        if (twin) {
+            kernel->tactic = twin->tactic;
+            kernel->refusal = twin->refusal;
+            continue;
+        }
         const Problem problem = selector_problem(selector, plan, kernel);
         Tactics ranked = selector_rank(scratch, selector, &problem);
         put_winner_first(&ranked, selector, kernel);

@@ -4,6 +4,7 @@
 
 #include "cuda/device/device.h"
 #include "cuda/emit/text.h"
+#include "plan/twins.h"
 
 static const char *text_of(Arena *arena, const Problem *problem, const Tactic *tactic)
 {
@@ -26,6 +27,12 @@ Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel 
     const Problem problem = selector_problem(&device->selector, plan, kernel);
     warn_of_missing_fp8(device, kernel);
     return draft_kernel(arena, &problem, kernel->tactic);
+}
+
+bool repeats_twin(const Kernel *kernel)
+{
+    const Kernel *twin = first_twin(kernel);
+    return twin && twin->tactic == kernel->tactic;
 }
 
 /* Says whether it was not kept before. */
@@ -69,6 +76,8 @@ bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
     bool has_added = false;
     for (int i = 0; i < plan->kernels.count; i++) {
         const Kernel *kernel = &plan->kernels.items[i];
+        if (repeats_twin(kernel))
+            continue;
         if (keeping == KEEPS_ENOUGH) {
             const Problem problem = selector_problem(&device->selector, plan, kernel);
             has_added |= keep_enough(scratch, device, &problem);

@@ -48,6 +48,8 @@ json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *pla
 bool cuda_survey(Device *device, const Plan *plan, Keeping keeping);
 /* With its tactic. */
 Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
+/* Whether its code is that of an earlier kernel, and its arguments are too, but for addresses. */
+bool repeats_twin(const Kernel *kernel);
 bool uses_dependent_launch(const Device *device);
 
 /* ---- executable.c ---- */

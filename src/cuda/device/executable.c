@@ -6,6 +6,7 @@
 #include "cuda/device/nvrtc.h"
 #include "cuda/emit/operands.h"
 #include "cuda/emit/text.h"
+#include "plan/twins.h"
 #include "primitives/evaluate.h"
 
 enum { MOST_RUNS_AHEAD = 8 };
@@ -34,11 +35,33 @@ struct Executable {
 
 /* ---- Code ---- */
 
-static void draft_task(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel, Task *task)
+static void copy_task(Arena *arena, const Task *twin, const Kernel *kernel, Task *task)
 {
-    task->draft = draft_chosen(arena, device, plan, kernel);
-    task->text = draft_text(&task->draft);
-    task->binary = compiler_find(&device->compiler, task->text);
+    *task = *twin;
+    Draft *draft = &task->draft;
+    draft->kernel = kernel;
+    draft->references.items = arena_copy(arena, draft->references.items, draft->references.count * sizeof(Reference));
+    for (int i = 0; i < draft->references.count; i++) {
+        Reference *reference = &draft->references.items[i];
+        if (reference->buffer != PACKED_WEIGHTS)
+            reference->buffer = twin_buffer(kernel, reference->buffer);
+    }
+}
+
+static void draft_task(Executable *executable, int number)
+{
+    Arena *arena = executable->arena;
+    const Kernel *kernel = &executable->plan->kernels.items[number];
+    Task *task = &executable->tasks[number];
+    const Task *twin = task - kernel->twin_distance;
+    /* A family may write a changed copy of the kernel, and weights would have to be packed for that. */
+    if (repeats_twin(kernel) && (!twin->draft.packing || twin->draft.kernel == first_twin(kernel))) {
+        copy_task(arena, twin, kernel, task);
+    } else {
+        task->draft = draft_chosen(arena, executable->device, executable->plan, kernel);
+        task->text = draft_text(&task->draft);
+        task->binary = compiler_find(&executable->device->compiler, task->text);
+    }
     task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
                              task->draft.arguments.chars, task->draft.arguments.length);
 }
@@ -136,7 +159,7 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
                                NEW_ARRAY(arena, bool, plan->buffers.count),
                                .marks = NEW_ARRAY(arena, double, plan->kernels.count + 1)};
     for (int i = 0; i < plan->kernels.count; i++)
-        draft_task(arena, device, plan, &plan->kernels.items[i], &executable->tasks[i]);
+        draft_task(executable, i);
     if (!device->driver.context)
         return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
     driver_enter(&device->driver);
