@@ -3,8 +3,7 @@
 
 #include <onnxruntime_c_api.h>
 
-#include "kiln/kiln.h"
-#include "servers/scratch.h"
+#include "servers/failing.h"
 
 /* The provider uses nothing newer than the interface of 1.23, whichever headers it is built with. */
 enum { INTERFACE_VERSION = 23 };
@@ -21,23 +20,6 @@ extern int ort_release;
         if (status_of_call)                 \
             return status_of_call;          \
     } while (0)
-
-/* The same for a function of kiln, whose last argument, the error, is left out. */
-#define TRY_KILN(function, ...)                                                   \
-    do {                                                                          \
-        kiln_error error_of_call;                                                 \
-        const kiln_status status_of_call = function(__VA_ARGS__, &error_of_call); \
-        if (status_of_call != KILN_OK)                                            \
-            return kiln_failure(status_of_call, &error_of_call);                  \
-    } while (0)
-
-/* Assigns memory or text from a Scratch, and returns from the calling function if there is none. */
-#define OBTAIN(target, value)                          \
-    do {                                               \
-        if (!((target) = (value)))                     \
-            return failure(ORT_FAIL, "out of memory"); \
-    } while (0)
-#define ALLOCATE(scratch, pointer, count) OBTAIN(pointer, scratch_allocate(scratch, count, sizeof *(pointer)))
 
 /* Fills in the `items` and `count` of a list, from a pair of ONNX Runtime's functions. */
 #define READ_LIST(scratch, list, owner, get_count, get_items)   \

@@ -1,8 +1,7 @@
 /* Between kiln and Triton: failures, the log, and element types. */
 #pragma once
 
-#include "kiln/kiln.h"
-#include "servers/scratch.h"
+#include "servers/failing.h"
 #include "servers/triton/server.h"
 
 /* Returns from the calling function if `call` fails. */
@@ -12,23 +11,6 @@
         if (failure_of_call)               \
             return failure_of_call;        \
     } while (0)
-
-/* The same for a function of kiln, whose last argument, the error, is left out. */
-#define TRY_KILN(function, ...)                                                   \
-    do {                                                                          \
-        kiln_error error_of_call;                                                 \
-        const kiln_status status_of_call = function(__VA_ARGS__, &error_of_call); \
-        if (status_of_call != KILN_OK)                                            \
-            return kiln_failure(status_of_call, &error_of_call);                  \
-    } while (0)
-
-/* Assigns memory, and returns from the calling function if there is none. */
-#define OBTAIN(target, value)                                \
-    do {                                                     \
-        if (!((target) = (value)))                           \
-            return failure(ERROR_INTERNAL, "out of memory"); \
-    } while (0)
-#define ALLOCATE(scratch, pointer, count) OBTAIN(pointer, scratch_allocate(scratch, count, sizeof *(pointer)))
 
 enum { ON_CPU = -1, MOST_AXES = 16 };
 
