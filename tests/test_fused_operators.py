@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
-from kit import assert_close, gaussian, ints, kiln, referee, refusal, run, save_batches, save_model
+from kit import assert_close, gaussian, ints, kiln, referee, refusal, rel, run, save_batches, save_model
 from lone_nodes import Unranked, Weight, lone_node, weights
 
 BATCH, LENGTH, HEADS, SIZE = 2, 5, 4, 16
@@ -337,6 +337,17 @@ def test_expanded_attention_is_fused_and_quantized_and_written_as_standard_onnx(
     assert {node.domain for node in quantized.graph.node} == {""}
     assert "QuantizeLinear" in {node.op_type for node in quantized.graph.node}
     assert_close(referee(quantized, inputs), referee(model, inputs), 0.15)
+
+
+def test_a_pin_on_a_fused_operator_holds_all_of_its_parts(tmp_path):
+    operands = [gaussian(BATCH, LENGTH, WIDTH), gaussian(BATCH, LENGTH, WIDTH, seed=1), weights(WIDTH), weights(WIDTH)]
+    model, inputs = lone_node("SkipLayerNormalization", operands)
+    files = [save_model(model, tmp_path / "m.onnx"), "--data", save_batches([inputs], tmp_path / "data")]
+    errors = []
+    for pins in [], ["--op-types-to-exclude", "SkipLayerNormalization"]:
+        kiln("build", *files, "--precision", "fp16", *pins, "-o", tmp_path / "engine")
+        errors.append(rel(run(tmp_path / "engine", inputs)["y0"], referee(model, inputs)["y0"]))
+    assert errors[1] < 1e-5 < errors[0]
 
 
 def test_a_model_saved_at_the_extended_level(tmp_path):

@@ -33,6 +33,7 @@ static void clone_node(Cloner *cloner, Graph *graph, const Node *node)
     Model *model = cloner->model;
     Node *copy = graph_add_node(model, graph, NULL, node->op_type, node->name);
     copy->domain = node->domain;
+    copy->part_of = node->part_of;
     copy->custom = node->custom;
     copy->source = node->source;
     copy->inputs = clone_values(cloner, &node->inputs);

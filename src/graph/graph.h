@@ -65,6 +65,7 @@ struct Node {
     const char *op_type;
     const char *domain;     /* "" for the standard operators */
     const char *respelled;  /* what the file called it, if that was another tool's operator; not kept by model_clone */
+    const char *part_of;    /* the op_type of the file's node, if that was written out as several */
     Values inputs, outputs; /* an optional one that is left out is null */
     VEC(Attribute) attributes;
     VEC(Property) metadata;

@@ -109,7 +109,9 @@ static Value *typed(Value *result)
 
 Value *emit_node(Expansion *e, const char *op_type, Value *const *inputs, int count)
 {
-    return typed(graph_add_operation(e->model, e->graph, e->before, op_type, name_for(e, op_type), inputs, count));
+    Value *result = graph_add_operation(e->model, e->graph, e->before, op_type, name_for(e, op_type), inputs, count);
+    result->producer->part_of = e->node->op_type;
+    return typed(result);
 }
 
 Value *further_output(Expansion *e, const Value *first)

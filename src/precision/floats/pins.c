@@ -15,13 +15,20 @@ typedef struct Matching {
 } Matching;
 
 /* Names hold brackets and dots, so a pin may also be a name as it stands. */
+static bool is_match(const Matching *matching, const Node *node)
+{
+    if (matching->op_type)
+        return !strcmp(node->op_type, matching->op_type) ||
+               (node->part_of && !strcmp(node->part_of, matching->op_type));
+    return !strcmp(node->name, matching->text) ||
+           (matching->pattern && !regexec(matching->pattern, node->name, 0, NULL, 0));
+}
+
 static Status match_node(void *state, Graph *graph, Node *node, Error *err)
 {
     (void)graph, (void)err;
     Matching *matching = state;
-    if (matching->op_type ? strcmp(node->op_type, matching->op_type) != 0
-                          : strcmp(node->name, matching->text) != 0 &&
-                                (!matching->pattern || regexec(matching->pattern, node->name, 0, NULL, 0)))
+    if (!is_match(matching, node))
         return KILN_OK;
     table_set_name(matching->arena, matching->pinned, node->name, (void *)PINNED);
     matching->matches++;
