@@ -1,6 +1,7 @@
 """kiln.compile takes a snapshot, and torch.compile follows the module. Neither cuts a gradient silently."""
 
 import copy
+import ctypes
 import gc
 import weakref
 
@@ -113,6 +114,7 @@ CHANGES = {
     "a step": step(foreach=False),
     "a foreach step": step(foreach=True),
     "a fused step": step(fused=True),
+    "a moving average of data": lambda module: torch._foreach_mul_([p.data for p in module.parameters()], 0.999),
     "load_state_dict": lambda module: module.load_state_dict(normalised().state_dict()),
     "one element of data": lambda module: module[0].weight.data[77, 5].add_(1e-3),
     "a negation": lambda module: module[0].weight.data.neg_(),
@@ -132,6 +134,20 @@ def test_every_change_is_seen_by_every_watcher(change):
     assert not any(watch.has_changed(tensors) for watch in watches)
     CHANGES[change](module)
     assert [watch.has_changed(tensors) for watch in watches * 2] == [True, True, False, False]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's own foreach kernels show it, above")
+def test_a_write_that_leaves_the_mark_is_seen(monkeypatch):
+    """As a GPU's foreach kernels write: at the start of a tensor, or anywhere inside an optimizer's step."""
+    monkeypatch.setattr(weights, "may_change_unmarked", lambda tensor: True)
+    tensor = nn.Parameter(torch.zeros(9000))
+    memory = (ctypes.c_float * 9000).from_address(tensor.data_ptr())
+    watch = weights.Watch([tensor])
+    memory[3] = 1
+    assert [watch.has_changed([tensor]) for _ in range(2)] == [True, False]
+    memory[5000] = 1
+    torch.optim.SGD([tensor]).step()
+    assert [watch.has_changed([tensor]) for _ in range(2)] == [True, False]
 
 
 def test_memory_that_numpy_reaches_is_read_at_every_call():
