@@ -1,5 +1,6 @@
 """State: inputs that a context keeps between calls. ONNX Runtime, fed its own outputs, is the referee."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 import kiln
+from kiln import _library
 from kit import (
     DEVICE,
     KILN,
@@ -226,6 +228,33 @@ def test_hidden_states_start_as_zeros_in_the_batch_of_the_first_call():
     other.run({"x": gaussian(1, 16)})
     assert_follows(engine.context, steps, expected, RECURRENT)
     assert other.read_state("h")["h"].shape == (1, 16)
+
+
+@pytest.mark.parametrize("turns", [2, 70])
+def test_a_loop_may_start_from_the_state(turns):
+    text = """(float[4] x, int64 n, float[P, 4] past) => (float[T, 4] present, float[4] y) {
+        row = Unsqueeze(x, first)  present = Concat<axis = 0>(past, row)
+        halved = Loop(n, "", present) <body = turn (int64 i, bool go, float[T, 4] a) => (bool on, float[T, 4] b) {
+            on = Identity(go)  b = Mul(a, rate) }>
+        y = ReduceMax<axes = [0], keepdims = 0>(halved) }"""
+    model, pairs = make_model(text, {"first": ints(0), "rate": np.float32(0.99)}), {"past": "present"}
+    steps = [{"x": gaussian(4, seed=i), "n": np.array(turns)} for i in range(3)]
+    expected = looped(model, steps, {"past": np.zeros((0, 4), np.float32)}, pairs)
+    assert_follows(load(model, pairs).context, steps, expected, pairs)
+
+
+def test_a_run_in_c_has_only_the_other_ports():
+    model, steps = by_concat(), tokens([2, 1])
+    context, outputs = load(model).context, ctypes.POINTER(_library.Tensor)()
+    for step, wanted in zip(steps, looped(model, steps, empty()), strict=True):
+        x = step["x"]
+        given = _library.Tensor(onnx.TensorProto.FLOAT, 4, (ctypes.c_int64 * 4)(*x.shape), x.ctypes.data)
+        run = _library.library().kiln_context_run
+        _library.call(run, context._handle.pointer, ctypes.byref(given), 1, ctypes.byref(outputs))
+        y = np.ctypeslib.as_array(ctypes.cast(outputs[0].data, ctypes.POINTER(ctypes.c_float)), x.shape)
+        assert rel(y, wanted["y"]) < 1e-4
+    with pytest.raises(kiln.UsageError, match="no state number 2"):
+        _library.call(_library.library().kiln_context_read_state, context._handle.pointer, 2, ctypes.byref(outputs))
 
 
 def test_state_does_not_live_in_the_callers_memory():

@@ -12,7 +12,8 @@ static Status recall_pair(Model *model, const json_t *recorded, Error *err)
         return fail(err, KILN_BAD_MODEL, "it is damaged");
     TRY(model_add_state(model, input, output, err));
     const Values *inputs = &model->graph->inputs;
-    const int64_t rank = inputs->items[values_find(inputs, input)]->declared.shape.rank;
+    const DeclaredShape *declared = &inputs->items[values_find(inputs, input)]->declared;
+    const int64_t rank = declared->has_rank ? declared->shape.rank : MAX_MODEL_RANK;
     if (axis < -1 || axis >= rank || capacity < 0 || (capacity && axis < 0) || !shape_is_valid(&SHAPE(capacity)))
         return fail(err, KILN_BAD_MODEL, "it is damaged");
     StatePair *pair = &model->states.items[model->states.count - 1];
