@@ -93,6 +93,8 @@ def test_a_channel_of_probabilities_collapses_only_in_most_batches(compare):
     x[:, 5] -= 2
     e[0, 5, 7] = 10
     compare(*noisy([40, 64], "y = Sigmoid(s)"), batches_of(x, e, rows=1), status=0)
+    e[:, 5] = 0.6
+    compare(*noisy([40, 64], "y = Sigmoid(s)"), batches_of(x - 0.3, e, rows=1), status=0)
     e[:, 5] = -10
     assert "channel 5" in compare(*noisy([40, 64], "y = Sigmoid(s)"), batches_of(x, e, rows=1), status=3)["summary"]
 

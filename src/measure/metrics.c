@@ -137,6 +137,7 @@ static void add_to_channel(ChannelSums *channel, double actual, double reference
         return;
     channel->count++;
     channel->squared_error += isfinite(actual) ? (actual - reference) * (actual - reference) : INFINITY;
+    channel->actual_squares += actual * actual;
     channel->reference_squares += reference * reference;
 }
 
@@ -144,6 +145,7 @@ static void add_batch(ChannelSums *channel, const ChannelSums *batch)
 {
     channel->count += batch->count;
     channel->squared_error += batch->squared_error;
+    channel->actual_squares += batch->actual_squares;
     channel->reference_squares += batch->reference_squares;
     if (batch->reference_squares > 0) {
         channel->batches++;
@@ -218,6 +220,16 @@ double part_sums_spread(const PartSums *sums)
            2;
 }
 
+/* Of a channel of probabilities. One stray peak can make up its error. One that has grown, and not vanished, does
+ * not matter while it stays faint. */
+static bool is_harmless(const ChannelSums *channel, double least_spread)
+{
+    if (4 * channel->collapsed_batches < 3 * channel->batches)
+        return true;
+    return channel->actual_squares > channel->reference_squares &&
+           share(channel->squared_error, channel->count) < least_spread * least_spread;
+}
+
 double part_sums_worst_channel(const PartSums *sums, double least_spread, int *channel)
 {
     const ChannelSums all = all_channels(sums);
@@ -230,7 +242,7 @@ double part_sums_worst_channel(const PartSums *sums, double least_spread, int *c
         const ChannelSums *one = &sums->channels.items[i];
         if (one->reference_squares == 0 || share(one->reference_squares, one->count) < least_mean_square)
             continue;
-        if (least_spread > 0 && 4 * one->collapsed_batches < 3 * one->batches)
+        if (least_spread > 0 && is_harmless(one, least_spread))
             continue;
         const double rel = relative_error(one->squared_error, one->reference_squares);
         if (rel > worst) {

@@ -43,7 +43,7 @@ double error_sums_metric(const ErrorSums *sums, Metric metric);
 
 typedef struct ChannelSums {
     int64_t count;
-    double squared_error, reference_squares;
+    double squared_error, actual_squares, reference_squares;
     int batches, collapsed_batches; /* of those in which it is not zero */
 } ChannelSums;
 
@@ -62,6 +62,5 @@ double part_sums_rel(const PartSums *sums);
 /* The standard error of `rel`, as a share of it: zero if the batches are alike, and near 0.7 if one holds all. */
 double part_sums_spread(const PartSums *sums);
 /* The largest `rel` of a channel, leaving out those under a tenth of the part's root mean square. A `least_spread`
- * marks probabilities. Those may be blank, and one stray peak can make up a channel, so it must collapse in most
- * batches. */
+ * marks probabilities, whose faint errors are left out too. */
 double part_sums_worst_channel(const PartSums *sums, double least_spread, int *channel);
