@@ -37,7 +37,8 @@ ATTENTION = """
 
 def encoder():
     text = f"""(int64[B,S] ids, int64[B,S] mask) => (float[B,S,{WIDTH}] h, float[B,{WIDTH}] mean) {{
-        length = Shape<start=1>(ids)  place = Slice(places, zero, length, one)  {PROJECTIONS}
+        length = Shape<start=1>(ids)  end = Squeeze(length)  positions = Range(start, end, step)
+        place = Gather<axis=1>(places, positions)  {PROJECTIONS}
         keys = Identity(k)  values = Identity(v)  bias = Identity(padding)  {ATTENTION}
         weight = Unsqueeze(real, two)  kept = Mul(h, weight)  total = ReduceSum<keepdims=0>(kept, one)
         count = ReduceSum(real, one)  mean = Div(total, count) }}"""
@@ -132,12 +133,14 @@ for number, shape in enumerate([largest, *np.random.default_rng(0).permutation(l
     tokens = np.ones((1 + shape // 512, 1 + shape % 512), np.int64)
     engine(tokens, tokens)
     if number in (count // 2, count):
-        print(measure().used + measure().mapped)
+        print(measure().used + measure().mapped, ctypes.CDLL("libcuda.so.1").fake_frees())
 """
 
 
 def assert_memory_stays_flat(shapes, folder):
     """Over distinct shapes of the encoder. The fake GPU's memory is the host's, so both are measured."""
     words = [sys.executable, "-c", MEMORY_PROBE, SUBJECTS["encoder"].build_for("sm_90a", folder), str(shapes)]
-    halfway, at_the_end = map(int, subprocess.check_output(words, env=os.environ | NO_COMPILER).split())
-    assert at_the_end - halfway < 2 << 20
+    printed = subprocess.check_output(words, env=os.environ | NO_COMPILER)
+    bytes_halfway, frees_halfway, bytes_at_the_end, frees_at_the_end = map(int, printed.split())
+    assert bytes_at_the_end - bytes_halfway < 2 << 20
+    assert frees_at_the_end == frees_halfway

@@ -86,7 +86,8 @@ static Status open_gpu(Device *device, int *capability, Card *card, Error *err)
                    1e3 * attribute(driver, CUDA_CLOCK),
                    2e3 * attribute(driver, CUDA_MEMORY_CLOCK) * attribute(driver, CUDA_BUS_WIDTH) / 8};
     device->description = arena_format(device->arena, "cuda:%d (%s)", device->options.ordinal, name);
-    return driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err);
+    TRY(driver_check(driver, driver->context_retain(&driver->context, driver->ordinal), "open the GPU", err));
+    return constant_store_open(device->arena, driver, &device->constants, err);
 }
 
 /* 86 for "sm_86", and 0 for a name with no number. */

@@ -37,7 +37,7 @@ static _Thread_local uintptr_t *seen;
 static _Thread_local int seen_count;
 static _Thread_local long kernels_run, kernels_awaited;
 static _Thread_local void (*load_interruption)(void *), *load_state;
-static atomic_long objects, bytes;
+static atomic_long objects, bytes, frees;
 
 static long setting(const char *name, long usual)
 {
@@ -99,6 +99,11 @@ void fake_forget(void)
     static uintptr_t room[MOST_SEEN];
     seen = room;
     seen_count = 0;
+}
+
+long fake_frees(void)
+{
+    return frees;
 }
 
 void fake_during_next_load(void (*interruption)(void *), void *state)
@@ -165,6 +170,7 @@ int cuMemAllocHost_v2(void **address, size_t size)
 int cuMemFree_v2(void *address)
 {
     size_t *header = (size_t *)((char *)address - ALIGNMENT);
+    frees++;
     bytes -= (long)*header;
     free(header);
     return 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/compiler.h"
+#include "cuda/device/constants.h"
 #include "cuda/device/driver.h"
 #include "cuda/emit/draft.h"
 #include "plan/backend.h"
@@ -14,6 +15,7 @@ struct Device {
     Selector selector;
     Compiler compiler;
     Sharing sharing;
+    ConstantStore constants;
     pthread_mutex_t code_lock; /* around compiling and loading, which also use `arena` */
     _Atomic bool has_warned_of_fp8;
 };

@@ -115,16 +115,13 @@ static bool has_all_code(const Executable *executable)
 static Status upload_constant(Arena *holder, Device *device, const Plan *plan, int buffer, const Draft *packer,
                               char **address, Error *err)
 {
-    const Driver *driver = &device->driver;
     const Prim *constant = plan->buffers.items[buffer].constant;
     Shared *shared = share(holder, &device->sharing, packer ? packed_key(packer) : constant->fingerprint);
     Arena *scratch = begin_filling(holder, shared);
     if (scratch) {
         const Tensor value = packer ? pack_weights(scratch, packer) : constant_evaluate(scratch, constant);
         void *room;
-        TRY(driver_allocate(shared->arena, driver, tensor_bytes(&value), &room, err));
-        TRY(driver_check(driver, driver->upload(room, value.data, tensor_bytes(&value), NULL), "upload weights", err));
-        TRY(driver_check(driver, driver->stream_wait(NULL), "upload weights", err));
+        TRY(constant_store_upload(shared->arena, &device->constants, value.data, tensor_bytes(&value), &room, err));
         shared->contents = room;
         tensor_drop_pages(&value);
         arena_destroy(scratch);
