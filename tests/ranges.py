@@ -133,7 +133,7 @@ for number, shape in enumerate([largest, *np.random.default_rng(0).permutation(l
     tokens = np.ones((1 + shape // 512, 1 + shape % 512), np.int64)
     engine(tokens, tokens)
     if number in (count // 2, count):
-        print(measure().used + measure().mapped, ctypes.CDLL("libcuda.so.1").fake_frees())
+        print(measure().used + measure().mapped, ctypes.CDLL("libcuda.so.1").fake_stalls())
 """
 
 
@@ -141,6 +141,6 @@ def assert_memory_stays_flat(shapes, folder):
     """Over distinct shapes of the encoder. The fake GPU's memory is the host's, so both are measured."""
     words = [sys.executable, "-c", MEMORY_PROBE, SUBJECTS["encoder"].build_for("sm_90a", folder), str(shapes)]
     printed = subprocess.check_output(words, env=os.environ | NO_COMPILER)
-    bytes_halfway, frees_halfway, bytes_at_the_end, frees_at_the_end = map(int, printed.split())
+    bytes_halfway, stalls_halfway, bytes_at_the_end, stalls_at_the_end = map(int, printed.split())
     assert bytes_at_the_end - bytes_halfway < 2 << 20
-    assert frees_at_the_end == frees_halfway
+    assert stalls_at_the_end == stalls_halfway

@@ -37,7 +37,7 @@ static _Thread_local uintptr_t *seen;
 static _Thread_local int seen_count;
 static _Thread_local long kernels_run, kernels_awaited;
 static _Thread_local void (*load_interruption)(void *), *load_state;
-static atomic_long objects, bytes, frees;
+static atomic_long objects, bytes, stalls;
 
 static long setting(const char *name, long usual)
 {
@@ -101,9 +101,9 @@ void fake_forget(void)
     seen_count = 0;
 }
 
-long fake_frees(void)
+long fake_stalls(void)
 {
-    return frees;
+    return stalls;
 }
 
 void fake_during_next_load(void (*interruption)(void *), void *state)
@@ -116,6 +116,7 @@ int cuModuleLoadData(Handle *module, const void *code)
 {
     void (*const interruption)(void *) = load_interruption;
     load_interruption = NULL;
+    stalls++;
     if (interruption)
         interruption(load_state);
     return create(module);
@@ -170,7 +171,7 @@ int cuMemAllocHost_v2(void **address, size_t size)
 int cuMemFree_v2(void *address)
 {
     size_t *header = (size_t *)((char *)address - ALIGNMENT);
-    frees++;
+    stalls++;
     bytes -= (long)*header;
     free(header);
     return 0;

@@ -21,8 +21,8 @@ FakeCounts fake_counts(void);
 /* Whether any kernel since the last fake_forget() had this address among its arguments. */
 bool fake_has_seen(const void *address);
 void fake_forget(void);
-/* How often memory has been freed, which waits for a real GPU. */
-long fake_frees(void);
+/* How often memory has been freed or a kernel loaded, either of which may wait for all of a real GPU. */
+long fake_stalls(void);
 /* Calls it once, when this thread next loads a kernel. */
 void fake_during_next_load(void (*interruption)(void *), void *state);
 

@@ -6,12 +6,13 @@
 #include "base/report.h"
 
 typedef struct Binary {
-    uint64_t key;           /* of its text, the templates and the target */
-    const char *text;       /* null if it came from an engine */
-    Bytes code;             /* empty until it is compiled */
-    bool is_wanted;         /* by the next compiler_run */
-    bool is_kept;           /* it belongs in the engine */
-    void *_Atomic function; /* for the caller, once it is loaded */
+    uint64_t key;     /* of its text, the templates and the target */
+    const char *text; /* null if it came from an engine */
+    Bytes code;       /* empty until it is compiled */
+    bool is_wanted;   /* by the next compiler_run */
+    bool is_kept;     /* it belongs in the engine */
+    void *loaded;     /* these two are for the caller: its function, and the same once that may be launched */
+    void *_Atomic function;
 } Binary;
 
 typedef struct Compiler {

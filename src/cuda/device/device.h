@@ -17,6 +17,7 @@ struct Device {
     Sharing sharing;
     ConstantStore constants;
     pthread_mutex_t code_lock; /* around compiling and loading, which also use `arena` */
+    bool has_loaded_code;
     _Atomic bool has_warned_of_fp8;
 };
 
@@ -53,6 +54,12 @@ Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel 
 /* Whether its code is that of an earlier kernel, and its arguments are too, but for addresses. */
 bool repeats_twin(const Kernel *kernel);
 bool uses_dependent_launch(const Device *device);
+
+/* ---- modules.c. Both need the code lock. ---- */
+
+Status load_kept_code(Device *device, Error *err);
+/* Sets the binary's `function`. */
+Status load_function(Device *device, Binary *binary, int shared_bytes, Error *err);
 
 /* ---- executable.c ---- */
 

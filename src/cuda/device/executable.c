@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "cuda/device/device.h"
-#include "cuda/device/nvrtc.h"
 #include "cuda/emit/operands.h"
 #include "cuda/emit/text.h"
 #include "plan/twins.h"
@@ -66,28 +65,6 @@ static void draft_task(Executable *executable, int number)
                              task->draft.arguments.chars, task->draft.arguments.length);
 }
 
-static Status load_function(Device *device, const Task *task, Error *err)
-{
-    const Driver *driver = &device->driver;
-    Binary *binary = task->binary;
-    Handle module, function;
-    if (binary->function)
-        return KILN_OK;
-    if (driver->module_load(&module, binary->code.data)) {
-        /* It may have been compiled elsewhere, for a newer driver. */
-        TRY(compiler_rerun(&device->compiler, binary, err));
-        const char *doing = arena_format(device->arena, "load a kernel (if NVRTC is newer than the driver: %s)",
-                                         nvrtc_advice(device->arena, device->compiler.target));
-        TRY(driver_check(driver, driver->module_load(&module, binary->code.data), doing, err));
-    }
-    driver_own(device->arena, driver, driver->module_unload, module);
-    TRY(driver_check(driver, driver->module_function(&function, module, "kernel"), "find a kernel", err));
-    TRY(driver_check(driver, driver->function_attribute(function, CUDA_MAX_DYNAMIC_SHARED, task->draft.shared_bytes),
-                     "reserve shared memory", err));
-    binary->function = function;
-    return KILN_OK;
-}
-
 static Status load_code(void *state, Error *err)
 {
     const Executable *executable = state;
@@ -96,8 +73,11 @@ static Status load_code(void *state, Error *err)
     for (int i = 0; i < count; i++)
         executable->tasks[i].binary = compiler_request(&device->compiler, executable->tasks[i].text);
     TRY(compiler_run(&device->compiler, err));
+    if (!device->has_loaded_code)
+        TRY(load_kept_code(device, err));
+    device->has_loaded_code = true;
     for (int i = 0; i < count; i++)
-        TRY(load_function(device, &executable->tasks[i], err));
+        TRY(load_function(device, executable->tasks[i].binary, executable->tasks[i].draft.shared_bytes, err));
     return KILN_OK;
 }
 
