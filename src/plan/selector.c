@@ -82,7 +82,7 @@ static void apply_pins(Tactics *tactics, const Route *route)
  * That brings other families into a timing. */
 static void sort_by_promise(Tactics *tactics)
 {
-    const double handicap = 0.04;
+    const double handicap = 0.03;
     for (int place = 0; place < tactics->count; place++) {
         int best = place;
         double least = 0;

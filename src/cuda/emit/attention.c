@@ -108,17 +108,19 @@ int64_t even_keys(const Attention *attention, int64_t most)
 
 double attention_microseconds(const Problem *problem, const AttentionTile *tile, double speed)
 {
-    const double step_clocks = 500, tile_clocks = 1000; /* that nothing hides */
+    const double step_clocks = 500, tile_clocks = 1400, clocks_a_mask = 0.24, set_up = 1;
     const Hardware *hardware = problem->hardware;
     const Attention a = attention_of(problem->kernel);
     const int64_t tiles = a.heads * ceil_div(a.queries, tile->queries);
     const double steps = (double)ceil_div(a.keys, tile->keys);
-    const double operations = 2.0 * (double)(tile->queries * tile->keys * (a.depth + a.width));
-    const double products = operations * hardware->hertz * hardware->multiprocessors / hardware->rates.fp16 / speed;
-    const double busy = (double)ceil_div(tiles, hardware->multiprocessors) * steps * products;
+    const double scores = (double)(min_i64(tile->queries, round_up(a.queries, 64)) * tile->keys); /* of a step */
+    const double operations_a_clock = speed * hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors;
+    const double a_score = 2.0 * (double)(a.depth + a.width) / operations_a_clock +
+                           (problem->kernel->operand_count > BIAS ? clocks_a_mask : 0);
+    const double busy = (double)ceil_div(tiles, hardware->multiprocessors) * steps * scores * a_score;
     const double waits = (double)ceil_div(tiles, (int64_t)tile->together * hardware->multiprocessors) *
                          (steps * step_clocks + tile_clocks);
-    return LAUNCH_MICROSECONDS +
+    return LAUNCH_MICROSECONDS + set_up +
            overlapped(clocks_in_microseconds(problem, busy + waits), memory_microseconds(problem));
 }
 

@@ -15,7 +15,7 @@ double memory_microseconds(const Problem *problem)
 
 double cache_microseconds(const Problem *problem, double bytes)
 {
-    const double bytes_a_clock = 30; /* for each multiprocessor */
+    const double bytes_a_clock = 66; /* for each multiprocessor */
     return clocks_in_microseconds(problem, bytes / bytes_a_clock / problem->hardware->multiprocessors);
 }
 

@@ -1,4 +1,5 @@
-/* What the families' estimates share. Times are in microseconds, and the constants were measured on an H100. */
+/* What the families' estimates share. Times are in microseconds. The constants here and in the families were fitted to
+ * the times of all tactics on an H200 (see docs/tuning.md). */
 #pragma once
 
 #include "plan/family.h"

@@ -1,5 +1,6 @@
 #include "cuda/emit/gemm.h"
 
+#include "cuda/emit/costs.h"
 #include "cuda/emit/operands.h"
 #include "cuda/emit/tensor_cores.h"
 
@@ -51,7 +52,7 @@ int64_t tile_count(const Gemm *gemm, const Tile *tile)
     return gemm->batches * ceil_div(gemm->rows, tile->rows) * ceil_div(gemm->columns, tile->columns);
 }
 
-double clocks_an_element(const Gemm *gemm)
+double product_clocks(const Gemm *gemm, double elements, double depth_bytes)
 {
     const Hardware *hardware = gemm->problem.hardware;
     const DType type = gemm->problem.kernel->operands[0].type;
@@ -59,7 +60,20 @@ double clocks_an_element(const Gemm *gemm)
                         : type == KILN_E4M3 ? hardware->rates.fp8
                         : type == KILN_F32  ? hardware->rates.tf32
                                             : hardware->rates.fp16;
-    return 2.0 * 128 / dtype_size(type) / (rate / hardware->hertz / hardware->multiprocessors);
+    return 2 * elements * depth_bytes / dtype_size(type) / (rate / hardware->hertz / hardware->multiprocessors);
+}
+
+double epilogue_clocks(const Gemm *gemm, double elements)
+{
+    const double an_operation = 0.015, a_byte_stored = 0.063;
+    const int stored = dtype_size(kernel_store(gemm->problem.kernel)->type);
+    return elements * (an_operation * gemm->epilogue.operations + a_byte_stored * stored);
+}
+
+double gemm_microseconds(const Gemm *gemm, double clocks, double traffic)
+{
+    const double set_up = 1.5;
+    return LAUNCH_MICROSECONDS + set_up + overlapped(clocks_in_microseconds(&gemm->problem, clocks), traffic);
 }
 
 void add_gemm(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t steps)

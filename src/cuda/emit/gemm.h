@@ -13,7 +13,7 @@ typedef struct Gemm {
 typedef struct Tile {
     const char *name;  /* a value of the knob */
     int rows, columns; /* of a block */
-    double speed;      /* of its products, relative to the template's best */
+    double speed;      /* of its products, as a share of the tensor cores' rate */
     bool takes_turns;  /* with wgmma: the warpgroups have tiles of their own (ping-pong) */
     int warp_rows, warp_columns;
     int splits;    /* of the depth (split-K), with wgmma; zero for a persistent block */
@@ -27,8 +27,14 @@ const char *gemm_refusal(const Problem *problem);
 
 Gemm gemm_of(const Problem *problem, int most_tables);
 int64_t tile_count(const Gemm *gemm, const Tile *tile);
-/* A multiprocessor's time for one element of a tile and 128 bytes of depth, at the GPU's full rate. */
-double clocks_an_element(const Gemm *gemm);
+
+/* ---- The parts of an estimate ---- */
+
+/* A multiprocessor's clocks to multiply a tile of that many elements through that many bytes of depth, at full rate. */
+double product_clocks(const Gemm *gemm, double elements, double depth_bytes);
+double epilogue_clocks(const Gemm *gemm, double elements);
+/* Of the whole kernel, from the clocks of its busiest multiprocessor and the microseconds of its traffic. */
+double gemm_microseconds(const Gemm *gemm, double clocks, double traffic);
 
 /* The constants and arguments that both templates have. */
 void add_gemm(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t steps);

@@ -37,7 +37,7 @@ static void offer_tile(const Problem *problem, Tactics *tactics, int setting)
 {
     const Attention attention = attention_of(problem->kernel);
     const AttentionTile tile = tile_of(problem, setting);
-    const double speed = (problem->hardware->has_wgmma ? 0.35 : 0.7) * (tile.queries == TALL ? 1 : 0.85);
+    const double speed = problem->hardware->has_wgmma ? 0.26 : 0.6;
     if (shared_bytes(&attention, &tile) <= problem->hardware->shared_bytes)
         add_tactic(tactics, setting, attention_microseconds(problem, &tile, speed), "%dx%d", (int)tile.queries,
                    (int)tile.keys);
@@ -49,8 +49,8 @@ static void offer(const Problem *problem, Tactics *tactics)
     const Attention attention = attention_of(problem->kernel);
     const int most = max_i64(attention.depth, attention.width) <= 64 ? 80 : 32;
     for (int keys = most; keys >= LEAST_KEYS; keys -= LEAST_KEYS) {
-        offer_tile(problem, tactics, keys);
         offer_tile(problem, tactics, -keys);
+        offer_tile(problem, tactics, keys);
     }
 }
 

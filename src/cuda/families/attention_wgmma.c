@@ -44,7 +44,7 @@ static void offer(const Problem *problem, Tactics *tactics)
         if (is_wide != (setting / 2 == WIDE_TEAM))
             continue;
         const AttentionTile tile = tile_of(&attention, setting);
-        Tactic *tactic = add_tactic(tactics, setting, attention_microseconds(problem, &tile, 0.6), "%dx%d",
+        Tactic *tactic = add_tactic(tactics, setting, attention_microseconds(problem, &tile, 0.54), "%dx%d",
                                     (int)tile.queries, (int)tile.keys);
         tactic->is_general = setting % 2 && setting / 2 >= SMALLEST_TEAM;
     }

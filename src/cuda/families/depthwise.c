@@ -37,7 +37,7 @@ static void offer(const Problem *problem, Tactics *tactics)
         const int64_t threads = shape_count(&kernel->space) / across.outputs / run * ceil_div(across.outputs, pixels);
         const int64_t span = (pixels - 1) * across.stride + across.taps;
         const int64_t instructions = 60 + down.taps * ((span + across.taps) * (4 + run) + across.taps * pixels * run);
-        const double work = issue_microseconds(problem, (double)threads, (double)instructions);
+        const double work = issue_microseconds(problem, (double)threads, 1.8 * (double)instructions);
         add_tactic(tactics, pixels, LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem)), "%d pixels",
                    pixels);
     }

@@ -1,6 +1,4 @@
 /* Matrix products and convolutions of any window on the tensor cores of every GPU, with mma.sync. */
-#include <math.h>
-
 #include "cuda/emit/costs.h"
 #include "cuda/emit/gemm.h"
 #include "cuda/emit/operands.h"
@@ -9,10 +7,10 @@
 enum { PIECE = 16, RUN = 8, MOST_TABLES = 4 };
 
 static const Tile TILES[] = {
-    {"256x128", 256, 128, 1, .warp_rows = 64, 64}, {"128x128", 128, 128, 1, .warp_rows = 64, 64},
-    {"256x64", 256, 64, 0.9, .warp_rows = 64, 64}, {"128x64", 128, 64, 0.8, .warp_rows = 32, 64},
-    {"64x128", 64, 128, 0.8, .warp_rows = 32, 64}, {"64x64", 64, 64, 0.6, .warp_rows = 32, 32},
-    {"128x32", 128, 32, 0.5, .warp_rows = 32, 32}, {"32x64", 32, 64, 0.4, .warp_rows = 16, 32},
+    {"256x128", 256, 128, 0.81, .warp_rows = 64, 64}, {"128x128", 128, 128, 0.85, .warp_rows = 64, 64},
+    {"256x64", 256, 64, 0.77, .warp_rows = 64, 64},   {"128x64", 128, 64, 0.8, .warp_rows = 32, 64},
+    {"64x128", 64, 128, 0.82, .warp_rows = 32, 64},   {"64x64", 64, 64, 0.69, .warp_rows = 32, 32},
+    {"128x32", 128, 32, 0.52, .warp_rows = 32, 32},   {"32x64", 32, 64, 0.51, .warp_rows = 16, 32},
 };
 
 static Gemm grouped_gemm(const Problem *problem)
@@ -27,16 +25,24 @@ static Gemm grouped_gemm(const Problem *problem)
     return gemm;
 }
 
+/* Hopper's rate is that of wgmma. Its mma.sync reaches under half of that, and takes FP8 through FP16. */
+static double share_of_rate(const Problem *problem)
+{
+    if (!problem->hardware->has_wgmma)
+        return 1;
+    return problem->kernel->operands[0].type == KILN_E4M3 ? 0.243 : 0.455;
+}
+
 static double estimate(const Gemm *gemm, const Tile *tile)
 {
-    const double products = (double)(gemm->taps * round_up(gemm->tap_bytes, PIECE)) / 128 / tile->speed;
-    /* Small tiles share a multiprocessor, so that one's start and end run beside another's products. */
-    const double ends = (tile->warp_rows == 64 ? 1 : 0.5) * (2 + 0.15 * gemm->epilogue.operations);
+    const double least_epilogue = 258, least_a_byte = 4.3; /* in clocks */
     const Problem *problem = &gemm->problem;
+    const double elements = tile->rows * tile->columns, depth = (double)(gemm->taps * round_up(gemm->tap_bytes, PIECE));
+    const double products = product_clocks(gemm, elements, depth) / tile->speed / share_of_rate(problem);
+    const double epilogue = least_epilogue + 0.9 * epilogue_clocks(gemm, elements);
     const double waves = (double)ceil_div(tile_count(gemm, tile), problem->hardware->multiprocessors);
-    const double slowness = problem->hardware->has_wgmma ? 2.3 : 1.2;
-    const double clocks = slowness * tile->rows * tile->columns * (products + ends) * waves * clocks_an_element(gemm);
-    return LAUNCH_MICROSECONDS + 1 + overlapped(clocks_in_microseconds(problem, clocks), memory_microseconds(problem));
+    return gemm_microseconds(gemm, overlapped(waves * (products + epilogue), least_a_byte * depth),
+                             1.12 * memory_microseconds(problem));
 }
 
 static void offer(const Problem *problem, Tactics *tactics)

@@ -29,14 +29,14 @@ static bool applies(const Problem *problem)
 /* Either a block takes a tile through shared memory, or each thread sums one element by itself. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
-    const double load_clocks = 400;
+    const double load_clocks = 800;
     const Sizes sizes = sizes_of(problem->kernel);
     const double tiles = (double)(sizes.batches * ceil_div(sizes.rows, TILE) * ceil_div(sizes.columns, TILE));
     const double steps = (double)ceil_div(sizes.depth, STEP), depth = (double)sizes.depth;
     const double tiled = overlapped(issue_microseconds(problem, tiles * THREADS, 200 + 600 * steps),
-                                    clocks_in_microseconds(problem, 4 * load_clocks * steps));
+                                    clocks_in_microseconds(problem, 3.5 * load_clocks * steps));
     const double direct =
-        overlapped(issue_microseconds(problem, (double)shape_count(&problem->kernel->space), 30 + 40 * depth),
+        overlapped(issue_microseconds(problem, (double)shape_count(&problem->kernel->space), 30 + 100 * depth),
                    clocks_in_microseconds(problem, load_clocks / 4 * depth));
     add_tactic(tactics, TILED, LAUNCH_MICROSECONDS + overlapped(tiled, memory_microseconds(problem)), "tiled");
     add_tactic(tactics, DIRECT, LAUNCH_MICROSECONDS + overlapped(direct, memory_microseconds(problem)), "direct");

@@ -103,39 +103,53 @@ static int usual_lanes(const Kernel *kernel)
                         power_of_two_above(length / IN_REGISTERS, MOST_LANES));
 }
 
+static double estimate(Arena *arena, const Problem *problem, int setting)
+{
+    const double clocks_an_instruction = 7; /* of a warp that has its multiprocessor to itself */
+    const Kernel *kernel = problem->kernel;
+    const Teams teams = teams_of(arena, kernel, setting);
+    const int64_t length = row_length(kernel), rows_a_team = teams.is_across ? teams.run : 1;
+    const int64_t turns = teams.turns ? teams.turns : ceil_div(length * rows_a_team / teams.run, teams.lanes);
+    int reductions = 0;
+    for (int i = 0; i < kernel->steps.count; i++)
+        reductions += kernel->steps.items[i].kind == STEP_REDUCE;
+    const double a_step = teams.run > 1 ? 0.68 : 1.7; /* a lone element shares its addressing with none */
+    const double instructions = 95 + a_step * (double)(turns * teams.run * kernel->steps.count) +
+                                4.7 * reductions * (double)rows_a_team * __builtin_ctz(teams.lanes);
+    const int64_t threads = shape_count(&kernel->space) / length / rows_a_team * teams.lanes;
+    const double work = issue_microseconds(problem, (double)threads, instructions) +
+                        clocks_in_microseconds(problem, clocks_an_instruction * instructions);
+    return LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem));
+}
+
 /* About eight turns for each lane, or fewer if the device would be idle. */
-static void offer_runs_of_rows(const Kernel *kernel, int run, double microseconds, Tactics *tactics)
+static void offer_runs_of_rows(const Problem *problem, int run, Tactics *tactics)
 {
     enum { TURNS = 8, ENOUGH_THREADS = 1 << 16 };
-    const int64_t length = row_length(kernel), teams = shape_count(&kernel->space) / length / run;
+    const int64_t length = row_length(problem->kernel), teams = shape_count(&problem->kernel->space) / length / run;
     int usual = length <= 2 * (int64_t)TURNS ? 1 : power_of_two_above(ceil_div(length, TURNS), 32);
     while (teams * usual < ENOUGH_THREADS && usual < min_i64(MOST_LANES_ON_RUNS, length / 4))
         usual *= 2;
-    add_tactic(tactics, RUNS_OF_ROWS + usual, microseconds, "%d lanes on %d rows", usual, run);
-    if (usual > 1)
-        add_tactic(tactics, RUNS_OF_ROWS + usual / 2, 1.1 * microseconds, "%d lanes on %d rows", usual / 2, run);
+    for (int lanes = usual; lanes >= max_i64(1, usual / 2); lanes /= 2)
+        add_tactic(tactics, RUNS_OF_ROWS + lanes, estimate(tactics->arena, problem, RUNS_OF_ROWS + lanes),
+                   "%d lanes on %d rows", lanes, run);
 }
 
-/* The usual team is taken as the quickest, until a timing says otherwise. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const Kernel *kernel = problem->kernel;
-    const int usual = usual_lanes(kernel);
     const bool is_across = kernel_reduces_across(kernel);
+    const int usual = usual_lanes(kernel), run_of_rows = longest_run_of_rows(kernel);
     const int64_t runs = row_length(kernel) / (is_across ? 1 : longest_aligned_run(kernel));
-    const double work = issue_microseconds(problem, (double)shape_count(&kernel->space), kernel->steps.count);
-    double least = LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem));
-    const int run_of_rows = longest_run_of_rows(kernel);
-    if (run_of_rows > 1) {
-        offer_runs_of_rows(kernel, run_of_rows, least, tactics);
-        least *= 1.05;
+    const int along[] = {usual, usual / 2, 2 * usual, 4 * usual}, across[] = {1, 8, 32, 0};
+    if (run_of_rows > 1)
+        offer_runs_of_rows(problem, run_of_rows, tactics);
+    for (int i = 0; i < COUNT_OF(along); i++) {
+        const int lanes = is_across ? across[i] : along[i];
+        if (lanes == usual || (lanes && lanes <= min_i64(MOST_LANES, runs)))
+            add_tactic(tactics, lanes, estimate(tactics->arena, problem, lanes), "%d lanes", lanes);
     }
-    const int others[] = {is_across ? 8 : usual / 2, is_across ? 33 - usual : 2 * usual, is_across ? 0 : 4 * usual};
-    add_tactic(tactics, usual, least, "%d lanes", usual);
-    for (int i = 0; i < COUNT_OF(others); i++)
-        if (others[i] && others[i] <= min_i64(MOST_LANES, runs))
-            add_tactic(tactics, others[i], 1.1 * least, "%d lanes", others[i]);
-    add_tactic(tactics, LOOPED, 2.5 * least, "looped")->is_general = true;
+    add_tactic(tactics, LOOPED, 1.2 * estimate(tactics->arena, problem, LOOPED), "looped")->is_general = true;
 }
 
 /* ---- The kernel ---- */

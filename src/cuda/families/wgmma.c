@@ -23,11 +23,10 @@ static const char *refuses(const Problem *problem)
 
 /* ---- Tiles ---- */
 
-/* The speeds were measured on an H100. */
 static const Tile TILES[] = {
-    {"64x64", 64, 64, 0.4, true},       {"128x64", 128, 64, 0.55, true},   {"256x64", 256, 64, 0.62, true},
-    {"64x128", 64, 128, 0.6, true},     {"128x128", 128, 128, 0.86, true}, {"192x128", 192, 128, 0.98, true},
-    {"128x256", 128, 256, 0.99, false}, {"256x128", 256, 128, 1, false},
+    {"64x64", 64, 64, 1, true},          {"128x64", 128, 64, 0.95, true},    {"256x64", 256, 64, 0.85, true},
+    {"64x128", 64, 128, 0.95, true},     {"128x128", 128, 128, 0.845, true}, {"192x128", 192, 128, 0.805, true},
+    {"128x256", 128, 256, 0.755, false}, {"256x128", 256, 128, 0.78, false},
 };
 
 /* For few rows, where a block takes one tile. */
@@ -41,10 +40,10 @@ static const Tile SMALL_TILES[] = {
 
 /* For shallow products, whose weights fit beside the ring. */
 static const Tile RESIDENT_TILES[] = {
-    {"128x128", 128, 128, 1, true, .residents = 2},
-    {"192x128", 192, 128, 0.99, true, .residents = 2},
-    {"64x128", 64, 128, 0.98, true, .residents = 3},
-    {"128x64", 128, 64, 0.8, true, .residents = 3},
+    {"128x128", 128, 128, 0.83, true, .residents = 2},
+    {"192x128", 192, 128, 0.745, true, .residents = 2},
+    {"64x128", 64, 128, 0.81, true, .residents = 3},
+    {"128x64", 128, 64, 0.83, true, .residents = 3},
 };
 
 static bool promotes(const Gemm *gemm)
@@ -94,37 +93,6 @@ static int64_t step_count(const Gemm *gemm)
     return gemm->taps * ceil_div(gemm->tap_bytes, stage_depth(gemm));
 }
 
-/* Taking turns hides every epilogue but the last. */
-static double estimate_persistent(const Gemm *gemm, const Tile *tile)
-{
-    const double area = tile->rows * tile->columns,
-                 waves = (double)ceil_div(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors);
-    const double products = (double)step_count(gemm) * stage_depth(gemm) / FULL_DEPTH / tile->speed;
-    const double epilogue = 1.5 + 0.25 * gemm->epilogue.operations + (has_room_to_prefetch(gemm, tile) ? 0 : 24);
-    if (promotes(gemm) && thread_sums(tile) > 64)
-        return INFINITY;
-    const double stages = tile->takes_turns ? waves * fmax(products, (products + epilogue) / 1.8) + epilogue
-                                            : waves * (products + epilogue);
-    const double work = clocks_in_microseconds(&gemm->problem, 1.3 * area * stages * clocks_an_element(gemm));
-    return LAUNCH_MICROSECONDS + 1.5 + overlapped(work, memory_microseconds(&gemm->problem));
-}
-
-/* A multiprocessor loads about 50 bytes in a clock, which its blocks share, and L2 gives 4000 in all. */
-static double estimate_small(const Gemm *gemm, const Tile *tile)
-{
-    const int64_t steps = step_count(gemm), blocks = tile_count(gemm, tile) * tile->splits;
-    const double bytes = (double)steps / tile->splits * stage_depth(gemm) * (tile->rows + tile->columns);
-    const double ending = thread_sums(tile) * (4 + 2.0 * gemm->epilogue.operations) / tile->splits +
-                          (tile->splits > 1 ? 400 * tile->splits + 30 * thread_sums(tile) : 0);
-    const double waves = (double)ceil_div(blocks, gemm->problem.hardware->multiprocessors);
-    if (steps % tile->splits || (promotes(gemm) && thread_sums(tile) > 32))
-        return INFINITY;
-    const double clocks = bytes * fmax(waves / 50, (double)blocks / 4000) +
-                          (tile->splits > 1 ? waves : ceil(waves / 2)) * (ending + 1500);
-    return LAUNCH_MICROSECONDS +
-           overlapped(clocks_in_microseconds(&gemm->problem, clocks), memory_microseconds(&gemm->problem));
-}
-
 static int64_t resident_bytes(const Gemm *gemm, const Tile *tile)
 {
     return tile->residents ? step_count(gemm) * stage_depth(gemm) * tile->columns : 0;
@@ -137,6 +105,47 @@ static int64_t resident_blocks(const Gemm *gemm, const Tile *tile)
     return min_i64(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors / across * across);
 }
 
+/* ---- Estimates ---- */
+
+/* The busier of L2, which every tile reads its operands from, and memory. A large tile asks for its residual early, and
+ * some of that leaves L2 again. */
+static double traffic_microseconds(const Gemm *gemm, const Tile *tile)
+{
+    const Problem *problem = &gemm->problem;
+    const double columns = (double)min_i64(tile->columns, gemm->columns), fetched = gemm->epilogue.fetched_bytes;
+    const double operands =
+        (double)(gemm->taps * gemm->tap_bytes) * (tile->rows + (tile->residents ? 0 : 0.87 * columns));
+    const double results = 1.6 * tile->rows * columns * (dtype_size(kernel_store(problem->kernel)->type) + fetched);
+    const double waste = tile->splits ? 0.12 : 0.01 + 0.027 * fetched * fmin(1, tile->rows * tile->columns / 16384.0);
+    return overlapped(cache_microseconds(problem, (double)tile_count(gemm, tile) * (operands + results)),
+                      (1 + waste) * memory_microseconds(problem));
+}
+
+/* Of a block that takes that many tiles. Where warpgroups take turns, one's epilogue runs beside another's products. */
+static double persistent_microseconds(const Gemm *gemm, const Tile *tile, int64_t tiles)
+{
+    const double least_step = 232, least_epilogue = 436, a_byte_awaited = 0.2; /* in clocks */
+    const double elements = tile->rows * tile->columns;
+    const double step = overlapped(product_clocks(gemm, elements, stage_depth(gemm)) / tile->speed, least_step);
+    const double products = (double)step_count(gemm) * step;
+    double epilogue = least_epilogue + epilogue_clocks(gemm, elements);
+    if (!has_room_to_prefetch(gemm, tile))
+        epilogue += a_byte_awaited * gemm->epilogue.fetched_bytes * elements;
+    const double clocks =
+        tile->takes_turns
+            ? (double)(tiles - 1) * overlapped(products, 1.3 * epilogue / group_count(tile)) + products + epilogue
+            : (double)tiles * (products + epilogue / group_count(tile));
+    return gemm_microseconds(gemm, clocks, traffic_microseconds(gemm, tile));
+}
+
+static double estimate_persistent(const Gemm *gemm, const Tile *tile)
+{
+    if (promotes(gemm) && thread_sums(tile) > 64)
+        return INFINITY;
+    return persistent_microseconds(gemm, tile,
+                                   ceil_div(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors));
+}
+
 static double estimate_resident(const Gemm *gemm, const Tile *tile)
 {
     enum { MOST_RESIDENT = 144 << 10 };
@@ -145,11 +154,28 @@ static double estimate_resident(const Gemm *gemm, const Tile *tile)
     if (!blocks || !has_suitable_width || promotes(gemm) || !is_packable(gemm->problem.plan, gemm->problem.kernel) ||
         resident_bytes(gemm, tile) > MOST_RESIDENT || !has_room_to_prefetch(gemm, tile))
         return INFINITY;
-    const double stages =
-        fmax((double)step_count(gemm) * stage_depth(gemm) / FULL_DEPTH, 1 + 0.15 * gemm->epilogue.operations);
-    const double elements = (double)ceil_div(tile_count(gemm, tile), blocks) * tile->rows * tile->columns / tile->speed;
-    const double work = clocks_in_microseconds(&gemm->problem, 1.35 * elements * stages * clocks_an_element(gemm));
-    return LAUNCH_MICROSECONDS + 2 + overlapped(work, memory_microseconds(&gemm->problem));
+    const double first_load = (double)resident_bytes(gemm, tile) / 500; /* in clocks */
+    return clocks_in_microseconds(&gemm->problem, first_load) +
+           persistent_microseconds(gemm, tile, ceil_div(tile_count(gemm, tile), blocks));
+}
+
+static double estimate_small(const Gemm *gemm, const Tile *tile)
+{
+    const double least_step = 172, bytes_a_clock = 86, least_epilogue = 225;
+    const int64_t steps = step_count(gemm), depth = stage_depth(gemm),
+                  multiprocessors = gemm->problem.hardware->multiprocessors;
+    if (steps % tile->splits || (promotes(gemm) && thread_sums(tile) > 32))
+        return INFINITY;
+    const double elements = tile->rows * tile->columns, splits = tile->splits;
+    const double loads = (double)(depth * (tile->rows + min_i64(tile->columns, gemm->columns))) / bytes_a_clock;
+    const double step = overlapped(overlapped(product_clocks(gemm, elements, (double)depth) / 0.95, loads), least_step);
+    const double exchange = tile->splits > 1 ? 164 * splits + elements / 3 : 0;
+    const double epilogue = least_epilogue + 0.9 * epilogue_clocks(gemm, elements) / splits + exchange;
+    /* Clusters of over two blocks cannot fill every multiprocessor. */
+    const int64_t usable = tile->splits > 2 ? multiprocessors - multiprocessors / 11 : multiprocessors;
+    const double waves = (double)ceil_div(tile_count(gemm, tile) * tile->splits, usable);
+    return gemm_microseconds(gemm, waves * ((double)steps / splits * step + epilogue),
+                             traffic_microseconds(gemm, tile));
 }
 
 /* ---- The kernel ---- */

@@ -1,6 +1,4 @@
 /* Convolutions of few channels on Hopper, by patches of the image, with all the weights in shared memory. */
-#include <math.h>
-
 #include "cuda/emit/costs.h"
 #include "cuda/emit/gemm.h"
 #include "cuda/emit/operands.h"
@@ -95,13 +93,13 @@ static int64_t registers_needed(const Kernel *kernel, int64_t filters)
 static double estimate(const Problem *problem, const Patches *p)
 {
     const Gemm gemm = gemm_of(problem, MOST_TABLES);
+    const double speed = 0.7, least_epilogue = 1530, elements = (double)p->filters * SIDE * SIDE;
     const double products =
-        (double)(p->down.taps * round_up(p->row_bytes, STEP)) / 128 * fmax(1, 96.0 / (double)p->filters);
-    const double epilogue = 1.5 + 0.25 * gemm.epilogue.operations;
-    const double elements = (double)(ceil_div(p->count, problem->hardware->multiprocessors) * SIDE * SIDE * p->filters);
-    const double clocks = (1 + 0.6 / p->groups) * elements * fmax(products, epilogue) * clocks_an_element(&gemm);
-    return LAUNCH_MICROSECONDS + 1.5 +
-           overlapped(clocks_in_microseconds(problem, clocks), memory_microseconds(problem));
+        product_clocks(&gemm, elements, (double)(p->down.taps * round_up(p->row_bytes, STEP / 2))) / speed;
+    const double epilogue = least_epilogue + epilogue_clocks(&gemm, elements);
+    const double patches = (double)ceil_div(p->count, problem->hardware->multiprocessors);
+    const double clocks = (patches - 1) * overlapped(products, 0.56 * epilogue / p->groups) + products + epilogue;
+    return gemm_microseconds(&gemm, clocks, memory_microseconds(problem));
 }
 
 /* A tactic is a number of warpgroups, up to as many as have registers enough. */
