@@ -6,6 +6,9 @@ PREFIX = /usr/local
 
 # The Python package of the checkout uses the build beside it.
 export KILN_LIBRARY ?= $(CURDIR)/build/libkiln.so.0
+# pip compiles nothing here, so Python keeps what it compiles. Otherwise each import of PyTorch takes ten seconds.
+export PYTHONPYCACHEPREFIX = $(CURDIR)/build/pycache
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: all install wheel demo test test-slow sanitize sanitize-threads test-packages lint lint-c lint-python
 .PHONY: oldest-compiler format bench docs clean development programs
