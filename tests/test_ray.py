@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"  # on busy cores, Serve would kill its proxy as it starts
 
 import ray
 from ray import serve
