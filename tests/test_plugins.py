@@ -129,7 +129,7 @@ def test_a_shape_may_follow_a_constant_and_failures_name_the_node(folder):
         text = f"(float[3] x, int64 given) => (float[K] y) {{ y = Head(x, {count}) }}"
         return save_model(custom_model(text, {"two": np.array(2)}), "head.onnx")
 
-    options = ["--plugin", AWKWARD, "--device=cpu"]
+    options = ["--plugin", AWKWARD, "--device", "cpu"]
     inputs = {"x": floats(1, 2, -3), "given": np.array(2)}
     assert_close(run(head("two"), inputs, "--plugin", AWKWARD, "--device", "cpu"), {"y": floats(1, 2)}, 0)
     np.savez("bad.npz", x=floats(1, -2, 3), given=np.array(2))
