@@ -217,7 +217,7 @@ def test_tensorrts_fp8_operators_are_read():
 def test_calibration_takes_the_largest_of_all_batches(files, tmp_path):
     batches = [{"x": gaussian(n, 64, scale=scale)} for n, scale in ((2, 1), (5, 3), (1, 2))]
     model, data = files(two_branches(), batches=batches)
-    kiln("quantize", model, "--precision", "fp8", "--data", data, "-o", tmp_path / "q.onnx")
+    kiln("quantize", model, "--precision", "fp8", "--data", data, "--hold-out", 0, "-o", tmp_path / "q.onnx")
     scales = {
         tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(tmp_path / "q.onnx").graph.initializer
     }

@@ -8,7 +8,20 @@ import onnx
 import pytest
 
 import kiln as package
-from kit import gaussian, kiln, kiln_json, make_model, referee, refusal, rel, run, save_batches, save_model, unsanitized
+from kit import (
+    assert_close,
+    gaussian,
+    kiln,
+    kiln_json,
+    make_model,
+    referee,
+    refusal,
+    rel,
+    run,
+    save_batches,
+    save_model,
+    unsanitized,
+)
 
 LAYERS = "a = MatMul(x, w)  r = Relu(a)  b = MatMul(r, v)  y = MatMul(b, w)"
 WEIGHTS = {"w": gaussian(32, 32, scale=0.2), "v": gaussian(32, 32, scale=0.2, seed=1)}
@@ -46,7 +59,7 @@ def input_scale(path):
 
 
 @pytest.mark.parametrize(
-    ("counts", "is_static"), [([1] * 8, False), ([2] * 4, True), ([32], False), ([1, 1, 1, 29], False)]
+    ("counts", "is_static"), [([1] * 8, False), ([2] * 4, True), ([8], False), ([19], False), ([1, 1, 1, 29], False)]
 )
 def test_the_samples_that_judge_set_no_scale(counts, is_static, lower, tmp_path):
     """Each sample in turn is the loudest. Those that leave the scale alone are the ones that the error is of."""
@@ -84,7 +97,7 @@ def branching(*flags):
     ("model", "batches", "options", "reason"),
     [
         (network(64), rows(64), [], "too few different batches"),
-        (network(), rows(2) * 8, [], "too few different batches"),
+        (network(8), rows(8) * 8, [], "too few different batches"),
         (*mixing_rows(), [], "too few different batches"),
         (network(), rows(64), ["--min-shapes", "32x32", "--max-shapes", "64x32"], "too few different batches"),
         (*branching(0, 1, 0, 0, 0, 0), [], "branch"),
@@ -159,6 +172,11 @@ def test_eight_bits_need_eight_samples_or_a_limit(command, precision, lower, tmp
         lower(network(), rows(1), "--max-error", "none", command=command, precision=precision)
 
 
+@pytest.mark.parametrize("batches", [rows(1) * 12, [{"x": np.zeros((64, 32), np.float32)}]])
+def test_copies_of_a_sample_count_once(batches, lower):
+    assert "the data has 1, not counting repeats" in lower(network(), batches, status=2)
+
+
 def test_a_vector_is_one_sample(lower):
     model = make_model(f"(float[32] x) => (float[32] y) {{ {LAYERS} }}", WEIGHTS)
     assert "the data has 1" in lower(model, [{"x": gaussian(32)}], status=2)
@@ -217,6 +235,41 @@ def test_sixteen_bits_with_no_data_are_not_checked_and_do_not_overflow(weights, 
         assert rel(run(tmp_path / "out", {"x": x})["y"], referee(model, {"x": x})["y"]) < 0.01
 
 
+LOUD = "[loud] a = MatMul(x, w)  b = MatMul(a, w)  p = MatMul(b, v)"
+BRANCHES = (
+    f"then_branch = t () => (float[4,32] p) {{ {LOUD} }}",
+    "else_branch = e () => (float[4,32] q) { q = MatMul(x, w) }",
+)
+TURN = "body = turn (int64 i, bool on) => (bool again, float[4,32] r)"
+NESTED = {
+    "then": f"y = If<{', '.join(BRANCHES)}>(flag)",
+    "else": f"other = Not(flag)  y = If<{', '.join(BRANCHES)}>(other)",
+    "loop": f"y = Loop<{TURN} {{ again = Identity(on)  {LOUD}  r = Neg(p) }}>(two, yes)",
+    "both": f"y = Loop<{TURN} {{ again = Identity(on)  r = If<{', '.join(BRANCHES)}>(flag) }}>(two, yes)",
+    "scan": f"""y = Scan<num_scan_inputs=1, scan_output_axes=[1], body = s (float[32] row) => (float[4,32] r) {{
+        {LOUD}  r = Add(p, row) }}>(x)""",
+}
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+@pytest.mark.parametrize("kind", NESTED)
+def test_what_would_overflow_in_a_nested_graph_stays_wide(kind, has_data, lower, tmp_path):
+    result = "float[4,32]" if kind in ("then", "else") else "float[T,4,32]"
+    weights = {"w": gaussian(32, 32, scale=300), "v": gaussian(32, 32, scale=1e-3), "two": 2, "yes": True}
+    model = make_model(f"(float[4,32] x, bool flag) => ({result} y) {{ {NESTED[kind]} }}", weights)
+    batches = [{"x": gaussian(4, 32), "flag": np.array(flag)} for flag in (False, True)]
+    assert lower(model, batches * has_data, precision="fp16")["widened"] == []
+    for batch in batches:
+        assert rel(run(tmp_path / "out", batch)["y"], referee(model, batch)["y"]) < 0.01
+
+
+def test_a_choice_is_widened_with_the_scores_that_it_reads(lower, tmp_path):
+    text = f"(float[N,32] x) => (int64[N] label) {{ {LAYERS}  z = Add(y, big)  label = ArgMax<axis=1, keepdims=0>(z) }}"
+    model, batch = make_model(text, WEIGHTS | {"big": np.float32(900)}), rows(200)[0]
+    assert lower(model, rows(64), precision="bf16")["product_types"] == {"bf16": 3}
+    assert np.mean(run(tmp_path / "out", batch)["label"] == referee(model, batch)["label"]) > 0.95
+
+
 # ---- The limit ----
 
 
@@ -249,6 +302,13 @@ GRAM = "a = MatMul(x, w)  r = Relu(a)  t = Transpose<perm={}>(r)  [sum] g = MatM
 SUMS = {
     "rows": (f"(float[N,32] x) => (float[32,32] y) {{ {GRAM.format([1, 0])} }}", (8, 32), (4096, 32)),
     "length": (f"(float[N,T,32] x) => (float[N,32,32] y) {{ {GRAM.format([0, 2, 1])} }}", (2, 8, 32), (2, 4096, 32)),
+    "branch": (
+        f"""(float[N,32] x) => (float[32,32] z) {{ n = Size(x)  any = Cast<to=9>(n)
+            z = If<then_branch = t () => (float[32,32] y) {{ {GRAM.format([1, 0])} }},
+                   else_branch = e () => (float[32,32] q) {{ q = Neg(v) }}>(any) }}""",
+        (8, 32),
+        (4096, 32),
+    ),
 }
 
 
@@ -258,13 +318,13 @@ def test_a_sum_is_right_at_the_largest_declared_shape(axis, precision, limit, lo
     text, short, long = SUMS[axis]
     model = make_model(text, {"w": gaussian(32, 32), "v": gaussian(32, 32, scale=0.01)})
     batches = [{"x": gaussian(*short, scale=2, seed=seed)} for seed in range(8)]
-    assert lower(model, batches, precision=precision)["kept_in_fp32"] == {}
+    assert "fp32" not in lower(model, batches, precision=precision)["product_types"]
     shapes = ["--min-shapes", "x".join(map(str, short)), "--max-shapes", "x".join(map(str, long))]
     report = lower(model, batches, *shapes, precision=precision)
     assert "sum" in report["kept_in_fp32"]["its values are too large"]
     assert report["product_types"][precision] == 1
     batch = {"x": gaussian(*long, scale=2)}
-    assert rel(run(tmp_path / "out", batch)["y"], referee(model, batch)["y"]) < limit
+    assert_close(run(tmp_path / "out", batch), referee(model, batch), limit)
 
 
 def test_a_range_too_large_to_run_is_extrapolated_and_a_plain_batch_costs_nothing(lower):

@@ -58,6 +58,10 @@ static const char *option_is_idle(const Job *job, const kiln_option_info *option
         return photo_option_is_idle(job, name);
     if (is_among(name, " weight-scales store-quantized ") && !quantizes)
         return "nothing is quantized";
+    if (!strcmp(name, "hold-out") && !quantizes && !settings->lowering.precision && !job->source.record)
+        return "nothing is fitted to the data without a --precision";
+    if (is_among(name, " data-max init-max max-depth-of-reduction ") && settings->lowering.rest == KILN_F32)
+        return "with --rest fp32, nothing goes to 16 bits";
     if (!strcmp(name, "save-recipe") && (!settings->mixes || settings->lowering.recipe))
         return "only the search of --precision auto makes a recipe";
     if (!strcmp(name, "time-limit") && !tunes && (!settings->mixes || settings->lowering.recipe))

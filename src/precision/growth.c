@@ -45,13 +45,14 @@ static double size_ratio(const Outline *small, const Outline *large, const Value
     return (double)shape_count(large->shapes[value->id]) / fmax(1, (double)shape_count(small->shapes[value->id]));
 }
 
-/* A node gathers an axis up if its result grows less than what it reads. A body or a running sum may, unseen. */
+/* A node gathers an axis up if its result grows less than what it reads. A nested graph or a running sum may, unseen.
+ */
 static bool gathers_up(const Outline *small, const Outline *large, const Node *node)
 {
     double read = 0;
     for (int i = 0; i < node->inputs.count; i++)
         read = fmax(read, size_ratio(small, large, node->inputs.items[i]));
-    if (node_has(node, OP_LOOPS) || (read > 1 && node_has(node, OP_ACCUMULATES)))
+    if (node_has(node, OP_BRANCHES | OP_LOOPS) || (read > 1 && node_has(node, OP_ACCUMULATES)))
         return true;
     const double written = size_ratio(small, large, node_output(node, 0));
     return read > 1 && written > 0 && written < pow(read, 0.75);

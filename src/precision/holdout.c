@@ -7,25 +7,53 @@
 #include "ops/traits.h"
 #include "precision/probe.h"
 
-/* A part of a batch has a shape that may never ship, so a batch is cut only for the sake of many rows. */
-enum { FEWEST_BATCHES = 4, FEWEST_ROWS_TO_CUT = 4 * FEWEST_SAMPLES };
+enum { FEWEST_BATCHES = 4 };
 
 /* ---- The inventory ---- */
 
 typedef struct Listing {
     Arena *arena;
     Inventory *inventory;
+    Table rows_seen; /* by their hashes */
 } Listing;
+
+/* An input with fewer rows goes whole with each of the others'. */
+static uint64_t hash_row(const Samples *samples, const Sample *sample, int64_t row, int64_t rows)
+{
+    uint64_t hash = 0;
+    for (int i = 0; i < samples->model->graph->inputs.count; i++) {
+        Tensor part = sample->inputs[i];
+        if (rows > 1 && part.shape.rank && part.shape.dims[0] >= rows) {
+            part.shape.dims[0] = 1;
+            part.data = (char *)part.data + row * tensor_bytes(&part);
+        }
+        hash_tensor(&hash, &part);
+    }
+    return hash;
+}
+
+static void count_different_rows(Listing *listing, const Sample *sample, int64_t rows)
+{
+    Inventory *inventory = listing->inventory;
+    for (int64_t row = 0; row < rows; row++) {
+        if (inventory->different_count == FEWEST_SAMPLES)
+            return;
+        const uint64_t hash = hash_row(inventory->samples, sample, row, rows);
+        inventory->different_count += !table_get(&listing->rows_seen, &hash, sizeof hash);
+        table_set(listing->arena, &listing->rows_seen, &hash, sizeof hash, listing);
+    }
+}
 
 static Status list_batch(void *state, Arena *scratch, const Sample *sample, Error *err)
 {
     (void)err;
-    const Listing *listing = state;
+    Listing *listing = state;
     Inventory *inventory = listing->inventory;
     const int batch = sample->index;
     inventory->rows[batch] = sample_rows(inventory->samples, sample);
     inventory->has_nan |= input_with_nan(scratch, inventory->samples, sample) != NULL;
     inventory->sample_count += inventory->rows[batch];
+    count_different_rows(listing, sample, inventory->rows[batch]);
     for (int i = 0; i < inventory->samples->model->graph->inputs.count; i++)
         hash_tensor(&inventory->hashes[batch], &sample->inputs[i]);
     const int *original = table_get(&inventory->by_hash, &inventory->hashes[batch], sizeof(uint64_t));
@@ -257,12 +285,12 @@ Status split_data(Arena *arena, const Inventory *inventory, const Shares *shares
                   DataSplit *split, Error *err)
 {
     *split = whole_split(inventory, "the data has too few samples to hold some out");
-    if (inventory->sample_count < FEWEST_SAMPLES)
+    if (inventory->different_count < FEWEST_SAMPLES)
         return KILN_OK;
     uint64_t *paths;
     TRY(find_paths(arena, inventory->samples, options, &paths, err));
     *split = deal_batches(arena, inventory, shares, paths);
-    if (is_fair(inventory, shares, split) || shares->keeps_batches || inventory->sample_count < FEWEST_ROWS_TO_CUT)
+    if (is_fair(inventory, shares, split) || shares->keeps_batches)
         return KILN_OK;
 
     Arena *scratch = arena_create(arena);

@@ -10,6 +10,7 @@ enum { FEWEST_SAMPLES = 8 };
 typedef struct Inventory {
     const Samples *samples;
     int64_t sample_count;
+    int64_t different_count; /* of samples, up to FEWEST_SAMPLES */
     bool has_nan;
     int64_t *rows; /* by batch, as are the next two */
     uint64_t *hashes;

@@ -153,11 +153,18 @@ static Status prepare_rules(Lowerer *lowerer, const Wanted *wanted, const Pins *
     return KILN_OK;
 }
 
-static void list_nodes(Lowerer *lowerer, const Pins *pins)
+/* One that only reads floats, such as an ArgMax, counts too: left narrow, it would round what it reads. */
+static void list_nodes(Lowerer *lowerer, const Graph *graph, const Pins *pins)
 {
-    for (const Node *node = lowerer->base->graph->first; node; node = node->next) {
-        if (node_output(node, 0) && dtype_is_float(node_output(node, 0)->type) &&
-            !table_get_name(&pins->included, node->name))
+    for (const Node *node = graph->first; node; node = node->next) {
+        for (int i = 0; i < node->attributes.count; i++)
+            if (node->attributes.items[i].graph)
+                list_nodes(lowerer, node->attributes.items[i].graph, pins);
+        const Value *input = node_has(node, OP_READS_SHAPE) ? NULL : node_input(node, 0),
+                    *output = node_output(node, 0);
+        const bool has_floats = (output && dtype_is_float(output->type)) ||
+                                (input && dtype_is_float(input->type) && !node_has(node, OP_QUANTIZES));
+        if (has_floats && !table_get_name(&pins->included, node->name))
             PUSH(lowerer->arena, lowerer->nodes, node->name);
     }
 }
@@ -197,7 +204,7 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
         TRY(find_growth(lowerer->arena, base, options->data, options->engine, &growth, err));
     for (int i = 0; i < lowerer->quantizers.count; i++)
         settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], growth);
-    list_nodes(lowerer, &pins);
+    list_nodes(lowerer, base->graph, &pins);
     TRY(graph_visit(base->graph, list_layer, lowerer, err));
     return prepare_rules(lowerer, wanted, &pins, growth, err);
 }
@@ -225,7 +232,7 @@ static Status find_wanted(Arena *arena, const PrecisionOptions *options, Wanted 
 /* A few samples cannot both make scales and vouch for them. A search goes on without 8 bits. */
 static Status require_enough_data(const PrecisionOptions *options, Wanted *wanted, Error *err)
 {
-    const long long count = options->inventory->sample_count;
+    const long long count = options->inventory->different_count;
     if (!wanted->codes[0] || count >= FEWEST_SAMPLES || options->has_own_limit)
         return KILN_OK;
     if (options->data->invented)
@@ -233,14 +240,15 @@ static Status require_enough_data(const PrecisionOptions *options, Wanted *wante
                     "8 bits need --data, with at least %d real samples to take their scales from; "
                     "for a model that is only to be timed, give --max-error none",
                     FEWEST_SAMPLES);
+    const char *repeats = count < options->inventory->sample_count ? ", not counting repeats" : "";
     if (options->precision || wanted->saved_mix)
         return fail(err, KILN_BAD_USAGE,
-                    "8 bits need at least %d samples, and the data has %lld; give more, "
+                    "8 bits need at least %d samples, and the data has %lld%s; give more, "
                     "or take the risk by stating your own --max-error",
-                    FEWEST_SAMPLES, count);
+                    FEWEST_SAMPLES, count, repeats);
     report(&options->engine->device.reporter, KILN_LOG_WARNING,
-           "8 bits are not tried: they need at least %d samples or your own --max-error, and the data has %lld",
-           FEWEST_SAMPLES, count);
+           "8 bits are not tried: they need at least %d samples or your own --max-error, and the data has %lld%s",
+           FEWEST_SAMPLES, count, repeats);
     wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
     return KILN_OK;
 }

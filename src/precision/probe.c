@@ -14,6 +14,8 @@ Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
     TRY(onnx_upgrade(probe->model, AXES_AS_INPUT, err));
     probe->nodes = graph_nodes_by_name(arena, probe->model->graph);
     probe->last_own = probe->model->graph->last;
+    probe->graph = probe->model->graph;
+    probe->before = NULL;
     probe->model->graph->outputs = (Values){0};
     probe->model->states.count = 0; /* samples bring it */
     return KILN_OK;
@@ -22,7 +24,7 @@ Status probe_create(Arena *arena, const Model *model, Probe *probe, Error *err)
 Value *probe_add(Probe *probe, const char *op_type, Value *a, Value *b)
 {
     const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
-    return graph_add_operation(probe->model, probe->model->graph, NULL, op_type, name, (Value *[]){a, b}, 2);
+    return graph_add_operation(probe->model, probe->graph, probe->before, op_type, name, (Value *[]){a, b}, 2);
 }
 
 Value *probe_cast(Probe *probe, Value *x, DType type)
@@ -75,6 +77,18 @@ static void add_branch_output(Probe *probe, Graph *branch, Value *x)
     PUSH(probe->model->arena, branch->outputs, output);
 }
 
+/* For the output that its graphs were just given. */
+static Value *add_owner_output(Probe *probe, Node *owner, const Graph *inner)
+{
+    const int conditions = node_is(owner, "Loop");
+    while (owner->outputs.count < inner->outputs.count - conditions - 1)
+        PUSH(probe->model->arena, owner->outputs, NULL);
+    const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
+    Value *outer = model_add_value(probe->model, name, KILN_F32);
+    node_add_output(probe->model, owner, outer);
+    return outer;
+}
+
 /* Each If on the way out gets one more output. Null if the node is not in the graph, nor in its branches. */
 static Value *bring_out(Probe *probe, const Graph *graph, const char *name, int input, Value *stand_in)
 {
@@ -89,14 +103,9 @@ static Value *bring_out(Probe *probe, const Graph *graph, const char *name, int 
             Value *inner = bring_out(probe, branches[i], name, input, stand_in);
             if (!inner)
                 continue;
-            while (node->outputs.count < branches[i]->outputs.count)
-                PUSH(probe->model->arena, node->outputs, NULL);
             add_branch_output(probe, branches[i], inner);
             add_branch_output(probe, branches[!i], stand_in);
-            Value *outer = model_add_value(
-                probe->model, arena_format(probe->model->arena, "probe%d", probe->model->value_count), KILN_F32);
-            node_add_output(probe->model, node, outer);
-            return outer;
+            return add_owner_output(probe, node, branches[i]);
         }
     }
     return NULL;
@@ -132,6 +141,111 @@ Value *probe_largest(Probe *probe, Value *x)
     Value *wide = probe_cast(probe, probe_add(probe, "Unsqueeze", x, probe_list(probe, SHAPE(0))), KILN_F32);
     Value *finite = probe_finite_or(probe, probe_add(probe, "Abs", wide, NULL), 0);
     return probe_add(probe, "ReduceMax", probe_add(probe, "ReduceMax", finite, probe_list(probe, SHAPE(-1))), NULL);
+}
+
+/* `parts` are vectors. Null if there are none. */
+static Value *joined(Probe *probe, const Values *parts)
+{
+    if (!parts->count)
+        return NULL;
+    Value *all = probe_add(probe, "Concat", parts->items[0], NULL);
+    for (int i = 1; i < parts->count; i++)
+        node_set_input(probe->model, all->producer, i, parts->items[i]);
+    node_set_int(probe->model, all->producer, "axis", 0);
+    return all;
+}
+
+static void measure_floats(Probe *probe, const Values *values, Values *parts, Values *measured)
+{
+    for (int i = 0; i < values->count; i++) {
+        Value *value = values->items[i];
+        if (!value || !is_convertible(value->type))
+            continue;
+        PUSH(probe->model->arena, *measured, value);
+        Value *largest = probe_add(probe, "Reshape", probe_largest(probe, value), probe_list(probe, SHAPE(1)));
+        PUSH(probe->model->arena, *parts, largest);
+    }
+}
+
+/* Each value is measured as soon as it is made, so that it need not stay in memory. */
+static Value *largest_in_graph(const Probe *outer, Graph *graph, Values *measured)
+{
+    Probe probe = *outer;
+    probe.graph = graph;
+    probe.before = graph->first;
+    Values parts = {0};
+    measure_floats(&probe, &graph->inputs, &parts, measured);
+    while (probe.before) {
+        Node *node = probe.before;
+        probe.before = node->next;
+        measure_floats(&probe, &node->outputs, &parts, measured);
+        Value *within = probe_largest_within(&probe, node, measured);
+        if (within)
+            PUSH(probe.model->arena, parts, within);
+    }
+    return joined(&probe, &parts);
+}
+
+static Value *largest_in_branches(Probe *probe, Node *owner, Values *measured)
+{
+    Graph *branches[] = {node_attribute(owner, "then_branch", ATTRIBUTE_GRAPH)->graph,
+                         node_attribute(owner, "else_branch", ATTRIBUTE_GRAPH)->graph};
+    Value *inner[2];
+    int counts[2];
+    for (int i = 0; i < 2; i++) {
+        const int known = measured->count;
+        inner[i] = largest_in_graph(probe, branches[i], measured);
+        counts[i] = measured->count - known;
+    }
+    Values parts = {0};
+    for (int i = 0; i < 2; i++) {
+        if (!inner[i])
+            continue;
+        const Tensor zeros = tensor_create(probe->model->arena, KILN_F32, &SHAPE(counts[i]));
+        add_branch_output(probe, branches[i], inner[i]);
+        add_branch_output(probe, branches[!i], probe_constant(probe, &zeros));
+        Value *outer = add_owner_output(probe, owner, branches[i]);
+        PUSH(probe->model->arena, parts, outer);
+    }
+    return joined(probe, &parts);
+}
+
+/* A Scan's list has an entry for each stacked output, if it is given at all. */
+static void extend_list(Probe *probe, Node *scan, const char *name)
+{
+    const Attribute *list = node_attribute(scan, name, ATTRIBUTE_INTS);
+    if (!list)
+        return;
+    int64_t *longer = NEW_ARRAY(probe->model->arena, int64_t, list->count + 1);
+    memcpy(longer, list->ints, list->count * sizeof *longer);
+    node_set_attribute(probe->model, scan, (Attribute){name, ATTRIBUTE_INTS, list->count + 1, .ints = longer});
+}
+
+static Value *largest_in_body(Probe *probe, Node *owner, Values *measured)
+{
+    Graph *body = node_attribute(owner, "body", ATTRIBUTE_GRAPH)->graph;
+    const int known = measured->count;
+    Value *inner = largest_in_graph(probe, body, measured);
+    if (!inner)
+        return NULL;
+    add_branch_output(probe, body, inner);
+    extend_list(probe, owner, "scan_output_axes");
+    extend_list(probe, owner, "scan_output_directions");
+    const int count = measured->count - known;
+    const Tensor zeros = tensor_create(probe->model->arena, KILN_F32, &SHAPE(count)); /* for a loop of no turns */
+    Value *turns = probe_add(probe, "Reshape", add_owner_output(probe, owner, body), probe_list(probe, SHAPE(-1)));
+    Value *all = joined(probe, &(Values){.items = (Value *[]){turns, probe_constant(probe, &zeros)}, .count = 2});
+    Value *by_turn = probe_add(probe, "Reshape", all, probe_list(probe, SHAPE(-1, count)));
+    Value *largest = probe_add(probe, "ReduceMax", by_turn, probe_list(probe, SHAPE(0)));
+    node_set_int(probe->model, largest->producer, "keepdims", 0);
+    return largest;
+}
+
+Value *probe_largest_within(Probe *probe, Node *owner, Values *measured)
+{
+    if (node_has(owner, OP_BRANCHES))
+        return largest_in_branches(probe, owner, measured);
+    return node_has(owner, OP_LOOPS) ? largest_in_body(probe, owner, measured) : NULL;
 }
 
 Values probe_floats(const Probe *probe)

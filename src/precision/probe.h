@@ -7,6 +7,8 @@ typedef struct Probe {
     Model *model;
     Table nodes;    /* by name */
     Node *last_own; /* those after it were added */
+    Graph *graph;   /* where nodes are added: the main graph at first */
+    Node *before;   /* and before which; null for the end */
 } Probe;
 
 /* The clone has no outputs yet, and an opset at which reductions take their axes as an input. */
@@ -30,6 +32,10 @@ Value *probe_is_finite(Probe *probe, Value *x);
 Value *probe_finite_or(Probe *probe, Value *x, float otherwise);
 /* The largest finite magnitude, in FP32. */
 Value *probe_largest(Probe *probe, Value *x);
+/* The same for each float in the branches or the body of `owner`, at any depth and over all turns, as one vector
+ * beside `owner`. Those values are added to `measured`, in its order. It has zeros for what did not run, and is null
+ * if there are none. */
+Value *probe_largest_within(Probe *probe, Node *owner, Values *measured);
 /* The main graph's inputs and results of FP32, FP16 or BF16, in order. */
 Values probe_floats(const Probe *probe);
 Table probe_floats_by_name(const Probe *probe);

@@ -381,7 +381,7 @@ Table find_wide_nodes(Arena *arena, const Model *model, DType type, const Eviden
         look_forwards(&judging, at->node);
         if (node_has(at->node, OP_ACCUMULATES) || (at->graph != model->graph && carries_a_sum(at->graph, at->node)))
             keep_wide(&judging, at->node, RUNNING_SUM);
-        if (evidence->magnitudes && at->graph == model->graph)
+        if (evidence->magnitudes)
             look_at_data(&judging, at->node);
     }
     sink_islands(&judging);

@@ -7,7 +7,9 @@
 
 typedef struct MagnitudeSurvey {
     Magnitude *found;
-    Values values; /* two outputs each */
+    int value_count; /* of the model; the probe has more */
+    Values values;   /* two outputs each */
+    Values nested;   /* the elements of the outputs after those */
     int batches;
 } MagnitudeSurvey;
 
@@ -25,6 +27,13 @@ static Status observe(void *state, const NamedTensors *outputs, Error *err)
             sum += fabsf(((const float *)some->data)[j]);
         magnitude->largest = fmax(magnitude->largest, tensor_get(&outputs->items[2L * i].tensor, 0));
         magnitude->mean += (sum / fmax((double)count, 1) - magnitude->mean) / survey->batches;
+    }
+    Value *const *value = survey->nested.items;
+    for (int i = 2 * survey->values.count; i < outputs->count; i++) {
+        const Tensor *largest = &outputs->items[i].tensor;
+        for (int64_t j = 0; j < shape_count(&largest->shape); j++, value++)
+            if ((*value)->id < survey->value_count)
+                survey->found[(*value)->id].largest = fmax(survey->found[(*value)->id].largest, tensor_get(largest, j));
     }
     return KILN_OK;
 }
@@ -50,7 +59,7 @@ Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, 
     Arena *scratch = arena_create(arena);
     Probe probe;
     TRY(probe_create(scratch, model, &probe, err));
-    MagnitudeSurvey survey = {found};
+    MagnitudeSurvey survey = {found, model->value_count};
     const Values values = probe_floats(&probe);
     for (int i = 0; i < values.count; i++) {
         Value *value = values.items[i];
@@ -59,6 +68,11 @@ Status add_magnitudes(Arena *arena, const Model *model, const Samples *samples, 
         PUSH(scratch, survey.values, value);
         probe_output(&probe, probe_largest(&probe, value));
         probe_output(&probe, probe_thinned(&probe, value, FOR_THE_MEAN));
+    }
+    for (Node *node = probe.graph->first; node; node = node->next) {
+        Value *within = probe_largest_within(&probe, node, &survey.nested);
+        if (within)
+            probe_output(&probe, within);
     }
     TRY(probe_run(&probe, samples, options, "Measuring ranges", observe, &survey, err));
     for (const Node *node = model->graph->first; node; node = node->next)
@@ -82,6 +96,22 @@ static Tensor *absolute_inputs(Arena *arena, const Samples *samples)
     return inputs;
 }
 
+/* Null if the model has no flags. */
+static Tensor *inputs_with_flags(Arena *arena, const Samples *samples, bool setting)
+{
+    const int count = samples->model->graph->inputs.count;
+    Tensor *inputs = arena_copy(arena, samples->invented, count * sizeof(Tensor));
+    bool has_flags = false;
+    for (int i = 0; i < count; i++) {
+        if (inputs[i].type != KILN_BOOL || shape_count(&inputs[i].shape) != 1)
+            continue;
+        inputs[i] = tensor_create(arena, KILN_BOOL, &inputs[i].shape);
+        tensor_set(&inputs[i], 0, setting);
+        has_flags = true;
+    }
+    return has_flags ? inputs : NULL;
+}
+
 Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples, const EngineOptions *options,
                        Magnitude **found, Error *err)
 {
@@ -92,6 +122,14 @@ Status find_magnitudes(Arena *arena, const Model *model, const Samples *samples,
     Arena *scratch = arena_create(arena);
     const Samples positive = {samples->model, .invented = absolute_inputs(scratch, samples)};
     TRY(add_magnitudes(scratch, model, &positive, options, *found, err));
+    for (int setting = 0; setting < 2; setting++) {
+        const Samples flagged = {samples->model, .invented = inputs_with_flags(scratch, &positive, setting)};
+        if (!flagged.invented)
+            break;
+        const Status status = add_magnitudes(scratch, model, &flagged, options, *found, err);
+        if (status != KILN_BAD_MODEL && status != KILN_BAD_DATA) /* a branch may need inputs of other shapes */
+            TRY(status);
+    }
     arena_destroy(scratch);
     return KILN_OK;
 }
