@@ -328,3 +328,30 @@ def test_compare_and_repair_judge_other_tools_files(per_channel, input_step, com
         assert not (tmp_path / "mended.onnx").exists()
     else:
         kiln("compare", tmp_path / "mended.onnx", exact, "--data", data)
+
+
+SUPPRESSION = "kept = NonMaxSuppression(corners, scores, most, half, half)  at = Gather<axis=1>(kept, two)"
+POSTPROCESSING = {
+    "If": f"""n = Size(x)  any = Cast<to=9>(n)
+        picks = If<then_branch = t () => (int64[K] at) {{ {SUPPRESSION} }},
+                   else_branch = e () => (int64[K] empty) {{ empty = Identity(none) }}>(any)""",
+    "Loop": f"""picks = Loop<body = b (int64 i, bool on, int64[J] held) => (bool again, int64[K] more) {{
+        again = Identity(on)  {SUPPRESSION}  more = Concat<axis=0>(held, at) }}>(two, yes, none)""",
+}
+
+
+@pytest.mark.parametrize("owner", POSTPROCESSING)
+def test_suppression_in_a_nested_graph_fails_only_a_ruined_detector(owner, tmp_path):
+    text = f"""(float[1,60,16] x) => (float[K,4] boxes) {{
+        raw = MatMul(x, wb)  corners = Abs(raw)  l = MatMul(x, ws)  p = Sigmoid(l)  scores = Transpose<perm=[0,2,1]>(p)
+        {POSTPROCESSING[owner]}  flat = Squeeze(corners, zero)  boxes = Gather(flat, picks) }}"""
+    weights = {"wb": gaussian(16, 4), "ws": gaussian(16, 1, scale=0.3), "most": ints(100), "half": floats(0.5)}
+    weights |= {"two": 2, "none": ints(), "zero": ints(0), "yes": True}
+    model = save_model(make_model(text, weights), tmp_path / "m.onnx")
+    data = ["--data", save_batches([{"x": gaussian(1, 60, 16, seed=i)} for i in range(16)], tmp_path / "data")]
+    for precision in "bf16", "int8":
+        report = kiln_json("build", model, "--precision", precision, *data, "-o", tmp_path / "e")
+        assert (report["widened"], report["product_types"]) == ([], {precision: 2})
+    for change in {"wb": weights["wb"] * 0.9}, {"ws": weights["ws"] * 0}, {"most": ints(3)}:
+        ruined = save_model(make_model(text, weights | change), tmp_path / "ruined.onnx")
+        kiln("compare", ruined, model, *data, "--max-error", "int8", status=3)

@@ -6,6 +6,7 @@
 
 #include "graph/rewrite.h"
 #include "measure/kinds.h"
+#include "measure/postprocessing.h"
 #include "ops/ops.h"
 
 #define THRESHOLDS " Greater GreaterOrEqual Less LessOrEqual "
@@ -38,9 +39,21 @@ static bool is_single_constant(const Node *node, int index)
     return node_constant(node, index) && shape_count(&node_constant(node, index)->shape) == 1;
 }
 
+static Choice read_nested_choice(Arena *arena, const Node *owner)
+{
+    const Values inputs = postprocessing_inputs(arena, owner);
+    if (!inputs.count)
+        return (Choice){owner};
+    return (Choice){
+        owner,  inputs,           inputs.items[0], postprocessing_boxes(owner, &inputs), node_output(owner, 0),
+        inputs, .is_nested = true};
+}
+
 /* Its `picks` are null if the node is of no choice's operator. */
 static Choice read_choice(Arena *arena, const Node *node)
 {
+    if (is_postprocessing(node))
+        return read_nested_choice(arena, node);
     Choice choice = {node};
     const bool suppresses = suppresses_boxes(node);
     if (!suppresses && !node_is_any(node, THRESHOLDS "ArgMax ArgMin TopK "))
@@ -50,6 +63,7 @@ static Choice read_choice(Arena *arena, const Node *node)
         PUSH(arena, choice.entering, node_input(node, 0));
     PUSH(arena, choice.entering, scores);
     choice.scores = scores;
+    choice.boxes = node_is(node, "NonMaxSuppression") ? node_input(node, 0) : NULL;
     choice.picks = node_output(node, is_plug_in(node) ? KEPT_SCORES : node_is(node, "TopK"));
     for (int i = 0; i < node->outputs.count; i++)
         if (node_output(node, i) && (is_plug_in(node) || node_output(node, i) == choice.picks))
@@ -120,7 +134,7 @@ static Choice find_counterpart(Arena *arena, const Model *model, const Choices *
 static bool are_alike(const Choice *a, const Choice *b)
 {
     return a->entering.count == b->entering.count && a->replaced.count == b->replaced.count &&
-           node_is(a->node, "TopK") == node_is(b->node, "TopK") &&
+           a->is_nested == b->is_nested && node_is(a->node, "TopK") == node_is(b->node, "TopK") &&
            node_is_any(a->node, THRESHOLDS) == node_is_any(b->node, THRESHOLDS);
 }
 
@@ -156,6 +170,17 @@ static Value *replace_picks(Model *model, const Choice *choice)
     return own;
 }
 
+/* Gives the node's first result, which stands for its picks. */
+static Value *replace_entering(Model *model, const Choice *choice, const Choice *reference)
+{
+    for (int i = 0; i < choice->entering.count; i++) {
+        Value *given = model_add_value(model, "replayed", reference->entering.items[i]->type);
+        PUSH(model->arena, model->graph->inputs, given);
+        postprocessing_feed(model, choice->picks->producer, choice->entering.items[i], given);
+    }
+    return node_output(choice->node, 0);
+}
+
 Model *replaying_model(Arena *arena, const Model *model, const Choices *reference)
 {
     Model *copy = model_clone(arena, model);
@@ -170,7 +195,8 @@ Model *replaying_model(Arena *arena, const Model *model, const Choices *referenc
                 return NULL;
     }
     for (int i = 0; i < reference->all.count; i++) {
-        Value *own_picks = replace_picks(copy, &matched[i]);
+        Value *own_picks = matched[i].is_nested ? replace_entering(copy, &matched[i], &reference->all.items[i])
+                                                : replace_picks(copy, &matched[i]);
         for (int j = 0; j < matched[i].entering.count; j++)
             PUSH(copy->arena, copy->graph->outputs, matched[i].entering.items[j]);
         PUSH(copy->arena, copy->graph->outputs, own_picks);

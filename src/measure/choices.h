@@ -8,8 +8,10 @@ typedef struct Choice {
     const Node *node;
     Values entering;
     const Value *scores; /* one of those, by which it chooses */
+    const Value *boxes;  /* one of those too, or null */
     const Value *picks;  /* of a plug-in that suppresses and gathers in one, the scores that it keeps */
     Values replaced;     /* in a replay: the picks, or all of such a plug-in's outputs */
+    bool is_nested;      /* in post-processing, which is the node. What enters is replaced, and it has no regret. */
 } Choice;
 
 typedef struct Choices {

@@ -22,11 +22,9 @@ static bool is_ranked(const Choices *choices, const Value *value)
 /* Decoded ones. Before any choice, an output named for boxes often holds only offsets from anchors. */
 static bool are_boxes(const Choices *choices, const Value *value, Role role)
 {
-    for (int i = 0; i < choices->all.count; i++) {
-        const Node *node = choices->all.items[i].node;
-        if (node_is(node, "NonMaxSuppression") && node_input(node, 0) == value)
+    for (int i = 0; i < choices->all.count; i++)
+        if (choices->all.items[i].boxes == value)
             return true;
-    }
     return role == FOLLOWS_CHOICE && strcasestr(value->name, "box") && !holds_probabilities(value);
 }
 
@@ -279,6 +277,8 @@ static void add_choices(Comparison *comparison, const Observation *observation)
     comparison->has_replayed = true;
     for (int i = 0; i < comparison->choices->all.count; i++) {
         const Choice *choice = &comparison->choices->all.items[i];
+        if (choice->is_nested)
+            continue;
         regret_add(scratch, &comparison->regrets[i], choice,
                    named_tensor_find(&observation->expected, choice->scores->name), &observation->own_picks[i],
                    named_tensor_find(&observation->expected, choice->picks->name));

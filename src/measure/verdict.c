@@ -354,10 +354,11 @@ Verdict comparison_verdict(Arena *arena, const Comparison *comparison, const Lim
         if (judged->shipped.is_seen || judged->replayed.is_seen)
             json_array_append_new(outputs, judge_tensor(&court, judged));
     }
-    if (comparison->has_replayed)
-        for (int i = 0; i < comparison->choices->all.count; i++)
-            json_array_append_new(choices,
-                                  judge_choice(&court, &comparison->choices->all.items[i], &comparison->regrets[i]));
+    for (int i = 0; i < comparison->choices->all.count; i++) {
+        const Choice *choice = &comparison->choices->all.items[i];
+        if (comparison->has_replayed && !choice->is_nested)
+            json_array_append_new(choices, judge_choice(&court, choice, &comparison->regrets[i]));
+    }
     Verdict verdict = court.verdict;
     if (!verdict.summary)
         verdict.summary = arena_format(arena, "rel is at most %.3g, and no limit applies", verdict.worst_rel);

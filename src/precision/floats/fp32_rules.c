@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "measure/postprocessing.h"
 #include "precision/floats/floats.h"
 #include "precision/quantize/weights.h"
 
@@ -13,6 +14,7 @@ static const char ANGLES[] = "it computes angles", INDICES[] = "it computes leng
                   HUGE_CONSTANT[] = "a constant is too large", TINY_CONSTANT[] = "a constant is too small",
                   LARGE_DATA[] = "its values are too large", SMALL_DATA[] = "its values are too small",
                   SMALL_STEPS[] = "it adds small steps to a large sum", DEEP[] = "it sums too many terms",
+                  POSTPROCESSING[] = "it is post-processing, in a branch or a loop",
                   ISLAND[] = "all its neighbours are in FP32";
 static const char MARK[] = "kiln.fp32";
 
@@ -86,9 +88,16 @@ static void note_inputs(Judging *judging, const Graph *graph)
         nature_of(judging, graph->inputs.items[i])->is_activation = is_float(graph->inputs.items[i]);
 }
 
+static Status note_postprocessing(void *judging, Graph *graph, Node *node, Error *err)
+{
+    (void)graph, (void)err;
+    if (is_float(node_input(node, 0)) || is_float(node_output(node, 0)))
+        keep_wide(judging, node, POSTPROCESSING);
+    return KILN_OK;
+}
+
 static Status note_node(void *state, Graph *graph, Node *node, Error *err)
 {
-    (void)err;
     enum { SMALLEST_WEIGHT = 1024 };
     Judging *judging = state;
     if (node == graph->first)
@@ -106,6 +115,11 @@ static Status note_node(void *state, Graph *graph, Node *node, Error *err)
             keep_wide(judging, node, node->metadata.items[i].value);
     keep_wide(judging, node, table_get_name(&judging->evidence->pins->excluded, node->name));
     keep_wide(judging, node, is_activation ? NULL : KEEPS_ITS_TYPE);
+    if (!is_postprocessing(node))
+        return KILN_OK;
+    for (int i = 0; i < node->attributes.count; i++)
+        if (node->attributes.items[i].graph)
+            TRY(graph_visit(node->attributes.items[i].graph, note_postprocessing, judging, err));
     return KILN_OK;
 }
 
@@ -393,7 +407,8 @@ Table find_wide_nodes(Arena *arena, const Model *model, DType type, const Eviden
 
 void mark_wide_node(Model *model, Node *node, const char *reason)
 {
-    const char *const structural[] = {KEEPS_ITS_TYPE, COORDINATES, ANGLES, INDICES, NORMALISATION, ISLAND};
+    const char *const structural[] = {KEEPS_ITS_TYPE, COORDINATES,    ANGLES, INDICES,
+                                      NORMALISATION,  POSTPROCESSING, ISLAND};
     bool is_known = !reason;
     for (int i = 0; i < COUNT_OF(structural); i++)
         is_known |= reason == structural[i];
