@@ -257,8 +257,8 @@ def test_the_report_holds_the_chosen_mix_and_names_no_file_that_is_gone():
     assert again["product_types"] == searched["product_types"]
 
 
-def test_the_examples_alone_are_too_few_for_eight_bits():
-    for inputs in [randn(1, 32)], ROWS:
+def test_the_examples_alone_do_not_make_eight_bit_scales():
+    for inputs in [randn(1, 32)], [randn(64, 32)], ROWS:
         with pytest.raises(ValueError, match="8 bits need"):
             kiln.compile(mlp(), inputs, precision="int8")
 

@@ -144,6 +144,15 @@ def test_workers_and_replicas_run_on_the_gpu_by_default(model, port, monkeypatch
     serve.delete("default")
 
 
+def test_an_engine_with_state_is_refused(tmp_path):
+    source = make_model(
+        "(float[1,4] x, float[1,4] held) => (float[1,4] y, float[1,4] sum) { sum = Add(x, held)  y = Neg(sum) }"
+    )
+    engine = kiln.build(save_model(source, tmp_path / "m.onnx"), tmp_path / "e.kiln", state="held=sum", device="cpu")
+    with pytest.raises(kiln.UsageError, match="has state"):
+        kiln.ray.Predictor(engine, device="cpu")
+
+
 def test_the_manuals_program(model, port, monkeypatch):
     monkeypatch.chdir(model.parent)
     names = {"x": gaussian(3, 64), "dataset": ray.data.from_items([{"x": row} for row in gaussian(3, 64)])}

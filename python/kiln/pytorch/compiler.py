@@ -86,6 +86,15 @@ def build_module(capture: Capture, examples: Examples, settings: dict[str, Any])
     return compiled
 
 
+def allow_calibration_on_examples(settings: Mapping[str, Any]) -> None:
+    """Examples are usually random numbers, so scales from them would pass the check and ruin the module."""
+    if settings.get("precision") not in ("int8", "fp8", "auto") and "recipe" not in settings:
+        return
+    if "max_error" not in settings and "score" not in settings:
+        raise UsageError("8 bits need real samples in data=; the example inputs calibrate only with your own max_error")
+    logger.warning("there is no data, so the example inputs alone calibrate the module")
+
+
 def compile_examples(
     module: nn.Module, signature: Signature, examples: Examples, options: Mapping[str, Any]
 ) -> CompiledModule:
@@ -103,8 +112,7 @@ def compile_examples(
         if "data" in calls:
             capture.record(calls["data"])
         elif examples.are_real:
-            if settings.get("precision") in ("int8", "fp8", "auto") or "recipe" in settings:
-                logger.warning("there is no data, so the example inputs alone calibrate the module")
+            allow_calibration_on_examples(settings)
             capture.record([examples.tensors])
         if "validate" in calls:
             capture.record(calls["validate"], "validation")
