@@ -28,6 +28,11 @@ static Status check_stored_weights(Job *job, Model *disturbed, const Samples *sa
     TRY(engine_create(scratch, disturbed, &exact.options, &engine, err));
     TRY(judge_engine(job->arena, judge, engine, &verdict, err));
     arena_destroy(scratch);
+    if (verdict.excess > 1 && verdict.excess <= most_excess)
+        report(&settings->reporter, KILN_LOG_WARNING,
+               "the rounding of the stored weights may alone exceed the limit, and this check cannot see it: with as "
+               "much again, %s. If you have the float model, quantize that, or give it as --reference",
+               verdict.summary);
     if (verdict.excess <= most_excess)
         return KILN_OK;
     verdict.summary = arena_format(job->arena,
