@@ -147,3 +147,12 @@ def test_a_signal_removes_the_files_that_were_not_finished(number):
         process.send_signal(number)
         assert process.wait() == 1
     assert not any(Path("out").iterdir())
+
+
+def test_nothing_is_written_from_a_model_that_was_saved_again_meanwhile():
+    onnx.save(layer(), "saved.onnx")
+    np.save("rows.npy", gaussian(2, 200))
+    Path("score.sh").write_text("cp saved.onnx copy; cp copy saved.onnx; echo 1")
+    words = ["build", "saved.onnx", "--data", "rows.npy", "--score", "sh score.sh", "--max-drop", 1, "-o", "new.kiln"]
+    assert "saved.onnx changed" in refusal(*words)
+    assert not Path("new.kiln").exists()

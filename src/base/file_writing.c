@@ -142,6 +142,7 @@ static Status pour(NewFile *file, Error *err)
 
 Status new_file_commit(NewFile *file, Error *err)
 {
+    TRY(read_files_verify(err));
     FILE *stream = file->stream;
     if (stream && (fflush(stream) || ferror(stream) || fsync(fileno(stream))))
         return cannot_write(file->path, err);

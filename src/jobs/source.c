@@ -238,10 +238,11 @@ Status source_read(Arena *arena, const ModelFile *file, const Settings *settings
     } else {
         TRY(onnx_read(arena, file, &source->model, err));
     }
+    void (*const add_file)(const char *) = file->is_copy ? read_files_add : read_files_add_mapped;
     if (file->is_on_disk)
-        read_files_add(file->name);
+        add_file(file->name);
     for (int i = 0; i < source->model->data_files.count; i++)
-        read_files_add(source->model->data_files.items[i]);
+        add_file(source->model->data_files.items[i]);
     TRY(ops_bind_plugins(source->model, &settings->plugins, err));
     TRY(add_context(err, model_check(source->model, err), "%s", file->name));
     TRY(choose_device(source, err));
