@@ -54,11 +54,14 @@ demo: all $(DEMO)/vit.onnx
 	build/kiln bench $(DEMO)/vit.kiln
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-# These load the library into Python or into other programs, which ASan does not allow, or only compile kernels.
-UNSANITIZED = cuda_headers decoders examples install manual provider python pytorch pytorch_saved pytorch_scripts pytorch_weights ray
-UNSANITIZED += defaults indices opsets serving
+# These need PyTorch, Ray or another program to load the library, or only compile kernels.
+UNSANITIZED = cuda_headers decoders examples install manual provider python ray serving
+UNSANITIZED += pytorch pytorch_saved pytorch_scripts pytorch_weights
+# These load the library into Python, so ASan must be loaded first. Python never frees all it has, so leaks are not sought.
+PRELOADED = defaults indices opsets state
+PRELOAD = ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6"
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
-SLOW = diagnosis fusion mixes tune vit
+SLOW = diagnosis fusion mixes record tune vit
 
 test: lint
 	@$(MAKE) --no-print-directory oldest-compiler
@@ -78,7 +81,8 @@ sanitize: development
 	@cmake -S . -B build/sanitize -G Ninja -DKILN_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1 >/dev/null
 	@cmake --build build/sanitize --target all unit_tests fuzzers
 	ctest --test-dir build/sanitize --output-on-failure --exclude-regex compile & KILN=$(CURDIR)/build/sanitize/kiln \
-	    $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(SLOW)) && wait $$!
+	    $(PYTEST) $(patsubst %,--ignore tests/test_%.py,$(UNSANITIZED) $(PRELOADED) $(SLOW)) && wait $$!
+	KILN=$(CURDIR)/build/sanitize/kiln $(PRELOAD) $(PYTEST) $(patsubst %,tests/test_%.py,$(PRELOADED))
 
 # ThreadSanitizer cannot see libgomp's barriers, and would take each parallel loop for a race.
 sanitize-threads:

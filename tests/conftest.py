@@ -9,7 +9,7 @@ os.environ["KILN_LIBRARY"] = str(COMMAND.with_name("libkiln.so.0").resolve())
 
 # A finding must not pass for a refusal, which exits with 1.
 os.environ |= {
-    "ASAN_OPTIONS": "exitcode=70:allocator_may_return_null=1",
+    "ASAN_OPTIONS": "exitcode=70:allocator_may_return_null=1:" + os.environ.get("ASAN_OPTIONS", ""),
     "UBSAN_OPTIONS": "exitcode=70:print_stacktrace=1",
 }
 
