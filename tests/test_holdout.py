@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-import kiln as package
 from kit import (
     assert_close,
     gaussian,
@@ -201,6 +200,8 @@ def test_placeholder_scales_can_be_timed_but_not_used(lower, tmp_path):
 
 @unsanitized
 def test_the_library_refuses_as_the_command_does(tmp_path):
+    import kiln as package  # which loads the library
+
     model, engine = save_model(network(), tmp_path / "m.onnx"), tmp_path / "out"
     with pytest.raises(package.UsageError, match="at least 8"):
         package.build(model, engine, precision="int8", data=rows(7))
