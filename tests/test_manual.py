@@ -37,6 +37,9 @@ QUICKLY = {
 }
 CONVOLUTIONS = """(float[N,3,{0},{0}] {1}) => (float[N,32,H,W] y) {{
     a = Conv<strides=[{2},{2}]>({1}, u)  b = Relu(a)  c = Conv(b, v)  d = Relu(c)  y = Conv(d, v) }}"""
+DECODER = """(int64[1,T] ids, float[1,3,P,64] "past.0") => (float[1,3,1,64] logits, float[1,3,L,64] "present.0") {
+    e = Gather(table, ids)  k = Transpose<perm=[0,2,1,3]>(e)
+    "present.0" = Concat<axis=2>("past.0", k)  logits = ReduceMean<axes=[2]>("present.0") }"""
 
 
 @pytest.fixture
@@ -49,6 +52,8 @@ def folder(tmp_path, monkeypatch):
     weights = {"u": gaussian(32, 3, 1, 1), "v": gaussian(32, 32, 1, 1, scale=0.2)}
     save_model(make_model(CONVOLUTIONS.format(224, "pixel_values", 56), weights), "vit.onnx")
     save_model(make_model(CONVOLUTIONS.format(32, "images", 1), weights), "yolox.onnx")
+    save_model(make_model(DECODER, {"table": gaussian(8, 3, 64)}), "decoder.onnx")
+    save_batches([{"ids": np.array([[token]])} for token in range(8)], tmp_path / "steps")
     (tmp_path / "photos").mkdir()
     for seed in range(8):
         pixels = 127 + 100 * np.sin(gaussian(32, 32, 3, seed=seed).cumsum(1) / 3)
