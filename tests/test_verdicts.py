@@ -1,9 +1,11 @@
 """The default limits: what they must stop, and what they must let pass."""
 
+import json
+
 import numpy as np
 import pytest
 
-from kit import floats, gaussian, ints, kiln, kiln_json, make_model, referee, run, save_batches, save_model
+from kit import floats, gaussian, ints, kiln, kiln_json, layer, make_model, referee, run, save_batches, save_model
 
 
 @pytest.fixture
@@ -355,3 +357,14 @@ def test_suppression_in_a_nested_graph_fails_only_a_ruined_detector(owner, tmp_p
     for change in {"wb": weights["wb"] * 0.9}, {"ws": weights["ws"] * 0}, {"most": ints(3)}:
         ruined = save_model(make_model(text, weights | change), tmp_path / "ruined.onnx")
         kiln("compare", ruined, model, *data, "--max-error", "int8", status=3)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_an_engine_does_not_name_the_datas_files(precision, tmp_path):
+    model = save_model(layer(), tmp_path / "m.onnx")
+    for name in ("patients", "others"):
+        data = save_batches([{"x": gaussian(4, 200, seed=seed)} for seed in range(8)], tmp_path / name)
+        options = ["--precision", precision, "--data", data, "--validate", data, "--device", "cpu"]
+        report = kiln_json("build", model, *options, "-o", tmp_path / f"{name}.kiln")
+        assert name in json.dumps(report["check"])
+    assert (tmp_path / "patients.kiln").read_bytes() == (tmp_path / "others.kiln").read_bytes()

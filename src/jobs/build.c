@@ -236,15 +236,29 @@ Status build_conclude(Build *build, Error *err)
     return status;
 }
 
+/* An engine is passed around, so it must not tell the names of the data's files. */
+static void forget_samples(json_t *report)
+{
+    const char *key;
+    json_t *value;
+    json_object_del(report, "worst_samples");
+    json_object_foreach(report, key, value) {
+        forget_samples(value);
+    }
+    for (size_t i = 0; i < json_array_size(report); i++)
+        forget_samples(json_array_get(report, i));
+}
+
 static json_t *make_record(const Job *job, const Engine *engine, const LoweredModel *lowered)
 {
     const EngineOptions *options = engine_options(engine);
     const Model *model = lowered->model;
     json_t *record = json_pack(
-        "{ss ss sb s{so so so} sO}", "target", options->backend->target(engine_device(engine)), "route",
+        "{ss ss sb s{so so so} so}", "target", options->backend->target(engine_device(engine)), "route",
         route_text(job->arena, &options->device.route), "has_range", options->warns_outside_range, "shapes", "min",
         describe_shapes(model, options->shapes.min), "opt", describe_shapes(model, options->shapes.opt), "max",
-        describe_shapes(model, options->shapes.max), "check", lowered->verdict.report);
+        describe_shapes(model, options->shapes.max), "check", json_deep_copy(lowered->verdict.report));
+    forget_samples(json_object_get(record, "check"));
     json_object_update(record, lowered->report);
     json_object_set_new(record, "state", describe_state(model));
     if (engine_selector(engine))
