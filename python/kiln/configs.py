@@ -79,6 +79,7 @@ class QuantizingConfig(LoweringConfig):
     keep_biases: bool = False
     asymmetric: bool = False
     weight_scales: str | None = None
+    weights: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,12 +58,13 @@ def precision_of(recipe: Any) -> str | None:
             contents = json.loads(Path(recipe).read_bytes())
     if isinstance(contents, Mapping) and "kiln_recipe" in contents:
         return "auto"
-    return str(perform("recipe", [], None, {"recipe": recipe})["precision"])
+    precision: str | None = perform("recipe", [], None, {"recipe": recipe}).get("precision")
+    return precision
 
 
 def with_files(settings: dict[str, Any], model: File | None, folder: Path) -> dict[str, Any]:
     """The library reads recipes and data from files."""
-    if model and "recipe" in settings and "precision" not in settings:
+    if model and "recipe" in settings and "precision" not in settings and "weights" not in settings:
         settings["precision"] = precision_of(settings["recipe"])
     if not is_path(recipe := settings.get("recipe", "")):
         (folder / "recipe.json").write_text(json.dumps(recipe, default=as_config))
@@ -149,8 +150,12 @@ def quantize(
     model: File, output: File, config: QuantizeConfig | None = None, *, on_report: OnReport = None, **options: Any
 ) -> Path:
     """Calibrates, quantizes, checks the accuracy, and writes Q/DQ ONNX. The precision is the recipe's, or int8."""
-    is_open = config is None and options.get("precision") is None and precision_of(options.get("recipe")) is None
-    return write("quantize", model, output, QuantizeConfig() if is_open else config, on_report, options)
+    is_open = options.get("precision") is None and options.get("recipe") in (None, "default")
+    if options.get("weights") or getattr(config, "weights", None):  # so the config's 8 bits do not hold
+        options.setdefault("precision", options.get("rest") or getattr(config, "rest", None) or "fp32")
+    elif config is None and is_open:
+        config = QuantizeConfig()
+    return write("quantize", model, output, config, on_report, options)
 
 
 def repair(model: File, output: File, *, on_report: OnReport = None, **options: Any) -> Path:

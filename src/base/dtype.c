@@ -78,6 +78,11 @@ bool dtype_is_float(DType type)
     return TYPES[type].is_float;
 }
 
+bool dtype_has_four_bits(DType type)
+{
+    return type == KILN_U4 || type == KILN_I4;
+}
+
 bool dtype_is_signed(DType type)
 {
     return TYPES[type].lowest < 0;

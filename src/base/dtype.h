@@ -15,6 +15,8 @@ const char *dtype_name(int onnx_type);
 DType type_named(const char *name);
 int dtype_size(DType type);
 bool dtype_is_float(DType type);
+/* In memory they take a byte each, and in a file half of one. */
+bool dtype_has_four_bits(DType type);
 /* Floats and signed integers. */
 bool dtype_is_signed(DType type);
 /* The finite range. */

@@ -191,6 +191,9 @@ void print_precision(const json_t *report)
             printf(", %lld product(s) in %s", json_integer_value(json_object_iter_value(at)), json_object_iter_key(at));
         fputs("\n", stdout);
     }
+    const json_t *weights = json_object_get(report, "weights");
+    if (*text(weights, "type"))
+        printf("Weights: %s in %.0f layer(s)\n", text(weights, "type"), number(weights, "layers"));
     print_reasons("Left in float", json_object_get(report, "left_in_float"));
     print_reasons("Kept in FP32", json_object_get(report, "kept_in_fp32"));
     if (json_array_size(json_object_get(report, "widened"))) {

@@ -35,11 +35,34 @@ Status build_check(Build *build, Error *err)
 
 /* ---- Lowering ---- */
 
+/* A recipe with blocks implies --weights. From here on that is the precision, and a given one is the rest. */
+static Status settle_weights(Job *job, Error *err)
+{
+    PrecisionOptions *lowering = &job->settings.lowering;
+    const bool has_other_codes = is_eight_bit(lowering->precision) || job->settings.mixes;
+    if (lowering->recipe && !lowering->weights && !has_other_codes) {
+        const Recipe *recipe;
+        TRY(recipe_load(job->arena, lowering->recipe, KILN_NO_TYPE, &recipe, err));
+        if (recipe_has_blocks(recipe) && recipe_type(recipe) != KILN_E4M3)
+            lowering->weights = recipe_type(recipe);
+    }
+    if (!lowering->weights)
+        return KILN_OK;
+    if (has_other_codes || (lowering->precision && lowering->rest && lowering->precision != lowering->rest))
+        return fail(err, KILN_BAD_USAGE, "--weights goes with one float type to compute in: fp32, tf32, fp16 or bf16");
+    if (lowering->recovers || was_given(&job->settings, "weight-scales") || given_in_group(&job->settings, "INT8"))
+        return fail(err, KILN_BAD_USAGE, "--weights goes without --recover, --weight-scales and the options of INT8");
+    if (lowering->precision)
+        lowering->rest = lowering->precision;
+    lowering->precision = lowering->weights;
+    return KILN_OK;
+}
+
 static Status check_usage(const Build *build, Error *err)
 {
     const Settings *settings = &build->job->settings;
     const DType precision = settings->lowering.precision;
-    const bool quantizes = is_eight_bit(precision) || settings->mixes;
+    const bool quantizes = is_eight_bit(precision) || settings->mixes || settings->lowering.weights;
     const char *for_codes = given_in_group(settings, "8 bits"), *for_int8 = given_in_group(settings, "INT8"),
                *for_floats = given_in_group(settings, "Autocast");
     if (for_codes && !quantizes)
@@ -64,9 +87,14 @@ static DType type_of_limit(const Build *build)
     DType precision = settings->lowering.precision;
     if (settings->mixes)
         precision = settings->lowering.recipe ? KILN_I8 : KILN_F16;
+    if (settings->lowering.weights == KILN_I8) /* with a scale for each block, they are as fine as BF16 */
+        precision = KILN_BF16;
     const DType lowered = narrowest_lowered_type(source->model, &source->options.device.route, precision);
     if (!settings->reference && !source->record)
         return lowered;
+    if (settings->reference && has_four_bit_codes(source->model) &&
+        (build->reference.saved_outputs || !has_four_bit_codes(build->reference.model)))
+        return KILN_I4;
     return narrower_type(lowered, narrowest_type(source->model, &source->options.device.route));
 }
 
@@ -130,6 +158,7 @@ Status build_lower(Build *build, Error *err)
 {
     Job *job = build->job;
     const Settings *settings = &job->settings;
+    TRY(settle_weights(job, err));
     if (!build->predecessor)
         TRY(check_usage(build, err));
     if (settings->lowering.quantization.is_asymmetric)
@@ -330,8 +359,9 @@ Status build_job(Job *job, Error *err)
 
 Status quantize_job(Job *job, Error *err)
 {
-    if (!is_eight_bit(job->settings.lowering.precision))
-        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8 or int8");
+    const PrecisionOptions *lowering = &job->settings.lowering;
+    if (!is_eight_bit(lowering->precision) && !lowering->weights && !lowering->recipe)
+        return fail(err, KILN_BAD_USAGE, "quantize needs --precision fp8 or int8, or --weights int4 or int8");
     return lower_and_write(&(Build){job}, err);
 }
 

@@ -111,6 +111,9 @@ static int count_dequantizers(const Model *model)
 static DType type_between(const Source *a, const Source *b)
 {
     const Route *a_route = &a->options.device.route, *b_route = &b->options.device.route;
+    const bool a_has_four_bits = has_four_bit_codes(a->model);
+    if (b->saved_outputs ? a_has_four_bits : a_has_four_bits != has_four_bit_codes(b->model))
+        return KILN_I4;
     if (b->saved_outputs || count_dequantizers(a->model) != count_dequantizers(b->model))
         return narrower_type(narrowest_type(a->model, a_route), narrowest_type(b->model, b_route));
     return narrower_type(narrowest_lowered_type(a->model, a_route, KILN_NO_TYPE),

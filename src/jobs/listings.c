@@ -32,6 +32,8 @@ Status recipe_job(Job *job, Error *err)
     const bool is_stated = lowering->precision == KILN_I8 || lowering->precision == KILN_E4M3;
     TRY(recipe_load(job->arena, lowering->recipe, is_stated ? lowering->precision : KILN_NO_TYPE, &recipe, err));
     json_object_update(job->report, recipe_config(recipe));
+    if (recipe_has_blocks(recipe)) /* it leaves the precision open */
+        return KILN_OK;
     json_object_set_new(job->report, "precision", json_string(recipe_type(recipe) == KILN_I8 ? "int8" : "fp8"));
     return KILN_OK;
 }

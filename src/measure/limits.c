@@ -43,7 +43,7 @@ Status limits_parse(Arena *arena, Limits *limits, const char *text, Error *err)
         limits->none = true;
         return KILN_OK;
     }
-    static const DType types[] = {KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3, KILN_I8};
+    static const DType types[] = {KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3, KILN_I8, KILN_I4};
     for (int i = 0; i < COUNT_OF(types); i++) {
         if (!strcasecmp(text, dtype_name(types[i]))) {
             limits->named_type = types[i];
@@ -92,18 +92,21 @@ DType limits_type(const Limits *limits)
     return limits->named_type ? limits->named_type : limits->narrowest;
 }
 
-/* These lie between the sound builds and the ruined ones of benchmarks/verdicts.py. */
+/* These lie between the sound builds and the ruined ones of benchmarks/verdicts.py, and for 4 bits of
+ * benchmarks/weights.py. */
 double default_limit(DType narrowest, Metric metric)
 {
-    enum { FP32, FP16, BF16, EIGHT_BITS, COLUMNS };
+    enum { FP32, FP16, BF16, EIGHT_BITS, FOUR_BITS, COLUMNS };
     static const double limits[METRIC_COUNT][COLUMNS] = {
-        [METRIC_NRMSE] = {0.001, 0.01, 0.08, 0.3},    [METRIC_KL] = {1e-5, 0.001, 0.02, 0.08},
-        [METRIC_MISMATCH] = {0.001, 0.01, 0.02, 0.1}, [METRIC_ROWCOS] = {1e-6, 1e-4, 0.005, 0.02},
-        [METRIC_RIPPLE] = {0.5, 0.5, 0.5, 0.5},
+        [METRIC_NRMSE] = {0.001, 0.01, 0.08, 0.3, 0.3},    [METRIC_KL] = {1e-5, 0.001, 0.02, 0.08, 0.25},
+        [METRIC_MISMATCH] = {0.001, 0.01, 0.02, 0.1, 0.2}, [METRIC_ROWCOS] = {1e-6, 1e-4, 0.005, 0.02, 0.03},
+        [METRIC_RIPPLE] = {0.5, 0.5, 0.5, 0.5, 0.5},
     };
     if (narrowest == KILN_F16)
         return limits[metric][FP16];
     if (narrowest == KILN_BF16)
         return limits[metric][BF16];
+    if (narrowest == KILN_I4)
+        return limits[metric][FOUR_BITS];
     return limits[metric][dtype_size(narrowest) == 1 ? EIGHT_BITS : FP32];
 }

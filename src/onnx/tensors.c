@@ -6,19 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool is_four_bit(DType type)
-{
-    return type == KILN_U4 || type == KILN_I4;
-}
-
 static size_t raw_size(const Tensor *tensor)
 {
-    return is_four_bit(tensor->type) ? (tensor_bytes(tensor) + 1) / 2 : tensor_bytes(tensor);
+    return dtype_has_four_bits(tensor->type) ? (tensor_bytes(tensor) + 1) / 2 : tensor_bytes(tensor);
 }
 
 Bytes tensor_raw(Arena *arena, const Tensor *tensor)
 {
-    if (!is_four_bit(tensor->type))
+    if (!dtype_has_four_bits(tensor->type))
         return (Bytes){tensor->data, tensor_bytes(tensor)};
     uint8_t *pairs = arena_alloc(arena, raw_size(tensor), 1);
     for (size_t i = 0, count = tensor_bytes(tensor); i < count; i++)
@@ -177,7 +172,7 @@ Status tensor_read(TensorStore *store, const OnnxTensor *stored, Tensor *tensor,
                     shape_text(&tensor->shape).chars, raw_size(tensor), raw.size);
     tensor->is_mapped = is_in_file && raw.size >= WORTH_MAPPING;
     tensor->data = raw.size < WORTH_MAPPING ? arena_copy(store->arena, raw.data, raw.size) : (void *)raw.data;
-    if (is_four_bit(tensor->type))
+    if (dtype_has_four_bits(tensor->type))
         spread_pairs(store->arena, tensor);
     if (tensor->type == KILN_BOOL)
         *tensor = tensor_convert(store->arena, &(Tensor){KILN_U8, tensor->shape, tensor->data}, KILN_BOOL);

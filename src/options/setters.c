@@ -127,7 +127,7 @@ Status set_precision(const Setting *s, Error *err)
     return KILN_OK;
 }
 
-Status set_rest(const Setting *s, Error *err)
+Status set_type(const Setting *s, Error *err)
 {
     *(DType *)s->field = type_named(s->text);
     return parse_choice(s->text, s->choices, &(int){0}, err);

@@ -5,12 +5,14 @@
 
 typedef struct Arithmetic {
     DType floats;
-    bool has_codes;
+    bool has_codes, has_four_bits;
     int products, quantizers; /* the second are of activations */
 } Arithmetic;
 
 static int coarseness(DType type)
 {
+    if (type == KILN_I4)
+        return 4;
     if (dtype_size(type) == 1)
         return 3;
     return type == KILN_BF16 ? 2 : type == KILN_F16;
@@ -28,6 +30,8 @@ static Status note_arithmetic(void *state, Graph *graph, Node *node, Error *err)
     const bool is_on_codes = node_has(node, OP_ON_CODES);
     const bool quantizes_activation = node_has(node, OP_QUANTIZES | OP_FINDS_SCALE) && !node_constant(node, 0);
     found->has_codes |= node_has(node, OP_ON_CODES | OP_DEQUANTIZES);
+    if (node_has(node, OP_DEQUANTIZES))
+        found->has_four_bits |= dtype_has_four_bits(node_input(node, 0)->type);
     found->products += node_has(node, OP_ON_CODES | OP_PRODUCT);
     found->quantizers += is_on_codes || quantizes_activation;
     const Value *result = node_output(node, 0);
@@ -55,11 +59,18 @@ DType narrowest_type(const Model *model, const Route *route)
     return found.has_codes ? KILN_I8 : found.floats;
 }
 
+bool has_four_bit_codes(const Model *model)
+{
+    return find_arithmetic(model, &(Route){0}).has_four_bits;
+}
+
 /* A stored weight is the same on both sides, whatever its type. A quantized activation is not: the least change before
  * it flips some of its codes, and those flip more in the next. Widening can mend that before one or two of them. */
 DType narrowest_lowered_type(const Model *model, const Route *route, DType precision)
 {
     const Arithmetic found = find_arithmetic(model, route);
+    if (precision == KILN_I4)
+        return KILN_I4;
     if (precision != KILN_F16 && precision != KILN_BF16 && found.quantizers)
         return KILN_I8;
     if (found.quantizers > 2 || (found.quantizers && 2 * found.quantizers >= found.products))

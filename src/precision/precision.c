@@ -12,6 +12,7 @@
 #include "precision/quantize/scales.h"
 #include "precision/search/choices.h"
 #include "precision/summary.h"
+#include "precision/weights/blocks.h"
 
 /* The types that the job may use. */
 typedef struct Wanted {
@@ -93,6 +94,20 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
     else if (recipe_is_default(recipe))
         spare_uneven_inputs(lowerer->arena, sites, json_object_get(mix, "layers"));
     TRY(calibrate(lowerer->base, sites, samples, options->engine, err));
+    PUSH(lowerer->arena, lowerer->quantizers, quantizers);
+    return KILN_OK;
+}
+
+/* Random inputs say nothing of real ones, so without data the weights are rounded plainly. */
+static Status prepare_weights(Lowerer *lowerer, const Recipe *recipe, const Pins *pins, Error *err)
+{
+    const PrecisionOptions *options = lowerer->options;
+    const WeightOptions how = {options->weights, options->rest, recipe, &pins->excluded};
+    const bool fits = recipe_fits_weights(recipe) && !options->data->invented;
+    Quantizers quantizers = {.how.type = options->weights};
+    TRY(find_weight_sites(lowerer->arena, lowerer->base, &how, options->engine, &quantizers.sites, err));
+    TRY(choose_codes(lowerer->arena, lowerer->base, &quantizers.sites, &how, fits ? &lowerer->split.calibration : NULL,
+                     options->engine, &quantizers.codes, err));
     PUSH(lowerer->arena, lowerer->quantizers, quantizers);
     return KILN_OK;
 }
@@ -191,19 +206,23 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
     const int for_codes = options->precision && !wanted->codes[0] ? 0 : is_classic ? PER_AXIS_OPSET : FP8_OPSET;
     const int for_floats = floats_opset(base, options->precision ? wanted->floats[0] : KILN_F16);
     TRY(onnx_upgrade(base, (int)max_i64(max_i64(for_codes, for_floats), options->opset), err));
+    if (options->weights)
+        TRY(onnx_upgrade(base, BLOCKS_OPSET, err));
     TRY(ops_infer_types(base, err));
     if (wanted->codes[0] || !options->precision)
         TRY(deal_data(lowerer, err));
     if (wanted->codes[0])
         TRY(warn_of_noise(lowerer->arena, options->data, reporter_of(lowerer), err));
+    if (options->weights)
+        TRY(prepare_weights(lowerer, wanted->recipes[0], &pins, err));
     for (int i = 0; i < COUNT_OF(wanted->codes); i++)
-        if (wanted->codes[i])
+        if (wanted->codes[i] && !options->weights)
             TRY(prepare_quantizers(lowerer, wanted->codes[i], wanted->recipes[i], wanted->saved_mix, &pins, err));
     const double *growth = NULL;
     if (options->has_declared_shapes && !options->is_unjudged && (wanted->codes[0] || wanted->floats[0] == KILN_F16))
         TRY(find_growth(lowerer->arena, base, options->data, options->engine, &growth, err));
     for (int i = 0; i < lowerer->quantizers.count; i++)
-        settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], growth);
+        settle_quantizers(lowerer, &lowerer->quantizers.items[i], wanted->recipes[i], options->weights ? NULL : growth);
     list_nodes(lowerer, base->graph, &pins);
     TRY(graph_visit(base->graph, list_layer, lowerer, err));
     return prepare_rules(lowerer, wanted, &pins, growth, err);
@@ -220,6 +239,8 @@ static Status find_wanted(Arena *arena, const PrecisionOptions *options, Wanted 
         wanted->saved_mix = json_object_get(earlier_choices(options), "mix");
     else if (!options->precision && options->recipe)
         TRY(mix_recipe_load(arena, options->recipe, &wanted->saved_mix, err));
+    if (options->weights)
+        return recipe_load_for_weights(arena, options->recipe, options->weights, &wanted->recipes[0], err);
     if (wanted->saved_mix && !json_object_size(json_object_get(wanted->saved_mix, "layers")))
         wanted->codes[0] = wanted->codes[1] = KILN_NO_TYPE;
     for (int i = 0; i < COUNT_OF(wanted->codes); i++)
@@ -235,6 +256,11 @@ static Status require_enough_data(const PrecisionOptions *options, Wanted *wante
     const long long count = options->inventory->different_count;
     if (!wanted->codes[0] || count >= FEWEST_SAMPLES || options->has_own_limit)
         return KILN_OK;
+    if (options->weights)
+        return fail(err, KILN_BAD_USAGE,
+                    "--weights needs --data with at least %d real samples, to choose the codes and to check them; "
+                    "or take the risk by stating your own --max-error",
+                    FEWEST_SAMPLES);
     if (options->data->invented)
         return fail(err, KILN_BAD_USAGE,
                     "8 bits need --data, with at least %d real samples to take their scales from; "

@@ -18,6 +18,7 @@ typedef struct ReferenceModel {
 typedef struct PrecisionOptions {
     DType precision; /* KILN_F32, KILN_F16, KILN_BF16, KILN_E4M3 or KILN_I8; KILN_NO_TYPE to choose the fastest mix */
     DType rest;      /* of all that 8-bit precisions do not quantize: KILN_F32, KILN_F16 or KILN_BF16 */
+    DType weights;   /* KILN_I4 or KILN_I8 if weights alone are quantized. Then `precision` is that too. */
     const char *recipe;
     Quantization quantization;
     bool has_int8_options, has_one_weight_scale, recovers;

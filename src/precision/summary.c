@@ -49,6 +49,18 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
+/* The arithmetic is all in floats then. */
+static void describe_weights(const Lowerer *lowerer, const Mix *mix, json_t *report)
+{
+    int count = 0;
+    for (int i = 0; i < lowerer->layers.count; i++)
+        count += mix->layers[i] != KILN_NO_TYPE;
+    json_object_set_new(report, "precision", json_string(dtype_name(mix->floats)));
+    json_object_del(report, "rest");
+    json_object_set_new(report, "weights",
+                        json_pack("{ss si}", "type", dtype_name(lowerer->options->weights), "layers", count));
+}
+
 json_t *describe_lowering(const Lowerer *lowerer, const Mix *first, const Mix *mix)
 {
     const DType precision = lowerer->options->precision;
@@ -62,9 +74,12 @@ json_t *describe_lowering(const Lowerer *lowerer, const Mix *first, const Mix *m
     for (int i = 0; i < lowerer->layers.count; i++)
         if (first->layers[i] && !mix->layers[i])
             PUSH(lowerer->arena, widened, lowerer->layers.items[i]);
-    return json_pack("{ss ss* si si so so so so}", "precision", precision ? dtype_name(precision) : "auto", "rest",
-                     precision == mix->floats ? NULL : dtype_name(mix->floats), "products", census.products,
-                     "quantized_products", census.quantized, "product_types", census.types, "widened",
-                     json_names(&widened), "left_in_float", describe_drawbacks(lowerer), "kept_in_fp32",
-                     census.reasons);
+    json_t *report =
+        json_pack("{ss ss* si si so so so so}", "precision", precision ? dtype_name(precision) : "auto", "rest",
+                  precision == mix->floats ? NULL : dtype_name(mix->floats), "products", census.products,
+                  "quantized_products", census.quantized, "product_types", census.types, "widened",
+                  json_names(&widened), "left_in_float", describe_drawbacks(lowerer), "kept_in_fp32", census.reasons);
+    if (lowerer->options->weights)
+        describe_weights(lowerer, mix, report);
+    return report;
 }

@@ -10,7 +10,7 @@
 typedef struct RecipeRule {
     const char *pattern, *module_class; /* the class may be null */
     bool enables, sets_axis, has_axis;
-    int axis;
+    int axis, block_size;
 } RecipeRule;
 
 struct Recipe {
@@ -18,6 +18,7 @@ struct Recipe {
     DType type;
     json_t *config;
     bool is_built_in, is_default;
+    bool may_have_blocks, has_blocks, asks_for_awq;
     double smoothing;
     VEC(RecipeRule) rules;
 };
@@ -31,6 +32,8 @@ static DType type_of_bits(json_t *bits)
         return strcasecmp(json_string_value(bits), "e4m3") ? KILN_NO_TYPE : KILN_E4M3;
     if (!json_unpack(bits, "[ii!]", &exponent, &mantissa))
         return exponent == 4 && mantissa == 3 ? KILN_E4M3 : KILN_NO_TYPE;
+    if (json_integer_value(bits) == 4)
+        return KILN_I4;
     return json_integer_value(bits) == 8 ? KILN_I8 : KILN_NO_TYPE;
 }
 
@@ -70,6 +73,17 @@ static Status check_other_setting(const char *key, const json_t *value, bool is_
                 key);
 }
 
+/* As in PyTorch, the last axis of a weight is its inputs. */
+static Status read_blocks(json_t *blocks, Recipe *recipe, RecipeRule *rule, Error *err)
+{
+    const char *kind = "static";
+    if (json_unpack(blocks, "{si s?s !}", "-1", &rule->block_size, "type", &kind) || rule->block_size < 2 ||
+        strcmp(kind, "static") != 0)
+        return fail(err, KILN_BAD_USAGE, "block_sizes must be static, along the last axis, as in {\"-1\": 128}");
+    rule->sets_axis = recipe->has_blocks = true;
+    return KILN_OK;
+}
+
 static Status read_format(json_t *settings, Recipe *recipe, RecipeRule *rule, Error *err)
 {
     const char *key;
@@ -81,7 +95,10 @@ static Status read_format(json_t *settings, Recipe *recipe, RecipeRule *rule, Er
             if (rule->enables && !recipe->type)
                 recipe->type = type;
             if (rule->enables && (!type || type != recipe->type))
-                return fail(err, KILN_BAD_USAGE, "num_bits must be [4, 3], which is E4M3, for fp8, and 8 for int8");
+                return fail(err, KILN_BAD_USAGE,
+                            "num_bits must be [4, 3], which is E4M3, for fp8, 8 for int8, and 4 for --weights int4");
+        } else if (!strcmp(key, "block_sizes") && recipe->may_have_blocks && rule->enables && !json_is_null(value)) {
+            TRY(read_blocks(value, recipe, rule, err));
         } else if (!strcmp(key, "axis")) {
             rule->sets_axis = true;
             rule->has_axis = !json_is_null(value);
@@ -141,8 +158,13 @@ static Status read_algorithm(Recipe *recipe, const json_t *algorithm, Error *err
     const char *name = json_is_string(method) ? json_string_value(method) : "";
     if (!method || json_is_null(method) || !strcmp(name, "max"))
         return KILN_OK;
-    if (strcmp(name, "smoothquant") != 0 || recipe->type != KILN_I8)
-        return fail(err, KILN_BAD_USAGE, "its algorithm must be \"max\", or for int8 \"smoothquant\"");
+    recipe->asks_for_awq =
+        !strcmp(name, "awq_lite") || !strcmp(name, "awq_clip") || !strcmp(name, "awq_full") || !strcmp(name, "gptq");
+    if (recipe->asks_for_awq && recipe->may_have_blocks)
+        return KILN_OK;
+    if (strcmp(name, "smoothquant") != 0 || recipe->type != KILN_I8 || recipe->has_blocks)
+        return fail(err, KILN_BAD_USAGE,
+                    "its algorithm must be \"max\", or for int8 \"smoothquant\", or for --weights one of AWQ's");
     const json_t *alpha = json_object_get(algorithm, "alpha");
     recipe->smoothing = alpha && !json_is_null(alpha) ? json_number_value(alpha) : 1;
     if (json_is_string(alpha) || recipe->smoothing < 0 || recipe->smoothing > 1)
@@ -171,17 +193,39 @@ static Status read_config(Arena *arena, Recipe *recipe, Error *err)
     return KILN_OK;
 }
 
-Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err)
+static Status load_recipe(Arena *arena, const Recipe *wanted, const Recipe **loaded, Error *err)
 {
-    Recipe *recipe = NEW(arena, Recipe);
-    *recipe = (Recipe){name ? name : "default", type};
+    Recipe *recipe = arena_copy(arena, wanted, sizeof *wanted);
+    const char *name = recipe->name;
     *loaded = recipe;
-    TRY(recipe_find(arena, recipe->name, type, &recipe->config, &recipe->is_built_in, err));
+    TRY(recipe_find(arena, name, recipe->type, &recipe->config, &recipe->is_built_in, err));
     if (json_object_get(recipe->config, MIX_KEY))
         return fail(err, KILN_BAD_USAGE, "the recipe %s is a mix, which goes with --precision auto", name);
     TRY(add_context(err, read_config(arena, recipe, err), "the recipe %s", recipe->name));
     const json_t *algorithm = json_object_get(recipe->config, "algorithm");
     return add_context(err, read_algorithm(recipe, algorithm, err), "the recipe %s", recipe->name);
+}
+
+Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err)
+{
+    return load_recipe(arena, &(Recipe){name ? name : "default", type, .may_have_blocks = !type}, loaded, err);
+}
+
+Status recipe_load_for_weights(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err)
+{
+    if (!name || !strcmp(name, "default"))
+        name = type == KILN_I4 ? INT4_WEIGHTS_RECIPE : INT8_WEIGHTS_RECIPE;
+    return load_recipe(arena, &(Recipe){name, type, .may_have_blocks = true}, loaded, err);
+}
+
+bool recipe_has_blocks(const Recipe *recipe)
+{
+    return recipe->has_blocks;
+}
+
+bool recipe_fits_weights(const Recipe *recipe)
+{
+    return recipe->is_default || recipe->asks_for_awq;
 }
 
 json_t *recipe_config(const Recipe *recipe)
@@ -224,6 +268,7 @@ static Status set_axis(Site *site, const RecipeRule *rule, Error *err)
 {
     site->has_axis = rule->has_axis;
     site->axis = rule->axis;
+    site->block_size = rule->block_size;
     if (!rule->has_axis || site->channel_axis < 0)
         return KILN_OK;
     const int rank = (int)site_value(site, site->node)->constant->shape.rank;
@@ -258,7 +303,7 @@ Status recipe_apply(const Recipe *recipe, Sites *sites, Error *err)
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         if (!recipe->is_default)
             site->drawback = NULL;
-        site->is_enabled = recipe->is_default && recipe->type == KILN_I8 && site->is_shortcut;
+        site->is_enabled = recipe->is_default && recipe->type == KILN_I8 && !recipe->has_blocks && site->is_shortcut;
         for (const RecipeRule *rule = recipe->rules.items; rule < recipe->rules.items + recipe->rules.count; rule++) {
             if (!matches(rule, site))
                 continue;

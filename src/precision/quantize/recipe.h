@@ -10,6 +10,11 @@ typedef struct Recipe Recipe;
 /* `name` is a built-in recipe, or the path of a JSON or YAML file; null for the default. With no `type`, its first
  * rule that has one decides. Fails with KILN_BAD_USAGE. */
 Status recipe_load(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err);
+/* The same for --weights, which takes blocks and AWQ's algorithms too. So does the other, if it is given no type. */
+Status recipe_load_for_weights(Arena *arena, const char *name, DType type, const Recipe **loaded, Error *err);
+bool recipe_has_blocks(const Recipe *recipe);
+/* Whether weights in blocks are chosen with the data. Otherwise they are rounded plainly. */
+bool recipe_fits_weights(const Recipe *recipe);
 /* As it would stand in a file. */
 json_t *recipe_config(const Recipe *recipe);
 DType recipe_type(const Recipe *recipe);

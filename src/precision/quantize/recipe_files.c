@@ -39,6 +39,13 @@
     "{\"algorithm\": \"" algorithm "\", \"quant_cfg\": [" \
     OFF("*") ", " ON("weight", bits, weight_axis) ", " ON("input", bits, null) ", " LEFT_IN_FLOAT "]}"
 
+/* Weights alone. */
+#define BLOCKS(bits, size) "{\"num_bits\": " #bits ", \"block_sizes\": {\"-1\": " #size ", \"type\": \"static\"}}"
+#define WEIGHTS(bits) CONFIG("\"" DEFAULTS_KEY "\": true", "\"*weight_quantizer\": " BLOCKS(bits, 32))
+#define WEIGHTS_PRESET(algorithm, format) \
+    "{\"algorithm\": \"" algorithm "\", \"quant_cfg\": [" OFF("*") ", " \
+    "{\"quantizer_name\": \"*weight_quantizer\", \"cfg\": " format "}, " LEFT_IN_FLOAT "]}"
+
 /* But for the default ones, they have ModelOpt's names and meanings. The last are the parts that its recipes import. */
 static const struct {
     const char *name, *config;
@@ -51,6 +58,12 @@ static const struct {
     {"FP8_DEFAULT_CFG", PRESET("max", E4M3, null)},
     {"INT8_DEFAULT_CFG", PRESET("max", "8", 0)},
     {"INT8_SMOOTHQUANT_CFG", PRESET("smoothquant", "8", 0)},
+    {INT4_WEIGHTS_RECIPE, WEIGHTS(4)},
+    {INT8_WEIGHTS_RECIPE, WEIGHTS(8)},
+    {"INT4_AWQ_CFG", WEIGHTS_PRESET("awq_lite", BLOCKS(4, 128))},
+    {"INT4_BLOCKWISE_WEIGHT_ONLY_CFG", WEIGHTS_PRESET("max", BLOCKS(4, 128))},
+    {"INT8_WEIGHT_ONLY_CFG", WEIGHTS_PRESET("max", FORMAT("8", 0))},
+    {"configs/numerics/int4_per_block", BLOCKS(4, 128)},
     {"configs/numerics/fp8", FORMAT(E4M3, null)},
     {"configs/numerics/int8", FORMAT("8", null)},
     {"configs/numerics/int8_per_channel", FORMAT("8", 0)},
@@ -206,7 +219,8 @@ Status recipe_find(Arena *arena, const char *name, DType type, json_t **config, 
     if (!path)
         return fail(err, KILN_BAD_USAGE,
                     "the recipe %s is no file, nor one of default, " VIT_RECIPE
-                    ", FP8_DEFAULT_CFG, INT8_DEFAULT_CFG and INT8_SMOOTHQUANT_CFG",
+                    ", FP8_DEFAULT_CFG, INT8_DEFAULT_CFG, INT8_SMOOTHQUANT_CFG, INT8_WEIGHT_ONLY_CFG, INT4_AWQ_CFG "
+                    "and INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
                     name);
     TRY(add_context(err, read_whole(&(Importer){arena}, path, config, err), "the recipe"));
     /* A whole recipe of ModelOpt's has its config under this key, beside its metadata. */

@@ -10,3 +10,7 @@ Status recipe_find(Arena *arena, const char *name, DType type, json_t **config, 
 
 /* The rules that ModelOpt's presets hold for every model, whether or not it has such layers. */
 json_t *stock_rules(Arena *arena);
+
+/* The defaults of --weights. */
+#define INT4_WEIGHTS_RECIPE "weights/int4"
+#define INT8_WEIGHTS_RECIPE "weights/int8"

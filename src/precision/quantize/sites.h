@@ -32,6 +32,7 @@ typedef struct Site {
     /* From the recipe, and then from calibration: */
     bool is_enabled, has_axis;
     int axis;
+    int block_size; /* of a weight that is quantized alone: how many inputs share a scale; 0 for all */
     Tensor largest; /* FP32 magnitudes: one, or one for each index of the axis */
     Range *range;   /* instead, for INT8; a weight has that of its layer's input */
 } Site;

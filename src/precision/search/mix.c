@@ -9,6 +9,7 @@
 #include "precision/floats/floats.h"
 #include "precision/quantize/recover.h"
 #include "precision/quantize/scales.h"
+#include "precision/weights/blocks.h"
 
 static const char WIDENED[] = "it was widened to meet the limit";
 
@@ -102,7 +103,10 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
         for (int i = 0; i < lowerer->layers.count; i++)
             if (mix->layers[i] == quantizers->how.type)
                 table_set_name(arena, &chosen, lowerer->layers.items[i], arena);
-        insert_quantizers(model, &quantizers->sites, &chosen, &quantizers->how);
+        if (options->weights)
+            insert_codes(model, &quantizers->codes, &chosen);
+        else
+            insert_quantizers(model, &quantizers->sites, &chosen, &quantizers->how);
         TRY(ops_infer_types(model, err));
     }
     if (options->data->invented)

@@ -15,6 +15,7 @@ typedef struct Quantizers {
     Quantization how;
     Sites sites;
     Table layers; /* the names of those with an enabled site */
+    Table codes;  /* of weights that are quantized alone, by layer */
 } Quantizers;
 
 typedef struct Lowerer {
