@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from benchmarks.command import kiln
 
 LENGTH, BLOCK = 256, 32
-OTHER_TEXT = Path("/usr/share/common-licenses/GPL-3")
+OTHER_TEXT = Path("/usr/share/common-licenses/MPL-2.0")
 
 
 class Logits(nn.Module):
@@ -94,8 +94,9 @@ def main(folder: Path, name: str, count: int, held_out: int, types: list[str]) -
     for kind in types:
         files[kind] = folder / f"{kind}.onnx"
         report = kiln("quantize", source, "--weights", kind, "--data", data, "-o", files[kind])
-        print(f"{kind}: {report['weights']['layers']} layers, {len(report['widened'])} widened.")
-        print(report["check"]["outputs"], flush=True)
+        [logits] = report["check"]["outputs"]
+        errors = ", ".join(f"{metric} {logits[metric]:.3g}" for metric in ("nrmse", "kl", "mismatch"))
+        print(f"{kind} in {report['weights']['layers']} layers. The check found {errors}.", flush=True)
     if "int4" in files:
         files["plain int4"] = folder / "plain.onnx"
         round_plainly(source, files["int4"], files["plain int4"])

@@ -1,7 +1,5 @@
 """Quantizing weights alone, in blocks."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -193,7 +191,7 @@ def test_python_gives_the_commands_file(lower, tmp_path):
     for config, options in [(None, {"weights": "int4"}), (package.QuantizeConfig(weights="int4"), {})]:
         package.quantize(source, output, config, data=BATCHES, device="cpu", **options)
         assert output.read_bytes() == path.read_bytes()
-    recipe = json.loads(json.dumps(package.load_recipe("INT4_AWQ_CFG")))
+    recipe = package.load_recipe("INT4_AWQ_CFG")
     assert len(dequantizers(package.quantize(source, output, recipe=recipe, data=BATCHES))) == 1
 
 
@@ -224,3 +222,82 @@ def test_repair_keeps_four_bits_packed(lower):
     assert error_of(again, mended) == 0
     _, engine = lower("build", model, "--device", "cpu")
     assert engine.stat().st_size < 1.3 * model.ByteSize()
+
+
+FP4, E4M3, E8M0 = (
+    helper.tensor_dtype_to_np_dtype(kind)
+    for kind in (TensorProto.FLOAT4E2M1, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E8M0)
+)
+
+
+def in_blocks(x, size):
+    blocks = x.reshape(len(x), -1, size)
+    return blocks, np.abs(blocks).max(2, keepdims=True)
+
+
+def nvfp4(x, overall):
+    """Codes, scales, and what they stand for."""
+    blocks, largest = in_blocks(x, 16)
+    scales = np.minimum(largest / 6 / overall, 448).astype(E4M3)
+    steps = scales.astype(np.float32) * overall
+    codes = np.clip(blocks / np.where(steps > 0, steps, 1), -6, 6).astype(FP4)
+    return codes.reshape(x.shape), scales[..., 0], (codes.astype(np.float32) * steps).reshape(x.shape)
+
+
+def mxfp8(x):
+    blocks, largest = in_blocks(x, 32)
+    exponents = np.ceil(np.log2(np.maximum(largest / 448, 2.0**-127), dtype=np.float64))
+    codes = (blocks / 2**exponents).astype(np.float32).astype(E4M3)
+    values = (codes.astype(np.float32) * 2**exponents).astype(np.float32)
+    return codes.reshape(x.shape), (exponents[..., 0] + 127).astype(np.uint8), values.reshape(x.shape)
+
+
+def tensorrt_model(nodes, stored, opset=23):
+    model = make_model(f"(float[N,128] x) => (float[N,256] y) {{ {nodes}  y = Gemm<transB=1>(a, w) }}", opset=opset)
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(each), name) for name, each in stored.items())
+    model.opset_import.append(helper.make_opsetid("trt", 1))
+    return model
+
+
+def assert_runs_as(lower, model, activations, weights):
+    x = UNSEEN["x"].copy()
+    x[0, :32], x[1, 0] = 0, 56  # a block of zeros, and one whose scale is exactly a power of two
+    _, engine = lower("build", model, "--device", "cpu", batches=None)
+    for each in (model, engine):
+        assert kit.rel(run(each, {"x": x})["y"], activations(x) @ weights.T) < 1e-5
+
+
+def test_nvfp4_runs_as_modelopt_exports_it(lower):
+    codes, scales, weights = nvfp4(WEIGHTS["w1"].T, np.float32(2e-4))
+    model = tensorrt_model(
+        """q, s = trt.TRT_FP4DynamicQuantize<axis=-1, block_size=16, scale_type=17>(x, overall)
+        t = DequantizeLinear(s, overall)  a = DequantizeLinear<axis=-1, block_size=16>(q, t)
+        u = DequantizeLinear(scales, own)  w = DequantizeLinear<axis=-1, block_size=16>(codes, u)""",
+        {"codes": codes, "scales": scales, "own": np.float32(2e-4), "overall": np.float32(0.01)},
+    )
+    model.graph.input.append(helper.make_tensor_value_info("codes", TensorProto.FLOAT4E2M1, codes.shape))
+    model.graph.value_info.append(helper.make_tensor_value_info("q", TensorProto.FLOAT4E2M1, None))
+    assert_runs_as(lower, model, lambda x: nvfp4(x, np.float32(0.01))[2], weights)
+
+
+def test_mxfp8_runs_in_modelopts_form_and_the_standard_one(lower):
+    codes, exponents, weights = mxfp8(WEIGHTS["w1"].T)
+    dequantize = "trt.TRT_MXFP8DequantizeLinear<axis=-1, block_size=32, output_dtype=1>"
+    model = tensorrt_model(
+        f"""q, s = trt.TRT_MXFP8DynamicQuantize<axis=-1, block_size=32, output_dtype=17>(x)
+        a = {dequantize}(q, s)  w = {dequantize}(codes, scales)""",
+        {"codes": codes, "scales": exponents},
+        opset=20,
+    )
+    assert_runs_as(lower, model, lambda x: mxfp8(x)[2], weights)
+    nodes = "a = Identity(x)  w = DequantizeLinear<axis=1, block_size=32, output_dtype=1>(codes, scales)"
+    model = tensorrt_model(nodes, {"codes": codes, "scales": exponents.view(E8M0)}, opset=24)
+    assert_runs_as(lower, model, lambda x: x, weights)
+
+
+def test_fp4_is_refused_where_a_wider_type_would_change_the_result(tmp_path):
+    model = tensorrt_model(
+        "q = QuantizeLinear(x, one, zero)  a = DequantizeLinear(q, one)",
+        {"one": np.float32(1), "zero": np.zeros((), FP4), "w": WEIGHTS["w1"].T},
+    )
+    assert "only DequantizeLinear and Cast" in refusal("inspect", save_model(model, tmp_path / "model.onnx"))

@@ -5,7 +5,8 @@
 #include "graph/graph.h"
 
 enum {
-    FP8_OPSET = 19, /* which also brought 16-bit scales */
+    FP8_OPSET = 19,      /* which also brought 16-bit scales */
+    FOUR_BIT_OPSET = 21, /* and blocks */
     ONNX_NEWEST_OPSET = 29
 };
 

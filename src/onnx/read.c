@@ -6,6 +6,7 @@
 #include "onnx/attributes.h"
 #include "onnx/frozen_inputs.h"
 #include "onnx/onnx.h"
+#include "onnx/small_floats.h"
 #include "onnx/tensors.h"
 #include "onnx/vendor.h"
 
@@ -16,6 +17,7 @@ typedef struct Reader {
     const OnnxModel *message;
     TensorStore store;
     int node_count, waiting_nodes;
+    Values small_floats;
     bool is_stored_engine; /* which must open as it did when it was built */
     Error *err;
 } Reader;
@@ -352,11 +354,19 @@ static Status read_initializers(Scope *scope, const OnnxGraph *message)
         const OnnxTensor *stored = sparse ? sparse->values : message->initializers[i];
         const char *name = stored ? stored->name : "";
         Tensor tensor;
-        const Status status = sparse ? sparse_tensor_read(&reader->store, sparse, &tensor, reader->err)
-                                     : tensor_read(&reader->store, stored, &tensor, reader->err);
+        const bool is_small = !sparse && stored && is_small_float(stored->element_type);
+        Status status;
+        if (sparse)
+            status = sparse_tensor_read(&reader->store, sparse, &tensor, reader->err);
+        else if (is_small)
+            status = small_floats_read(&reader->store, stored, &tensor, reader->err);
+        else
+            status = tensor_read(&reader->store, stored, &tensor, reader->err);
         TRY(add_context(reader->err, status, "initializer \"%s\"", name));
         Value *value = new_value(scope, name);
         make_initializer(scope, value, &tensor);
+        if (is_small)
+            PUSH(reader->model->arena, reader->small_floats, value);
         TRY(bind(scope, name, value, NULL));
     }
     return KILN_OK;
@@ -387,7 +397,7 @@ static Status read_graph(Reader *reader, Scope *outer, const OnnxGraph *message,
     for (size_t i = 0; i < message->n_inputs; i++) {
         Value *input = own_value(&scope, message->inputs[i]->name);
         if (input && input->constant) {
-            if (!outer && !input->default_value)
+            if (!outer && !input->default_value && !values_contain(&reader->small_floats, input))
                 TRY(make_optional(reader, graph, input, message->inputs[i]));
             continue;
         }
@@ -448,6 +458,7 @@ static Status read_model(TensorStore store, const char *name, bool is_stored_eng
     TRY(read_graph(&reader, NULL, reader.message->graph, reader.model->graph));
     reader.model->data_files = reader.store.files;
     TRY(model_verify(reader.model, err));
+    TRY(check_small_floats(reader.model, &reader.small_floats, err));
     TRY(read_frozen_inputs(reader.model, reader.message, err));
     if (reader.model->opset == 8) /* whose Scan could not even be typed like the others */
         TRY(onnx_upgrade(reader.model, 9, err));

@@ -7,8 +7,6 @@
 #include "onnx/onnx.h"
 #include "onnx/qoperators.h"
 
-enum { FOUR_BIT_OPSET = 21 };
-
 typedef struct Adoption {
     Model *model;
     int opset;

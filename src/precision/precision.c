@@ -207,7 +207,7 @@ static Status prepare(Lowerer *lowerer, const Wanted *wanted, Error *err)
     const int for_floats = floats_opset(base, options->precision ? wanted->floats[0] : KILN_F16);
     TRY(onnx_upgrade(base, (int)max_i64(max_i64(for_codes, for_floats), options->opset), err));
     if (options->weights)
-        TRY(onnx_upgrade(base, BLOCKS_OPSET, err));
+        TRY(onnx_upgrade(base, FOUR_BIT_OPSET, err));
     TRY(ops_infer_types(base, err));
     if (wanted->codes[0] || !options->precision)
         TRY(deal_data(lowerer, err));

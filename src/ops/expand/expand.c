@@ -8,8 +8,8 @@
 
 const VendorFamily *vendor_family(int index)
 {
-    static const VendorFamily *const families[] = {&vendor_layers, &vendor_norms, &vendor_attention, &vendor_decoders,
-                                                   &vendor_detectors};
+    static const VendorFamily *const families[] = {&vendor_layers,   &vendor_norms,     &vendor_attention,
+                                                   &vendor_decoders, &vendor_detectors, &vendor_block_floats};
     return index < COUNT_OF(families) ? families[index] : NULL;
 }
 

@@ -32,7 +32,8 @@ typedef struct VendorFamily {
     int count;
 } VendorFamily;
 
-extern const VendorFamily vendor_layers, vendor_norms, vendor_attention, vendor_decoders, vendor_detectors;
+extern const VendorFamily vendor_layers, vendor_norms, vendor_attention, vendor_decoders, vendor_detectors,
+    vendor_block_floats;
 
 Expansion expansion_begin(Model *model, Graph *graph, Node *node);
 /* Ignored if the node lacks that output. */

@@ -1,9 +1,10 @@
 /* ONNX Runtime's activations, and its products with something fused before or after them. */
 #include <string.h>
 
+#include "onnx/onnx.h"
 #include "ops/expand/expansion.h"
 
-enum { GELU_OPSET = 20, GRID_SAMPLE_OPSET = 20, FOUR_BIT_OPSET = 21 };
+enum { GELU_OPSET = 20, GRID_SAMPLE_OPSET = 20 };
 
 /* ---- Activations ---- */
 

@@ -19,5 +19,3 @@ Status choose_codes(Arena *arena, const Model *model, const Sites *sites, const 
                     const Samples *samples, const EngineOptions *options, Table *by_layer, Error *err);
 /* Gives the layers that `chosen` names their codes, behind a DequantizeLinear. */
 void insert_codes(Model *model, const Table *by_layer, const Table *chosen);
-
-enum { BLOCKS_OPSET = 21 };

@@ -142,11 +142,12 @@ static bool factorise_in_place(float *matrix, int64_t depth)
     return true;
 }
 
-/* The damping distrusts what the examples say of pairs of inputs, the more so the fewer they are. */
+/* The damping distrusts what the examples say of pairs of inputs, the more so the fewer they are. Less of it does
+ * better on data just like the examples, and worse on any other. */
 static void fill_damped(const Covariance *covariance, double usual_energy, const Feedback *feedback)
 {
     const int64_t depth = covariance->depth;
-    const double damping = 0.005 + 0.125 * (double)depth / (double)covariance->count;
+    const double damping = 0.01 + (double)depth / (double)covariance->count;
     for (int64_t i = 0; i < depth; i++) {
         float *row = feedback->shares + i * depth;
         for (int64_t j = 0; j <= i; j++) {
