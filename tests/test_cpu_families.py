@@ -1,11 +1,15 @@
 """Which family runs each kernel on the CPU, and what inspect and bench say of it."""
 
+import itertools
+import platform
+
 import numpy as np
 import pytest
 
-from kit import gaussian, kiln_json, make_model, run, save_model
+from kit import assert_close, gaussian, kiln_json, make_model, run, run_batches, save_model
 
 ON_THE_CPU = ("--device", "cpu")
+HAS_BYTES = platform.machine() == "x86_64"
 
 
 def convolution(channels, groups):
@@ -23,6 +27,11 @@ def deep_int8_product(code):
     return make_model(text, {"w": np.full((2049, 4), code, np.int8)})
 
 
+def grouped_int8_convolution():
+    text = "(int8[1,8,5,5] x) => (int32[1,8,3,3] y) { y = ConvInteger<group=2>(x, w) }"
+    return make_model(text, {"w": np.ones((8, 4, 3, 3), np.int8)})
+
+
 CASES = {  # the model, its family, and the family that refused it with a part of the reason
     "a convolution": (convolution(8, 1), "onednn", None),
     "a depthwise one": (convolution(16, 16), "depthwise", None),
@@ -30,7 +39,8 @@ CASES = {  # the model, its family, and the family that refused it with a part o
     "a product by weights": (product(weights={"w": gaussian(8, 8)}), "onednn", None),
     "a product of activations": (product(), "sgemm", None),
     "a product in FP64": (product("double"), "plain-product", ("sgemm", "FP32")),
-    "deep INT8 with small weights": (deep_int8_product(3), "onednn", None),
+    "deep INT8 with small weights": (deep_int8_product(3), "onednn-int8", None),
+    "INT8 in groups": (grouped_int8_convolution(), "onednn", ("onednn-int8", "groups")),
     "deep INT8 with large weights": (deep_int8_product(127), "integers", ("onednn", "2^24")),
 }
 
@@ -38,6 +48,8 @@ CASES = {  # the model, its family, and the family that refused it with a part o
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_names_its_family_and_the_one_that_refused(case, tmp_path):
     model, family, refusal = CASES[case]
+    if "INT8" in case and not HAS_BYTES:
+        pytest.skip("onednn-int8 needs x86-64")
     kernels = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), *ON_THE_CPU)["kernels"]
     [kernel] = [kernel for kernel in kernels if kernel["flops"]]
     assert kernel["family"] == family
@@ -64,3 +76,105 @@ def test_a_build_and_a_profile_show_a_plain_family(tmp_path):
     assert kiln_json("build", path, *ON_THE_CPU, "-o", engine)["plain_share"] == 1
     [kernel] = kiln_json("bench", engine, *ON_THE_CPU, "--profile", "--duration", 0.01, "--warm-up", 0)["profile"]
     assert (kernel["family"], kernel["tactic"]) == ("plain-product", "loops")
+
+
+# ---- INT8 is exact with every instruction set. The referee is NumPy, since ONNX Runtime saturates without VNNI. ----
+
+# oneDNN takes the best that the processor has, up to the one named.
+INSTRUCTION_SETS = ["SSE41", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI", "ALL"]
+LAYERS = {  # the shapes of the input and of the weights, and a convolution's stride, dilation and padding
+    "product": ((2, 37, 130), (130, 250), None),
+    "row": ((1, 67), (67, 5), None),
+    "deep": ((3, 1023), (1023, 17), None),  # 255 * 128 * 1023 is past 2^24
+    "padded": ((2, 20, 9, 11), (24, 20, 3, 3), (1, 1, 1)),
+    "stem": ((1, 3, 17, 17), (8, 3, 5, 5), (2, 1, 2)),
+    "dilated": ((1, 16, 19), (7, 16, 3), (2, 2, 3)),
+    "volume": ((1, 5, 4, 5, 6), (6, 5, 2, 2, 2), (1, 1, 1)),
+}
+FORMS = {  # whether it is Q/DQ, the input's type and zero point, and the weights'
+    "symmetric": (True, np.int8, 0, np.int8, 0),
+    "qdq": (True, np.uint8, 37, np.int8, 0),
+    "qdq_from_zero": (True, np.uint8, 0, np.int8, 0),
+    "qdq_both": (True, np.int8, -100, np.uint8, 201),
+    "integer": (False, np.uint8, 250, np.int8, 0),
+}
+
+
+def codes(signed, kind):
+    return (signed + (128 if kind == np.uint8 else 0)).astype(kind)
+
+
+def extreme_weights(shape, is_convolution):
+    """Random, but for a column of -128 and one of 127."""
+    weights = np.random.default_rng(1).integers(-128, 128, shape)
+    columns = weights if is_convolution else weights.T
+    columns[0], columns[1] = -128, 127
+    return weights
+
+
+def extreme_inputs(shape):
+    """With no outliers, with a few, and with too many to add one by one."""
+    random = np.random.default_rng(2)
+    few = random.random(shape) < 0.02
+    ends = random.choice([-128, 127], shape)
+    inputs = [np.full(shape, 127), np.full(shape, -128), random.integers(0, 128, shape)]
+    inputs += [np.where(few, -128, 127), np.where(few, 127, -128), np.where(few, ends, random.integers(-50, 50, shape))]
+    return [*inputs, ends, random.integers(-128, 128, shape)]
+
+
+def exact_sums(x, w, steps):
+    if not steps:
+        return x @ w
+    stride, dilation, pad = steps
+    axes = tuple(range(2, x.ndim))
+    x = np.pad(x, [(0, 0), (0, 0)] + [(pad, pad)] * len(axes))
+    windows = np.lib.stride_tricks.sliding_window_view(x, [(taps - 1) * dilation + 1 for taps in w.shape[2:]], axes)
+    windows = windows[(..., *[slice(None, None, stride)] * len(axes), *[slice(None, None, dilation)] * len(axes))]
+    return np.moveaxis(np.tensordot(windows, w, ([1, *range(x.ndim, windows.ndim)], [1, *axes])), -1, 1)
+
+
+def layer_text(name, is_qdq, steps, rank):
+    attributes = ""
+    if steps:
+        stride, dilation, pad = ([step] * (rank - 2) for step in steps)
+        attributes = f"<strides={stride}, dilations={dilation}, pads={pad + pad}>"
+    operator = "Conv" if steps else "MatMul"
+    if not is_qdq:
+        return f"y_{name} = {operator}Integer{attributes}(x_{name}, w_{name}, xz_{name}, wz_{name})"
+    return f"""a_{name} = DequantizeLinear(x_{name}, half, xz_{name})
+               b_{name} = DequantizeLinear(w_{name}, two, wz_{name})
+               y_{name} = {operator}{attributes}(a_{name}, b_{name})"""
+
+
+@pytest.fixture(scope="module")
+def int8_layers():
+    """One model with each layer in each form, its batches, and the right results."""
+    inputs, outputs, nodes, constants = [], [], [], {"half": np.float32(0.5), "two": np.float32(2)}
+    batches, results = ([{} for _ in extreme_inputs(1)] for _ in range(2))
+    for layer, form in itertools.product(LAYERS, FORMS):
+        (x_shape, w_shape, steps), (is_qdq, x_type, x_zero, w_type, w_zero) = LAYERS[layer], FORMS[form]
+        name, w = f"{layer}_{form}", codes(extreme_weights(w_shape, steps), w_type)
+        constants |= {f"w_{name}": w, f"xz_{name}": x_type(x_zero), f"wz_{name}": w_type(w_zero)}
+        for batch, result, signed in zip(batches, results, extreme_inputs(x_shape), strict=True):
+            x = batch[f"x_{name}"] = codes(signed, x_type)
+            sums = exact_sums(x.astype(float) - x_zero, w.astype(float) - w_zero, steps)
+            result[f"y_{name}"] = sums.astype(np.float32 if is_qdq else np.int32)
+        inputs.append(f"{x.dtype}{list(x_shape)} x_{name}")
+        outputs.append(f"{'float' if is_qdq else 'int32'}{list(sums.shape)} y_{name}")
+        nodes.append(layer_text(name, is_qdq, steps, len(x_shape)))
+    text = f"({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(nodes)} }}"
+    return make_model(text, constants), batches, results
+
+
+@pytest.mark.skipif(not HAS_BYTES, reason="onednn-int8 needs x86-64")
+class TestBytes:
+    def test_every_form_runs_in_8_bits(self, int8_layers, tmp_path):
+        kernels = kiln_json("inspect", save_model(int8_layers[0], tmp_path / "model.onnx"), *ON_THE_CPU)["kernels"]
+        assert {kernel["family"] for kernel in kernels if kernel["flops"]} == {"onednn-int8"}
+
+    @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+    def test_extreme_codes_sum_exactly(self, int8_layers, instruction_set, monkeypatch):
+        model, batches, results = int8_layers
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", instruction_set)
+        for actual, expected in zip(run_batches(model, batches, *ON_THE_CPU, "--threads", 2), results, strict=True):
+            assert_close(actual, expected, limit=0)

@@ -347,8 +347,9 @@ def test_foreign_files_run_are_flagged_and_are_repaired(form, tmp_path, lower):
 
 def test_asymmetric_operands_are_multiplied_as_narrow_numbers(tmp_path):
     foreign(tmp_path, **FORMS["uint8"][0])
-    kernels = kiln_json("inspect", tmp_path / "foreign.onnx")["kernels"]
-    assert [kernel["precision"] for kernel in kernels if kernel["kind"] in ("conv", "matmul")] == ["fp16"] * 4
+    for device, precision in (("--target", "sm_90a"), "fp16"), (("--device", "cpu"), "int8"):
+        kernels = kiln_json("inspect", tmp_path / "foreign.onnx", *device)["kernels"]
+        assert {kernel["precision"] for kernel in kernels if kernel["kind"] in ("conv", "matmul")} == {precision}
 
 
 @pytest.mark.parametrize("settings", [{}, {"quant_format": QuantFormat.QOperator}])
@@ -417,7 +418,7 @@ def test_weights_of_few_bits_run_as_in_onnx_runtime(bits, has_zero_points, depth
 
 def test_layers_that_fit_no_8_bit_kernel_are_named(tmp_path, lower):
     path = save_model(foreign(tmp_path, activation_type=QuantType.QUInt8), tmp_path / "uint8.onnx")
-    assert "fit no 8-bit kernel" in kiln("inspect", path).stderr
+    assert "fit no 8-bit kernel" in kiln("inspect", path, "--target", "sm_90a").stderr
     assert "fit no 8-bit kernel" not in kiln("inspect", lower("quantize", detector())[1]).stderr
 
 

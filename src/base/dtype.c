@@ -397,6 +397,10 @@ void dtype_convert(void *to, DType to_type, const void *from, DType from_type, s
         store_floats(to, to_type, from, count, saturate);
     else if (to_type == KILN_F32 && fits_float(from_type))
         load_floats(to, from, from_type, count);
+    else if (to_type == KILN_I64 && !dtype_is_float(from_type))
+        load_integers(to, from, from_type, count);
+    else if (from_type == KILN_I64 && !dtype_is_float(to_type))
+        store_integers(to, to_type, from, count);
     else
         convert_blocks(to, to_type, from, from_type, count, saturate);
 }

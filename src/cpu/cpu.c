@@ -7,6 +7,7 @@
 #include "cpu/crowding.h"
 #include "cpu/families/onednn.h"
 #include "cpu/steps.h"
+#include "cpu/weight_sums.h"
 #include "primitives/evaluate.h"
 
 #define FAMILY(name) extern const Family cpu_##name##_family;
@@ -52,7 +53,11 @@ static Status open_device(Arena *arena, const DeviceOptions *options, Device **o
                         arena_format(arena, "cpu (%d thread%s)", threads, threads == 1 ? "" : "s"),
                         {PTHREAD_MUTEX_INITIALIZER},
                         onednn_open(arena),
-                        {arena, FAMILIES, {"cpu", "cpu", threads}, arena_copy(arena, &options->route, sizeof(Route))}};
+                        {arena,
+                         FAMILIES,
+                         {"cpu", "cpu", threads, .widens_fp16 = true},
+                         arena_copy(arena, &options->route, sizeof(Route))}};
+    (*opened)->selector.known = known_create(arena);
     return KILN_OK;
 }
 

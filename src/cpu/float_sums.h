@@ -1,4 +1,4 @@
-/* The quick families all sum in FP32. That serves INT8 too: it is exact while no partial sum passes 2^24, and unlike
+/* Most quick families sum in FP32. That serves INT8 too: it is exact while no partial sum passes 2^24, and unlike
  * 8-bit instructions it saturates on no processor. */
 #pragma once
 

@@ -2,7 +2,7 @@
 
 #include "base/resources.h"
 
-static bool is_in_order(const Operand *operand)
+bool operand_is_in_order(const Operand *operand)
 {
     Access from_start = operand->access;
     from_start.offset = 0;
@@ -12,7 +12,7 @@ static bool is_in_order(const Operand *operand)
 size_t operand_room(const Operand *operand)
 {
     const size_t converted = operand->type == KILN_F32 ? 0 : sizeof(float),
-                 ordered = is_in_order(operand) ? 0 : dtype_size(operand->type);
+                 ordered = operand_is_in_order(operand) ? 0 : dtype_size(operand->type);
     return round_up(shape_count(&operand->shape), BUFFER_ALIGNMENT) * (converted + ordered);
 }
 
@@ -21,7 +21,7 @@ const float *as_floats(const char *buffer, const Operand *operand, float *room)
     enum { BLOCK = 1 << 14 };
     const int64_t count = shape_count(&operand->shape), size = dtype_size(operand->type);
     const char *from = buffer + operand->access.offset * size;
-    if (!is_in_order(operand)) {
+    if (!operand_is_in_order(operand)) {
         const Access dense = access_dense(&operand->shape);
         float *ordered = operand->type == KILN_F32 ? room : room + count;
         copy_strided(ordered, &dense, buffer, &operand->access, &operand->shape, (int)size);
@@ -38,4 +38,15 @@ const float *as_floats(const char *buffer, const Operand *operand, float *room)
 const float *operand_floats(const Run *run, const Operand *operand, float *room)
 {
     return as_floats(run->addresses[operand->buffer], operand, room);
+}
+
+const void *in_order(Arena *arena, const char *buffer, const Operand *operand)
+{
+    const int size = dtype_size(operand->type);
+    if (operand_is_in_order(operand))
+        return buffer + operand->access.offset * size;
+    const Access dense = access_dense(&operand->shape);
+    void *copy = arena_alloc(arena, shape_count(&operand->shape), size);
+    copy_strided(copy, &dense, buffer, &operand->access, &operand->shape, size);
+    return copy;
 }

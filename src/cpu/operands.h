@@ -1,4 +1,4 @@
-/* Operands as dense FP32, which is what the quick kernels read. */
+/* Operands as the quick kernels read them: dense, and mostly in FP32. */
 #pragma once
 
 #include "cpu/task.h"
@@ -7,3 +7,7 @@
 const float *operand_floats(const Run *run, const Operand *operand, float *room);
 const float *as_floats(const char *buffer, const Operand *operand, float *room);
 size_t operand_room(const Operand *operand);
+
+bool operand_is_in_order(const Operand *operand);
+/* Dense, in its own type: where it lies, or else a copy. */
+const void *in_order(Arena *arena, const char *buffer, const Operand *operand);

@@ -4,10 +4,12 @@
 #include <string.h>
 
 #include "base/resources.h"
+#include "cpu/shortcuts.h"
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
 
-enum { TILE = 512, SLOT_BYTES = TILE * sizeof(Scalar), WORTH_THREADS = 1 << 13 };
+/* Slots are staggered, or they would all start in one set of the cache. */
+enum { TILE = 512, STAGGER = 27 * 64, SLOT_BYTES = TILE * sizeof(Scalar) + STAGGER, WORTH_THREADS = 1 << 13 };
 
 /* A tile is a few rows of two axes. In a kernel with reductions, one of the two is reduced and the other is kept. */
 struct Steps {
@@ -18,8 +20,9 @@ struct Steps {
     int kept_rank;
     int row_axis, column_axis;
     int64_t rows, columns;
-    const bool **sweeps; /* by step: what sweep_at gives */
-    const Steps *next;   /* the kernel's next part */
+    const bool **sweeps;       /* by step: what sweep_at gives */
+    const Shortcut *shortcuts; /* by step */
+    const Steps *next;         /* the kernel's next part */
 };
 
 typedef struct Tile {
@@ -45,9 +48,12 @@ typedef struct Worker {
 
 static Steps *prepare_part(Arena *arena, const Kernel *kernel)
 {
+    Shortcut *shortcuts = NEW_ARRAY(arena, Shortcut, kernel->steps.count);
+    kernel = take_shortcuts(arena, kernel, shortcuts);
     Steps *steps = NEW(arena, Steps);
     *steps =
         (Steps){kernel->steps.items, kernel->steps.count, kernel->space, NEW_ARRAY(arena, Access, kernel->steps.count)};
+    steps->shortcuts = shortcuts;
     Access **all = NEW_ARRAY(arena, Access *, steps->count);
     steps->sweeps = NEW_ARRAY(arena, const bool *, steps->count);
     for (int i = 0; i < steps->count; i++) {
@@ -93,6 +99,11 @@ size_t steps_thread_bytes(const Steps *steps)
     for (const Steps *part = steps; part; part = part->next)
         count = max_i64(count, part->count);
     return (2 * count + 2) * SLOT_BYTES + round_up(count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
+}
+
+DType steps_result_type(DType type)
+{
+    return type == KILN_I32 ? KILN_I32 : held_type(type);
 }
 
 bool steps_can_be_in_place(const Kernel *kernel)
@@ -173,13 +184,18 @@ static inline void copy_elements(char *to, int64_t stride, const char *from, int
         memcpy(to + i * stride * size, from + i * size, size);
 }
 
-static void store(const Worker *worker, int i, const Tile *tile, const char *from)
+static void store(const Worker *worker, int i, const Tile *tile, const void *const *in)
 {
     const Step *step = &worker->steps->items[i];
     const TilePlace place = place_of(worker->steps, i, tile);
     const int size = dtype_size(step->type);
     char *to = worker->run->addresses[step->buffer] + place.start * size;
-    if (from != to && (place.is_dense || step->type != held_type(step->type))) {
+    const char *from = in[0];
+    const Shortcut *shortcut = &worker->steps->shortcuts[i];
+    if (shortcut->kind != NO_SHORTCUT) {
+        shortcut_apply(shortcut, place.is_dense ? to : spare_slot(worker, 0), in, tile->rows * tile->columns);
+        from = spare_slot(worker, 0);
+    } else if (from != to && (place.is_dense || step->type != held_type(step->type))) {
         dtype_convert(place.is_dense ? to : spare_slot(worker, 0), step->type, from, held_type(step->type),
                       tile->rows * tile->columns, false);
         from = spare_slot(worker, 0);
@@ -226,6 +242,8 @@ static const void *convert(const Worker *worker, int i, const void *from, DType 
 {
     const Step *step = &worker->steps->items[i];
     const bool saturates = step->kind == STEP_SCALAR && step->op == SCALAR_CAST_SATURATE;
+    if (stored == step->type && vector_cast(slot(worker, i), stored, from, from_type, count))
+        return slot(worker, i);
     dtype_convert(spare_slot(worker, 0), stored, from, held_type(from_type), count, saturates);
     dtype_convert(slot(worker, i), held_type(step->type), spare_slot(worker, 0), step->type, count, false);
     return slot(worker, i);
@@ -237,6 +255,10 @@ static const void *apply(const Worker *worker, int i, const void *const *in, con
     const Step *step = &steps->items[i], *last = &steps->items[steps->count - 1];
     const DType from = steps->items[step->in[step->in_count - 1]].type;
     const int64_t count = tile->rows * tile->columns;
+    if (steps->shortcuts[i].kind != NO_SHORTCUT) {
+        shortcut_apply(&steps->shortcuts[i], slot(worker, i), in, count);
+        return slot(worker, i);
+    }
     if (scalar_changes_type(step->op)) {
         const bool is_free = !step->rounds && held_type(from) == KILN_F32 && held_type(step->type) == KILN_F32 &&
                              step->op != SCALAR_BIT_CAST;
@@ -250,7 +272,8 @@ static const void *apply(const Worker *worker, int i, const void *const *in, con
     }
     if (step->op == SCALAR_CHECK_INDEX)
         block_check_indices(out, in, count, (IndexFault *)worker->run->addresses[step->buffer]);
-    else if (held_type(from) != KILN_F32 || !vector_apply(step->op, out, in, count))
+    else if (held_type(from) == KILN_F32 ? !vector_apply(step->op, out, in, count)
+                                         : !vector_apply_integers(step->op, from, out, in, count))
         block_apply(step->op, from, out, in, count);
     return step->rounds ? convert(worker, i, out, step->type, step->type, count) : out;
 }
@@ -276,7 +299,7 @@ static void run_step(const Worker *worker, int i, const Tile *tile)
         worker->values[i] = load(worker, i, worker->run->addresses[step->buffer], step->type, tile);
         break;
     case STEP_RESULT:
-        worker->values[i] = load(worker, i, worker->results, held_type(step->type), tile);
+        worker->values[i] = load(worker, i, worker->results, steps_result_type(step->type), tile);
         if (step->rounds)
             worker->values[i] =
                 convert(worker, i, worker->values[i], step->type, step->type, tile->rows * tile->columns);
@@ -288,7 +311,7 @@ static void run_step(const Worker *worker, int i, const Tile *tile)
         worker->values[i] = apply(worker, i, in, tile);
         break;
     case STEP_STORE:
-        store(worker, i, tile, in[0]);
+        store(worker, i, tile, in);
         break;
     default:
         break;
@@ -440,9 +463,9 @@ void steps_run(const Steps *steps, const Run *run, const void *results)
         run_part(part, run, results);
 }
 
-void steps_run_range(const Steps *steps, const Run *run, const float *results, int64_t first, int64_t end)
+void steps_run_range(const Steps *steps, const Run *run, const void *results, int64_t first, int64_t end)
 {
-    const Worker worker = start_worker(steps, run, results - first);
+    const Worker worker = start_worker(steps, run, (const float *)results - first);
     for (Tile tile; first < end; first += tile.rows * tile.columns) {
         for (int64_t axis = steps->space.rank - 1, rest = first; axis >= 0; rest /= steps->space.dims[axis--])
             tile.index[axis] = rest % steps->space.dims[axis];

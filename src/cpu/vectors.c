@@ -1,10 +1,10 @@
 #include "cpu/vectors.h"
 
-#include <float.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/vector.h"
+#include "primitives/blocks.h"
 
 /* For x from -87 to 88, or NaN. x = k ln 2 + r, with Taylor's series for r. Adding `rounder` leaves k, with the bias of
  * an exponent, in the lowest bits. */
@@ -118,10 +118,90 @@ bool vector_apply(ScalarOp op, void *out, const void *const *in, int64_t count)
     return apply(op, out, in[0], in[1], in[2], count);
 }
 
+static bool fits_int32(DType type)
+{
+    return type == KILN_I8 || type == KILN_U8 || type == KILN_I16 || type == KILN_U16 || type == KILN_I32;
+}
+
+/* How a type's integers wrap: their bits, and the sign among them if they have one. */
+typedef struct Wrap {
+    uint64_t mask, sign;
+} Wrap;
+
+static Wrap wrap_of(DType type)
+{
+    const uint64_t values = UINT64_C(1) << 8 * dtype_size(type);
+    return (Wrap){values - 1, dtype_is_signed(type) ? values / 2 : 0};
+}
+
+INLINED uint64_t wrapped(uint64_t value, Wrap wrap)
+{
+    return ((value & wrap.mask) ^ wrap.sign) - wrap.sign;
+}
+
+VECTORISED static bool apply_integers(ScalarOp op, Wrap wrap, uint64_t *out, const uint64_t *a, const uint64_t *b,
+                                      int64_t count)
+{
+    switch (op) {
+        CASE(CAST, out, wrapped(a[i], wrap));
+        CASE(ADD, out, wrapped(a[i] + b[i], wrap));
+        CASE(SUB, out, wrapped(a[i] - b[i], wrap));
+        CASE(MUL, out, wrapped((a[i] & UINT32_MAX) * (b[i] & UINT32_MAX), wrap));
+        CASE(XOR, out, a[i] ^ b[i]);
+        CASE(MIN, out, (int64_t)a[i] < (int64_t)b[i] ? a[i] : b[i]);
+        CASE(MAX, out, (int64_t)a[i] > (int64_t)b[i] ? a[i] : b[i]);
+    default:
+        return false;
+    }
+}
+
+bool vector_apply_integers(ScalarOp op, DType type, int64_t *out, const void *const *in, int64_t count)
+{
+    return fits_int32(type) && apply_integers(op, wrap_of(type), (uint64_t *)out, in[0], in[1], count);
+}
+
+VECTORISED static void integers_to_floats(float *out, const int64_t *in, int64_t count)
+{
+    EACH_ELEMENT(out, (float)(int32_t)in[i]);
+}
+
+VECTORISED static void floats_to_integers(int64_t *out, const float *in, float lowest, float highest, int64_t count)
+{
+    EACH_ELEMENT(out, (int32_t)(isnan(in[i]) ? 0 : within(in[i], lowest, highest)));
+}
+
+bool vector_cast(void *out, DType to, const void *in, DType from, int64_t count)
+{
+    const bool needs_no_rounding = to == KILN_F32 || (dtype_size(from) == 1 && (to == KILN_F16 || to == KILN_BF16));
+    if (fits_int32(from) && needs_no_rounding)
+        integers_to_floats(out, in, count);
+    else if (fits_int32(from) && fits_int32(to))
+        apply_integers(SCALAR_CAST, wrap_of(to), out, in, NULL, count);
+    else if (held_type(from) == KILN_F32 && fits_int32(to) && to != KILN_I32) /* whose highest is no float */
+        floats_to_integers(out, in, (float)dtype_lowest(to), (float)dtype_highest(to), count);
+    else
+        return false;
+    return true;
+}
+
+/* Between a float's bits and an integer that sorts as it does, with NaN beyond either infinity. Compilers find the
+ * extremes of integers far more quickly. */
+INLINED int32_t ordered(int32_t bits)
+{
+    return bits ^ (bits >> 31 & INT32_MAX);
+}
+
+INLINED float float_at(int32_t place)
+{
+    const int32_t bits = ordered(place);
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
 VECTORISED static double reduce(ScalarOp op, double total, const float *values, int64_t count)
 {
-    float sum = 0, high = -INFINITY;
-    int nans = 0;
+    float sum = 0;
     if (op == SCALAR_ADD) {
 #pragma omp simd reduction(+ : sum)
         for (int64_t i = 0; i < count; i++)
@@ -133,18 +213,18 @@ VECTORISED static double reduce(ScalarOp op, double total, const float *values, 
             total *= values[i];
         return total;
     }
-    const float sign = op == SCALAR_MAX ? 1 : -1;
-#pragma omp simd reduction(max : high) reduction(| : nans)
+    int32_t lowest = INT32_MAX, highest = INT32_MIN;
     for (int64_t i = 0; i < count; i++) {
-        high = sign * values[i] > high ? sign * values[i] : high;
-        nans |= isnan(values[i]);
+        int32_t bits;
+        memcpy(&bits, &values[i], sizeof bits);
+        bits = ordered(bits);
+        lowest = bits < lowest ? bits : lowest;
+        highest = bits > highest ? bits : highest;
     }
-    if (high == -FLT_MAX) { /* Clang starts the reduction there, and not at minus infinity */
-        high = -INFINITY;
-        for (int64_t i = 0; i < count; i++)
-            high = fmaxf(high, sign * values[i]);
-    }
-    return nans ? NAN : sign * larger(sign * (float)total, high);
+    const float low = float_at(lowest), high = float_at(highest);
+    if (isnan(low) || isnan(high))
+        return NAN;
+    return op == SCALAR_MAX ? larger((float)total, high) : smaller((float)total, low);
 }
 
 double vector_reduce(ScalarOp op, double total, const float *values, int64_t count)

@@ -15,13 +15,14 @@ struct Rewriter {
     Program *p;                /* the new program */
     bool rounds_every_step;    /* so narrow arithmetic must not be regrouped */
     bool decomposes_attention; /* it is noted, but left as it is */
+    bool widens_fp16;          /* as in Hardware */
     AttentionNotes *notes;
     Arena *notes_arena;
     const Prim *original; /* of the primitive that the rule is looking at */
     struct Traces *traces;
 };
 
-/* `r` needs its two flags and its notes. */
+/* `r` needs its flags and its notes. */
 Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter r);
 /* Most passes find nothing to do in most models, and asking costs far less than copying. If the answer is no, the
  * notes have been taken. */

@@ -48,7 +48,9 @@ const bool *sweep_at(Arena *arena, const Kernel *kernel, int step)
         if (stores && stores_along_rows(&steps[i]))
             return NULL;
     bool *takes_part = NEW_ARRAY(arena, bool, kernel->steps.count);
-    takes_part[step] = takes_part[steps[step].in[0]] = true;
+    takes_part[step] = true;
+    for (int j = 0; j < steps[step].in_count; j++)
+        takes_part[steps[step].in[j]] = true;
     for (int i = step - 1; i >= 0; i--) {
         takes_part[i] |= stores && stores_along_rows(&steps[i]);
         if (!takes_part[i] || steps[i].per_row)

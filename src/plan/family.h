@@ -11,6 +11,7 @@ typedef struct Problem {
     const Route *route;
     const Plan *plan;
     const Kernel *kernel;
+    struct Known *known; /* the selector's */
 } Problem;
 
 typedef struct Family Family;

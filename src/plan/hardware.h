@@ -19,4 +19,5 @@ typedef struct Hardware {
     bool has_bf16;  /* and TF32, on its tensor cores */
     bool has_fp8;
     bool has_dependent_launch;
+    bool widens_fp16; /* its FP16 products are FP32 ones, so codes with zero points are better off in 8 bits */
 } Hardware;

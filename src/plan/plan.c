@@ -53,6 +53,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     TRY(save_program(scratch, *program, 0, "lower", options, err));
     const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                                .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
+                               .widens_fp16 = options->selector && options->selector->hardware.widens_fp16,
                                .notes = &plan->attention,
                                .notes_arena = arena};
     Program *copy = NULL; /* the caller's program must stay as it is */
@@ -150,7 +151,7 @@ Status plan_create(Arena *arena, const Program *program, const PlanOptions *opti
 {
     Arena *scratch = arena_create(arena);
     *plan = NEW(arena, Plan);
-    **plan = (Plan){.arena = arena, .known = NEW(arena, Table)};
+    **plan = (Plan){.arena = arena};
     const Status status = make_plan(arena, scratch, program, options, *plan, err);
     arena_destroy(scratch);
     return status;

@@ -117,7 +117,6 @@ typedef struct Plan {
     int64_t workspace_bytes;
     AttentionNotes attention;
     Arena *arena; /* that it belongs to */
-    Table *known; /* what families have worked out about its constants, while its tactics are chosen */
 } Plan;
 
 typedef struct PlanOptions {

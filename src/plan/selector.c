@@ -10,7 +10,7 @@
 
 Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel)
 {
-    return (Problem){&selector->hardware, selector->route, plan, kernel};
+    return (Problem){&selector->hardware, selector->route, plan, kernel, selector->known};
 }
 
 static const char *refusal_of(const Family *family, const Problem *problem)

@@ -19,7 +19,8 @@ struct Selector {
     /* May take a later tactic than the first, if that saves compiling. May be null. */
     const Tactic *(*settle)(void *device, const Problem *problem, const Tactics *ranked);
     void *device;
-    bool has_twins; /* no family looks at the values of a constant, so twins are planned once */
+    bool has_twins;      /* no family looks at the values of a constant, so twins are planned once */
+    struct Known *known; /* what its families have worked out about constants, for all plans. May be null. */
     VEC(Winner) winners;
     Table winners_by_kernel;
 };

@@ -4,7 +4,6 @@
 #include "cpu/costs.h"
 #include "cpu/float_sums.h"
 #include "cpu/steps.h"
-#include "primitives/blocks.h"
 #include "primitives/routines.h"
 
 enum { BAND = 8 };
@@ -57,7 +56,7 @@ static Status run_integers(const Task *task, const Run *run, Error *err)
                             dot_codes(x + sources[i] * channels, w + (column * taps + tap) * channels, channels);
         }
     }
-    steps_run(task->steps, run, tensor_convert(run->arena, &sums, held_type(KILN_I32)).data);
+    steps_run(task->steps, run, sums.data);
     return KILN_OK;
 }
 

@@ -2,5 +2,5 @@
 
 #include "base/arena.h"
 
-/* The library's engine, which a device keeps for the family onednn. */
+/* The library's engine, which a device keeps for its layers. */
 struct OneDnn *onednn_open(Arena *arena);

@@ -4,7 +4,6 @@
 
 #include "cpu/costs.h"
 #include "cpu/steps.h"
-#include "primitives/blocks.h"
 
 static Status run_routine(const Task *task, const Run *run, Error *err)
 {
@@ -25,7 +24,7 @@ static Status run_routine(const Task *task, const Run *run, Error *err)
         out = tensor_create(run->arena, kernel_result(kernel)->type, &kernel->space);
     routines[kernel->kind](run->arena, &kernel->attr, in, &out);
     if (task->steps)
-        steps_run(task->steps, run, tensor_convert(run->arena, &out, held_type(out.type)).data);
+        steps_run(task->steps, run, tensor_convert(run->arena, &out, steps_result_type(out.type)).data);
     return KILN_OK;
 }
 
