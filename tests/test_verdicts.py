@@ -368,3 +368,16 @@ def test_an_engine_does_not_name_the_datas_files(precision, tmp_path):
         report = kiln_json("build", model, *options, "-o", tmp_path / f"{name}.kiln")
         assert name in json.dumps(report["check"])
     assert (tmp_path / "patients.kiln").read_bytes() == (tmp_path / "others.kiln").read_bytes()
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(500, 0), (1, 1000)])
+@pytest.mark.parametrize("shape", [(8, 64), (2, 4, 64)])
+def test_loud_columns_and_biases_hide_no_column_that_is_stuck(shape, gain, offset, tmp_path):
+    sizes = ",".join(map(str, shape[:-1]))
+    text = f"(float[{sizes},64] x) => (float[{sizes},12] y) {{ a = MatMul(x, w)  y = Add(a, b) }}"
+    w, b = gaussian(64, 12) * np.repeat(floats(gain, 1, 1), 4), gaussian(12, scale=offset)
+    reference = save_model(make_model(text, {"w": w, "b": b}), tmp_path / "m.onnx")
+    data = save_batches([{"x": gaussian(*shape, seed=i)} for i in range(8)], tmp_path / "data")
+    for change, status in (1 + gaussian(64, 12, scale=0.1), 0), (np.repeat(floats(1, 0, 0), 4), 3):
+        other = save_model(make_model(text, {"w": w * change, "b": b}), tmp_path / "other.onnx")
+        kiln("compare", other, reference, "--data", data, "--max-error", "int8", status=status)

@@ -251,6 +251,8 @@ static void measure(Splitting *splitting, const Tensor *got, const Tensor *wante
     error_sums_add(&measures->sums, &own_got, &own_wanted);
     if (judged->has_scores)
         row_sums_add_scores(scratch, &measures->scores, &own_got, &own_wanted, judged->meaning);
+    if (judged->meaning.kind == KIND_LINEAR || judged->meaning.kind == KIND_LOGITS)
+        columns_add(splitting->comparison->arena, &measures->columns, &own_got, &own_wanted);
     if (judged->has_directions)
         row_sums_add_cosines(scratch, &measures->directions, &own_got, &own_wanted);
     arena_destroy(scratch);

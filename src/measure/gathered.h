@@ -1,6 +1,7 @@
 /* What comparison.c gathers, and verdict.c weighs. */
 #pragma once
 
+#include "measure/columns.h"
 #include "measure/comparison.h"
 #include "measure/nrmse.h"
 #include "measure/rows.h"
@@ -17,6 +18,7 @@ typedef struct Measures {
     ErrorSums sums;
     VEC(Part) parts;
     RowSums scores, directions;
+    Columns columns; /* of a linear head */
 } Measures;
 
 typedef enum Role { PLAIN_OUTPUT, FOLLOWS_CHOICE, ENTERS_CHOICE } Role;

@@ -235,6 +235,17 @@ static void weigh_ruin(Court *court, const Judged *judged, const Measures *measu
     }
 }
 
+/* Outputs need not differ where inputs hardly do. A few columns may be unused, and so nearly constant. */
+static void weigh_columns(Court *court, const Judged *judged, const Measures *measures)
+{
+    const double least_variety = 0.25, most_lost = 1.0 / 6, lost = columns_lost(&measures->columns);
+    if (court->input_variety >= least_variety && lost > most_lost)
+        weigh(court, lost, most_lost,
+              arena_format(court->arena,
+                           "in %.0f%% of the columns of \"%s\", the error is as large as what they vary by", 100 * lost,
+                           judged->value->name));
+}
+
 /* Null if the user set none, or the metric does not suit the tensor. */
 static const Limit *own_limit(const Court *court, const Judged *judged, const Reading *reading, Metric metric)
 {
@@ -280,6 +291,8 @@ static bool weigh_reading(Court *court, const Judged *judged, const Measures *me
                 weigh_metric(court, judged, reading, metric, most, circumstance);
         }
     }
+    if (!has_own_limit && !court->limits->score)
+        weigh_columns(court, judged, measures);
     weigh_ruin(court, judged, measures);
     return true;
 }
