@@ -214,6 +214,8 @@ def test_run_warns_of_inputs_far_from_the_calibrated_range():
         ("build m.onnx --scale 1", None),
         ("build m.onnx --data x.npy --weight-scales per-tensor", "weight-scales"),
         ("build m.onnx --data x.npy --save-recipe r.json", "save-recipe"),
+        ("build m.onnx --data x.npy --hold-out 0.3", "hold-out"),
+        ("quantize m.onnx --precision int8 --data x.npy --max-error none --rest fp32 --data-max 9", "data-max"),
         ("build m.onnx --data x.npy --effort 5 --device cpu", "effort"),
         ("autocast m.onnx --data x.npy --config c.json", "profile"),
     ],
