@@ -102,6 +102,13 @@ def test_an_engine_stays_packed_and_can_be_refitted(lower, tmp_path):
         assert 0.01 < kit.rel(run(path, UNSEEN)["y"], referee(model, UNSEEN)["y"]) < 0.07
 
 
+def test_a_model_in_sixteen_bits_stays_so(lower):
+    _, half = lower("autocast", network())
+    _, path = lower("quantize", onnx.load(half), "--weights", "int4")
+    assert {scales.dtype for _, scales, _ in dequantizers(path)} == {np.dtype(np.float16)}
+    assert error_of(path) < 0.07
+
+
 def test_the_check_widens_what_costs_most_and_refuses_what_cannot_pass(lower):
     alone = [lower("quantize", network(), "--weights", "int4", "--nodes-to-exclude", name)[0] for name in ("up", "lm")]
     both, _ = lower("quantize", network(), "--weights", "int4")

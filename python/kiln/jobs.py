@@ -151,8 +151,9 @@ def quantize(
 ) -> Path:
     """Calibrates, quantizes, checks the accuracy, and writes Q/DQ ONNX. The precision is the recipe's, or int8."""
     is_open = options.get("precision") is None and options.get("recipe") in (None, "default")
-    if options.get("weights") or getattr(config, "weights", None):  # so the config's 8 bits do not hold
-        options.setdefault("precision", options.get("rest") or getattr(config, "rest", None) or "fp32")
+    if options.get("weights") or getattr(config, "weights", None):
+        if config is not None:  # whose 8 bits do not hold then
+            config, options = None, canonical(vars(config) | {"precision": None}) | canonical(options)
     elif config is None and is_open:
         config = QuantizeConfig()
     return write("quantize", model, output, config, on_report, options)

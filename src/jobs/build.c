@@ -154,6 +154,17 @@ static double held_out_share(const Settings *settings)
     return settings->validate ? 0 : usual;
 }
 
+/* A file whose weights alone are quantized should not grow in all that is left. */
+static DType default_rest(const Build *build)
+{
+    if (build->is_for_engine)
+        return KILN_F16;
+    if (!build->job->settings.lowering.weights)
+        return KILN_F32;
+    const DType own = narrowest_type(build->job->source.model, &(Route){0});
+    return own == KILN_F16 || own == KILN_BF16 ? own : KILN_F32;
+}
+
 Status build_lower(Build *build, Error *err)
 {
     Job *job = build->job;
@@ -171,7 +182,7 @@ Status build_lower(Build *build, Error *err)
     calibrating.device = (DeviceOptions){settings->ordinal, settings->threads, .reporter = settings->reporter};
     calibrating.warns_outside_range = false;
     PrecisionOptions options = settings->lowering;
-    options.rest = options.rest ? options.rest : build->is_for_engine ? KILN_F16 : KILN_F32;
+    options.rest = options.rest ? options.rest : default_rest(build);
     options.quantization.stores_codes |= build->is_for_engine;
     options.quantization.linear_fitting = linear_fitting(settings);
     options.quantization.validates_smoothing = !was_given(settings, "smoothing");

@@ -140,7 +140,7 @@ Status refit_job(Job *job, Error *err)
     const Predecessor predecessor = {old->kernels, json_object_get(old->record, "tactics"),
                                      json_object_get(origin, "choices")};
     if (!job->settings.data && has_calibrated_scales(predecessor.choices))
-        return fail(err, KILN_BAD_USAGE, "%s has 8-bit scales, and new weights need new ones; give --data", job->model);
+        return fail(err, KILN_BAD_USAGE, "%s is quantized, and new weights need new scales; give --data", job->model);
 
     Job *renewal = NEW(job->arena, Job);
     TRY(open_new_model(job, origin, renewal, err));

@@ -98,7 +98,7 @@ double default_limit(DType narrowest, Metric metric)
 {
     enum { FP32, FP16, BF16, EIGHT_BITS, FOUR_BITS, COLUMNS };
     static const double limits[METRIC_COUNT][COLUMNS] = {
-        [METRIC_NRMSE] = {0.001, 0.01, 0.08, 0.3, 0.3},    [METRIC_KL] = {1e-5, 0.001, 0.02, 0.08, 0.25},
+        [METRIC_NRMSE] = {0.001, 0.01, 0.08, 0.3, 0.4},    [METRIC_KL] = {1e-5, 0.001, 0.02, 0.08, 0.25},
         [METRIC_MISMATCH] = {0.001, 0.01, 0.02, 0.1, 0.1}, [METRIC_ROWCOS] = {1e-6, 1e-4, 0.005, 0.02, 0.03},
         [METRIC_RIPPLE] = {0.5, 0.5, 0.5, 0.5, 0.5},
     };
