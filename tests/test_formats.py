@@ -58,7 +58,8 @@ def test_a_calibration_cache_is_used(tmp_path, folder, arguments):
     [fixture] = folder.glob("*.ranges.npz")
     shutil.copy(fixture, tmp_path)
     before = (tmp_path / fixture.name).stat().st_ino
-    kiln("quantize", *arguments, "--precision", "int8", "-o", tmp_path / "q.onnx", env={"KILN_CACHE_DIR": tmp_path})
+    options = ["--precision", "int8", "--hold-out", 0]  # these ranges are of all the data
+    kiln("quantize", *arguments, *options, "-o", tmp_path / "q.onnx", env={"KILN_CACHE_DIR": tmp_path})
     assert [path.stat().st_ino for path in tmp_path.rglob("*.ranges.npz")] == [before]
 
 
