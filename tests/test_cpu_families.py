@@ -6,7 +6,7 @@ import platform
 import numpy as np
 import pytest
 
-from kit import assert_close, gaussian, kiln_json, make_model, run, run_batches, save_model
+from kit import assert_close, floats, gaussian, kiln_json, make_model, run, run_batches, save_model
 
 ON_THE_CPU = ("--device", "cpu")
 HAS_BYTES = platform.machine() == "x86_64"
@@ -178,3 +178,22 @@ class TestBytes:
         monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", instruction_set)
         for actual, expected in zip(run_batches(model, batches, *ON_THE_CPU, "--threads", 2), results, strict=True):
             assert_close(actual, expected, limit=0)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8])
+@pytest.mark.parametrize("source", ["Identity(x)", "Sub(x, least)"])
+def test_quantizers_round_to_even_and_saturate_in_maps_and_after_reductions(kind, source):
+    """Scales and zero points vary along the rows, and the codes are stored in order, transposed, and as floats."""
+    name = np.dtype(kind).name
+    text = f"""(float[3,600] x) => ({name}[3,600] q, {name}[600,3] t, float[3,600] y) {{
+        least = ReduceMin<axes=[1]>(x)  s = {source}
+        q = QuantizeLinear(s, scales, zeros)  y = DequantizeLinear(q, scales, zeros)
+        n = Neg(s)  p = QuantizeLinear(n, scales, zeros)  t = Transpose(p) }}"""
+    random = np.random.default_rng(0)
+    scales, zeros = random.choice(floats(0.5, 1, 2), 600), codes(random.integers(-128, 128, 600), kind)
+    x = (random.integers(-600, 600, (3, 600)) / 4).astype(np.float32)
+    x[0, :2] = np.inf, 1e30
+    s = x - x.min(1, keepdims=True) if "least" in source else x
+    q, p = (np.clip(np.rint(v / scales) + zeros, np.iinfo(kind).min, np.iinfo(kind).max) for v in (s, -s))
+    actual = run(make_model(text, {"scales": scales, "zeros": zeros}), {"x": x}, *ON_THE_CPU)
+    assert_close(actual, {"q": q.astype(kind), "t": p.T.astype(kind), "y": (q - zeros) * scales}, limit=0)

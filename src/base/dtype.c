@@ -298,6 +298,12 @@ static int64_t clamp_to_integer(double value, DType type)
     return (int64_t)value;
 }
 
+/* As clamp_to_integer, for INT8 and UINT8. */
+VECTORISED static void store_bytes(void *to, float lowest, float highest, const float *from, size_t count)
+{
+    MAP(uint8_t, float, (int32_t)(isnan(x) ? 0 : x < lowest ? lowest : x > highest ? highest : x));
+}
+
 /* ---- Rounding twice can miss the nearest value, unless the first step rounds to odd. ---- */
 
 static double integer_to_double(int64_t value, bool is_signed, bool to_odd)
@@ -397,6 +403,8 @@ void dtype_convert(void *to, DType to_type, const void *from, DType from_type, s
         store_floats(to, to_type, from, count, saturate);
     else if (to_type == KILN_F32 && fits_float(from_type))
         load_floats(to, from, from_type, count);
+    else if (from_type == KILN_F32 && (to_type == KILN_I8 || to_type == KILN_U8))
+        store_bytes(to, (float)dtype_lowest(to_type), (float)dtype_highest(to_type), from, count);
     else if (to_type == KILN_I64 && !dtype_is_float(from_type))
         load_integers(to, from, from_type, count);
     else if (from_type == KILN_I64 && !dtype_is_float(to_type))

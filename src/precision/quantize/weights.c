@@ -16,9 +16,14 @@ Tensor largest_weights(Arena *arena, const Site *site, const Tensor *weight)
         const int64_t size = min_i64(BLOCK, count - first);
         dtype_convert(values, KILN_F32, (const char *)weight->data + first * dtype_size(weight->type), weight->type,
                       size, false);
-        for (int64_t i = 0; i < size; i++) {
-            largest[channel] = fabsf(values[i]) > largest[channel] ? fabsf(values[i]) : largest[channel];
-            if (++in_run == run) {
+        for (int64_t at = 0, length; at < size; at += length) {
+            length = min_i64(size - at, run - in_run);
+            float most = largest[channel];
+            for (int64_t i = at; i < at + length; i++)
+                most = fabsf(values[i]) > most ? fabsf(values[i]) : most;
+            largest[channel] = most;
+            in_run += length;
+            if (in_run == run) {
                 in_run = 0;
                 channel = channel + 1 < channels ? channel + 1 : 0;
             }
