@@ -8,8 +8,12 @@
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
 
-/* Slots are staggered, or they would all start in one set of the cache. */
-enum { TILE = 512, STAGGER = 27 * 64, SLOT_BYTES = TILE * sizeof(Scalar) + STAGGER, WORTH_THREADS = 1 << 13 };
+enum {
+    TILE = 512,
+    REDUCING_TILE = 1536, /* since a reduction does more once for each tile */
+    STAGGER = 27 * 64,    /* or all slots would start in one set of the cache */
+    WORTH_THREADS = 1 << 13,
+};
 
 /* A tile is a few rows of two axes. In a kernel with reductions, one of the two is reduced and the other is kept. */
 struct Steps {
@@ -20,6 +24,7 @@ struct Steps {
     int kept_rank;
     int row_axis, column_axis;
     int64_t rows, columns;
+    size_t slot_bytes;         /* the same in all parts */
     const bool **sweeps;       /* by step: what sweep_at gives */
     const Shortcut *shortcuts; /* by step */
     const Steps *next;         /* the kernel's next part */
@@ -77,8 +82,10 @@ static Steps *prepare_part(Arena *arena, const Kernel *kernel)
         steps->row_axis = last;
     }
     const int64_t width = steps->space.dims[steps->column_axis];
-    steps->columns = min_i64(width, round_up(ceil_div(width, ceil_div(width, TILE)), 16));
-    steps->rows = TILE / steps->columns;
+    const int64_t points = kernel->reduced_rank ? REDUCING_TILE : TILE;
+    steps->columns = min_i64(width, round_up(ceil_div(width, ceil_div(width, points)), 16));
+    steps->rows = points / steps->columns;
+    steps->slot_bytes = points * sizeof(Scalar) + STAGGER;
     return steps;
 }
 
@@ -98,7 +105,7 @@ size_t steps_thread_bytes(const Steps *steps)
     int64_t count = 0;
     for (const Steps *part = steps; part; part = part->next)
         count = max_i64(count, part->count);
-    return (2 * count + 2) * SLOT_BYTES + round_up(count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
+    return (2 * count + 2) * steps->slot_bytes + round_up(count * (int64_t)(sizeof(void *) + sizeof(Repeat)), 64);
 }
 
 DType steps_result_type(DType type)
@@ -123,7 +130,7 @@ float *steps_in_place(const Steps *steps, const Run *run)
 
 static char *slot(const Worker *worker, int number)
 {
-    return worker->slots + (size_t)number * SLOT_BYTES;
+    return worker->slots + (size_t)number * worker->steps->slot_bytes;
 }
 
 static char *spare_slot(const Worker *worker, int which)
@@ -423,13 +430,14 @@ static Worker start_worker(const Steps *steps, const Run *run, const void *resul
     Worker worker = {steps, run, results, .slots = room};
     worker.values = (const void **)spare_slot(&worker, 2);
     worker.repeats = memset(worker.values + steps->count, 0, steps->count * sizeof(Repeat));
+    const int64_t points = steps->rows * steps->columns;
     for (int i = 0; i < steps->count; i++) {
         const Step *step = &steps->items[i];
         worker.values[i] = slot(&worker, i);
         if (step->kind == STEP_NUMBER && held_type(step->type) == KILN_F32)
-            vector_fill((float *)slot(&worker, i), (float)step->number.real, TILE);
+            vector_fill((float *)slot(&worker, i), (float)step->number.real, points);
         else if (step->kind == STEP_NUMBER)
-            block_collect(slot(&worker, i), &step->number, 0, TILE, sizeof(Scalar));
+            block_collect(slot(&worker, i), &step->number, 0, points, sizeof(Scalar));
     }
     return worker;
 }
