@@ -158,11 +158,13 @@ static int64_t draw_steps(const Direction *direction, uint64_t bits)
 static void cover_by_draws(Cover *cover)
 {
     int quiet = 0;
-    for (int draw = 0; draw < MOST_DRAWS && quiet < QUIET_DRAWS; draw++) {
+    for (int draw = 0; draw < MOST_DRAWS; draw++) {
         int64_t steps[MOST_DIRECTIONS];
         for (int d = 0; d < cover->space.direction_count; d++)
             steps[d] = draw_steps(&cover->space.directions[d], hash_number(draw, d));
         quiet = cover_point(cover, steps) ? 0 : quiet + 1;
+        if (quiet == QUIET_DRAWS)
+            return;
     }
 }
 

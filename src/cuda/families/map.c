@@ -9,15 +9,15 @@ static bool applies(const Problem *problem)
     return problem->kernel->kind == KERNEL_MAP;
 }
 
-/* What a thread's neighbours do not share of a pair of sectors is wasted. */
+/* What a thread's neighbours do not share of a cache line is wasted. */
 static double cache_bytes_a_point(const Kernel *kernel)
 {
-    enum { SECTORS = 64 };
+    enum { LINE = 128 };
     const int last = (int)kernel->space.rank - 1;
     double bytes = 0;
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
         if (step_touches_memory(step))
-            bytes += (double)min_i64(SECTORS, llabs(step->access.strides[last]) * dtype_size(step->type));
+            bytes += (double)min_i64(LINE, llabs(step->access.strides[last]) * dtype_size(step->type));
     return bytes;
 }
 
