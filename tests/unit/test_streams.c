@@ -146,9 +146,10 @@ static void nothing_stays_on_the_device(void **state)
 {
     (void)state;
     const Loaded loaded = load_on("cuda");
+    static _Alignas(256) char input[1 << 16], output[1 << 16]; /* room for the largest batch */
     FakeCounts settled = {0};
     for (int i = 0; i < 600; i++) {
-        assert_int_equal(enqueue(loaded, 2 + i / 2 % 100, inputs[0], outputs[0], NULL, 0), KILN_OK);
+        assert_int_equal(enqueue(loaded, 2 + i / 2 % 100, input, output, NULL, 0), KILN_OK);
         settled = i == 199 ? fake_counts() : settled;
     }
     assert_int_equal(fake_counts().bytes, settled.bytes);
