@@ -195,8 +195,7 @@ static void report_kernels(void *state, const Plan *plan, const double *millisec
         const Kernel *kernel = &plan->kernels.items[i];
         call->profile(call->user, &(kiln_kernel_time){kernel_kind_name(kernel->kind), kernel_precision(kernel),
                                                       kernel->nodes.items, kernel->nodes.count, milliseconds[i],
-                                                      kernel->tactic ? kernel->tactic->family->name : "",
-                                                      kernel->tactic ? kernel->tactic->name : ""});
+                                                      kernel->tactic->family->name, kernel->tactic->name});
     }
 }
 

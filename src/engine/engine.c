@@ -92,8 +92,7 @@ Device *engine_device(const Engine *engine)
 
 Selector *engine_selector(const Engine *engine)
 {
-    const Backend *backend = engine->options.backend;
-    return backend->selector ? backend->selector(engine->device) : NULL;
+    return engine->options.backend->selector(engine->device);
 }
 
 Status engine_check_process(const Engine *engine, Error *err)

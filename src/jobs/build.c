@@ -301,8 +301,7 @@ static json_t *make_record(const Job *job, const Engine *engine, const LoweredMo
     forget_samples(json_object_get(record, "check"));
     json_object_update(record, lowered->report);
     json_object_set_new(record, "state", describe_state(model));
-    if (engine_selector(engine))
-        json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
+    json_object_set_new(record, "tactics", selector_export_winners(engine_selector(engine)));
     if (has_placeholder_scales(model))
         json_object_set_new(record, "placeholder_scales", json_true());
     return json_owned(job->arena, record);

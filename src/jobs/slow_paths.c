@@ -57,8 +57,6 @@ double warn_of_fallbacks(Arena *arena, Engine *engine)
     for (int i = 0; i < outline.plans.count; i++) {
         const Kernels *kernels = &outline.plans.items[i]->kernels;
         for (const Kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
-            if (!kernel->tactic)
-                continue;
             all += kernel->tactic->microseconds;
             if (!family_is_fallback(kernel->tactic->family))
                 continue;

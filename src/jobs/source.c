@@ -355,8 +355,7 @@ Status source_samples(Source *source, const char *path, Samples *samples, Error 
 void source_restore_kernels(const Source *source, Engine *engine)
 {
     engine_import_cache(engine, source->kernels);
-    if (engine_selector(engine))
-        selector_import_winners(engine_selector(engine), json_object_get(source->record, "tactics"));
+    selector_import_winners(engine_selector(engine), json_object_get(source->record, "tactics"));
 }
 
 Status refuse_placeholder_scales(const Source *source, Error *err)

@@ -22,7 +22,7 @@ static json_t *describe_kernels(const Profile *profile, const Plan *plan)
     const EngineOptions *options = engine_options(profile->engine);
     json_t *kernels = json_object_get(plan_describe(profile->arena, plan, false), "kernels");
     const Selector *selector = engine_selector(profile->engine);
-    if (!selector || !selector->hardware.rates.bytes)
+    if (!selector->hardware.rates.bytes)
         return kernels;
     for (int i = 0; i < plan->kernels.count; i++) {
         const Floor least = kernel_floor(&plan->kernels.items[i], &options->device.route, &selector->hardware.rates);

@@ -281,9 +281,8 @@ static json_t *kernel_describe(const Kernel *kernel)
     json_t *facts = json_pack("{ss ss so so sf sf}", "kind", kernel_kind_name(kernel->kind), "precision",
                               kernel_precision(kernel), "nodes", json_names(&kernel->nodes), "shape",
                               json_shape(&kernel->space), "flops", kernel_flops(kernel), "bytes", kernel_bytes(kernel));
-    if (tactic)
-        json_object_update_new(facts, json_pack("{ss ss sf}", "family", tactic->family->name, "tactic", tactic->name,
-                                                "estimate_ms", tactic->microseconds / 1e3));
+    json_object_update_new(facts, json_pack("{ss ss sf}", "family", tactic->family->name, "tactic", tactic->name,
+                                            "estimate_ms", tactic->microseconds / 1e3));
     json_object_set_new(facts, "refusal",
                         refusal->family ? json_pack("{ss ss}", "family", refusal->family, "reason", refusal->reason)
                                         : json_null());

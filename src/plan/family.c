@@ -22,3 +22,13 @@ bool family_is_fallback(const Family *family)
 {
     return !strncmp(family->name, "plain", strlen("plain"));
 }
+
+double product_rate(const Kernel *kernel, const Route *route, const Rates *rates)
+{
+    const DType type = kernel->operands[0].type;
+    return type == KILN_I8                                        ? rates->int8
+           : type == KILN_E4M3                                    ? rates->fp8
+           : type == KILN_F16 || type == KILN_BF16                ? rates->fp16
+           : type == KILN_F32 && route_is(route, KNOB_TF32, "on") ? rates->tf32
+                                                                  : rates->fp32;
+}

@@ -55,3 +55,6 @@ struct Family {
 };
 
 bool family_is_fallback(const Family *family);
+
+/* The most operations a second that a device can do in the type of this kernel's products. */
+double product_rate(const Kernel *kernel, const Route *route, const Rates *rates);

@@ -53,7 +53,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     TRY(save_program(scratch, *program, 0, "lower", options, err));
     const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                                .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
-                               .widens_fp16 = options->selector && options->selector->hardware.widens_fp16,
+                               .widens_fp16 = options->selector->hardware.widens_fp16,
                                .notes = &plan->attention,
                                .notes_arena = arena};
     Program *copy = NULL; /* the caller's program must stay as it is */
@@ -129,8 +129,7 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     Fusion fusion = {arena, scratch, &options->route, plan};
     form_groups(&fusion, program);
     write_kernels(&fusion);
-    if (options->selector)
-        add_wanted_copies(arena, plan, options);
+    add_wanted_copies(arena, plan, options);
     if (route_is(&options->route, KNOB_FUSE, "on"))
         join_siblings(arena, plan);
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
@@ -138,8 +137,7 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
     if (options->selector && options->selector->has_twins)
         find_twins(scratch, plan);
-    if (options->selector)
-        selector_choose(arena, options->selector, plan);
+    selector_choose(arena, options->selector, plan);
     if (!options->debug_dir)
         return KILN_OK;
     Text text = text_create(scratch);

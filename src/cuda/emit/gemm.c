@@ -56,10 +56,7 @@ double product_clocks(const Gemm *gemm, double elements, double depth_bytes)
 {
     const Hardware *hardware = gemm->problem.hardware;
     const DType type = gemm->problem.kernel->operands[0].type;
-    const double rate = type == KILN_I8     ? hardware->rates.int8
-                        : type == KILN_E4M3 ? hardware->rates.fp8
-                        : type == KILN_F32  ? hardware->rates.tf32
-                                            : hardware->rates.fp16;
+    const double rate = product_rate(gemm->problem.kernel, gemm->problem.route, &hardware->rates);
     return 2 * elements * depth_bytes / dtype_size(type) / (rate / hardware->hertz / hardware->multiprocessors);
 }
 

@@ -11,8 +11,7 @@ static void inherit_kernels(const Destination *destination, Engine *engine)
     if (!destination->predecessor)
         return;
     engine_import_cache(engine, destination->predecessor->kernels);
-    if (engine_selector(engine))
-        selector_import_winners(engine_selector(engine), destination->predecessor->tactics);
+    selector_import_winners(engine_selector(engine), destination->predecessor->tactics);
 }
 
 Status candidate_engine(Arena *arena, const Destination *destination, const Candidate *candidate, Engine **engine,
