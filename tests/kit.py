@@ -26,7 +26,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SMALL, SMALL_DATA = FIXTURES / "small.onnx", FIXTURES / "small.npy"
 SCALE = int(os.environ.get("KILN_TEST_SCALE", 1))
 SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-COMMANDS_WITH_A_DEVICE = ("build", "run", "bench", "autocast", "quantize", "compare")
+COMMANDS_WITH_A_DEVICE = ("build", "choose", "run", "bench", "autocast", "quantize", "compare")
 
 unsanitized = pytest.mark.skipif("/sanitize/" in KILN, reason="ASan has its own allocator, and maps terabytes")
 onnxruntime.set_default_logger_severity(4)

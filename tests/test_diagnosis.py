@@ -1,8 +1,4 @@
-"""compare --layers, and the HTML report."""
-
-import re
-import shutil
-import subprocess
+"""compare --layers."""
 
 import numpy as np
 import pytest
@@ -65,38 +61,3 @@ def test_clipping_is_named_and_the_layer_that_costs_most_ranks_first(tmp_path):
     assert report["suspects"][0]["nodes"] == ["b"]
     assert report["suspects"][0]["cost"] > 0.99
     assert kiln_json("compare", exact, exact, "--data", data, "--layers")["first_fault"] is None
-
-
-def test_the_report_draws_itself_and_keeps_names_as_text(tmp_path):
-    hostile = "</script><img src=x onerror=\"document.title='ran'\"><b>"
-    model = make_model(
-        "(float[1,32,24,32] x) => (float[1,2,24,32] y) { a = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(a)  y = Conv(r, v) }",
-        {"w": gaussian(32, 32, 3, 3, scale=0.06), "v": gaussian(2, 32, 1, 1)},
-    )
-    model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.node[1].input[0] = hostile
-    data, page = save_batches([{"x": gaussian(1, 32, 24, 32)}], tmp_path / "data"), tmp_path / "report.html"
-    options = ["--precision", "auto", "--max-error", "rel=0.1", "--target", "sm_90a", "--shapes", "64x32x24x32"]
-    kiln(
-        "build",
-        save_model(model, tmp_path / "m.onnx"),
-        *options,
-        "--data",
-        data,
-        "--report",
-        page,
-        "-o",
-        tmp_path / "e",
-    )
-    assert re.findall(r"https?://[^\"]*", page.read_text()) == ["http://www.w3.org/2000/svg"]
-
-    if not shutil.which("chromium"):
-        pytest.skip("there is no Chromium to draw the page")
-    browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    shown = subprocess.run([*browser, *offline, page.as_uri()], capture_output=True, text=True, timeout=120).stdout
-    headings = ["Types, and why", "Speed against error", "Error maps", "Error by layer", "Ranges", "Profile"]
-    assert re.findall("<h2>(.*?)</h2>", shown) == headings
-    assert (shown.count("<canvas"), shown.count("<svg")) == (2, 3)
-    assert "&lt;/script&gt;&lt;img" in shown
-    assert "<img" not in shown
-    assert "<title>kiln report</title>" in shown

@@ -32,6 +32,7 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 WITHOUT_RAY = [page for page in PAGES if page not in ("docs/ray.md", "docs/tutorial.md")]  # test_ray.py runs those
 QUICKLY = {
     "bench": ["--duration=0", "--warm-up=0"],
+    "choose": ["--duration=0.01"],
     "trtexec": ["--duration=0"],
     "tune": ["--duration=0.01", "--trial-time=0.01"],
 }

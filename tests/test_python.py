@@ -232,3 +232,11 @@ def test_an_engine_takes_new_weights(tmp_path):
     engine = kiln.build(old, tmp_path / "old.kiln", device=DEVICE)
     refitted = kiln.load(kiln.refit(engine, new, tmp_path / "new.kiln", data=batches, device=DEVICE), device=DEVICE)
     assert rel(refitted(x=batches[0])["y"], batches[0] @ gaussian(8, 8, seed=2)) < 1e-5
+
+
+def test_a_choice_gives_the_options_that_build_it(model, tmp_path):
+    batches = [batch() for _ in range(2)]
+    report = kiln.choose(model, data=batches, precisions=["fp16", "bf16"], max_error={"rel": 2e-3}, duration=0.01)
+    assert report["precisions"][0]["outcome"] == "passed"
+    engine = kiln.build(model, tmp_path / "chosen.kiln", data=batches, **report["options"])
+    assert kiln.inspect(engine)["precision"] == report["choice"]

@@ -16,6 +16,10 @@ extern "C" {
 KILN_API kiln_status kiln_build(const char *model, const char *output, const kiln_options *options, char **report,
                                 kiln_error *err);
 
+/* Builds an ONNX model in each precision, measures its time, its memory and its errors on the option "data", and says
+ * which to ship. It writes no engine. If no precision passes, it fails with KILN_CHECK_MISSED. */
+KILN_API kiln_status kiln_choose(const char *model, const kiln_options *options, char **report, kiln_error *err);
+
 /* Sweeps build routes behind the accuracy check, and writes the engine of the fastest. Each trial runs in the kiln
  * command, which must lie beside the library or in ../bin, or be named by KILN_WORKER. With the option "continue",
  * `model` and `output` may be null. */

@@ -7,6 +7,7 @@ from kiln.inputs import Input
 from kiln.jobs import (
     autocast,
     build,
+    choose,
     compare,
     doctor,
     get_all_build_routes,
@@ -42,6 +43,7 @@ __all__ = [
     "autocast",
     "bench",
     "build",
+    "choose",
     "compare",
     "compile",
     "doctor",

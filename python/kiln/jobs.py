@@ -184,6 +184,11 @@ def list_routes(model: File, config: TuneConfig | None = None, **options: Any) -
     return routes
 
 
+def choose(model: File, **options: Any) -> Report:
+    """Tries each precision on `data`, and says which to ship. The report's `options` are for `build`."""
+    return perform("choose", [model], None, options)
+
+
 def compare(model: File, reference: File, **options: Any) -> Report:
     """Measures a model's errors from another, or from a folder of outputs."""
     return perform("compare", [model, reference], None, options)

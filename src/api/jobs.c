@@ -20,7 +20,7 @@ static const char *command_of(JobWork *work)
     } commands[] = {{build_job, "build"},   {autocast_job, "autocast"}, {quantize_job, "quantize"},
                     {repair_job, "repair"}, {tune_job, "tune"},         {run_job, "run"},
                     {bench_job, "bench"},   {compare_job, "compare"},   {inspect_job, "inspect"},
-                    {refit_job, "refit"}};
+                    {refit_job, "refit"},   {choose_job, "choose"}};
     for (int i = 0; i < COUNT_OF(commands); i++)
         if (commands[i].work == work)
             return commands[i].name;
@@ -63,6 +63,11 @@ kiln_status kiln_build(const char *model, const char *output, const kiln_options
                        kiln_error *err)
 {
     return perform(build_job, (Job){.model = model, .output = output}, options, report, err);
+}
+
+kiln_status kiln_choose(const char *model, const kiln_options *options, char **report, kiln_error *err)
+{
+    return perform(choose_job, (Job){.model = model}, options, report, err);
 }
 
 kiln_status kiln_autocast(const char *model, const char *output, const kiln_options *options, char **report,

@@ -7,6 +7,11 @@ static kiln_status build(const Request *request, char **report, kiln_error *err)
     return kiln_build(request->files[0], request->output, request->options, report, err);
 }
 
+static kiln_status choose(const Request *request, char **report, kiln_error *err)
+{
+    return kiln_choose(request->files[0], request->options, report, err);
+}
+
 static kiln_status run(const Request *request, char **report, kiln_error *err)
 {
     return kiln_run(request->files[0], request->output, request->options, report, err);
@@ -67,6 +72,8 @@ static kiln_status doctor(const Request *request, char **report, kiln_error *err
 static const Command commands[] = {
     {"build", "MODEL -o ENGINE", "Lower the precision, compile, check the accuracy, and write an engine.",
      "vit.onnx --precision fp8 --data calibration/ -o vit.kiln", 1, "The engine to write.", build, print_lowering},
+    {"choose", "MODEL --data PATH", "Try each precision, and say which to ship.",
+     "vit.onnx --data calibration/ --report vit.html", 1, NULL, choose, print_choice},
     {"run", "MODEL --data PATH -o FOLDER", "Run a model on data, and save its outputs.",
      "vit.kiln --data inputs/ -o outputs/", 1, "The folder that gets one .npz file for each file of data.", run,
      print_run},

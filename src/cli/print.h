@@ -5,6 +5,7 @@
 
 void print_json(json_t *report);
 void print_lowering(json_t *report);
+void print_choice(json_t *report);
 void print_tuning(json_t *report);
 void print_run(json_t *report);
 void print_bench(json_t *report);

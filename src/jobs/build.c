@@ -146,7 +146,7 @@ static Fitting linear_fitting(const Settings *settings)
 }
 
 /* Validation data is a check of its own, so by default all of the other data may then calibrate. */
-static double held_out_share(const Settings *settings)
+double held_out_share(const Settings *settings)
 {
     const double usual = 0.25;
     if (was_given(settings, "hold-out"))
@@ -250,6 +250,12 @@ static void note_independence(const Build *build)
                lowered->dependence);
 }
 
+PageSubject build_page_subject(const Build *build)
+{
+    const LoweredModel *lowered = &build->lowered;
+    return (PageSubject){lowered->model, lowered->engine, &build->reference, &build->samples, lowered->judge};
+}
+
 Status build_conclude(Build *build, Error *err)
 {
     Job *job = build->job;
@@ -271,8 +277,9 @@ Status build_conclude(Build *build, Error *err)
     json_object_set(job->report, "mixes", build->lowered.mixes);
     json_object_set_new(job->report, "device", json_name(build->device));
     const Status status = conclude(job, verdict, err);
+    const PageSubject subject = build_page_subject(build);
     if (job->settings.page)
-        TRY(write_page(job, build->lowered.model, build->lowered.engine, &build->reference, &build->samples, err));
+        TRY(write_page(job, job->report, &subject, err));
     return status;
 }
 

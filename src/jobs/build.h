@@ -1,7 +1,7 @@
 /* The steps of the jobs that rewrite a model and check it: build, autocast, quantize, repair, refit and tune. */
 #pragma once
 
-#include "jobs/job.h"
+#include "jobs/page.h"
 #include "precision/precision.h"
 
 typedef struct Build {
@@ -21,6 +21,8 @@ typedef struct Build {
 } Build;
 
 Destination build_destination(const Build *build);
+PageSubject build_page_subject(const Build *build);
+double held_out_share(const Settings *settings);
 Status build_open(Build *build, Error *err);
 /* Leaves a verdict, which may be a miss. */
 Status build_lower(Build *build, Error *err);

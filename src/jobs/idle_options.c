@@ -48,7 +48,7 @@ static const char *option_is_idle(const Job *job, const kiln_option_info *option
 {
     const Settings *settings = &job->settings;
     const char *name = option->name;
-    const bool quantizes = settings->mixes || !strcmp(job->name, "repair") ||
+    const bool quantizes = settings->mixes || is_among(job->name, " repair choose ") ||
                            (settings->lowering.precision && dtype_size(settings->lowering.precision) == 1);
     const bool is_on_cpu = job->source.options.backend == &cpu_backend && !settings->target;
     const bool tunes = !strcmp(job->name, "tune");

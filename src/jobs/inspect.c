@@ -50,7 +50,7 @@ static Status count_node(void *state, Graph *graph, Node *node, Error *err)
     return KILN_OK;
 }
 
-static json_t *describe_memory(const Outline *outline)
+json_t *describe_memory(const Outline *outline)
 {
     const Memory memory = outline_memory(outline);
     return json_pack("{sI sI sI sI}", "weights", (json_int_t)memory.weights, "inputs_and_outputs",

@@ -14,13 +14,14 @@ typedef struct Job {
     const char *reference; /* that compare was given */
     Source source;         /* of the model */
     json_t *report;
-    const char *name; /* of its command; null if it has none */
-    const char *text; /* what save_job writes */
+    const char *name;         /* of its command; null if it has none */
+    const char *text;         /* what save_job writes */
+    const struct Job *parent; /* the one that the user asked for, if this is a step of it */
 } Job;
 
 typedef Status JobWork(Job *job, Error *err);
 
-JobWork build_job, autocast_job, quantize_job, repair_job, refit_job, tune_job;
+JobWork build_job, autocast_job, quantize_job, repair_job, refit_job, tune_job, choose_job;
 JobWork run_job, bench_job, compare_job, inspect_job;
 JobWork doctor_job, knobs_job, recipe_job, save_job;
 
@@ -36,9 +37,6 @@ void warn_of_idle_options(const Job *job);
 Status open_reference(Job *job, const char *path, Source *reference, Error *err);
 /* Of the job's model. It says which device that is on. */
 Status open_engine(Job *job, Engine **engine, Error *err);
-/* Writes the job's report, with what more there is to show of `model`, to the file of the option "report". */
-Status write_page(Job *job, const Model *model, Engine *engine, const Source *reference, const Samples *samples,
-                  Error *err);
 
 /* A model in true FP32 and unfused, or an engine as it is. */
 Status as_reference(Job *job, const Source *source, Version *version, Error *err);
@@ -46,12 +44,21 @@ Status as_reference(Job *job, const Source *source, Version *version, Error *err
 Status create_judge(Job *job, const Source *reference, const Samples *samples, const Limits *limits, Judge **judge,
                     Error *err);
 
+/* The model, to be run as that engine is. */
+Version version_of(const Model *model, const Engine *engine);
+/* Puts where the error starts in the report. */
+Status add_layers(Job *job, const Version *lowered, const Version *reference, const Samples *samples, json_t *report,
+                  Error *err);
+
 /* If the verdict is a miss, adds whether the reference is so ill-conditioned that even FP32 moves. */
 Status explain_miss(Job *job, const Source *reference, Judge *judge, Verdict *verdict, Error *err);
 
 /* For runs that only serve the job, and may keep any tensor: moves them to the CPU if on the GPU they could pass
  * the option "max-workspace". */
 Status spare_device_memory(const Job *job, const Model *model, EngineOptions *options, Error *err);
+
+/* A new object, in bytes. */
+json_t *describe_memory(const Outline *outline);
 
 /* Warns if there is no data. */
 Status open_samples(Job *job, Samples *samples, Error *err);

@@ -50,7 +50,8 @@ static Status open_new_model(const Job *job, const json_t *origin, Job *renewal,
 {
     const Source *old = &job->source;
     Source *source = &renewal->source;
-    *renewal = (Job){job->arena, .model = job->settings.new_weights, .output = job->output, .report = job->report};
+    *renewal = (Job){job->arena, .model = job->settings.new_weights, .output = job->output, .report = job->report,
+                     .parent = job};
     TRY(gather_settings(job, origin, &renewal->settings, err));
     TRY(keep_target(job, &renewal->settings, err));
     TRY(source_open(job->arena, renewal->model, &renewal->settings, source, err));

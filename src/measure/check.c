@@ -69,6 +69,11 @@ Status judge_create(Arena *arena, const Model *model, const EngineOptions *optio
     return runner_create(judge->runner_arena, judge->engine, samples, &judge->runner, err);
 }
 
+const Samples *judge_samples(const Judge *judge)
+{
+    return judge->samples;
+}
+
 static Status find_shapes(Arena *scratch, Judge *judge, const Sample *sample, const Shape ***shapes, Error *err)
 {
     const Model *model = engine_model(judge->engine);

@@ -14,6 +14,8 @@ typedef struct Judge Judge;
 Status judge_create(Arena *arena, const Model *model, const EngineOptions *options, const char *saved,
                     const Samples *samples, const Limits *limits, Judge **created, Error *err);
 
+const Samples *judge_samples(const Judge *judge);
+
 /* A missed limit is a verdict, not a failure. The candidate has the reference's inputs and outputs, by name. */
 Status judge_engine(Arena *arena, Judge *judge, Engine *candidate, Verdict *verdict, Error *err);
 

@@ -264,7 +264,7 @@ static BatchRows note_batch(Comparison *comparison, const Samples *samples, cons
     const int64_t own = sample_rows(samples, sample);
     const BatchRows rows = {comparison->batches.count, own, max_i64(own, sample->filling.all_rows)};
     const int64_t *numbers = sample->rows ? arena_copy(arena, sample->rows, own * sizeof(int64_t)) : NULL;
-    PUSH(arena, comparison->batches, (SeenBatch){arena_string(arena, sample->path), own, numbers});
+    PUSH(arena, comparison->batches, (SeenBatch){arena_string(arena, sample->path), sample->step, own, numbers});
     for (int i = 0; i < samples->model->graph->inputs.count; i++) {
         if (i == comparison->inputs.count)
             PUSH(arena, comparison->inputs, (ProbeList){0});

@@ -35,6 +35,7 @@ typedef struct Judged {
 
 typedef struct SeenBatch {
     const char *path;
+    int step; /* which batch of the files it is */
     int64_t row_count;
     const int64_t *rows; /* as in Sample */
 } SeenBatch;

@@ -87,6 +87,15 @@ const Limit *limits_find(const Limits *limits, const char *output, Metric metric
     return particular ? particular : general;
 }
 
+const char *limits_origin(const Limits *limits)
+{
+    if (limits->score)
+        return "score";
+    if (limits->none)
+        return "none";
+    return limits->chosen.count || limits->named_type ? "own" : "default";
+}
+
 DType limits_type(const Limits *limits)
 {
     return limits->named_type ? limits->named_type : limits->narrowest;

@@ -27,6 +27,8 @@ Status limits_match(const Limits *limits, const Model *model, Error *err);
 /* The last limit for this very output, or else the last for all of them, or else null. */
 const Limit *limits_find(const Limits *limits, const char *output, Metric metric);
 
+/* For reports: "none", "score", "own" or "default". */
+const char *limits_origin(const Limits *limits);
 /* The type whose default limits hold. */
 DType limits_type(const Limits *limits);
 /* The default limit where the narrowest arithmetic is of this type; zero if the metric has none. */

@@ -67,6 +67,26 @@ Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const Tim
     return KILN_OK;
 }
 
+Status estimate_engine(Arena *arena, Engine *engine, json_t *report, Error *err)
+{
+    Outline outline;
+    TRY(engine_outline(arena, engine, engine_options(engine)->shapes.opt, &outline, err));
+    json_t *kernels = json_owned(arena, json_array());
+    for (int i = 0; i < outline.plans.count; i++)
+        json_array_extend(kernels, json_object_get(plan_describe(arena, outline.plans.items[i], false), "kernels"));
+    double total = 0;
+    for (size_t i = 0; i < json_array_size(kernels); i++)
+        total += json_number_value(json_object_get(json_array_get(kernels, i), "estimate_ms"));
+    for (size_t i = 0; i < json_array_size(kernels); i++) {
+        json_t *kernel = json_array_get(kernels, i), *estimate = json_object_get(kernel, "estimate_ms");
+        json_object_set(kernel, "median_ms", estimate);
+        json_object_set_new(kernel, "share", json_measure(json_number_value(estimate) / total));
+    }
+    json_object_update_new(
+        report, json_pack("{s{sf} sO sb}", "latency_ms", "median", total, "profile", kernels, "is_estimate", true));
+    return KILN_OK;
+}
+
 static Status median_over(const Bench *bench, double seconds, const char *task, double *median, Error *err)
 {
     Measurement measurement = {.seconds = seconds, task};

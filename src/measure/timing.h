@@ -21,6 +21,9 @@ typedef struct TimingOptions {
 Status time_engine(Arena *arena, Engine *engine, const Tensor *inputs, const TimingOptions *options, json_t *report,
                    Error *err);
 
+/* For a GPU that is not here, from the estimates of its tactics: the "median" of "latency_ms", and a "profile". */
+Status estimate_engine(Arena *arena, Engine *engine, json_t *report, Error *err);
+
 /* The median of each engine over `seconds`, in short turns, so that a drifting clock treats them all alike. */
 Status time_in_turn(Arena *arena, Engine *const *engines, int count, const Tensor *inputs, double seconds,
                     double *milliseconds, Error *err);

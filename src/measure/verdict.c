@@ -102,7 +102,8 @@ static Reading take_reading(const Court *court, const Judged *judged, const Meas
 static json_t *describe_sample(const Comparison *comparison, const SampleError *sample, double nrmse)
 {
     const SeenBatch *batch = &comparison->batches.items[sample->batch];
-    json_t *report = json_pack("{so so}", "file", json_name(batch->path), "nrmse", json_measure(nrmse));
+    json_t *report =
+        json_pack("{so si so}", "file", json_name(batch->path), "batch", batch->step, "nrmse", json_measure(nrmse));
     if (sample->row >= 0 && (batch->rows || batch->row_count > 1))
         json_object_set_new(report, "row", json_integer(batch->rows ? batch->rows[sample->row] : sample->row));
     return report;

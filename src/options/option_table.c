@@ -7,11 +7,12 @@
 #define BUILDERS "build tune"
 #define QUANTIZERS BUILDERS " quantize repair"
 #define LOWERERS QUANTIZERS " autocast"
-#define CHECKERS LOWERERS " refit"
+#define CHECKERS LOWERERS " refit choose"
 #define JUDGES CHECKERS " compare"
 #define READERS JUDGES " run bench"
 #define ALL READERS " inspect"
-#define SHAPERS LOWERERS " compare run bench inspect" /* all but refit, which keeps its engine's shapes and route */
+#define SHAPERS \
+    LOWERERS " choose compare run bench inspect" /* all but refit, which keeps its engine's shapes and route */
 #define AT(field) offsetof(Settings, field)
 
 // clang-format off
@@ -20,6 +21,8 @@
 static const Option OPTIONS[] = {
     OPTION("precision", "fp32|fp16|bf16|fp8|tf32|int8|auto", "Precision", LOWERERS, set_precision, 0,
            "What to compute in. Without it, build keeps the model's own types, and autocast takes fp16."),
+    OPTION("precisions", "fp32|tf32|fp16|bf16|int8|fp8|int8-weights|int4-weights|auto", "Precision", "choose", add_choices, AT(precisions),
+           "Those to try, with commas between. The default is all that suit the model and the device, but auto."),
     OPTION("time-limit", "SECONDS", "Precision", BUILDERS, set_seconds, AT(time_limit),
            "For the search of --precision auto, and for a sweep."),
     OPTION("save-recipe", "FILE", "Precision", BUILDERS, set_text, AT(saved_recipe),
@@ -124,7 +127,7 @@ static const Option OPTIONS[] = {
     OPTION("fit", "stretch|crop|letterbox|letterbox-corner", "Photos", READERS, set_choice, AT(photo.fit),
            "How to bring them to it. The default is stretch.", TO_TRIALS),
     OPTION("bgr", NULL, "Photos", READERS, set_switch, AT(photo.bgr), "Blue first.", TO_TRIALS),
-    OPTION("frames", NULL, "Photos", LOWERERS " compare run bench", set_switch, AT(takes_frames),
+    OPTION("frames", NULL, "Photos", LOWERERS " choose compare run bench", set_switch, AT(takes_frames),
            "Build the arithmetic above into the model, which then takes UINT8 RGB frames with the channels last.",
            TO_TRIALS),
 
@@ -141,8 +144,8 @@ static const Option OPTIONS[] = {
 
     OPTION("profile", NULL, "Timing", "bench", set_switch, AT(timing.profiles), "Time each kernel too."),
     OPTION("warm-up", "SECONDS", "Timing", "bench", set_seconds, AT(timing.warm_up), "The default is 1."),
-    OPTION("duration", "SECONDS", "Timing", "bench tune", set_seconds, AT(timing.duration),
-           "Of the timing; in a sweep, of each finalist's. The default is 2."),
+    OPTION("duration", "SECONDS", "Timing", "bench tune choose", set_seconds, AT(timing.duration),
+           "Of the timing; in a sweep, of each finalist's. The default is 2, and 0.5 for each precision of choose."),
     OPTION("iterations", "N", "Timing", "bench", set_count, AT(timing.least_runs), "Time at least this many runs."),
     OPTION("streams", "N", "Timing", "bench", set_small_count, AT(timing.streams), "Run this many contexts at once."),
     OPTION("no-graph", NULL, "Timing", "bench", set_switch, AT(timing.manner.has_no_graph),
@@ -161,13 +164,13 @@ static const Option OPTIONS[] = {
            TO_ALL_WORKERS),
     OPTION("seed", "N", "Device", ALL, set_seed, AT(seed), "Of the model's random operators. The default is 0.",
            TO_TRIALS),
-    OPTION("target", "sm_75|sm_80|sm_86|sm_87|sm_89|sm_90a|sm_100|sm_120", "Device", "build inspect", set_target, AT(target),
+    OPTION("target", "sm_75|sm_80|sm_86|sm_87|sm_89|sm_90a|sm_100|sm_120", "Device", "build choose inspect", set_target, AT(target),
            "Compile for this GPU, which need not be here, and check on the CPU.", TO_TRIALS),
     OPTION("route", "\"-KNOB=VALUE ...\"", "Device", SHAPERS, add_route, 0,
            "Pin the compiler's choices; \"kiln knobs\" lists them."),
-    OPTION("effort", "0|1|2|3|4|5", "Device", BUILDERS, set_effort, 0,
+    OPTION("effort", "0|1|2|3|4|5", "Device", BUILDERS " choose", set_effort, 0,
            "How many tactics of each GPU kernel to time. The default is 3."),
-    OPTION("timing-cache", "FILE", "Device", BUILDERS, set_text, AT(timing_cache),
+    OPTION("timing-cache", "FILE", "Device", BUILDERS " choose", set_text, AT(timing_cache),
            "Where the fastest tactics are kept, instead of in the cache folder."),
     OPTION("debug-dir", "FOLDER", "Device", ALL, set_text, AT(debug_dir),
            "Save each pass, the text of each kernel, and the plan."),

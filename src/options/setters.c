@@ -182,6 +182,14 @@ Status add_words(const Setting *s, Error *err)
     return KILN_OK;
 }
 
+Status add_choices(const Setting *s, Error *err)
+{
+    char *rest = arena_string(s->settings->arena, s->text);
+    for (const char *word; (word = strsep(&rest, ","));)
+        TRY(parse_choice(word, s->choices, &(int){0}, err));
+    return add_words(s, err);
+}
+
 Status set_device(const Setting *s, Error *err)
 {
     Settings *settings = s->settings;

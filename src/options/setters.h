@@ -15,4 +15,4 @@ Setter set_text, set_switch, set_choice, set_percentile, set_share, set_amount, 
     set_precision, set_type, set_device, set_small_count, set_rank, set_seconds, set_shapes, set_effort, set_size,
     set_scale, set_channels, set_opset, set_seed, set_held_out_share;
 /* These add to what was set before. */
-Setter add_route, add_limit, add_pattern, add_words;
+Setter add_route, add_limit, add_pattern, add_words, add_choices;

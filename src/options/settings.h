@@ -54,6 +54,7 @@ typedef struct kiln_options {
 
     PrecisionOptions lowering; /* those that an option sets directly; its types are KILN_NO_TYPE if not given */
     bool wants_tf32, mixes;
+    Names precisions; /* for choose to try */
     WeightScales weight_scales;
     double time_limit, build_seconds;
     const char *saved_recipe, *page;

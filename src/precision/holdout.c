@@ -175,6 +175,17 @@ static Status find_if_rows_are_apart(Arena *scratch, const Inventory *inventory,
 
 typedef enum SampleRole { CALIBRATES, TRIES, IS_HELD_OUT } SampleRole;
 
+Shares shares_with(double held_out, const char *saved_outputs, const Model *model, const EngineOptions *shipping)
+{
+    Shares shares = {held_out, .keeps_batches = saved_outputs != NULL};
+    if (!shipping->warns_outside_range)
+        return shares;
+    for (int i = 0; i < model->graph->inputs.count; i++)
+        if (shipping->shapes.min[i].rank && input_has_rows(model->graph->inputs.items[i]))
+            shares.fewest_rows = max_i64(shares.fewest_rows, shipping->shapes.min[i].dims[0]);
+    return shares;
+}
+
 /* Multiples of the golden ratio spread each role evenly, in step with no period of the data. The first four places
  * have every role that is wanted. */
 static SampleRole role_at(const Shares *shares, int64_t place)

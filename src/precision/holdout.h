@@ -29,6 +29,9 @@ typedef struct Shares {
     int64_t fewest_rows; /* in a part of a batch */
 } Shares;
 
+/* With no trial, for a model that will run as `shipping` says. `saved_outputs` are the reference's, or null. */
+Shares shares_with(double held_out, const char *saved_outputs, const Model *model, const EngineOptions *shipping);
+
 typedef struct DataSplit {
     Samples calibration, trial, held_out;
     Samples choosing;                                       /* the first two together */

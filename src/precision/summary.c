@@ -79,6 +79,8 @@ json_t *describe_lowering(const Lowerer *lowerer, const Mix *first, const Mix *m
                   precision == mix->floats ? NULL : dtype_name(mix->floats), "products", census.products,
                   "quantized_products", census.quantized, "product_types", census.types, "widened",
                   json_names(&widened), "left_in_float", describe_drawbacks(lowerer), "kept_in_fp32", census.reasons);
+    if (widened.count && lowerer->first_miss)
+        json_object_set_new(report, "before_widening", json_name(lowerer->first_miss));
     if (lowerer->options->weights)
         describe_weights(lowerer, mix, report);
     return report;

@@ -19,17 +19,12 @@ static Status create_judge_on(Lowerer *lowerer, const Samples *samples, const Li
 static Shares shares_for(const PrecisionOptions *options)
 {
     const double least_trial = 0.125;
-    Shares shares = {options->held_out_share, .keeps_batches = options->reference.saved_outputs != NULL};
+    Shares shares = shares_with(options->held_out_share, options->reference.saved_outputs, options->data->model,
+                                &options->destination.options);
     if (options->recovers)
         shares.trial = least_trial;
     if (!options->precision && !options->limits->score)
         shares.trial = fmax(least_trial, 0.5 - shares.held_out);
-    const EngineOptions *shipping = &options->destination.options;
-    if (!shipping->warns_outside_range)
-        return shares;
-    for (int i = 0; i < options->data->model->graph->inputs.count; i++)
-        if (shipping->shapes.min[i].rank && input_has_rows(options->data->model->graph->inputs.items[i]))
-            shares.fewest_rows = max_i64(shares.fewest_rows, shipping->shapes.min[i].dims[0]);
     return shares;
 }
 
@@ -75,6 +70,8 @@ static bool can_widen(const Lowerer *lowerer, const Mix *mix)
 
 static Status widen_and_settle(Lowerer *lowerer, Mix *mix, Error *err)
 {
+    if (!lowerer->first_miss)
+        lowerer->first_miss = arena_string(lowerer->arena, lowerer->result->verdict.summary);
     TRY(widen_mix(lowerer, mix, &(bool){false}, err));
     return settle_on_mix(lowerer, mix, err);
 }

@@ -34,6 +34,8 @@ typedef struct Lowerer {
     Judge *judge_of_scales; /* if set, it takes over for those that have 8 bits */
     Judge *trial_judge;     /* on the split's trial samples; null if there are none */
 
+    const char *first_miss; /* the summary of the verdict that started the widening; null if none did */
+
     Arena *candidate_arena;
     LoweredModel *result;
 } Lowerer;
