@@ -199,17 +199,19 @@ def coco(data: Path) -> tuple[list[Path], list[Path]]:
     return calibration[:CALIBRATION_SAMPLES], test[:32]
 
 
-def yolox(data: Path, folder: Path) -> Task:
-    def sample(path: Path) -> Arrays:
-        pixels, canvas = np.asarray(Image.open(path).convert("RGB")), np.full((416, 416, 3), 114)
-        canvas[: pixels.shape[0], : pixels.shape[1]] = pixels[..., ::-1]
-        return {"images": planes(canvas)}
+def yolox_sample(path: Path) -> Arrays:
+    pixels, canvas = np.asarray(Image.open(path).convert("RGB")), np.full((416, 416, 3), 114)
+    canvas[: pixels.shape[0], : pixels.shape[1]] = pixels[..., ::-1]
+    return {"images": planes(canvas)}
 
+
+def yolox(data: Path, folder: Path) -> Task:
     def score(outputs: Sequence[Arrays]) -> float:
         return detection.mean_average_precision([detection.from_yolox(each["output"], 416) for each in outputs], test)
 
     calibration, test = coco(data)
-    return Task(data / "models/yolox_nano.onnx", [*map(sample, calibration)], [*map(sample, test)], "mAP", score)
+    model = data / "models/yolox_nano.onnx"
+    return Task(model, [*map(yolox_sample, calibration)], [*map(yolox_sample, test)], "mAP", score)
 
 
 def deim(data: Path, folder: Path) -> Task:
