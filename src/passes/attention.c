@@ -1,4 +1,5 @@
 /* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
+#include "primitives/attention.h"
 #include "passes/passes.h"
 #include "passes/shared_heads.h"
 
@@ -213,7 +214,8 @@ static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
         in[i] = prim_cast(p, in[i], *type);
     const int count = 3 + !!match->bias + !!match->keep;
     share_key_heads(p, in, count);
-    Prim *y = prim_attention(p, in, count, (float)match->scale, match->nan_rows_are_zero);
+    Prim *y = prim_attention(p, in[0], in[1], in[2], (Prim *[PART_COUNT]){in[3], in[4]},
+                             (AttentionForm){(float)match->scale, .nan_rows_are_zero = match->nan_rows_are_zero});
     if (match->output_scale != 1)
         y = prim_with_number(p, SCALAR_MUL, y, match->output_scale);
     return prim_reshape(p, prim_cast(p, y, output->type), &output->shape);

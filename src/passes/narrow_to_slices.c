@@ -39,6 +39,17 @@ static int viewed_axis(const Prim *view, int axis)
 
 enum { WHOLE = -1, REFUSED = -2 };
 
+/* A bias of attention may divide the queries among several axes. */
+static bool has_other_axes(const Prim *attention)
+{
+    for (int i = 3; i < attention->in_count; i++) {
+        const Shape *shape = &attention->in[i]->shape;
+        if (shape->rank != attention->shape.rank || from_last(shape, 1) != from_last(&attention->shape, 1))
+            return true;
+    }
+    return false;
+}
+
 /* Along which axis operand `which` is sliced with the result. */
 static int operand_axis(const Prim *prim, int which, int axis)
 {
@@ -52,7 +63,7 @@ static int operand_axis(const Prim *prim, int which, int axis)
     case PRIM_MATMUL:
         return axis < prim->in[1]->shape.rank - 2 || axis == rank - 1 ? REFUSED : which ? WHOLE : axis;
     case PRIM_ATTENTION:
-        return axis != rank - 2 ? REFUSED : which == 1 || which == 2 ? WHOLE : axis;
+        return axis != rank - 2 || has_other_axes(prim) ? REFUSED : which == 1 || which == 2 ? WHOLE : axis;
     default:
         return REFUSED;
     }

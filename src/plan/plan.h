@@ -72,6 +72,7 @@ typedef enum KernelKind {
     KERNEL_SCATTER,
     KERNEL_ARGSORT,
     KERNEL_SUPPRESS,
+    KERNEL_SURVEY,
     KERNEL_CUSTOM,
 } KernelKind;
 

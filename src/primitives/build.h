@@ -71,8 +71,12 @@ Prim *prim_matmul(Program *p, Prim *a, Prim *b, DType type);
 Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType type);
 Prim *prim_argsort(Program *p, Prim *x, bool descending);
 Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, int64_t limit);
-/* `in` holds 3 to 5 operands. The result is FP32. */
-Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero);
+/* `parts` has an entry for each AttentionPart, null for those that are absent, and decides form.parts. */
+Prim *prim_attention(Program *p, Prim *q, Prim *k, Prim *v, Prim *const *parts, AttentionForm form);
+/* Of the mask, keep and band among `parts`, of which one at least is there. The result suits PART_SURVEY. */
+Prim *prim_survey(Program *p, Prim *const *parts, AttentionForm form, const Shape *scores);
+/* x with an extent of 1 along each axis on which it is known to repeat itself. */
+Prim *prim_without_repeats(Program *p, Prim *x);
 /* Borrows the call. `identity` stands for all that it computes with, beside the operands. */
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
                   const Shape *shape);

@@ -1,6 +1,7 @@
 /* The builders of build.h that compute: maps, reductions, products and the rest. */
 #include <string.h>
 
+#include "primitives/attention.h"
 #include "primitives/build.h"
 #include "primitives/drafts.h"
 
@@ -210,12 +211,49 @@ Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, in
     return prim_from_draft(p, &draft);
 }
 
-Prim *prim_attention(Program *p, Prim *const *in, int count, float scale, bool nan_rows_are_zero)
+Prim *prim_attention(Program *p, Prim *q, Prim *k, Prim *v, Prim *const *parts, AttentionForm form)
 {
-    Prim draft = prim_draft(PRIM_ATTENTION, in, count);
-    draft.attr.attention.scale = scale;
-    draft.attr.attention.nan_rows_are_zero = nan_rows_are_zero;
+    Prim *in[3 + PART_COUNT] = {q, k, v};
+    Prim draft = prim_draft(PRIM_ATTENTION, in, 3);
+    form.parts = 0;
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (parts[part]) {
+            in[draft.in_count++] = parts[part];
+            form.parts |= 1 << part;
+        }
+    }
+    draft.attr.attention = form;
     return prim_from_draft(p, &draft);
+}
+
+Prim *prim_without_repeats(Program *p, Prim *x)
+{
+    const uint32_t repeats = prim_broadcast_axes(x);
+    const Access dense = access_dense(&x->shape);
+    Shape shape = x->shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dims[axis] = repeats >> axis & 1 ? 1 : shape.dims[axis];
+    return prim_view(p, x, &shape, &dense);
+}
+
+Prim *prim_survey(Program *p, Prim *const *parts, AttentionForm form, const Shape *scores)
+{
+    Prim *in[PART_COUNT] = {0};
+    Prim draft = prim_draft(PRIM_SURVEY, in, 0);
+    /* It leaves out what concerns the products, so that all layers share one survey. */
+    draft.attr.attention = (AttentionForm){.outside = form.outside,
+                                           .drops_product = form.drops_product,
+                                           .drops_mask = form.drops_mask,
+                                           .keys = from_last(scores, 0)};
+    for (int part = 0; part < PART_BIAS; part++) {
+        if (parts[part]) {
+            in[draft.in_count++] = prim_without_repeats(p, parts[part]);
+            draft.attr.attention.parts |= 1 << part;
+        }
+    }
+    Shape sights = *scores;
+    sights.dims[sights.rank - 1] = SIGHT_WORDS;
+    return prim_broadcast(p, prim_from_draft(p, &draft), &sights);
 }
 
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,

@@ -142,9 +142,9 @@ static void evaluate_dense(Evaluation *e, Arena *scratch, const Prim *prim, cons
     static Routine *const routines[] = {
         [PRIM_REDUCE] = routine_reduce,     [PRIM_SCAN] = routine_scan,           [PRIM_GATHER] = routine_gather,
         [PRIM_MATMUL] = routine_matmul,     [PRIM_CONV] = routine_conv,           [PRIM_ARGSORT] = routine_argsort,
-        [PRIM_SUPPRESS] = routine_suppress, [PRIM_ATTENTION] = routine_attention,
+        [PRIM_SUPPRESS] = routine_suppress, [PRIM_ATTENTION] = routine_attention, [PRIM_SURVEY] = routine_survey,
     };
-    Tensor in[5] = {0};
+    Tensor in[MAX_OPERANDS] = {0};
     for (int i = 0; i < prim->in_count; i++)
         in[i] = dense_value(scratch, slot_of(e, prim->in[i]));
     if (prim->kind == PRIM_SCATTER) {

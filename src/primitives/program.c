@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "primitives/attention.h"
 #include "primitives/rules.h"
 
 Program *program_create(Arena *arena)
@@ -61,6 +62,19 @@ static void print_convolution(Text *text, const Convolution *conv, int64_t spati
     print_numbers(text, "after", conv->pads_after, spatial_rank);
 }
 
+static void print_attention_parts(const AttentionForm *form, Text *text)
+{
+    static const char *const names[PART_COUNT] = {"mask", "keep", "band", "bias", "bias", "survey"};
+    if (form->cap != 0)
+        text_format(text, " cap=%g", form->cap);
+    for (int part = 0; part < PART_COUNT; part++)
+        if (form->parts >> part & 1)
+            text_format(text, " %s", names[part]);
+    if (form->parts >> PART_BAND & 1)
+        text_format(text, " outside=%g%s%s", form->outside, form->drops_product ? " drops-product" : "",
+                    form->drops_mask ? " drops-mask" : "");
+}
+
 static void print_attributes(Text *text, const Prim *prim)
 {
     const PrimAttributes *attr = &prim->attr;
@@ -100,6 +114,10 @@ static void print_attributes(Text *text, const Prim *prim)
         break;
     case PRIM_ATTENTION:
         text_format(text, " scale=%g%s", attr->attention.scale, attr->attention.nan_rows_are_zero ? " nan=0" : "");
+        print_attention_parts(&attr->attention, text);
+        break;
+    case PRIM_SURVEY:
+        print_attention_parts(&attr->attention, text);
         break;
     default:
         break;

@@ -47,11 +47,10 @@ typedef enum PrimKind {
      * Gives bool [groups, n]: the first `limit` candidates whose intersection over union with every box kept before
      * them is at most `overlap`. A box of no area overlaps nothing. */
     PRIM_SUPPRESS,
-    /* (q, k, v[, bias[, keep]]), made by a pass and never by a lowering. q is [batch..., queries, D], k is
-     * [batch..., keys, D] and v is [batch..., keys, E], of one float type; bias (any float type up to FP32) and keep
-     * (bool) are [batch..., queries, keys]. A score is (keep ? scale * q.k : 0) + bias. The result is softmax(scores)
-     * v. */
+    /* (q, k, v, others...): softmax(scores) v, as attention.h describes. A pass makes it, and never a lowering. */
     PRIM_ATTENTION,
+    /* (masks...): which keys each query of a PRIM_ATTENTION may skip, as attention.h describes. */
+    PRIM_SURVEY,
     /* (operands...): what a plug-in computes from them, as `attr.custom.call` describes. It has any type, and rank 1.
      */
     PRIM_CUSTOM,
@@ -71,6 +70,17 @@ typedef struct Convolution {
     int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
     int64_t pads_before[MAX_SPATIAL_RANK], pads_after[MAX_SPATIAL_RANK]; /* never negative */
 } Convolution;
+
+/* Of PRIM_ATTENTION and PRIM_SURVEY. It has no padding. */
+typedef struct AttentionForm {
+    float scale;
+    float cap;                      /* 0 for none */
+    float outside;                  /* is added to the scores outside the band, */
+    bool drops_product, drops_mask; /* and there takes the place of these */
+    bool nan_rows_are_zero;         /* where the softmax would give NaN, as it does when every key is masked */
+    uint8_t parts;                  /* bit i says that it has AttentionPart i */
+    int64_t keys;                   /* of a survey */
+} AttentionForm;
 
 typedef struct CustomCall CustomCall; /* in custom.h */
 
@@ -97,10 +107,7 @@ typedef union PrimAttributes {
         int64_t limit;
         float overlap;
     } suppress;
-    struct {
-        float scale;
-        bool nan_rows_are_zero; /* where the softmax would give NaN, as it does when every key is masked */
-    } attention;
+    AttentionForm attention;
     struct {
         uint64_t identity; /* hashed in place of the call's address */
         const CustomCall *call;

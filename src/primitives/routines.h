@@ -12,8 +12,7 @@ Routine routine_reduce, routine_scan, routine_gather, routine_matmul, routine_co
 /* `in` is (offsets, updates), and `out` already holds the data. */
 Routine routine_scatter;
 
-/* `in` has five tensors. An absent bias or keep has no data. */
-Routine routine_attention;
+Routine routine_attention, routine_survey;
 
 /* The pixel of x that one tap reads for one pixel of the result, or -1 if it reads padding. Pixels are counted through
  * the whole batch. */

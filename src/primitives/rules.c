@@ -1,4 +1,5 @@
 #include "primitives/rules.h"
+#include "primitives/attention.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -212,8 +213,26 @@ static Status infer_suppress(Prim *prim, Error *err)
     return KILN_OK;
 }
 
+static bool fits_scores(const Prim *operand, AttentionPart part, const Shape *scores)
+{
+    Shape rows = *scores;
+    rows.dims[rows.rank - 1] = part == PART_BAND ? 2 : SIGHT_WORDS;
+    switch (part) {
+    case PART_MASK:
+        return is_narrow_float(operand->type) && shape_equal(&operand->shape, scores);
+    case PART_KEEP:
+        return operand->type == KILN_BOOL && shape_equal(&operand->shape, scores);
+    case PART_BAND:
+    case PART_SURVEY:
+        return operand->type == KILN_I32 && shape_equal(&operand->shape, &rows);
+    default:
+        return is_narrow_float(operand->type) && divides_like_scores(&operand->shape, scores);
+    }
+}
+
 static Status infer_attention(Prim *prim, Error *err)
 {
+    const AttentionForm *form = &prim->attr.attention;
     const Prim *q = prim->in[0], *k = prim->in[1], *v = prim->in[2];
     const int64_t last = q->shape.rank - 1;
     REQUIRE(last >= 1 && k->shape.rank == q->shape.rank && v->shape.rank == q->shape.rank &&
@@ -221,19 +240,46 @@ static Status infer_attention(Prim *prim, Error *err)
                 q->shape.dims[last] > 0,
             "attention cannot take the shapes %s, %s and %s", SHAPE_OF(q), SHAPE_OF(k), SHAPE_OF(v));
     REQUIRE(dtype_is_float(q->type), "attention does not take %s", dtype_name(q->type));
+    REQUIRE(prim->in_count == 3 + __builtin_popcount(form->parts), "attention has other operands than its form says");
     TRY(require_one_type("attention", q, k, err));
     TRY(require_one_type("attention", q, v, err));
     Shape scores = q->shape;
     scores.dims[last] = k->shape.dims[last - 1];
-    for (int i = 3; i < prim->in_count; i++) {
-        const Prim *mask = prim->in[i];
-        REQUIRE(shape_equal(&mask->shape, &scores) && (i == 3 ? is_narrow_float(mask->type) : mask->type == KILN_BOOL),
-                "a mask of %s %s does not fit scores of shape %s", dtype_name(mask->type), SHAPE_OF(mask),
-                shape_text(&scores).chars);
+    for (int part = 0; part < PART_COUNT; part++) {
+        const int which = attention_operand(form, part);
+        REQUIRE(which < 0 || fits_scores(prim->in[which], part, &scores),
+                "a mask of %s %s does not fit scores of shape %s", dtype_name(prim->in[which]->type),
+                SHAPE_OF(prim->in[which]), shape_text(&scores).chars);
     }
     prim->type = KILN_F32;
     prim->shape = q->shape;
     prim->shape.dims[last] = v->shape.dims[last];
+    return KILN_OK;
+}
+
+static Status infer_survey(Prim *prim, Error *err)
+{
+    const AttentionForm *form = &prim->attr.attention;
+    const int64_t last = prim->in[0]->shape.rank - 1;
+    REQUIRE(last >= 1 && prim->in_count == __builtin_popcount(form->parts) && form->parts < 1 << PART_BIAS,
+            "a survey has other operands than its form says");
+    Shape scores = prim->in[0]->shape;
+    for (int i = 1; i < prim->in_count; i++)
+        for (int axis = 0; axis < last; axis++)
+            scores.dims[axis] = max_i64(scores.dims[axis], prim->in[i]->shape.dims[axis]);
+    scores.dims[last] = form->keys;
+    for (int part = 0; part < PART_BIAS; part++) {
+        if (survey_operand(form, part) < 0)
+            continue;
+        Prim whole = *prim->in[survey_operand(form, part)];
+        for (int axis = 0; axis <= last; axis++)
+            whole.shape.dims[axis] = whole.shape.dims[axis] == 1 ? scores.dims[axis] : whole.shape.dims[axis];
+        REQUIRE(fits_scores(&whole, part, &scores), "a survey cannot take %s %s", dtype_name(whole.type),
+                SHAPE_OF(&whole));
+    }
+    prim->type = KILN_I32;
+    prim->shape = scores;
+    prim->shape.dims[last] = SIGHT_WORDS;
     return KILN_OK;
 }
 
@@ -270,7 +316,8 @@ static const struct {
     [PRIM_CONV] = {"conv", 2, 2, infer_conv},
     [PRIM_ARGSORT] = {"argsort", 1, 1, infer_along_last_axis},
     [PRIM_SUPPRESS] = {"suppress", 2, 2, infer_suppress},
-    [PRIM_ATTENTION] = {"attention", 3, 5, infer_attention},
+    [PRIM_ATTENTION] = {"attention", 3, MAX_OPERANDS, infer_attention},
+    [PRIM_SURVEY] = {"survey", 1, 3, infer_survey},
     [PRIM_CUSTOM] = {"custom", 1, MAX_OPERANDS},
     [PRIM_WRITE] = {"write", 2, 2, infer_write},
 };

@@ -10,7 +10,8 @@ static Status run_routine(const Task *task, const Run *run, Error *err)
     (void)err;
     static Routine *const routines[] = {
         [KERNEL_MATMUL] = routine_matmul,   [KERNEL_CONV] = routine_conv,       [KERNEL_SCAN] = routine_scan,
-        [KERNEL_SCATTER] = routine_scatter, [KERNEL_ARGSORT] = routine_argsort, [KERNEL_SUPPRESS] = routine_suppress};
+        [KERNEL_SCATTER] = routine_scatter, [KERNEL_ARGSORT] = routine_argsort, [KERNEL_SUPPRESS] = routine_suppress,
+        [KERNEL_SURVEY] = routine_survey};
     const Kernel *kernel = task->kernel;
     Tensor in[MAX_OPERANDS], out = {kernel->result.type, kernel->space, run->addresses[kernel->result.buffer]};
     for (int i = 0; i < kernel->operand_count; i++) {

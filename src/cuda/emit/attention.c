@@ -2,6 +2,7 @@
 
 #include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
+#include "cuda/emit/scores.h"
 #include "cuda/emit/tensor_cores.h"
 
 Attention attention_of(const Kernel *kernel)
@@ -20,6 +21,12 @@ bool is_attention(const Problem *problem)
     return problem->kernel->kind == KERNEL_ATTENTION;
 }
 
+bool has_plain_scores(const Kernel *kernel)
+{
+    const AttentionForm *form = &kernel->attr.attention;
+    return !form->parts && form->cap == 0 && form->scale > 0;
+}
+
 static void emit_rows(Draft *draft, int which, const char *name)
 {
     const Operand *operand = &draft->kernel->operands[which];
@@ -34,25 +41,6 @@ static void emit_rows(Draft *draft, int which, const char *name)
          add_address(draft, NULL, operand->buffer, operand->type, operand->access.offset), offset, size, pitch);
 }
 
-static void emit_masks(Draft *draft)
-{
-    const Kernel *kernel = draft->kernel;
-    EMIT(draft, "DEVICE float masked_score(const Arguments &args, Index head, Index query, Index key, float "
-                "product)\n{\n    float score = __fmul_rn(product, args.scale);\n");
-    for (int which = kernel->operand_count - 1; which >= BIAS; which--) {
-        const Operand *mask = &kernel->operands[which];
-        const int last = (int)mask->shape.rank - 1;
-        const Operand heads = merged_axes(mask, 0, last - 1);
-        EMIT(draft, "    {\n    Index which = head;\n    const Index at0 = query, at1 = key;\n");
-        const char *of_head = emit_offset(draft, &heads, "which"),
-                   *within = offset_text(draft, &(Axes){.prefix = "at"}, 0, 2, mask->access.strides + last - 1);
-        EMIT(draft, "    const auto mask = load<%s>(%s, %s + %s);\n    score = %s;\n    }\n", type_name(mask->type),
-             add_address(draft, NULL, mask->buffer, mask->type, mask->access.offset), of_head, within,
-             which == KEEP ? "mask ? score : 0" : "score + mask");
-    }
-    EMIT(draft, "    return score;\n}\n\n");
-}
-
 void add_attention(Draft *draft)
 {
     const Kernel *kernel = draft->kernel;
@@ -64,11 +52,10 @@ void add_attention(Draft *draft)
     define(draft, "SHARED_BYTES", draft->shared_bytes);
     add_index(draft, "queries", attention.queries);
     add_index(draft, "keys", attention.keys);
-    add_number(draft, "scale", KILN_F32, (Scalar){.real = kernel->attr.attention.scale});
     emit_rows(draft, QUERIES, "query");
     emit_rows(draft, KEYS, "key");
     emit_rows(draft, VALUES, "value");
-    emit_masks(draft);
+    emit_scores(draft);
 }
 
 /* ---- On tensor cores ---- */
@@ -98,7 +85,7 @@ bool has_aligned_rows(const Operand *operand, int64_t elements)
 bool attention_wants_layout(const Problem *problem, int operand, Access *layout)
 {
     *layout = access_dense(&problem->kernel->operands[operand].shape);
-    return operand < BIAS && !has_aligned_rows(&problem->kernel->operands[operand], 8);
+    return operand <= VALUES && !has_aligned_rows(&problem->kernel->operands[operand], 8);
 }
 
 int64_t even_keys(const Attention *attention, int64_t most)
@@ -116,7 +103,7 @@ double attention_microseconds(const Problem *problem, const AttentionTile *tile,
     const double scores = (double)(min_i64(tile->queries, round_up(a.queries, 64)) * tile->keys); /* of a step */
     const double operations_a_clock = speed * hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors;
     const double a_score = 2.0 * (double)(a.depth + a.width) / operations_a_clock +
-                           (problem->kernel->operand_count > BIAS ? clocks_a_mask : 0);
+                           (has_plain_scores(problem->kernel) ? 0 : clocks_a_mask);
     const double busy = (double)ceil_div(tiles, hardware->multiprocessors) * steps * scores * a_score;
     const double waits = (double)ceil_div(tiles, (int64_t)tile->together * hardware->multiprocessors) *
                          (steps * step_clocks + tile_clocks);
@@ -143,7 +130,7 @@ void add_attention_tiles(Draft *draft, const AttentionTile *tile)
     define(draft, "QUERIES", tile->queries);
     define(draft, "KEYS", tile->keys);
     define(draft, "BLOCKS_TOGETHER", tile->together);
-    define(draft, "HAS_MASK", kernel->operand_count > BIAS || !(kernel->attr.attention.scale > 0));
+    define(draft, "HAS_MASK", !has_plain_scores(kernel));
     define_type(draft, "Half", half);
     text_format(&draft->constants, "#define HALF_KIND \"%s\"\n", mma_kind(half));
     add_index(draft, "items", items);

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/emit/draft.h"
+#include "primitives/attention.h"
 
-enum { QUERIES, KEYS, VALUES, BIAS, KEEP }; /* the operands */
+enum { QUERIES, KEYS, VALUES }; /* the first operands */
 
 typedef struct Attention {
     int64_t heads; /* of the whole batch */
@@ -14,7 +15,10 @@ typedef struct Attention {
 
 Attention attention_of(const Kernel *kernel);
 bool is_attention(const Problem *problem);
-/* What every template needs: the sizes, the scale, the operands' rows and the masks. Call it last. */
+/* Whether a score is only its product, times a positive scale. */
+bool has_plain_scores(const Kernel *kernel);
+/* What every template needs: the sizes, the scale, the operands' rows, and masked_score(args, head, query, key, dot),
+ * which gives a score of any form. Call it last. */
 void add_attention(Draft *draft);
 
 /* ---- On tensor cores ---- */

@@ -12,6 +12,7 @@ FAMILY(attention_wgmma)
 FAMILY(attention_mma)
 FAMILY(attention_tiny)
 FAMILY(plain_attention)
+FAMILY(survey)
 
 FAMILY(transpose)
 FAMILY(map)

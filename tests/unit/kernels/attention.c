@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernels.h"
+#include "primitives/attention.h"
 
 typedef enum Mask { NO_MASK, BIAS, PADDING, CAUSAL_WITH_AN_EMPTY_ROW } Mask;
 
@@ -22,8 +23,9 @@ static void attention(DType type, int batch, int queries, int keys, int depth, i
         in[3] =
             keep_where(p, is_within(p, diagonal_numbers(p, &scores), -1e9, -1), prim_number(p, KILN_F32, 0), -INFINITY);
     in[3] = prim_broadcast(p, in[3], &scores);
-    Prim *y = prim_attention(p, in, mask == PADDING ? 5 : 3 + (mask != NO_MASK), (float)(1.5 / sqrt(depth)),
-                             mask == CAUSAL_WITH_AN_EMPTY_ROW);
+    Prim *parts[PART_COUNT] = {mask != NO_MASK ? in[3] : NULL, mask == PADDING ? in[4] : NULL};
+    const AttentionForm form = {(float)(1.5 / sqrt(depth)), .nan_rows_are_zero = mask == CAUSAL_WITH_AN_EMPTY_ROW};
+    Prim *y = prim_attention(p, in[0], in[1], in[2], parts, form);
     end_case(p, prim_move_axis(p, narrowed(p, y, type), 1, 2), type, KERNEL_ATTENTION);
 }
 
