@@ -16,3 +16,4 @@ Rule quantize_pieces;
 Rule simplify;
 Rule sink_views;
 Rule split_reductions;
+Rule unroll_recurrences;

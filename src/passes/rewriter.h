@@ -12,10 +12,11 @@ typedef struct Rewriter Rewriter;
 typedef Prim *Rule(Rewriter *r, Prim *prim);
 
 struct Rewriter {
-    Program *p;                /* the new program */
-    bool rounds_every_step;    /* so narrow arithmetic must not be regrouped */
-    bool decomposes_attention; /* it is noted, but left as it is */
-    bool widens_fp16;          /* as in Hardware */
+    Program *p;                   /* the new program */
+    bool rounds_every_step;       /* so narrow arithmetic must not be regrouped */
+    bool decomposes_attention;    /* it is noted, but left as it is */
+    bool widens_fp16;             /* as in Hardware */
+    int64_t most_recurrent_bytes; /* the same */
     AttentionNotes *notes;
     Arena *notes_arena;
     const Prim *original; /* of the primitive that the rule is looking at */

@@ -123,7 +123,7 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 const char *kernel_kind_name(KernelKind kind)
 {
     static const char *const names[] = {"map",     "reduce", "matmul",   "conv",   "attention", "scan",
-                                        "scatter", "sort",   "suppress", "survey", "custom"};
+                                        "scatter", "sort",   "suppress", "survey", "custom",    "recur"};
     return names[kind];
 }
 
@@ -144,6 +144,8 @@ double kernel_flops(const Kernel *kernel)
         return 2 * points * (double)shape_span(b, 1, b->rank);
     case KERNEL_ATTENTION:
         return 2 * (points + (double)shape_count(a)) * (double)from_last(b, 1);
+    case KERNEL_RECUR:
+        return 2 * (double)shape_count(a) * (double)from_last(b, 0);
     default:
         return 0;
     }

@@ -15,9 +15,11 @@ typedef struct Hardware {
     int shared_bytes; /* the most shared memory that one block may have */
     double hertz;
     Rates rates;    /* zero where they are not known */
-    bool has_wgmma; /* with TMA and clusters */
+    bool has_wgmma; /* with TMA */
     bool has_bf16;  /* and TF32, on its tensor cores */
     bool has_fp8;
     bool has_dependent_launch;
     bool widens_fp16; /* its FP16 products are FP32 ones, so codes with zero points are better off in 8 bits */
+    bool has_clusters;
+    int most_recurrent_bytes; /* of 16-bit weights, for a loop in one kernel to beat launches; zero for no limit */
 } Hardware;

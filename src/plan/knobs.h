@@ -30,6 +30,7 @@ typedef enum Knob {
     KNOB_SPLIT_REDUCTIONS,
     KNOB_ALTERNATE,
     KNOB_AS_GPU,
+    KNOB_UNROLL_RECURRENCES,
     KNOB_COUNT
 } Knob;
 

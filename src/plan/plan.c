@@ -15,6 +15,7 @@ typedef struct Pass {
 } Pass;
 
 static const Pass PASSES[] = {
+    {KNOB_UNROLL_RECURRENCES, unroll_recurrences},
     {KNOB_SIMPLIFY, simplify},
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
@@ -54,6 +55,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                                .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
                                .widens_fp16 = options->selector->hardware.widens_fp16,
+                               .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
                                .notes = &plan->attention,
                                .notes_arena = arena};
     Program *copy = NULL; /* the caller's program must stay as it is */

@@ -74,6 +74,7 @@ typedef enum KernelKind {
     KERNEL_SUPPRESS,
     KERNEL_SURVEY,
     KERNEL_CUSTOM,
+    KERNEL_RECUR,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */

@@ -69,7 +69,7 @@ Prim *prim_concat(Program *p, Prim *const *pieces, int count, int axis);
 /* b's rank says how many batch axes there are. If b is only broadcast along the last of them, they become row axes. */
 Prim *prim_matmul(Program *p, Prim *a, Prim *b, DType type);
 Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType type);
-Prim *prim_argsort(Program *p, Prim *x, bool descending);
+Prim *prim_argsort(Program *p, Prim *x, Sorting sort);
 Prim *prim_suppress(Program *p, Prim *boxes, Prim *candidates, float overlap, int64_t limit);
 /* `parts` has an entry for each AttentionPart, null for those that are absent, and decides form.parts. */
 Prim *prim_attention(Program *p, Prim *q, Prim *k, Prim *v, Prim *const *parts, AttentionForm form);
@@ -77,6 +77,8 @@ Prim *prim_attention(Program *p, Prim *q, Prim *k, Prim *v, Prim *const *parts, 
 Prim *prim_survey(Program *p, Prim *const *parts, AttentionForm form, const Shape *scores);
 /* x with an extent of 1 along each axis on which it is known to repeat itself. */
 Prim *prim_without_repeats(Program *p, Prim *x);
+/* `in` has RECUR_OPERAND_COUNT operands, null where one is absent. */
+Prim *prim_recur(Program *p, const Recurrence *recurrence, Prim *const *in);
 /* Borrows the call. `identity` stands for all that it computes with, beside the operands. */
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
                   const Shape *shape);

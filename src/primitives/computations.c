@@ -195,10 +195,10 @@ Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType typ
     return prim_from_draft(p, &draft);
 }
 
-Prim *prim_argsort(Program *p, Prim *x, bool descending)
+Prim *prim_argsort(Program *p, Prim *x, Sorting sort)
 {
     Prim draft = prim_draft(PRIM_ARGSORT, &x, 1);
-    draft.attr.descending = descending;
+    draft.attr.sort = sort;
     return prim_from_draft(p, &draft);
 }
 
@@ -254,6 +254,16 @@ Prim *prim_survey(Program *p, Prim *const *parts, AttentionForm form, const Shap
     Shape sights = *scores;
     sights.dims[sights.rank - 1] = SIGHT_WORDS;
     return prim_broadcast(p, prim_from_draft(p, &draft), &sights);
+}
+
+Prim *prim_recur(Program *p, const Recurrence *recurrence, Prim *const *in)
+{
+    Prim *operands[RECUR_OPERAND_COUNT];
+    for (int i = 0; i < RECUR_OPERAND_COUNT; i++)
+        operands[i] = in[i] ? in[i] : prim_number(p, in[RECUR_INPUTS]->type, 0);
+    Prim draft = prim_draft(PRIM_RECUR, operands, RECUR_OPERAND_COUNT);
+    draft.attr.recur = *recurrence;
+    return prim_from_draft(p, &draft);
 }
 
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,

@@ -107,10 +107,15 @@ static void print_attributes(Text *text, const Prim *prim)
         print_convolution(text, &attr->conv, prim->shape.rank - 2);
         break;
     case PRIM_ARGSORT:
-        text_format(text, " %s", attr->descending ? "descending" : "ascending");
+        text_format(text, " %s piece=%" PRId64 " count=%" PRId64 " run=%" PRId64,
+                    attr->sort.descends ? "descending" : "ascending", attr->sort.piece, attr->sort.count,
+                    attr->sort.run);
         break;
     case PRIM_SUPPRESS:
         text_format(text, " overlap=%g limit=%" PRId64, attr->suppress.overlap, attr->suppress.limit);
+        break;
+    case PRIM_RECUR:
+        text_format(text, " gates=%d", (int)attr->recur.cell);
         break;
     case PRIM_ATTENTION:
         text_format(text, " scale=%g%s", attr->attention.scale, attr->attention.nan_rows_are_zero ? " nan=0" : "");

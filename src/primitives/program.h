@@ -5,6 +5,7 @@
 #include "base/bounds.h"
 #include "base/containers.h"
 #include "base/tensor.h"
+#include "primitives/recurrence.h"
 #include "primitives/scalar.h"
 
 typedef enum PrimKind {
@@ -40,8 +41,10 @@ typedef enum PrimKind {
     /* (x, w), channels last: x is [N, spatial..., C], w is [F, taps..., C / groups], the result [N, spatial..., F].
      * Padding reads as zero. Types as for PRIM_MATMUL. */
     PRIM_CONV,
-    /* (x): INT64 indices that put the last axis in rising order, or falling if `attr.descending`. Equal elements keep
-     * their order, and NaN counts as the largest. */
+    /* (x): INT64 indices along the last axis, which is cut into pieces of `attr.sort.piece`; the last may be shorter.
+     * Each piece gives those of its first `count` elements in rising order, or in falling order. Equal elements keep
+     * their order, and NaN counts as the largest. Unless it comes in sorted runs, a piece must be one that a block can
+     * take. ops/sorting.h builds a sort of any size from these. */
     PRIM_ARGSORT,
     /* (boxes, candidates): FP32 [groups, n, 4] as (low y, low x, high y, high x), best first, and bool [groups, n].
      * Gives bool [groups, n]: the first `limit` candidates whose intersection over union with every box kept before
@@ -51,6 +54,11 @@ typedef enum PrimKind {
     PRIM_ATTENTION,
     /* (masks...): which keys each query of a PRIM_ATTENTION may skip, as attention.h describes. */
     PRIM_SURVEY,
+    /* The loop of a recurrent layer, as ONNX defines it, on the operands that RecurrenceOperand lists. The result is
+     * [steps + states, batch, directions, size]: each step's hidden state, then the last one, then an LSTM's last cell
+     * state. States and sums are FP32 or wider; only what is multiplied by the weights is rounded to the type. Past
+     * the length of its sequence, a step gives zero and leaves the states alone. */
+    PRIM_RECUR,
     /* (operands...): what a plug-in computes from them, as `attr.custom.call` describes. It has any type, and rank 1.
      */
     PRIM_CUSTOM,
@@ -82,11 +90,21 @@ typedef struct AttentionForm {
     int64_t keys;                   /* of a survey */
 } AttentionForm;
 
+/* What one block of a GPU can sort, and the longest piece from which it can select that many. */
+enum { MOST_SORTED = 2048, MOST_SELECTED_FROM = 32768 };
+
+typedef struct Sorting {
+    int64_t piece, count;
+    int64_t run; /* unless zero, each stretch of this length is in order already, and it divides the piece */
+    int64_t descends;
+} Sorting;
+
 typedef struct CustomCall CustomCall; /* in custom.h */
 
 /* Hashed as bytes, so unused ones are zero. */
 typedef union PrimAttributes {
     Convolution conv;
+    Recurrence recur;
     int input;
     Access view;
     ScalarOp op;
@@ -102,7 +120,7 @@ typedef union PrimAttributes {
     struct {
         int64_t axis, start;
     } write;
-    bool descending;
+    Sorting sort;
     struct {
         int64_t limit;
         float overlap;

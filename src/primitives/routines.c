@@ -1,7 +1,6 @@
 #include "primitives/routines.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/resources.h"
@@ -161,48 +160,6 @@ void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, 
         }
     }
     store_scalars(out, sums);
-}
-
-typedef struct Ranked {
-    uint64_t key;
-    int64_t index;
-} Ranked;
-
-/* An unsigned number in the same order as the value. */
-static uint64_t sort_key(Scalar value, DType type)
-{
-    const uint64_t sign = UINT64_C(1) << 63, bits = value.integer;
-    if (!dtype_is_float(type))
-        return type == KILN_U64 ? bits : bits ^ sign;
-    if (isnan(value.real))
-        return UINT64_MAX;
-    return value.real < 0 ? ~bits : bits | sign;
-}
-
-static int compare_ranked(const void *first, const void *second)
-{
-    const Ranked *a = first, *b = second;
-    if (a->key != b->key)
-        return a->key < b->key ? -1 : 1;
-    return (a->index > b->index) - (a->index < b->index);
-}
-
-void routine_argsort(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
-{
-    const Scalar *x = to_scalars(scratch, in);
-    const int64_t count = shape_count(&in->shape), length = from_end(in, 1);
-    Ranked *ranked = NEW_ARRAY(scratch, Ranked, count);
-    int64_t *indices = out->data;
-#pragma omp parallel for if (with_threads(count > WORTH_THREADS))
-    for (int64_t first = 0; first < count; first += length) {
-        for (int64_t i = 0; i < length; i++) {
-            const uint64_t key = sort_key(x[first + i], in->type);
-            ranked[first + i] = (Ranked){attr->descending ? ~key : key, i};
-        }
-        qsort(ranked + first, length, sizeof *ranked, compare_ranked);
-        for (int64_t i = first; i < first + length; i++)
-            indices[i] = ranked[i].index;
-    }
 }
 
 static bool overlap_exceeds(const float *a, const float *b, float limit)

@@ -7,7 +7,9 @@
 /* Fills `out` from the primitive's operands. Temporaries go in `scratch`. */
 typedef void Routine(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out);
 
-Routine routine_reduce, routine_scan, routine_gather, routine_matmul, routine_conv, routine_argsort, routine_suppress;
+Routine routine_reduce, routine_scan, routine_gather, routine_matmul, routine_conv, routine_suppress;
+Routine routine_argsort; /* in sorting.c */
+Routine routine_recur;   /* in recurrence.c */
 
 /* `in` is (offsets, updates), and `out` already holds the data. */
 Routine routine_scatter;

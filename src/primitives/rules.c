@@ -97,15 +97,31 @@ static Status infer_reduce(Prim *prim, Error *err)
     return KILN_OK;
 }
 
-static Status infer_along_last_axis(Prim *prim, Error *err)
+static Status infer_scan(Prim *prim, Error *err)
 {
     const Prim *x = prim->in[0];
-    const bool is_scan = prim->kind == PRIM_SCAN;
-    REQUIRE(x->shape.rank > 0, "cannot %s a tensor of rank 0", is_scan ? "scan" : "sort");
-    REQUIRE(!is_scan || prim->attr.op == SCALAR_ADD || prim->attr.op == SCALAR_MUL, "cannot scan by %s",
+    REQUIRE(x->shape.rank > 0, "cannot scan a tensor of rank 0");
+    REQUIRE(prim->attr.op == SCALAR_ADD || prim->attr.op == SCALAR_MUL, "cannot scan by %s",
             scalar_name(prim->attr.op));
-    prim->type = is_scan ? x->type : KILN_I64;
+    prim->type = x->type;
     prim->shape = x->shape;
+    return KILN_OK;
+}
+
+static Status infer_argsort(Prim *prim, Error *err)
+{
+    const Prim *x = prim->in[0];
+    const Sorting *sort = &prim->attr.sort;
+    REQUIRE(x->shape.rank > 0, "cannot sort a tensor of rank 0");
+    const bool fits =
+        sort->run ? sort->piece % sort->run == 0 : sort->piece <= MOST_SELECTED_FROM && sort->count <= MOST_SORTED;
+    REQUIRE(fits && sort->count > 0 && sort->count <= sort->piece, "cannot sort %" PRId64 " of %" PRId64 " at once",
+            sort->count, sort->piece);
+    const int64_t length = from_last(&x->shape, 0);
+    prim->type = KILN_I64;
+    prim->shape = x->shape;
+    prim->shape.dims[x->shape.rank - 1] =
+        length / sort->piece * sort->count + min_i64(length % sort->piece, sort->count);
     return KILN_OK;
 }
 
@@ -283,6 +299,32 @@ static Status infer_survey(Prim *prim, Error *err)
     return KILN_OK;
 }
 
+static Status infer_recur(Prim *prim, Error *err)
+{
+    const Prim *inputs = prim->in[RECUR_INPUTS];
+    const CellKind cell = prim->attr.recur.cell;
+    REQUIRE(dtype_is_float(inputs->type) && inputs->shape.rank == 4 && inputs->shape.dims[2] <= 2 &&
+                inputs->shape.dims[3] % cell == 0,
+            "a recurrence cannot take %s %s", dtype_name(inputs->type), SHAPE_OF(inputs));
+    const RecurrenceSizes n = recurrence_sizes(&prim->attr.recur, &inputs->shape);
+    const Shape shapes[] = {[RECUR_WEIGHTS] = SHAPE(n.directions, cell * n.size, n.size),
+                            [RECUR_HIDDEN] = SHAPE(n.directions, n.batch, n.size),
+                            [RECUR_MEMORY] = SHAPE(n.directions, n.batch, n.size),
+                            [RECUR_TERMS] = SHAPE(n.directions, cell_term_count(cell) * n.size),
+                            [RECUR_LENGTHS] = SHAPE(n.batch)};
+    for (int i = RECUR_WEIGHTS; i < RECUR_OPERAND_COUNT; i++) {
+        const Prim *x = prim->in[i];
+        const bool is_absent = i != RECUR_WEIGHTS && !x->shape.rank;
+        REQUIRE(is_absent ||
+                    (shape_equal(&x->shape, &shapes[i]) && x->type == (i == RECUR_LENGTHS ? KILN_I64 : inputs->type)),
+                "%s %s does not fit a recurrence of %s %s", dtype_name(x->type), SHAPE_OF(x), dtype_name(inputs->type),
+                SHAPE_OF(inputs));
+    }
+    prim->type = inputs->type;
+    prim->shape = SHAPE(n.steps + cell_state_count(cell), n.batch, n.directions, n.size);
+    return KILN_OK;
+}
+
 static Status infer_write(Prim *prim, Error *err)
 {
     const Prim *target = prim->in[0], *piece = prim->in[1];
@@ -308,16 +350,17 @@ static const struct {
     [PRIM_VIEW] = {"view", 1, 1, infer_view},
     [PRIM_MAP] = {"map", 1, 3, infer_map},
     [PRIM_REDUCE] = {"reduce", 1, 1, infer_reduce},
-    [PRIM_SCAN] = {"scan", 1, 1, infer_along_last_axis},
+    [PRIM_SCAN] = {"scan", 1, 1, infer_scan},
     [PRIM_GATHER] = {"gather", 2, 2, infer_indexed},
     [PRIM_SCATTER] = {"scatter", 3, 3, infer_indexed},
     [PRIM_CONCAT] = {"concat", 1, INT32_MAX, infer_concat},
     [PRIM_MATMUL] = {"matmul", 2, 2, infer_matmul},
     [PRIM_CONV] = {"conv", 2, 2, infer_conv},
-    [PRIM_ARGSORT] = {"argsort", 1, 1, infer_along_last_axis},
+    [PRIM_ARGSORT] = {"argsort", 1, 1, infer_argsort},
     [PRIM_SUPPRESS] = {"suppress", 2, 2, infer_suppress},
     [PRIM_ATTENTION] = {"attention", 3, MAX_OPERANDS, infer_attention},
     [PRIM_SURVEY] = {"survey", 1, 3, infer_survey},
+    [PRIM_RECUR] = {"recur", RECUR_OPERAND_COUNT, RECUR_OPERAND_COUNT, infer_recur},
     [PRIM_CUSTOM] = {"custom", 1, MAX_OPERANDS},
     [PRIM_WRITE] = {"write", 2, 2, infer_write},
 };

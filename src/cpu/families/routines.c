@@ -1,5 +1,5 @@
-/* The evaluator's own routines, on dense copies: scans, scatters, sorts and suppression, and the products that no other
- * family takes. */
+/* The evaluator's own routines, on dense copies: scans, scatters, sorts and suppression, and the products and
+ * recurrences that no other family takes. */
 #include "primitives/routines.h"
 
 #include "cpu/costs.h"
@@ -11,7 +11,7 @@ static Status run_routine(const Task *task, const Run *run, Error *err)
     static Routine *const routines[] = {
         [KERNEL_MATMUL] = routine_matmul,   [KERNEL_CONV] = routine_conv,       [KERNEL_SCAN] = routine_scan,
         [KERNEL_SCATTER] = routine_scatter, [KERNEL_ARGSORT] = routine_argsort, [KERNEL_SUPPRESS] = routine_suppress,
-        [KERNEL_SURVEY] = routine_survey};
+        [KERNEL_SURVEY] = routine_survey,   [KERNEL_RECUR] = routine_recur};
     const Kernel *kernel = task->kernel;
     Tensor in[MAX_OPERANDS], out = {kernel->result.type, kernel->space, run->addresses[kernel->result.buffer]};
     for (int i = 0; i < kernel->operand_count; i++) {
@@ -31,7 +31,10 @@ static Status run_routine(const Task *task, const Run *run, Error *err)
 
 static bool has_no_steps(const Problem *problem)
 {
-    return !problem->kernel->steps.count && problem->kernel->kind != KERNEL_CUSTOM;
+    const Kernel *kernel = problem->kernel;
+    if (kernel->kind == KERNEL_RECUR)
+        return kernel->result.type == KILN_F64;
+    return !kernel->steps.count && kernel->kind != KERNEL_CUSTOM;
 }
 
 static bool is_product(const Problem *problem)

@@ -4,7 +4,7 @@
 
 #include "base/containers.h"
 
-enum { BF16 = 1, FP8 = 2, WGMMA = 4, DEPENDENT_LAUNCH = 8 };
+enum { BF16 = 1, FP8 = 2, WGMMA = 4, DEPENDENT_LAUNCH = 8, CLUSTERS = 16 };
 
 typedef struct Generation {
     int capability;
@@ -21,9 +21,9 @@ static const Generation GENERATIONS[] = {
     {86, 99, 256, 1024, BF16, {"NVIDIA GeForce RTX 3090", 82, 1695e6, 936e9}},
     {87, 163, 256, 2048, BF16, {"Orin", 16, 1300e6, 205e9}},
     {89, 99, 256, 1024, BF16 | FP8, {"NVIDIA L40S", 142, 2520e6, 864e9}},
-    {90, 227, 256, 4096, BF16 | FP8 | WGMMA | DEPENDENT_LAUNCH, {"NVIDIA H100", 132, 1830e6, 3352e9}},
-    {100, 227, 256, 8192, BF16 | FP8 | DEPENDENT_LAUNCH, {"NVIDIA B200", 148, 1850e6, 7700e9}},
-    {120, 99, 256, 1024, BF16 | FP8 | DEPENDENT_LAUNCH, {"NVIDIA GeForce RTX 5090", 170, 2407e6, 1792e9}},
+    {90, 227, 256, 4096, BF16 | FP8 | WGMMA | DEPENDENT_LAUNCH | CLUSTERS, {"NVIDIA H100", 132, 1830e6, 3352e9}},
+    {100, 227, 256, 8192, BF16 | FP8 | DEPENDENT_LAUNCH | CLUSTERS, {"NVIDIA B200", 148, 1850e6, 7700e9}},
+    {120, 99, 256, 1024, BF16 | FP8 | DEPENDENT_LAUNCH | CLUSTERS, {"NVIDIA GeForce RTX 5090", 170, 2407e6, 1792e9}},
 };
 
 static Rates rates_of(const Generation *generation, const Card *card)
@@ -45,6 +45,8 @@ Hardware gpu_hardware(int capability, const char *target, const Card *card)
     while (generation + 1 < GENERATIONS + COUNT_OF(GENERATIONS) && generation[1].capability <= capability)
         generation++;
     card = card ? card : &generation->example;
+    /* What a block holds in shared memory and in half of its registers, for each block of a cluster. */
+    const int resident_bytes = (generation->shared_kilobytes + 128) << 10;
     return (Hardware){.target = target,
                       .name = card->name,
                       .multiprocessors = card->multiprocessors,
@@ -54,5 +56,7 @@ Hardware gpu_hardware(int capability, const char *target, const Card *card)
                       .has_wgmma = generation->features & WGMMA,
                       .has_bf16 = generation->features & BF16,
                       .has_fp8 = generation->features & FP8,
-                      .has_dependent_launch = generation->features & DEPENDENT_LAUNCH};
+                      .has_dependent_launch = generation->features & DEPENDENT_LAUNCH,
+                      .has_clusters = generation->features & CLUSTERS,
+                      .most_recurrent_bytes = resident_bytes * (generation->features & CLUSTERS ? 8 : 1)};
 }

@@ -1,47 +1,9 @@
-/* Hopper's barriers, copies and matrix instructions. Addresses in shared memory are 32-bit offsets.
+/* Hopper's copies and matrix instructions. Addresses in shared memory are 32-bit offsets.
  * Generated: MMA_N (the width of a product), MMA_KIND and MMA_TAIL (its types and flags, as PTX spells them), and
  * MMA_SUM (the constraint of an accumulator). */
 #pragma once
+#include "barriers.cuh"
 #include "fragments.cuh"
-
-/* ---- Barriers ---- */
-
-DEVICE void barrier_init(u32 barrier, int count)
-{
-    PTX("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(barrier), "r"(count));
-}
-
-DEVICE void barrier_arrive(u32 barrier)
-{
-    PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier));
-}
-
-DEVICE void barrier_expect(u32 barrier, int bytes)
-{
-    PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
-}
-
-/* Bounded, so that a fault ends in an error and not a hang. After setmaxnreg, `trap` would make ptxas spill. */
-DEVICE void barrier_wait(u32 barrier, u32 parity)
-{
-    PTX("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
-        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
-        "  add.u32 tries, tries, 1; setp.gt.u32 p, tries, 0x1000000; @p brkpt; bra AGAIN;\n"
-        "DONE: }",
-        "r"(barrier), "r"(parity));
-}
-
-/* Makes this thread's writes to shared memory visible to the tensor cores. */
-DEVICE void publish()
-{
-    PTX("fence.proxy.async.shared::cta;");
-}
-
-DEVICE void publish_barriers()
-{
-    PTX("fence.mbarrier_init.release.cluster;");
-    publish();
-}
 
 template <int STAGES> struct Ring {
     u32 stage = 0, parity = 0;

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "ops/algebra.h"
+#include "ops/sorting.h"
 
 enum { COUNT, BOXES, SCORES, CLASSES };
 
@@ -74,8 +75,7 @@ static Prim *is_allowed(Program *p, Prim *scores)
 /* The places of the highest scores of the last axis, `count` at most. */
 static Prim *best_places(Program *p, Prim *scores, int64_t count)
 {
-    const int last = (int)scores->shape.rank - 1;
-    return prim_slice(p, prim_argsort(p, scores, true), last, 0, min_i64(count, scores->shape.dims[last]), 1);
+    return first_in_order(p, scores, count, true);
 }
 
 /* An image's candidates, of which those that were suppressed have the lowest score. */

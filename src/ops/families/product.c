@@ -1,6 +1,7 @@
 /* Matrix products, and what else is linear algebra. */
 #include "ops/algebra.h"
 #include "ops/indices.h"
+#include "ops/sorting.h"
 
 static void lower_matmul(Op *op)
 {
@@ -53,7 +54,7 @@ static Prim *eliminate_first_column(Program *p, Prim *matrices, Prim **determina
 {
     const int64_t batch = matrices->shape.dims[0], n = matrices->shape.dims[1];
     Prim *sizes = prim_unary(p, SCALAR_ABS, pick(p, matrices, 2, 0));
-    Prim *best = unsqueeze(p, prim_slice(p, prim_argsort(p, sizes, true), 1, 0, 1, 1), 2);
+    Prim *best = unsqueeze(p, first_in_order(p, sizes, 1, true), 2);
     Prim *pivot_row = take_along(p, matrices, prim_broadcast(p, best, &SHAPE(batch, 1, n)), 1);
     Prim *pivot = prim_slice(p, pivot_row, 2, 0, 1, 1);
     Prim *is_in_place = prim_with_number(p, SCALAR_EQUAL, best, 0);

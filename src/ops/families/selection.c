@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "ops/algebra.h"
+#include "ops/sorting.h"
 
 static void lower_top_k(Op *op)
 {
@@ -12,7 +13,7 @@ static void lower_top_k(Op *op)
     if (k < 0 || k > op->in[0]->shape.dims[axis])
         raise_error(KILN_BAD_MODEL, "k is %" PRId64 ", but the axis has %" PRId64, k, op->in[0]->shape.dims[axis]);
     Prim *x = prim_move_axis(p, op->in[0], axis, last);
-    Prim *indices = prim_slice(p, prim_argsort(p, x, node_int(op->node, "largest", 1)), last, 0, k, 1);
+    Prim *indices = first_in_order(p, x, k, node_int(op->node, "largest", 1));
     op_output(op, 0, prim_move_axis(p, take_along(p, x, indices, last), last, axis));
     op_output(op, 1, prim_move_axis(p, indices, last, axis));
 }
@@ -60,7 +61,7 @@ static Prim *order_rows(Program *p, Prim *rows)
 {
     Prim *order = counting(p, KILN_I64, rows->shape.dims[0], 0, 1);
     for (int64_t column = rows->shape.dims[1] - 1; column >= 0; column--)
-        order = take(p, order, prim_argsort(p, take(p, pick(p, rows, 1, column), order, 0), false), 0);
+        order = take(p, order, sorted_order(p, take(p, pick(p, rows, 1, column), order, 0), false), 0);
     return order;
 }
 
@@ -81,10 +82,10 @@ static void lower_unique(Op *op)
     Prim *counts = subtract(p, pad_axis(p, starts, 0, -1, 1, prim_integer(p, KILN_I64, n)), starts);
     Prim *groups = shift_by(p, prim_scan(p, SCALAR_ADD, prim_cast(p, is_first, KILN_I64)), -1);
     if (!node_int(op->node, "sorted", 1)) {
-        Prim *by_appearance = prim_argsort(p, firsts, false);
+        Prim *by_appearance = sorted_order(p, firsts, false);
         firsts = take(p, firsts, by_appearance, 0);
         counts = take(p, counts, by_appearance, 0);
-        groups = take(p, prim_argsort(p, by_appearance, false), groups, 0);
+        groups = take(p, sorted_order(p, by_appearance, false), groups, 0);
     }
     op_output(op, 0, take(p, x, firsts, axis));
     op_output(op, 1, firsts);
@@ -110,7 +111,7 @@ static void lower_non_max_suppression(Op *op)
     const int64_t limit = max_i64(0, op_int(op, 2, 0));
     const float overlap = (float)op_number(op, 3, 0);
     Prim *boxes = ordered_corners(op, prim_cast(p, expect_shape(op->in[0], "boxes", SHAPE(batch, n, 4)), KILN_F32));
-    Prim *order = op_carry(op, prim_argsort(p, scores, true));
+    Prim *order = op_carry(op, sorted_order(p, scores, true));
     Prim *places = unsqueeze(p, reshape_to(p, order, SHAPE(batch, classes * n)), 2);
     boxes = take_along(p, boxes, prim_broadcast(p, places, &SHAPE(batch, classes * n, 4)), 1);
     Prim *candidates = prim_fill(p, KILN_BOOL, &all, true);

@@ -1,8 +1,7 @@
-/* Windows, filter banks and Fourier transforms. A transform is a matrix product, so it costs the square of its length.
- */
+/* Windows, filter banks and Fourier transforms. */
 #include <math.h>
 
-#include "ops/algebra.h"
+#include "ops/fourier.h"
 
 static DType output_datatype(const Node *node, int output)
 {
@@ -53,29 +52,6 @@ static void lower_mel_weight_matrix(Op *op)
     op_output(op, 0, prim_constant(op->p, &weights));
 }
 
-/* From x [..., n, 1 or 2] to [..., bins, 2], as if x were padded or cut to `length`. `weights` may be null. */
-static Prim *fourier(Program *p, Prim *x, int64_t length, int64_t bins, double direction, Prim *weights)
-{
-    const int last = (int)x->shape.rank - 1;
-    const int64_t parts = x->shape.dims[last], n = min_i64(x->shape.dims[last - 1], length);
-    if ((parts != 1 && parts != 2) || length < 1)
-        raise_error(KILN_BAD_MODEL, "the signal's last axis must be 1 or 2, and its length positive");
-    Prim *turns =
-        with_integer(p, SCALAR_REM, multiply(p, index_along(p, n, 0, 2), counting(p, KILN_I64, bins, 1, 2)), length);
-    Prim *angles = scale_by(p, prim_cast(p, turns, KILN_F64), direction * 2 * M_PI / (double)length);
-    Prim *cosines = prim_unary(p, SCALAR_COS, angles), *sines = prim_unary(p, SCALAR_SIN, angles);
-    Prim *rows[] = {stack(p, (Prim *[]){cosines, sines}, 2, 2),
-                    stack(p, (Prim *[]){prim_unary(p, SCALAR_NEGATE, sines), cosines}, 2, 2)};
-    Prim *basis = stack(p, rows, (int)parts, 1);
-    if (weights)
-        basis = multiply(p, basis, along_axis(p, prim_slice(p, weights, 0, 0, n, 1), 0, 4));
-    basis = reshape_to(p, prim_cast(p, basis, x->type), SHAPE(n * parts, bins * 2));
-    const Shape others = shape_remove(x->shape, last);
-    x = reshape_to(p, prim_slice(p, x, last - 1, 0, n, 1), shape_with(others, last - 1, n * parts));
-    return reshape_to(p, matrix_product(p, x, basis, x->type),
-                      shape_insert(shape_with(others, last - 1, bins), last, 2));
-}
-
 static void lower_dft(Op *op)
 {
     Program *p = op->p;
@@ -83,16 +59,17 @@ static void lower_dft(Op *op)
     const int last = (int)x->shape.rank - 1, axis = normal_axis(normal_axis(op_int(op, 2, -2), last + 1), last);
     const bool is_inverse = node_int(op->node, "inverse", 0), is_one_sided = node_int(op->node, "onesided", 0);
     const int64_t n = x->shape.dims[axis], length = op_int(op, 1, is_inverse && is_one_sided ? 2 * (n - 1) : n);
-    Prim *weights = NULL;
-    if (is_inverse && is_one_sided) {
+    const bool gives_reals = is_inverse && is_one_sided;
+    x = prim_move_axis(p, x, axis, last - 1);
+    if (gives_reals) {
         /* Each bin but the first and the middle one stands for its mirror image too. */
-        Prim *twice = with_integer(p, SCALAR_MUL, counting(p, KILN_I64, n, 0, 1), 2);
-        weights = add(p, prim_cast(p, is_within(p, twice, 0, (double)length), KILN_F64),
-                      prim_cast(p, is_within(p, twice, 1, (double)length - 1), KILN_F64));
+        Prim *twice = with_integer(p, SCALAR_MUL, counting(p, KILN_I64, n, 0, 2), 2);
+        Prim *itself = prim_cast(p, is_within(p, twice, 0, (double)length), x->type);
+        x = multiply(p, x, add(p, itself, prim_cast(p, is_within(p, twice, 1, (double)length - 1), x->type)));
     }
     const int64_t bins = is_one_sided && !is_inverse ? length / 2 + 1 : length;
-    Prim *y = fourier(p, prim_move_axis(p, x, axis, last - 1), length, bins, is_inverse ? 1 : -1, weights);
-    y = scale_by(p, weights ? prim_slice(p, y, last, 0, 1, 1) : y, is_inverse ? 1 / (double)length : 1);
+    Prim *y = fourier(p, x, length, bins, is_inverse ? 1 : -1);
+    y = scale_by(p, gives_reals ? prim_slice(p, y, last, 0, 1, 1) : y, is_inverse ? 1 / (double)length : 1);
     op_output(op, 0, prim_cast(p, prim_move_axis(p, y, last - 1, axis), op->in[0]->type));
 }
 
@@ -113,16 +90,17 @@ static void lower_stft(Op *op)
     if (window)
         frames = multiply(p, frames, unsqueeze(p, expect_shape(window, "the window", SHAPE(length)), 1));
     const int64_t bins = node_int(op->node, "onesided", 1) ? length / 2 + 1 : length;
-    op_output(op, 0, prim_cast(p, fourier(p, frames, length, bins, -1, NULL), op->in[0]->type));
+    op_output(op, 0, prim_cast(p, fourier(p, frames, length, bins, -1), op->in[0]->type));
 }
 
 static const Operator operators[] = {
     {"BlackmanWindow", 1, 1, 1, lower_window, output_datatype, BLACKMAN},
-    {"DFT", 1, 3, 1, lower_dft, .traits = OP_ACCUMULATES, .note = "As a matrix product, not an FFT."},
+    {"DFT", 1, 3, 1, lower_dft, .traits = OP_ACCUMULATES,
+     .note = "An FFT of any length; short transforms are one product."},
     {"HammingWindow", 1, 1, 1, lower_window, output_datatype, HAMMING},
     {"HannWindow", 1, 1, 1, lower_window, output_datatype, HANN},
     {"MelWeightMatrix", 5, 5, 1, lower_mel_weight_matrix, output_datatype},
-    {"STFT", 2, 4, 1, lower_stft, .traits = OP_ACCUMULATES, .note = "As a matrix product, not an FFT."},
+    {"STFT", 2, 4, 1, lower_stft, .traits = OP_ACCUMULATES},
 };
 
 const OperatorFamily signal_family = {"Signals", operators, COUNT_OF(operators)};

@@ -1,5 +1,6 @@
 /* Gathers, scatters, scans, sorts and suppression. */
 #include "kernels.h"
+#include "ops/sorting.h"
 
 TEST(gathers_and_scatters_stay_inside)
 {
@@ -19,16 +20,12 @@ TEST(gathers_and_scatters_stay_inside)
     assert_cases_hold();
 }
 
-TEST(scans_sorts_and_suppression)
+TEST(scans_and_suppression)
 {
     FOR(length, 2, 31, 3001) {
         FOR(type, KILN_F32, KILN_I64) {
             Program *p = begin_case("", "scan of %d %s", length, dtype_name(type));
             end_case(p, prim_scan(p, SCALAR_ADD, random_input(p, type, SHAPE(3, length))), type, KERNEL_SCAN);
-            p = begin_case("", "sort of %d %s", length, dtype_name(type));
-            Prim *x = random_input(p, type, SHAPE(3, length));
-            end_case(p, prim_argsort(p, type == KILN_F32 ? prim_unary(p, SCALAR_SQRT, x) : x, length > 2), KILN_I64,
-                     KERNEL_ARGSORT);
         }
         Program *p = begin_case("", "suppression of %d", length);
         Prim *corners = random_input(p, KILN_F32, SHAPE(2, length, 2));
@@ -39,11 +36,39 @@ TEST(scans_sorts_and_suppression)
     assert_cases_hold();
 }
 
+/* Half of the roots are NaN, and there are only 16 integers, so most cuts fall among equal elements. */
+static void check_sort(DType type, int rows, int length, int count, bool descends, const char *family)
+{
+    Program *p = begin_case("", "%d of %d %s, %s", count, length, dtype_name(type), descends ? "falling" : "rising");
+    Prim *x = random_input(p, type, SHAPE(rows, length));
+    if (type == KILN_F32)
+        x = prim_select(p, prim_with_number(p, SCALAR_LESS, x, -1), x, prim_unary(p, SCALAR_SQRT, x));
+    expect_gpu_family(family);
+    end_case(p, first_in_order(p, x, count, descends), KILN_I64, KERNEL_ARGSORT);
+}
+
+TEST(sorts_and_selections)
+{
+    FOR(type, KILN_F32, KILN_F16, KILN_I64) {
+        const bool descends = type != KILN_I64;
+        check_sort(type, 3, 2, 2, descends, "select");
+        check_sort(type, 3, 301, 301, descends, "select");
+        check_sort(type, 2, 1001, 7, descends, "select");
+        check_sort(type, 1, on_a_gpu(32001, 9001), 256, descends, "select");
+        check_sort(type, on_a_gpu(3, 1), on_a_gpu(150001, 33001), 50, descends, "select");
+    }
+    check_sort(KILN_F32, 2, 1001, 300, false, "select");
+    check_sort(KILN_F32, 2, on_a_gpu(40001, 4500), on_a_gpu(40001, 4500), true, "merge");
+    check_sort(KILN_I8, 1, on_a_gpu(140001, 6200), 2500, false, "merge");
+    assert_cases_hold();
+}
+
 int run_indexing_tests(void)
 {
     const struct CMUnitTest indexing[] = {
         cmocka_unit_test(gathers_and_scatters_stay_inside),
-        cmocka_unit_test(scans_sorts_and_suppression),
+        cmocka_unit_test(sorts_and_selections),
+        cmocka_unit_test(scans_and_suppression),
     };
     return cmocka_run_group_tests(indexing, NULL, NULL);
 }

@@ -18,3 +18,4 @@ int run_products_tests(void);
 int run_attention_tests(void);
 int run_maps_tests(void);
 int run_indexing_tests(void);
+int run_recurrences_tests(void);
