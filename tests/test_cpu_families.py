@@ -1,6 +1,7 @@
 """Which family runs each kernel on the CPU, and what inspect and bench say of it."""
 
 import itertools
+import math
 import platform
 
 import numpy as np
@@ -197,3 +198,12 @@ def test_quantizers_round_to_even_and_saturate_in_maps_and_after_reductions(kind
     q, p = (np.clip(np.rint(v / scales) + zeros, np.iinfo(kind).min, np.iinfo(kind).max) for v in (s, -s))
     actual = run(make_model(text, {"scales": scales, "zeros": zeros}), {"x": x}, *ON_THE_CPU)
     assert_close(actual, {"q": q.astype(kind), "t": p.T.astype(kind), "y": (q - zeros) * scales}, limit=0)
+
+
+def test_erf_is_right_to_the_last_bits_and_ends_at_one():
+    x = np.concatenate([np.linspace(-6, 6, 20001), np.geomspace(1e-30, 1e30, 200), [np.inf, -np.inf, np.nan]])
+    x = x.astype(np.float32)
+    y = run(make_model("(float[N] x) => (float[N] y) { y = Erf(x) }"), {"x": x}, *ON_THE_CPU)["y"]
+    np.testing.assert_allclose(y, [math.erf(value) for value in x], rtol=5e-7)
+    assert (np.abs(y[np.abs(x) > 3.92]) == 1).all()
+    assert np.nanmax(np.abs(y)) == 1

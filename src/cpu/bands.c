@@ -14,6 +14,10 @@ int64_t stride_from_last(const Operand *operand, int back)
 
 void convert_row(float *to, const char *from, DType type, int64_t stride, int64_t count)
 {
+    if (type == KILN_F32) {
+        block_collect(to, from, stride, count, sizeof(float));
+        return;
+    }
     float packed[CHUNK];
     for (int64_t at = 0, size = dtype_size(type); at < count; at += CHUNK) {
         block_collect(packed, from + at * stride * size, stride, min_i64(CHUNK, count - at), (int)size);

@@ -9,7 +9,7 @@
 #include "primitives/blocks.h"
 
 enum {
-    TILE = 512,
+    TILE = 768,
     REDUCING_TILE = 1536, /* since a reduction does more once for each tile */
     STAGGER = 27 * 64,    /* or all slots would start in one set of the cache */
     WORTH_THREADS = 1 << 13,
@@ -227,6 +227,14 @@ static inline void gather_row(char *to, const char *buffer, uint64_t buffer_coun
     }
 }
 
+/* Whether a row of a tile is one run inside the buffer, as a row of a table of embeddings is. */
+static bool is_one_run(const int64_t *offsets, TilePlace place, int64_t count, uint64_t buffer_count)
+{
+    const uint64_t first = (uint64_t)offsets[0] + place.start;
+    return place.column_stride == 1 && first < buffer_count && (uint64_t)count <= buffer_count - first &&
+           !memcmp(offsets, offsets + 1, (count - 1) * sizeof *offsets);
+}
+
 static void gather(const Worker *worker, int i, const Tile *tile, const int64_t *offsets)
 {
     const Step *step = &worker->steps->items[i];
@@ -236,7 +244,9 @@ static void gather(const Worker *worker, int i, const Tile *tile, const int64_t 
     TilePlace place = place_of(worker->steps, i, tile);
     for (int64_t row = 0; row < tile->rows; row++, place.start += place.row_stride) {
         char *to = spare_slot(worker, 0) + row * width * size;
-        if (size == 4)
+        if (is_one_run(offsets + row * width, place, width, count))
+            memcpy(to, buffer + (offsets[row * width] + place.start) * size, width * size);
+        else if (size == 4)
             gather_row(to, buffer, count, offsets + row * width, place, width, 4);
         else
             gather_row(to, buffer, count, offsets + row * width, place, width, size);

@@ -46,16 +46,18 @@ INLINED float quick_tanh(float x)
     return s < 0.09F ? near_zero : copysignf(1 - 2 / (bounded_exp(within(2 * fabsf(x), 0, 40)) + 1), x);
 }
 
-/* Taylor's series near zero, and elsewhere formula 7.1.26 of Abramowitz and Stegun. */
+/* A minimax fit of erf(x) / x in x squared, with a relative error of 2e-8 before rounding. From 3.92 on, erf rounds
+ * to 1.
+ */
 INLINED float quick_erf(float x)
 {
-    const float s = x * x, t = 1 / (1 + 0.3275911F * fabsf(x));
-    const float near_zero =
-        x * (float)M_2_SQRTPI *
-        (1 + s * (-1 / 3.F + s * (1 / 10.F + s * (-1 / 42.F + s * (1 / 216.F + s * (-1 / 1320.F))))));
-    const float tail =
-        t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
-    return s < 0.25F ? near_zero : copysignf(1 - tail * bounded_exp(s < 20 ? -s : -20), x);
+    const float s = x * x;
+    const float above =
+        1.1283791F +
+        s * (0.19040701F + s * (0.0527488F + s * (3.765641e-3F + s * (2.8488348e-4F + s * 2.0500859e-6F))));
+    const float below =
+        1 + s * (0.50207657F + s * (0.11410934F + s * (0.014969265F + s * (1.1625418e-3F + s * 3.809174e-5F))));
+    return fabsf(x) >= 3.92F ? copysignf(1, x) : within(x * above / below, -1, 1);
 }
 
 INLINED float smaller(float a, float b)
@@ -262,9 +264,16 @@ void vector_fill(float *out, float value, int64_t count)
 /* Weights too small to matter become zero, since subnormal ones would slow the product that follows. */
 VECTORISED static bool softmax(float *values, int64_t count)
 {
-    const float high = (float)reduce(SCALAR_MAX, -INFINITY, values, count);
-    EACH_ELEMENT(values, values[i] - high < -70 ? 0 : bounded_exp(within(values[i] - high, -70, 0)));
-    const float share = (float)(1 / reduce(SCALAR_ADD, 0, values, count));
+    float high = -INFINITY, sum = 0; /* a NaN that the first misses reaches the second */
+#pragma omp simd reduction(max : high)
+    for (int64_t i = 0; i < count; i++)
+        high = values[i] > high ? values[i] : high;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = values[i] - high < -70 ? 0 : bounded_exp(within(values[i] - high, -70, 0));
+        sum += values[i];
+    }
+    const float share = 1 / sum;
     EACH_ELEMENT(values, values[i] * share);
     return !isnan(share);
 }
