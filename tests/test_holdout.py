@@ -134,6 +134,20 @@ def test_a_miss_on_held_out_samples_is_mended_and_then_is_not_independent(lower,
     assert rel(run(tmp_path / "out", batches[1])["y"], referee(model, batches[1])["y"]) < 0.05
 
 
+@pytest.mark.parametrize("faults", [{0: 3, 2: 7}, {0: 3, 2: 7, 5: 11, 10: 15}])
+def test_a_search_on_a_few_batches_finds_faults_that_only_others_show(lower, faults):
+    """Each fault is a batch in which one layer's input has an offset that its weights cancel."""
+    ports = [", ".join(f"float[4,32] {letter}{i}" for i in range(16)) for letter in "xy"]
+    nodes = " ".join(f"[layer{i}] y{i} = MatMul(x{i}, w)" for i in range(16))
+    model = make_model(f"({ports[0]}) => ({ports[1]}) {{ {nodes} }}", {"w": WEIGHTS["w"] - WEIGHTS["w"].mean(0)})
+    batches = [{f"x{i}": gaussian(4, 32, seed=16 * number + i) for i in range(16)} for number in range(24)]
+    for number, layer in faults.items():
+        batches[number][f"x{layer}"] += 1000 / layer
+    report = lower(model, batches, "--max-error", "rel=0.1", command="quantize")
+    assert report["widened"] == [f"layer{layer}" for layer in faults.values()]
+    assert (report["check"]["independent"], report["before_widening"][:3]) == (True, "rel")
+
+
 def test_floats_are_judged_on_all_the_data_until_they_must_be_widened(lower):
     batches = rows(*[4] * 8)
     plain = lower(network(), batches, precision="fp16")["check"]

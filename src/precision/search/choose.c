@@ -6,14 +6,6 @@
 
 /* ---- The data ---- */
 
-static Status create_judge_on(Lowerer *lowerer, const Samples *samples, const Limits *limits, Judge **judge, Error *err)
-{
-    const ReferenceModel *reference = &lowerer->options->reference;
-    const Samples *lasting = arena_copy(lowerer->arena, samples, sizeof *samples); /* a judge outlives the lowerer */
-    return judge_create(lowerer->arena, reference->model, &reference->options, reference->saved_outputs, lasting,
-                        limits, judge, err);
-}
-
 /* A search goes right up to the limit, and recovery fits every weight, so the samples that calibrated would flatter
  * both. A search calibrates on half of the data. */
 static Shares shares_for(const PrecisionOptions *options)

@@ -126,6 +126,14 @@ Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *er
     return make_model(lowerer->candidate_arena, lowerer, mix, recovers, &lowerer->result->model, err);
 }
 
+Status create_judge_on(Lowerer *lowerer, const Samples *samples, const Limits *limits, Judge **judge, Error *err)
+{
+    const ReferenceModel *reference = &lowerer->options->reference;
+    const Samples *lasting = arena_copy(lowerer->arena, samples, sizeof *samples); /* a judge outlives the lowerer */
+    return judge_create(lowerer->arena, reference->model, &reference->options, reference->saved_outputs, lasting,
+                        limits, judge, err);
+}
+
 /* Random inputs cannot show that a result is accurate, but an overflow on them is real. */
 static void refuse_overflow(Arena *arena, Verdict *verdict)
 {
@@ -220,7 +228,7 @@ Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err)
 bool passed_with_margin(const Lowerer *lowerer)
 {
     const Verdict *verdict = &lowerer->result->verdict;
-    const double room = lowerer->options->precision ? 0.85 : fmin(0.75, 1 / (1 + 3 * verdict->spread));
+    const double room = lowerer->options->precision ? MOST_SHARE_OF_LIMIT : fmin(0.75, 1 / (1 + 3 * verdict->spread));
     return verdict->passed && verdict->excess <= room;
 }
 

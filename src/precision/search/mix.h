@@ -47,6 +47,8 @@ bool mix_is_quantized(const Lowerer *lowerer, const Mix *mix);
 /* From the names of the mix's FP32 nodes to the reasons. */
 Table wide_nodes(Arena *arena, const Lowerer *lowerer, const Mix *mix);
 
+Status create_judge_on(Lowerer *lowerer, const Samples *samples, const Limits *limits, Judge **judge, Error *err);
+
 /* Leaves the model in the lowerer's result. */
 Status make_candidate(Lowerer *lowerer, const Mix *mix, bool recovers, Error *err);
 /* These leave the candidate and its verdict in the lowerer's result. A final one is recovered, if that is wanted. */
@@ -54,6 +56,8 @@ Status try_mix(Lowerer *lowerer, const Mix *mix, NodeTimes *timing, Error *err);
 Status settle_on_mix(Lowerer *lowerer, const Mix *mix, Error *err);
 /* The last candidate's time over that of `rival`. It needs can_race. */
 Status race_mix(const Lowerer *lowerer, const Mix *rival, double *ratio, Error *err);
+/* Of the limit, what a widened mix may use. */
+#define MOST_SHARE_OF_LIMIT 0.85
 /* Whether the last candidate met its limits with enough to spare for other data. */
 bool passed_with_margin(const Lowerer *lowerer);
 bool is_out_of_time(const Lowerer *lowerer);

@@ -1,7 +1,7 @@
 /* The safety net: measuring what each stretch of a model costs in error, and taking back the worst. */
 #include <stdlib.h>
 
-#include "precision/search/mix.h"
+#include "precision/search/screen.h"
 
 enum { MOST_STRETCHES = 16, MOST_REFINEMENTS = 24 };
 
@@ -10,7 +10,8 @@ typedef struct Widening {
     Lowerer *lowerer;
     Mix *mix;
     const DType *wanted; /* by layer; null for the nodes */
-    VEC(int) members;    /* those that are narrow to begin with */
+    Screen *screen;
+    VEC(int) members; /* those that are narrow to begin with */
 } Widening;
 
 /* Neighbouring members, which are measured and taken back together. */
@@ -50,8 +51,9 @@ static Status refine(const Widening *widening, Stretch *queue, int count, Error 
         for (int i = 0; i < 2; i++) {
             trials++;
             set_wide(widening, halves[i], false);
-            TRY(try_mix(widening->lowerer, widening->mix, NULL, err));
-            if (passed_with_margin(widening->lowerer))
+            bool passes;
+            TRY(screen_try(widening->screen, widening->mix, &passes, err));
+            if (passes)
                 continue;
             set_wide(widening, halves[i], true);
             queue[count++] = halves[i];
@@ -72,17 +74,24 @@ static Status widen_worst(const Widening *widening, bool *passes, Error *err)
         stretches[i] = (Stretch){i * all.end / count, (i + 1) * all.end / count};
         set_wide(widening, all, true);
         set_wide(widening, stretches[i], false);
-        TRY(try_mix(lowerer, widening->mix, NULL, err));
+        TRY(screen_glance(widening->screen, widening->mix, err));
         stretches[i].error = verdict->excess > 1 ? verdict->excess * 1e6 : ranking_error(verdict);
     }
     qsort(stretches, count, sizeof *stretches, compare_stretches);
     set_wide(widening, all, false);
-    TRY(try_mix(lowerer, widening->mix, NULL, err));
+    TRY(screen_check(widening->screen, widening->mix, err));
+    bool has_margin = passed_with_margin(lowerer);
     int taken = 0;
-    while (taken < count - 1 && !passed_with_margin(lowerer)) {
+    while (taken < count - 1 && !has_margin) {
         set_wide(widening, stretches[taken++], true);
-        TRY(try_mix(lowerer, widening->mix, NULL, err));
+        TRY(screen_try(widening->screen, widening->mix, &has_margin, err));
+        if (!has_margin && screen_is_blind(widening->screen)) { /* so its ranking is wrong */
+            widening->screen->few = NULL;
+            return widen_worst(widening, passes, err);
+        }
     }
+    if (lowerer->result->judge == widening->screen->few) /* which must not have the last word */
+        TRY(screen_check(widening->screen, widening->mix, err));
     *passes = verdict->passed;
     return passed_with_margin(lowerer) ? refine(widening, stretches, taken, err) : KILN_OK;
 }
@@ -90,7 +99,10 @@ static Status widen_worst(const Widening *widening, bool *passes, Error *err)
 Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
 {
     Mix widened = copy_mix(lowerer, mix);
-    Widening nodes = {lowerer, &widened}, layers = {lowerer, &widened, mix->layers};
+    Screen for_nodes = {lowerer}, for_layers = {lowerer};
+    if (mix_is_quantized(lowerer, mix))
+        TRY(screen_open(lowerer, &for_layers, err));
+    Widening nodes = {lowerer, &widened, NULL, &for_nodes}, layers = {lowerer, &widened, mix->layers, &for_layers};
     const Table wide = wide_nodes(lowerer->arena, lowerer, mix);
     for (int i = 0; i < lowerer->nodes.count; i++)
         if (mix->floats != KILN_F32 && !table_get_name(&wide, lowerer->nodes.items[i]))
