@@ -31,6 +31,15 @@ static const Prim *take_constant_step(Rewriter *r, Branch *branch, ScalarOp op)
     return step->in[1];
 }
 
+static bool has_reader_but_maps(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    for (int i = 0; i < readers.count; i++)
+        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
+            return true;
+    return false;
+}
+
 /* False if more maps follow, which a merge would push out of the product's kernel. */
 static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
 {
@@ -39,16 +48,15 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
     branch->bias = take_constant_step(r, branch, SCALAR_ADD);
     const Prim *next = sole_reader(r, branch->end);
     while (next && next->kind == PRIM_MAP) {
+        /* A widening is left to its readers, such as a norm of each head, so that branches without one end alike. */
+        if (is_exact_cast(next) && has_reader_but_maps(r, next))
+            return true;
         if (!scalar_changes_type(next->attr.op) || branch->cast_count == COUNT_OF(branch->casts))
             return false;
         branch->end = branch->casts[branch->cast_count++] = next;
         next = sole_reader(r, next);
     }
-    const Prims readers = original_readers(r, branch->end);
-    for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
-            return true;
-    return false;
+    return has_reader_but_maps(r, branch->end);
 }
 
 static bool end_alike(const Branch *a, const Branch *b)

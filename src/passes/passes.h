@@ -12,8 +12,10 @@ Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;
 Rule nest_concatenations; /* fuse.c */
+Rule pair_gates;
 Rule quantize_pieces;
 Rule simplify;
 Rule sink_views;
 Rule split_reductions;
+Rule swap_halves;
 Rule unroll_recurrences;

@@ -15,6 +15,7 @@ struct Rewriter {
     Program *p;                   /* the new program */
     bool rounds_every_step;       /* so narrow arithmetic must not be regrouped */
     bool decomposes_attention;    /* it is noted, but left as it is */
+    bool pairs_columns;           /* as in Hardware, if the route lets it */
     bool widens_fp16;             /* as in Hardware */
     int64_t most_recurrent_bytes; /* the same */
     AttentionNotes *notes;

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/json.h"
 #include "plan/family.h"
@@ -95,22 +96,42 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
     return targets;
 }
 
+bool kernel_has_prologue(const Kernel *kernel)
+{
+    return kernel->parts.count && kernel->operand_count;
+}
+
+bool kernel_has_pairs(const Kernel *kernel)
+{
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (kernel->steps.items[i].kind == STEP_PAIR)
+            return true;
+    return false;
+}
+
 int kernel_part_count(const Kernel *kernel)
 {
     return kernel->parts.count ? kernel->parts.count : 1;
 }
 
-static MapPart part_of(const Kernel *kernel, int number)
+static KernelPart part_of(const Kernel *kernel, int number)
 {
-    return kernel->parts.count ? kernel->parts.items[number] : (MapPart){kernel->space, 0, kernel->steps.count};
+    return kernel->parts.count ? kernel->parts.items[number] : (KernelPart){kernel->space, 0, kernel->steps.count};
 }
 
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 {
     if (!kernel->parts.count)
         return kernel;
-    const MapPart *part = &kernel->parts.items[number];
-    Kernel alone = {KERNEL_MAP, part->space, .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
+    const KernelPart *part = &kernel->parts.items[number];
+    Kernel alone = {part->reduced_rank ? KERNEL_REDUCE : KERNEL_MAP, part->space, (int)part->reduced_rank,
+                    .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
+    if (kernel_has_prologue(kernel) && number > 0) {
+        alone.kind = kernel->kind;
+        alone.attr = kernel->attr;
+        alone.operand_count = kernel->operand_count;
+        memcpy(alone.operands, kernel->operands, sizeof alone.operands);
+    }
     for (int i = 0; i < part->step_count; i++) {
         Step step = kernel->steps.items[part->first_step + i];
         for (int j = 0; j < step.in_count; j++)
@@ -176,7 +197,7 @@ static bool is_shifted(const Shape *space, const Step *load, const Step *other)
     return apart == 0;
 }
 
-static double part_bytes(const Kernel *kernel, MapPart part)
+static double part_bytes(const Kernel *kernel, KernelPart part)
 {
     const Access everywhere = access_dense(&part.space);
     const Step *first = kernel->steps.items + part.first_step;
@@ -241,7 +262,7 @@ static void print_place(Text *text, int buffer, const Access *access, int64_t ra
 
 static void describe_part(Arena *scratch, const Kernel *kernel, json_t *lines)
 {
-    static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store"};
+    static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store", "pair"};
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++) {
         Text text = text_create(scratch);
         text_format(&text, "operand %s%s", dtype_name(operand->type), shape_text(&operand->shape).chars);

@@ -409,7 +409,9 @@ static void decide(Fusion *fusion, Prim *prim)
         const Place output = {decision->output_buffers.items[i], access_dense(&prim->shape)};
         new_group(fusion, (Group){.root = prim, .place = output, .read_from_end = -1});
     }
-    if (prim->kind == PRIM_VIEW && !prim->is_constant && route_is(fusion->route, KNOB_FUSE, "on"))
+    /* A view of a constant can be stored for nothing, unless it repeats the constant. */
+    if (prim->kind == PRIM_VIEW && (!prim->is_constant || repeating_axes(&prim->shape, &prim->attr.view)) &&
+        route_is(fusion->route, KNOB_FUSE, "on"))
         split_for_view(fusion, prim);
     if (!decision->demands.count || cuts_its_reader(fusion, prim))
         return;

@@ -65,11 +65,12 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                                {"on", "off"},
                                "Let each GPU kernel set itself up while the one before it finishes.",
                                1 << 1},
-    [KNOB_SCHEDULE] = {"schedule",
-                       {"auto", "persistent", "small", "patches", "resident"},
-                       "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
-                       "of an image or weights that stay in shared memory.",
-                       1 << 1 | 1 << 2},
+    [KNOB_SCHEDULE] =
+        {"schedule",
+         {"auto", "persistent", "small", "patches", "resident", "decoding"},
+         "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
+         "of an image or weights that stay in shared memory. On any GPU: the kernels for up to 16 rows or queries.",
+         1 << 1 | 1 << 2},
     [KNOB_NARROW_TO_SLICES] = {"narrow-to-slices",
                                {"on", "off"},
                                "Compute only the slice of a tensor that is read, such as a class token."},
@@ -97,6 +98,13 @@ static const KnobInfo knobs[KNOB_COUNT] = {
         {"unroll-recurrences",
          {"on", "off"},
          "Give each step of a recurrent layer its own GPU kernels if the weights are too large for one that loops."},
+    [KNOB_PAIR_GATES] = {"pair-gates",
+                         {"on", "off"},
+                         "On a GPU, make one product of the two layers of a gate, with the gate as its epilogue.",
+                         1 << 1},
+    [KNOB_SWAP_HALVES] = {"swap-halves",
+                          {"on", "off"},
+                          "Read a rotary embedding's halves through a view, so that it joins the norm before it."},
 };
 
 const KnobInfo *knob_info(Knob knob)

@@ -31,6 +31,8 @@ typedef enum Knob {
     KNOB_ALTERNATE,
     KNOB_AS_GPU,
     KNOB_UNROLL_RECURRENCES,
+    KNOB_PAIR_GATES,
+    KNOB_SWAP_HALVES,
     KNOB_COUNT
 } Knob;
 

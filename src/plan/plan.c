@@ -5,6 +5,7 @@
 #include "passes/passes.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
+#include "plan/neighbours.h"
 #include "plan/selector.h"
 #include "plan/siblings.h"
 #include "plan/twins.h"
@@ -27,7 +28,9 @@ static const Pass PASSES[] = {
     {KNOB_SIMPLIFY, simplify},
     {KNOB_FOLD_AFFINE, fold_affine},
     {KNOB_FOLD_FACTORS, fold_factors},
+    {KNOB_PAIR_GATES, pair_gates},
     {KNOB_MERGE_PRODUCTS, merge_products},
+    {KNOB_SWAP_HALVES, swap_halves},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
     {KNOB_FUSE, nest_concatenations},
 };
@@ -56,6 +59,9 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
                                .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
                                .widens_fp16 = options->selector->hardware.widens_fp16,
                                .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
+                               .pairs_columns = options->selector->hardware.pairs_columns &&
+                                                route_is(&options->route, KNOB_FUSE, "on") &&
+                                                !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
                                .notes = &plan->attention,
                                .notes_arena = arena};
     Program *copy = NULL; /* the caller's program must stay as it is */
@@ -132,8 +138,12 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     form_groups(&fusion, program);
     write_kernels(&fusion);
     add_wanted_copies(arena, plan, options);
-    if (route_is(&options->route, KNOB_FUSE, "on"))
+    if (route_is(&options->route, KNOB_FUSE, "on")) {
+        join_pairs(arena, plan, options->selector);
+        join_prologues(arena, plan, options->selector);
         join_siblings(arena, plan);
+        join_small_reductions(arena, plan, options->selector);
+    }
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
         alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));

@@ -37,6 +37,9 @@ typedef enum StepKind {
     STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
     STEP_REDUCE, /* in[0] combined by `op` over the kernel's reduced axes */
     STEP_STORE,  /* buffer[access] = in[0], rounded to `type`. The last step is one, and others may come anywhere. */
+    /* In a product's epilogue: in[0] at column 2c + `number`, rounded to `type`. From the first of these on, the steps
+       are at each pair c of columns, and load nothing. */
+    STEP_PAIR,
 } StepKind;
 
 /* One instruction of the scalar code that a kernel runs at each point of its space. `in` holds earlier steps.
@@ -85,12 +88,14 @@ typedef struct Refusal {
     const char *family, *reason; /* null if none refused */
 } Refusal;
 
-/* One of several independent maps that share a launch, such as the pieces of a concatenation. Its steps are a range of
- * the kernel's, and their accesses are over its own space. */
-typedef struct MapPart {
+/* One of several independent maps or reductions that share a launch, such as the pieces of a concatenation. A product
+ * may have two parts as well: a prologue, which computes its left operand into a buffer of no elements, and its
+ * epilogue. A part's steps are a range of the kernel's, and their accesses are over its own space. */
+typedef struct KernelPart {
     Shape space;
     int first_step, step_count;
-} MapPart;
+    int64_t reduced_rank;
+} KernelPart;
 
 /* No kernel has an empty space, and none but a scatter reads an element that it writes. */
 typedef struct Kernel {
@@ -106,8 +111,8 @@ typedef struct Kernel {
     bool goes_backward; /* is best begun at the end of its space */
     const Tactic *tactic;
     Refusal refusal;
-    VEC(MapPart) parts; /* none, or several; the space is then one axis, which counts the points of all */
-    int twin_distance;  /* back to the first kernel of the plan that is its twin (twins.h), or 0 */
+    VEC(KernelPart) parts; /* none, or several; but for a product, the space is then one axis with the points of all */
+    int twin_distance;     /* back to the first kernel of the plan that is its twin (twins.h), or 0 */
 } Kernel;
 
 typedef VEC(Kernel) Kernels;
@@ -146,6 +151,8 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel);
 /* A part as a kernel by itself. A kernel without parts is its own only one. */
 int kernel_part_count(const Kernel *kernel);
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
+bool kernel_has_prologue(const Kernel *kernel);
+bool kernel_has_pairs(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
 /* For a contraction: its STEP_RESULT, and whether a step loads floats up to FP32 that vary only with the last axis. */
 const Step *kernel_result(const Kernel *kernel);

@@ -18,9 +18,26 @@ static const char *refusal_of(const Family *family, const Problem *problem)
     return family->refuses ? family->refuses(problem) : NULL;
 }
 
+static bool applies(const Family *family, const Problem *problem)
+{
+    const Kernel *kernel = problem->kernel;
+    const bool has_reduced_parts = kernel->kind == KERNEL_REDUCE && kernel->parts.count;
+    return (family->takes_prologue || !kernel_has_prologue(kernel)) && (family->takes_parts || !has_reduced_parts) &&
+           family->applies(problem) && (family->takes_pairs || !kernel_has_pairs(kernel));
+}
+
 static bool takes(const Family *family, const Problem *problem)
 {
-    return family->applies(problem) && !refusal_of(family, problem);
+    return applies(family, problem) && !refusal_of(family, problem);
+}
+
+bool selector_takes(const Selector *selector, const Plan *plan, const Kernel *kernel)
+{
+    const Problem problem = selector_problem(selector, plan, kernel);
+    for (const Family *const *family = selector->families; *family; family++)
+        if (takes(*family, &problem))
+            return true;
+    return false;
 }
 
 bool selector_wants_layout(const Selector *selector, const Problem *problem, int operand, Access *layout)
@@ -163,7 +180,7 @@ static Refusal nearest_refusal(const Selector *selector, const Problem *problem)
 {
     Refusal refusal = {0};
     for (const Family *const *family = selector->families; *family; family++) {
-        if (!(*family)->applies(problem))
+        if (!applies(*family, problem))
             continue;
         const char *reason = refusal_of(*family, problem);
         if (!reason)

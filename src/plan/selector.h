@@ -27,6 +27,8 @@ struct Selector {
 
 Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel);
 
+/* Whether any family does. */
+bool selector_takes(const Selector *selector, const Plan *plan, const Kernel *kernel);
 /* What the first family to take the kernel says. */
 bool selector_wants_layout(const Selector *selector, const Problem *problem, int operand, Access *layout);
 /* All that the route allows, the most promising first. There is at least one. */

@@ -2,10 +2,7 @@
  * which loads what they share once. Any others become parts of one kernel. */
 #include "plan/siblings.h"
 
-enum {
-    MOST_STORES = 4,      /* of a joined list, each of which takes registers */
-    MOST_ARGUMENTS = 448, /* addresses, strides, extents and numbers: a GPU takes 4 KB, and some have 8 bytes */
-};
+enum { MOST_STORES = 4 }; /* of a joined list, each of which takes registers */
 
 static bool is_joinable(const Kernel *kernel)
 {
@@ -13,11 +10,14 @@ static bool is_joinable(const Kernel *kernel)
     return kernel->kind == KERNEL_MAP && !kernel_transposes(kernel);
 }
 
-static int64_t count_arguments(const Kernel *kernel)
+int64_t count_arguments(const Kernel *kernel)
 {
-    int64_t count = 2 * kernel->space.rank + 2;
+    int64_t rank = kernel->space.rank;
+    for (int i = 0; i < kernel->parts.count; i++)
+        rank = max_i64(rank, kernel->parts.items[i].space.rank);
+    int64_t count = (2 * rank + 2) * kernel_part_count(kernel);
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        count += step_touches_memory(step) ? kernel->space.rank + 3 : step->kind == STEP_NUMBER;
+        count += step_touches_memory(step) ? rank + 3 : step->kind == STEP_NUMBER;
     return count;
 }
 
@@ -29,7 +29,7 @@ static int count_stores(const Kernel *kernel)
     return count;
 }
 
-static bool reads(const Kernel *kernel, int buffer)
+bool kernel_reads(const Kernel *kernel, int buffer)
 {
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
         if ((step->kind == STEP_LOAD || step->kind == STEP_GATHER) && step->buffer == buffer)
@@ -37,11 +37,10 @@ static bool reads(const Kernel *kernel, int buffer)
     return false;
 }
 
-/* Whether `reader` reads a buffer that a step of that kind touches in `kernel`. */
-static bool reads_any(const Kernel *reader, const Kernel *kernel, StepKind kind)
+bool reads_any(const Kernel *reader, const Kernel *kernel, StepKind kind)
 {
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        if (step->kind == kind && reads(reader, step->buffer))
+        if (step->kind == kind && kernel_reads(reader, step->buffer))
             return true;
     return false;
 }
@@ -87,7 +86,7 @@ static void append_steps(Arena *arena, Kernel *joined, const Kernel *kernel, int
     }
 }
 
-static void append_nodes(Arena *arena, Names *nodes, const Names *more)
+void append_nodes(Arena *arena, Names *nodes, const Names *more)
 {
     for (int i = 0; i < more->count; i++) {
         int at = 0;
@@ -107,11 +106,11 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
         const bool shares_steps = next > siblings && stores <= MOST_STORES &&
                                   shape_equal(&next->space, &next[-1].space) && reads_any(next, next - 1, STEP_LOAD);
         if (!shares_steps) {
-            PUSH(arena, joined.parts, (MapPart){next->space, joined.steps.count});
+            PUSH(arena, joined.parts, (KernelPart){next->space, joined.steps.count});
             joined.space.dims[0] += shape_count(&next->space);
             stores = count_stores(next);
         }
-        MapPart *part = &joined.parts.items[joined.parts.count - 1];
+        KernelPart *part = &joined.parts.items[joined.parts.count - 1];
         append_steps(arena, &joined, next, part->first_step);
         part->step_count = joined.steps.count - part->first_step;
         append_nodes(arena, &joined.nodes, &next->nodes);

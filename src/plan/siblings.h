@@ -5,3 +5,15 @@
 
 /* Before the buffers are placed. */
 void join_siblings(Arena *arena, Plan *plan);
+
+/* ---- For others that join kernels ---- */
+
+/* Addresses, strides, extents and numbers: a GPU takes 4 KB, and some have 8 bytes. */
+enum { MOST_ARGUMENTS = 448 };
+int64_t count_arguments(const Kernel *kernel);
+/* By a step. */
+bool kernel_reads(const Kernel *kernel, int buffer);
+/* Whether `reader` reads a buffer that a step of that kind touches in `kernel`. */
+bool reads_any(const Kernel *reader, const Kernel *kernel, StepKind kind);
+/* Those that are not there yet. */
+void append_nodes(Arena *arena, Names *nodes, const Names *more);

@@ -36,7 +36,7 @@ static void describe(const Plan *plan, const Kernel *kernel, Text *key)
     key->length = 0;
     text_append(key, kernel, sizeof *kernel);
     text_append(key, kernel->steps.items, kernel->steps.count * sizeof(Step));
-    text_append(key, kernel->parts.items, kernel->parts.count * sizeof(MapPart));
+    text_append(key, kernel->parts.items, kernel->parts.count * sizeof(KernelPart));
     Kernel *copy = (Kernel *)key->chars;
     copy->steps.items = (Step *)(copy + 1);
     for (int slot = 0; slot < count_slots(kernel); slot++) {

@@ -106,6 +106,29 @@ static Swish find_swish(Arena *arena, const Kernel *kernel, const int *tables)
     return (Swish){-1, -1, -1};
 }
 
+/* The steps from the first STEP_PAIR on, in a scope where a run is half as long. */
+static void emit_pairs(StepWriter writer, int first)
+{
+    Draft *draft = writer.draft;
+    const Kernel *kernel = draft->kernel;
+    writer.run /= 2;
+    if (writer.is_ragged)
+        writer.count = arena_format(draft->arena, "min(Index(RUN), (%s - column) / 2)",
+                                    add_index(draft, NULL, from_last(&kernel->space, 0)));
+    EMIT(draft, "    {\n    constexpr int RUN = %d;\n    const Index i%d = column / 2;\n", writer.run,
+         (int)writer.axes.shape.rank - 1);
+    for (int i = first; i < kernel->steps.count; i++) {
+        const Step *step = &kernel->steps.items[i];
+        const char *type = type_name(step->type);
+        if (step->kind == STEP_PAIR)
+            EMIT(draft, "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(v%d[2 * e + %d]);\n", type, i, i,
+                 type, step->in[0], (int)step->number.integer);
+        else
+            emit_step(&writer, i);
+    }
+    EMIT(draft, "    }\n");
+}
+
 void write_epilogue(Draft *draft, int run, int most_tables)
 {
     const Kernel *kernel = draft->kernel;
@@ -146,6 +169,10 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     emit_position(&writer);
     for (int i = 0; i < kernel->steps.count; i++) {
         const char *type = type_name(steps[i].type);
+        if (steps[i].kind == STEP_PAIR) {
+            emit_pairs(writer, i);
+            break;
+        }
         if (steps[i].kind == STEP_RESULT)
             EMIT(draft,
                  "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(scalar::cast<%s, Sum>(results[e]));\n",

@@ -5,6 +5,11 @@ bool may_use_wgmma(const Problem *problem)
     return problem->hardware->has_wgmma && !route_is(problem->route, KNOB_TENSOR_CORES, "ampere");
 }
 
+bool may_use_clusters(const Problem *problem)
+{
+    return problem->hardware->has_clusters && !route_is(problem->route, KNOB_TENSOR_CORES, "ampere");
+}
+
 const char *type_refusal(const Problem *problem)
 {
     if (route_is(problem->route, KNOB_TENSOR_CORES, "off"))

@@ -5,6 +5,8 @@
 
 /* Whether the GPU has Hopper's instructions, and the route allows them. */
 bool may_use_wgmma(const Problem *problem);
+/* The same for clusters and bulk copies, which later GPUs have too. */
+bool may_use_clusters(const Problem *problem);
 /* Why tensor cores cannot multiply the kernel's operands, given their type and the route; null if they can. */
 const char *type_refusal(const Problem *problem);
 

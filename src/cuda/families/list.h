@@ -1,6 +1,7 @@
 /* Every family of GPU kernels. For each kind of work the most specialized comes first, and the fallback last.
  * Whoever includes this defines FAMILY. */
 FAMILY(depthwise)
+FAMILY(matvec)
 FAMILY(wgmma_persistent)
 FAMILY(wgmma_resident)
 FAMILY(wgmma_small)
@@ -8,6 +9,7 @@ FAMILY(wgmma_patches)
 FAMILY(mma)
 FAMILY(plain_product)
 
+FAMILY(attention_split)
 FAMILY(attention_wgmma)
 FAMILY(attention_mma)
 FAMILY(attention_tiny)
@@ -20,6 +22,7 @@ FAMILY(recurrent_fma)
 FAMILY(transpose)
 FAMILY(map)
 FAMILY(reduce)
+FAMILY(reduce_parts)
 FAMILY(scan)
 FAMILY(scatter)
 FAMILY(select)

@@ -168,4 +168,5 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     write_epilogue(draft, RUN, MOST_TABLES);
 }
 
-const Family mma_family = {"mma", is_gemm, gemm_refusal, product_wants_layout, offer, write_kernel};
+const Family mma_family = {"mma", is_gemm,      gemm_refusal,       product_wants_layout,
+                           offer, write_kernel, .takes_pairs = true};

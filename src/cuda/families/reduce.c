@@ -1,4 +1,6 @@
 /* Steps with reductions: norms, softmax, pooling. */
+#include "cuda/families/reduce.h"
+
 #include "cuda/emit/costs.h"
 #include "cuda/emit/steps.h"
 
@@ -242,9 +244,8 @@ static void emit_row(RowWriter *writer)
     }
 }
 
-static void write_kernel(Draft *draft, const Tactic *tactic)
+static void write_teams(Draft *draft, Teams teams, int teams_a_block)
 {
-    const Teams teams = teams_of(draft->arena, draft->kernel, tactic->setting);
     const int rank = (int)draft->kernel->space.rank, kept = rank - draft->kernel->reduced_rank;
     const bool runs_across_rows = teams.is_across && teams.run > 1;
     if (runs_across_rows)
@@ -256,8 +257,8 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     writer.steps.runs_across_rows = runs_across_rows;
     const int64_t rows = shape_span(&kernel->space, 0, kept);
     draft->template = "reduce.cu";
-    draft->threads = team_count(&teams) * teams.lanes;
-    draft->blocks = ceil_div(rows, team_count(&teams));
+    draft->threads = teams_a_block * teams.lanes;
+    draft->blocks = ceil_div(rows, teams_a_block);
     define(draft, "THREADS", draft->threads);
     define(draft, "LANES", teams.lanes);
     define(draft, "TURNS", teams.turns);
@@ -271,6 +272,17 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
         EMIT(draft, "    const Index i%d = 0;\n", rank);
     emit_row(&writer);
     EMIT(draft, "}\n");
+}
+
+static void write_kernel(Draft *draft, const Tactic *tactic)
+{
+    const Teams teams = teams_of(draft->arena, draft->kernel, tactic->setting);
+    write_teams(draft, teams, team_count(&teams));
+}
+
+void write_rows(Draft *draft, int lanes, int threads)
+{
+    write_teams(draft, teams_of(draft->arena, draft->kernel, lanes), threads / lanes);
 }
 
 const Family reduce_family = {"reduce", applies, .offer = offer, .write = write_kernel};

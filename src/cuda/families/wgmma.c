@@ -292,10 +292,17 @@ static void write_small(Draft *draft, const Tactic *tactic)
     write_tile(draft, &SMALL_TILES[tactic->setting]);
 }
 
-const Family wgmma_persistent_family = {"wgmma-persistent",      applies,          refuses,
-                                        product_wants_layout,    offer_persistent, write_persistent,
-                                        .schedule = "persistent"};
+const Family wgmma_persistent_family = {"wgmma-persistent",
+                                        applies,
+                                        refuses,
+                                        product_wants_layout,
+                                        offer_persistent,
+                                        write_persistent,
+                                        .schedule = "persistent",
+                                        .takes_pairs = true};
 const Family wgmma_resident_family = {
-    "wgmma-resident", applies, refuses, product_wants_layout, offer_resident, write_resident, .schedule = "resident"};
-const Family wgmma_small_family = {"wgmma-small",      applies, refuses, product_wants_layout, offer_small, write_small,
-                                   .schedule = "small"};
+    "wgmma-resident",   applies, refuses, product_wants_layout, offer_resident, write_resident, .schedule = "resident",
+    .takes_pairs = true};
+const Family wgmma_small_family = {
+    "wgmma-small",      applies, refuses, product_wants_layout, offer_small, write_small, .schedule = "small",
+    .takes_pairs = true};

@@ -193,12 +193,6 @@ DEVICE Piece<16> &mailbox(int own_run, u32 sender, int four)
     return ((Piece<16> *)shared->stages)[((own_run * SPLITS + sender) * FOURS + four) * 128 + threadIdx.x];
 }
 
-DEVICE u32 in_block(u32 address, u32 block)
-{
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-    return address;
-}
-
 DEVICE void trade_sums(const Sums &sums, u32 split)
 {
     if (threadIdx.x == 0)

@@ -37,3 +37,10 @@ DEVICE void publish_barriers()
     PTX("fence.mbarrier_init.release.cluster;");
     publish();
 }
+
+/* The same place in another block of the cluster. */
+DEVICE u32 in_block(u32 address, u32 block)
+{
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}

@@ -262,6 +262,14 @@ template <class Word> DEVICE Word &global(const char *address)
     return *(Word *)address;
 }
 
+/* Into L2, a line for each of the grid's first threads. */
+DEVICE void fetch_lines(const char *base, Index bytes)
+{
+    const u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * 128;
+    if (at < bytes)
+        PTX("prefetch.global.L2 [%0];", "l"(base + at));
+}
+
 template <class T> DEVICE Held<T> load(const char *base, i64 at)
 {
     return T::widen(global<typename T::Bits>(base + at * SIZE<T>));
@@ -276,6 +284,11 @@ template <class T> DEVICE Held<T> load_or_zero(const char *base, u64 at, u64 cou
 {
     return at < count ? load<T>(base, at) : 0;
 }
+
+/* The widest type that moves part of a run. */
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Piece {
+    u32 words[BYTES < 16 ? BYTES / 4 : 4];
+};
 
 /* N elements as they are stored, in as few registers as they fit. */
 template <class T, int N> struct Run {
@@ -296,6 +309,14 @@ template <class T, int N> struct Run {
         return T::widen(bits(i));
     }
 
+    DEVICE auto piece(int i) const
+    {
+        Piece<BYTES> piece;
+        EACH(j, sizeof piece / 4)
+            piece.words[j] = words[4 * i + j];
+        return piece;
+    }
+
     /* The words must start at zero. */
     DEVICE void set(int i, u64 bits)
     {
@@ -303,11 +324,6 @@ template <class T, int N> struct Run {
         if constexpr (SIZE<T> == 8)
             words[2 * i + 1] = bits >> 32;
     }
-};
-
-/* The widest type that moves part of a run. */
-template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Piece {
-    u32 words[BYTES < 16 ? BYTES / 4 : 4];
 };
 
 /* Neighbouring elements, aligned to their size or to 16 bytes. */
@@ -338,7 +354,7 @@ template <class T, int N> DEVICE Run<T, N> load_apart(const char *base, Index at
     return run;
 }
 
-template <class T, int N> DEVICE void store_run(char *base, Index at, const Held<T> (&values)[N])
+template <class T, int N> DEVICE Run<T, N> narrow_run(const Held<T> (&values)[N])
 {
     Run<T, N> run = {};
     EACH(i, N) {
@@ -350,18 +366,20 @@ template <class T, int N> DEVICE void store_run(char *base, Index at, const Held
         else if (i % 2 == 0)
             run.set(i, T::narrow(values[i], values[i + 1]));
     }
+    return run;
+}
+
+template <class T, int N> DEVICE void store_run(char *base, Index at, const Held<T> (&values)[N])
+{
+    const Run<T, N> run = narrow_run<T>(values);
     char *to = base + i64(at) * SIZE<T>;
     if constexpr (run.BYTES == 1) {
         global<u8>(to) = run.words[0];
     } else if constexpr (run.BYTES == 2) {
         global<u16>(to) = run.words[0];
     } else {
-        EACH(i, (run.BYTES + 15) / 16) {
-            Piece<run.BYTES> piece;
-            EACH(j, sizeof piece / 4)
-                piece.words[j] = run.words[4 * i + j];
-            global<decltype(piece)>(to + 16 * i) = piece;
-        }
+        EACH(i, (run.BYTES + 15) / 16)
+            global<Piece<run.BYTES>>(to + 16 * i) = run.piece(i);
     }
 }
 

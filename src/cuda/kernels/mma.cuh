@@ -1,5 +1,6 @@
 /* The matrix instructions of every GPU since Turing, where a warp multiplies what it holds in registers, and the copies
  * that feed them. */
+#pragma once
 #include "fragments.cuh"
 
 /* ---- Copies to shared memory, of BYTES that are aligned to that. Those from `used` on become zero. ---- */

@@ -1,7 +1,6 @@
 /* The threads that share one row of a kernel with reductions.
  * Generated: THREADS, LANES (in a team), ACROSS (neighbouring threads have neighbouring rows), and TURNS (runs for each
- * lane, if few enough to stay in registers; otherwise 0). */
-#pragma once
+ * lane, if few enough to stay in registers; otherwise 0). Each part of a kernel includes it for itself. */
 
 constexpr int TEAMS = THREADS / LANES;
 

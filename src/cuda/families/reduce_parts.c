@@ -1,0 +1,64 @@
+/* Small kernels with reductions that share a launch with each other and with maps, as the norms of a decoder's query
+ * and key heads do with the writes to its cache. Each part has blocks of its own. */
+#include "cuda/emit/costs.h"
+#include "cuda/emit/parts.h"
+#include "cuda/emit/steps.h"
+#include "cuda/families/reduce.h"
+
+extern const Family map_family;
+
+enum { THREADS = 256, WARP = 32, LONGEST_RUN = 16 };
+
+static bool applies(const Problem *problem)
+{
+    return problem->kernel->kind == KERNEL_REDUCE && problem->kernel->parts.count;
+}
+
+static void offer(const Problem *problem, Tactics *tactics)
+{
+    const double two_trips = 1;
+    add_tactic(tactics, 0, LAUNCH_MICROSECONDS + overlapped(two_trips, memory_microseconds(problem)), "by warps")
+        ->is_general = true;
+}
+
+static int lanes_for(const Kernel *rows)
+{
+    const int64_t length = shape_span(&rows->space, rows->space.rank - rows->reduced_rank, rows->space.rank);
+    int lanes = 1;
+    while (lanes < WARP && (int64_t)lanes * longest_aligned_run(rows) < length)
+        lanes *= 2;
+    return lanes;
+}
+
+/* Returns its blocks. */
+static int64_t write_part(Draft *draft, int number)
+{
+    Draft part = begin_part(draft, kernel_part(draft->arena, draft->kernel, number));
+    if (part.kernel->kind == KERNEL_REDUCE)
+        write_rows(&part, lanes_for(part.kernel), THREADS);
+    else
+        map_family.write(&part, &(Tactic){.setting = LONGEST_RUN});
+    EMIT(&part, "\n#include \"%s\"\n", part.kernel->kind == KERNEL_REDUCE ? "rows_part.cuh" : "map_part.cuh");
+    end_part(draft, &part, arena_format(draft->arena, "part%d", number));
+    return part.blocks;
+}
+
+static void write_kernel(Draft *draft, const Tactic *tactic)
+{
+    (void)tactic;
+    draft->template = "reduce_parts.cu";
+    define(draft, "THREADS", draft->threads = THREADS);
+    write_constant_fetches(draft);
+    EMIT(draft, "DEVICE void at_block(const Arguments &args, Index block)\n{\n");
+    for (int i = 0; i < draft->kernel->parts.count; i++) {
+        const int64_t blocks = write_part(draft, i);
+        const char *count = add_index(draft, NULL, blocks);
+        EMIT(draft, "    if (block < %s)\n        return part%d::at_block(args.part%d, block);\n    block -= %s;\n",
+             count, i, i, count);
+        draft->blocks += blocks;
+    }
+    EMIT(draft, "}\n");
+}
+
+const Family reduce_parts_family = {"reduce-parts", applies, .offer = offer, .write = write_kernel,
+                                    .takes_parts = true};

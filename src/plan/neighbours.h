@@ -1,0 +1,11 @@
+/* Joins neighbouring kernels, where a family of the back end can run them as one. */
+#pragma once
+
+#include "plan/selector.h"
+
+/* A map that only combines pairs of a product's columns, as a gate does, joins the product's epilogue. */
+void join_pairs(Arena *arena, Plan *plan, const Selector *selector);
+/* A norm that only one product reads becomes its prologue. */
+void join_prologues(Arena *arena, Plan *plan, const Selector *selector);
+/* Small norms share a launch with each other, and with maps, if none reads what another writes. */
+void join_small_reductions(Arena *arena, Plan *plan, const Selector *selector);
