@@ -173,6 +173,9 @@ def test_every_knob_changes_some_plan(tmp_path):
     models.append(save_model(make_model(text, {"w": gaussian(64, 64), "first": np.int64(0)}), tmp_path / "token.onnx"))
     text = "(float[65536,64] x) => (float[65536,64] y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }"
     models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "large.onnx"))
+    text = "(float[1,128] x) => (float[1,128] y) { w = DequantizeLinear(codes, step)  y = MatMul(x, w) }"
+    stored = {"codes": gaussian(128, 128, scale=20).astype(np.int8), "step": np.float32(0.01)}
+    models.append(save_model(make_model(text, stored), tmp_path / "packed.onnx"))
 
     def plans(route):
         hopper = ["--target", "sm_90a", "--route", f"-tensor-cores=on {route}"]  # some knobs are Hopper's alone

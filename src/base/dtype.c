@@ -98,6 +98,19 @@ double dtype_highest(DType type)
     return TYPES[type].highest;
 }
 
+uint8_t fp4_to_e4m3(uint8_t nibble)
+{
+    static const uint8_t magnitudes[] = {0x00, 0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c}; /* 0, 0.5, 1 ... 6 */
+    return magnitudes[nibble & 7] | (nibble & 8) << 4;
+}
+
+uint8_t e4m3_to_fp4(uint8_t byte)
+{
+    enum { ONE = 0x38 };
+    const int magnitude = byte & 0x7f;
+    return (magnitude < ONE ? magnitude != 0 : (2 + (magnitude - ONE) / 4) & 7) | (byte & 0x80) >> 4;
+}
+
 /* ---- Floats narrower than FP32. There are no branches here, so that the loops become vector code. ---- */
 
 /* `largest`, `overflow` and `nan` are codes without a sign. */

@@ -26,3 +26,7 @@ double dtype_highest(DType type);
 /* Converts as ONNX's Cast does. Floats round to nearest even; they go to integers by truncating and clamping, NaN to
  * zero; integers wrap. With `saturate`, floats clamp to an 8-bit float's range instead of overflowing. */
 void dtype_convert(void *to, DType to_type, const void *from, DType from_type, size_t count, bool saturate);
+
+/* FP4 (E2M1) is no type of its own: it is held in E4M3, which has all its values. These convert the codes. */
+uint8_t fp4_to_e4m3(uint8_t nibble);
+uint8_t e4m3_to_fp4(uint8_t byte);

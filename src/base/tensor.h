@@ -29,6 +29,7 @@ typedef struct Tensor {
     /* The data is a read-only mapping of a file. Only then may it be unaligned, which dtype_convert, copy_strided and
      * the evaluator allow for. */
     bool is_mapped;
+    bool holds_fp4; /* it is E4M3, but was read from FP4, and so fits 4 bits */
 } Tensor;
 
 static inline int64_t min_i64(int64_t a, int64_t b)

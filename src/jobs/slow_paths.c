@@ -6,8 +6,10 @@ static bool is_quantized_layer(const Node *node)
 {
     if (node_has(node, OP_ON_CODES))
         return true;
+    /* Weights that are quantized alone are meant to be multiplied in floats. */
     return node_has(node, OP_PRODUCT) && node->inputs.count > 1 &&
-           node_is(node->inputs.items[1]->producer, "DequantizeLinear");
+           node_has(node->inputs.items[0]->producer, OP_DEQUANTIZES) &&
+           node_has(node->inputs.items[1]->producer, OP_DEQUANTIZES);
 }
 
 void warn_of_slow_layers(Arena *arena, Engine *engine)

@@ -4,8 +4,6 @@
 
 #include "graph/rewrite.h"
 
-enum { FLOAT4E2M1 = 23, FLOAT8E8M0 = 24 };
-
 bool is_small_float(int onnx_type)
 {
     return onnx_type == FLOAT4E2M1 || onnx_type == FLOAT8E8M0;
@@ -13,21 +11,30 @@ bool is_small_float(int onnx_type)
 
 Status small_floats_read(TensorStore *store, const OnnxTensor *stored, Tensor *tensor, Error *err)
 {
-    static const uint8_t FP4_IN_E4M3[] = {0x00, 0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c}; /* 0 to 6 */
     const bool is_fp4 = stored->element_type == FLOAT4E2M1;
     OnnxTensor as_integers = *stored;
     as_integers.element_type = is_fp4 ? KILN_U4 : KILN_U8;
     Tensor bits;
     TRY(tensor_read(store, &as_integers, &bits, err));
     *tensor = tensor_create(store->arena, is_fp4 ? KILN_E4M3 : KILN_BF16, &bits.shape);
+    tensor->holds_fp4 = is_fp4;
     for (int64_t i = 0, count = shape_count(&bits.shape); i < count; i++) {
         const uint8_t code = ((const uint8_t *)bits.data)[i];
         if (is_fp4)
-            ((uint8_t *)tensor->data)[i] = FP4_IN_E4M3[code & 7] | (code & 8) << 4;
+            ((uint8_t *)tensor->data)[i] = fp4_to_e4m3(code);
         else
             tensor_set(tensor, i, code == UINT8_MAX ? NAN : ldexp(1, code - 127));
     }
     return KILN_OK;
+}
+
+Bytes fp4_raw(Arena *arena, const Tensor *tensor)
+{
+    const size_t count = tensor_bytes(tensor);
+    uint8_t *pairs = arena_alloc(arena, (count + 1) / 2, 1);
+    for (size_t i = 0; i < count; i++)
+        pairs[i / 2] |= e4m3_to_fp4(((const uint8_t *)tensor->data)[i]) << i % 2 * 4;
+    return (Bytes){pairs, (count + 1) / 2};
 }
 
 Status check_small_floats(const Model *model, const Values *values, Error *err)

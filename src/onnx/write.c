@@ -5,12 +5,14 @@
 #include "graph/rewrite.h"
 #include "onnx/frozen_inputs.h"
 #include "onnx/onnx.h"
+#include "onnx/small_floats.h"
 #include "onnx/tensors.h"
 
 typedef struct ModelWriter {
     Arena *arena;
     const char *location; /* if set, large tensors are external */
     SplitModel *split;
+    bool packs_fp4; /* for kiln to read: other tools would need opset 23 */
 } ModelWriter;
 
 typedef VEC(OnnxValue *) ValueMessages;
@@ -54,8 +56,9 @@ static OnnxTensor *write_tensor(ModelWriter *writer, const char *name, const Ten
     message->dims = (int64_t *)tensor->shape.dims;
     message->n_dims = tensor->shape.rank;
     message->has_element_type = true;
-    message->element_type = tensor->type;
-    const Bytes raw = tensor_raw(writer->arena, tensor);
+    const bool is_fp4 = writer->packs_fp4 && tensor->holds_fp4;
+    message->element_type = is_fp4 ? FLOAT4E2M1 : tensor->type;
+    const Bytes raw = is_fp4 ? fp4_raw(writer->arena, tensor) : tensor_raw(writer->arena, tensor);
     message->has_raw = !writer->location || raw.size < WORTH_PLACING_OUTSIDE;
     if (message->has_raw)
         message->raw = (ProtobufCBinaryData){raw.size, (uint8_t *)raw.data};
@@ -265,16 +268,21 @@ static OnnxModel *write_model(ModelWriter *writer, const Model *model)
     return message;
 }
 
-Status onnx_split(Arena *arena, const Model *model, const char *location, SplitModel *split, Error *err)
+static Status split_model(ModelWriter *writer, const Model *model, Error *err)
 {
-    *split = (SplitModel){0};
-    const OnnxModel *message = write_model(&(ModelWriter){arena, location, split}, model);
+    *writer->split = (SplitModel){0};
+    const OnnxModel *message = write_model(writer, model);
     const size_t size = onnx_model__get_packed_size(message);
     if (size > INT32_MAX)
         return fail(err, KILN_UNSUPPORTED, "%s: its graph alone takes more than 2 GB", model->path);
-    uint8_t *bytes = arena_alloc(arena, size, 1);
-    split->message = (Bytes){bytes, onnx_model__pack(message, bytes)};
+    uint8_t *bytes = arena_alloc(writer->arena, size, 1);
+    writer->split->message = (Bytes){bytes, onnx_model__pack(message, bytes)};
     return KILN_OK;
+}
+
+Status onnx_split(Arena *arena, const Model *model, const char *location, SplitModel *split, Error *err)
+{
+    return split_model(&(ModelWriter){arena, location, split, .packs_fp4 = true}, model, err);
 }
 
 void onnx_emit_weights(const SplitModel *split, ByteSink *sink, void *state)
@@ -312,7 +320,7 @@ static Status write_files(Arena *arena, const Model *model, const char *path, Er
     TRY(new_file_open(arena, path, &file, err));
     const char *weights_path = arena_format(arena, "%s.data", path);
     SplitModel split;
-    TRY(onnx_split(arena, model, basename(weights_path), &split, err));
+    TRY(split_model(&(ModelWriter){arena, basename(weights_path), &split}, model, err));
     if (split.message.size + split.weights_size <= INT32_MAX) {
         StreamBuffer buffer = {{append_to_stream}, file->stream};
         onnx_model__pack_to_buffer(write_model(&(ModelWriter){arena}, model), &buffer.base);

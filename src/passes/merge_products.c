@@ -1,5 +1,6 @@
 /* Makes one product of those that share their input, such as Q, K and V. */
 #include "passes/passes.h"
+#include "passes/quantized_weights.h"
 
 /* A product by a constant matrix, and the maps after it that a merged product can take along. All in the old program.
  */
@@ -96,6 +97,8 @@ Prim *merge_products(Rewriter *r, Prim *prim)
             break;
         if (!is_layer_on(readers.items[i], product->in[0]) || !follow_branch(r, readers.items[i], &other) ||
             !end_alike(&own, &other))
+            continue;
+        if (r->packs_weights && !are_encoded_alike(p, rewritten(r, product->in[1]), rewritten(r, other.product->in[1])))
             continue;
         /* Joined as rows, which is how both back ends and most exporters keep weights. */
         weights[count] = prim_move_axis(p, rewritten(r, other.product->in[1]), 1, 0);

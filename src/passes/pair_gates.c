@@ -1,6 +1,7 @@
 /* Makes one product of the two layers of a gate, f(x W) * (x V), with their columns in turn. The gate then reads pairs
  * of neighbours, and can be the product's epilogue. The two may also be the halves of one layer. */
 #include "passes/passes.h"
+#include "passes/quantized_weights.h"
 
 enum { MOST_MAPS = 32 };
 
@@ -182,6 +183,8 @@ Prim *pair_gates(Rewriter *r, Prim *prim)
     Gate gate = {r};
     if (!r->pairs_columns || !is_map(prim, SCALAR_MUL) || !gather_members(&gate, prim, 0) || !is_closed_gate(&gate) ||
         !leads_to_product(r, r->original))
+        return prim;
+    if (r->packs_weights && !are_encoded_alike(r->p, gate.layers[0].product->in[1], gate.layers[1].product->in[1]))
         return prim;
     Prim *both = paired_layer(&gate), *images[MOST_MAPS];
     const int last = (int)prim->shape.rank - 1;

@@ -8,6 +8,7 @@ Rule fold_affine;
 Rule fold_factors;
 Rule fold_taps;
 Rule fuse_attention;
+Rule keep_packed;
 Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;

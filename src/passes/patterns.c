@@ -9,7 +9,8 @@ bool is_map(const Prim *prim, ScalarOp op)
 
 bool is_contraction(const Prim *prim)
 {
-    return !prim->is_constant && (prim->kind == PRIM_MATMUL || prim->kind == PRIM_CONV || prim->kind == PRIM_ATTENTION);
+    return !prim->is_constant && (prim->kind == PRIM_MATMUL || prim->kind == PRIM_PACKED_MATMUL ||
+                                  prim->kind == PRIM_CONV || prim->kind == PRIM_ATTENTION);
 }
 
 bool is_reshape(const Prim *prim)
@@ -91,10 +92,19 @@ static bool is_widened_code(const Prim *x)
     return is_exact_cast(x) && (x->in[0]->type == KILN_I8 || x->in[0]->type == KILN_U8);
 }
 
-static bool is_zero_point(Program *p, const Prim *x, DType codes)
+const Prim *under_views(const Prim *prim)
+{
+    while (prim->kind == PRIM_VIEW)
+        prim = prim->in[0];
+    return prim;
+}
+
+bool is_zero_point(Program *p, const Prim *x, DType codes)
 {
     enum { MOST_CHANNELS = 1 << 16 };
-    x = x->kind == PRIM_VIEW ? x->in[0] : x;
+    x = under_views(x);
+    if (x->is_constant && is_exact_cast(x) && x->in[0]->type == codes)
+        return true;
     if (!x->is_constant || shape_count(&x->shape) > MOST_CHANNELS)
         return false;
     const Tensor values = constant_evaluate(p->arena, x);

@@ -26,6 +26,10 @@ bool is_positive(Program *p, Prim *constant);
 /* The saturating cast to 8 bits in which a quantization ends. */
 bool is_quantizer(const Prim *prim);
 
+/* Whether a float is a constant that integers of the type `codes` could hold. */
+bool is_zero_point(Program *p, const Prim *x, DType codes);
+const Prim *under_views(const Prim *prim);
+
 /* x as `values * scale`, looking through views, loose casts and dequantization. */
 typedef struct Scaled {
     Prim *values;

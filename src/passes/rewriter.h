@@ -20,7 +20,10 @@ struct Rewriter {
     int64_t most_recurrent_bytes; /* the same */
     AttentionNotes *notes;
     Arena *notes_arena;
-    const Prim *original; /* of the primitive that the rule is looking at */
+    /* keep-packed will run, so quantized weights must stay as it can find them. */
+    bool packs_weights;
+    bool multiplies_packed_fp16, multiplies_packed_bf16; /* some family takes such a PRIM_PACKED_MATMUL */
+    const Prim *original;                                /* of the primitive that the rule is looking at */
     struct Traces *traces;
 };
 

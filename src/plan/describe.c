@@ -143,8 +143,8 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 
 const char *kernel_kind_name(KernelKind kind)
 {
-    static const char *const names[] = {"map",     "reduce", "matmul",   "conv",   "attention", "scan",
-                                        "scatter", "sort",   "suppress", "survey", "custom",    "recur"};
+    static const char *const names[] = {"map",  "reduce",   "matmul", "conv",   "attention", "scan",  "scatter",
+                                        "sort", "suppress", "survey", "custom", "recur",     "matmul"};
     return names[kind];
 }
 
@@ -160,6 +160,7 @@ double kernel_flops(const Kernel *kernel)
     const Shape *a = &kernel->operands[0].shape, *b = &kernel->operands[1].shape;
     switch (kernel->kind) {
     case KERNEL_MATMUL:
+    case KERNEL_PACKED_MATMUL:
         return 2 * points * (double)from_last(a, 0);
     case KERNEL_CONV:
         return 2 * points * (double)shape_span(b, 1, b->rank);

@@ -262,9 +262,9 @@ static Place choose_place(Fusion *fusion, const Prim *prim)
     Buffer buffer = {BUFFER_WORKSPACE, prim->type, shape_count(&prim->shape)};
     if (prim->kind == PRIM_INPUT)
         return (Place){prim->attr.input, dense};
-    if (prim->is_constant) {
+    if (prim->is_constant || prim->kind == PRIM_RESIDENT) {
         buffer.kind = BUFFER_CONSTANT;
-        buffer.constant = prim;
+        buffer.constant = prim->is_constant ? prim : prim->in[0];
         return (Place){add_buffer(fusion->arena, fusion->plan, buffer), dense};
     }
     for (const Demand *copy = decision->demands.items; copy < decision->demands.items + decision->demands.count;
@@ -348,7 +348,7 @@ static void store(Fusion *fusion, Prim *prim)
     Decision *decision = &fusion->decisions[prim->id];
     decision->is_stored = true;
     decision->place = choose_place(fusion, prim);
-    if (prim->kind == PRIM_INPUT || prim->is_constant)
+    if (prim->kind == PRIM_INPUT || prim->kind == PRIM_RESIDENT || prim->is_constant)
         return;
     const int reader = needed_by(first_reader(decision, &(bool){false}));
     if (prim->kind == PRIM_CONCAT) {

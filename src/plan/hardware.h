@@ -20,7 +20,8 @@ typedef struct Hardware {
     bool has_fp8;
     bool pairs_columns; /* the epilogues of its narrow products can have a STEP_PAIR */
     bool has_dependent_launch;
-    bool widens_fp16; /* its FP16 products are FP32 ones, so codes with zero points are better off in 8 bits */
+    bool widens_fp16;  /* its FP16 products are FP32 ones, so codes with zero points are better off in 8 bits */
+    bool reads_packed; /* it has a family for products by packed weights */
     bool has_clusters;
     int most_recurrent_bytes; /* of 16-bit weights, for a loop in one kernel to beat launches; zero for no limit */
 } Hardware;

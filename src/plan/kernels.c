@@ -48,11 +48,17 @@ static Operand operand_for(KernelWriter *writer, const Prim *prim)
 
 static void take_operands(KernelWriter *writer, const Prim *prim)
 {
-    static const KernelKind kinds[] = {
-        [PRIM_MATMUL] = KERNEL_MATMUL,     [PRIM_CONV] = KERNEL_CONV,       [PRIM_ATTENTION] = KERNEL_ATTENTION,
-        [PRIM_SCAN] = KERNEL_SCAN,         [PRIM_SCATTER] = KERNEL_SCATTER, [PRIM_ARGSORT] = KERNEL_ARGSORT,
-        [PRIM_SUPPRESS] = KERNEL_SUPPRESS, [PRIM_SURVEY] = KERNEL_SURVEY,   [PRIM_CUSTOM] = KERNEL_CUSTOM,
-        [PRIM_RECUR] = KERNEL_RECUR};
+    static const KernelKind kinds[] = {[PRIM_MATMUL] = KERNEL_MATMUL,
+                                       [PRIM_CONV] = KERNEL_CONV,
+                                       [PRIM_ATTENTION] = KERNEL_ATTENTION,
+                                       [PRIM_SCAN] = KERNEL_SCAN,
+                                       [PRIM_SCATTER] = KERNEL_SCATTER,
+                                       [PRIM_ARGSORT] = KERNEL_ARGSORT,
+                                       [PRIM_SUPPRESS] = KERNEL_SUPPRESS,
+                                       [PRIM_SURVEY] = KERNEL_SURVEY,
+                                       [PRIM_CUSTOM] = KERNEL_CUSTOM,
+                                       [PRIM_RECUR] = KERNEL_RECUR,
+                                       [PRIM_PACKED_MATMUL] = KERNEL_PACKED_MATMUL};
     Kernel *kernel = writer->kernel;
     kernel->kind = kinds[prim->kind];
     kernel->attr = prim->attr;

@@ -105,6 +105,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_SWAP_HALVES] = {"swap-halves",
                           {"on", "off"},
                           "Read a rotary embedding's halves through a view, so that it joins the norm before it."},
+    [KNOB_KEEP_PACKED] = {"keep-packed",
+                          {"on", "off", "everywhere"},
+                          "Keep quantized weights packed in a GPU's memory, expand them when loading, or keep them "
+                          "packed on the CPU too."},
 };
 
 const KnobInfo *knob_info(Knob knob)
@@ -196,7 +200,7 @@ Route route_reference(void)
     route_parse(
         &route,
         "-attention=decomposed -narrow-products=off -fold-affine=off -fold-factors=off -merge-products=off -fuse=off "
-        "-rounding=every -approximate=off -fp8-sums=promoted",
+        "-rounding=every -approximate=off -fp8-sums=promoted -keep-packed=off",
         &unused);
     return route;
 }

@@ -33,6 +33,7 @@ typedef enum Knob {
     KNOB_UNROLL_RECURRENCES,
     KNOB_PAIR_GATES,
     KNOB_SWAP_HALVES,
+    KNOB_KEEP_PACKED,
     KNOB_COUNT
 } Knob;
 

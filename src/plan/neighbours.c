@@ -117,7 +117,8 @@ static bool as_paired_step(const Kernel *product, const Kernel *map, const Shape
 
 static bool with_pairs(Arena *arena, const Kernel *product, const Kernel *map, Kernel *joined)
 {
-    if (product->kind != KERNEL_MATMUL || map->kind != KERNEL_MAP || from_last(&product->space, 0) % 2 ||
+    const bool is_product = product->kind == KERNEL_MATMUL || product->kind == KERNEL_PACKED_MATMUL;
+    if (!is_product || map->kind != KERNEL_MAP || from_last(&product->space, 0) % 2 ||
         2 * shape_count(&map->space) != shape_count(&product->space) || count_steps(map, STEP_STORE) != 1 ||
         !count_steps(map, STEP_LOAD))
         return false;

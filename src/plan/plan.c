@@ -33,6 +33,7 @@ static const Pass PASSES[] = {
     {KNOB_SWAP_HALVES, swap_halves},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
     {KNOB_FUSE, nest_concatenations},
+    {KNOB_KEEP_PACKED, keep_packed},
 };
 
 static Status save(Arena *scratch, const PlanOptions *options, const char *name, Text text, Error *err)
@@ -50,20 +51,29 @@ static Status save_program(Arena *scratch, const Program *program, int number, c
     return save(scratch, options, arena_format(scratch, "%d-%s.txt", number, pass), text, err);
 }
 
+static void allow_packing(Rewriter *rewriter, const Hardware *hardware, const Route *route)
+{
+    rewriter->packs_weights = route_is(route, KNOB_KEEP_PACKED, "everywhere") ||
+                              (hardware->reads_packed && route_is(route, KNOB_KEEP_PACKED, "on"));
+    rewriter->multiplies_packed_fp16 = hardware->reads_packed && !route_is(route, KNOB_TENSOR_CORES, "off");
+    rewriter->multiplies_packed_bf16 = rewriter->multiplies_packed_fp16 && hardware->has_bf16;
+}
+
 static Status run_passes(Arena *arena, Arena *scratch, const Program **program, const PlanOptions *options, Plan *plan,
                          Error *err)
 {
     TRY(add_context(err, program_verify(*program, err), "after the pass lower"));
     TRY(save_program(scratch, *program, 0, "lower", options, err));
-    const Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
-                               .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
-                               .widens_fp16 = options->selector->hardware.widens_fp16,
-                               .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
-                               .pairs_columns = options->selector->hardware.pairs_columns &&
-                                                route_is(&options->route, KNOB_FUSE, "on") &&
-                                                !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
-                               .notes = &plan->attention,
-                               .notes_arena = arena};
+    Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
+                         .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
+                         .widens_fp16 = options->selector->hardware.widens_fp16,
+                         .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
+                         .pairs_columns = options->selector->hardware.pairs_columns &&
+                                          route_is(&options->route, KNOB_FUSE, "on") &&
+                                          !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
+                         .notes = &plan->attention,
+                         .notes_arena = arena};
+    allow_packing(&rewriter, &options->selector->hardware, &options->route);
     Program *copy = NULL; /* the caller's program must stay as it is */
     for (int i = 0; i < COUNT_OF(PASSES); i++) {
         if (route_is(&options->route, PASSES[i].knob, "off"))

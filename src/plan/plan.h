@@ -78,6 +78,8 @@ typedef enum KernelKind {
     KERNEL_SURVEY,
     KERNEL_CUSTOM,
     KERNEL_RECUR,
+    /* As KERNEL_MATMUL, with the operands of a PRIM_PACKED_MATMUL. */
+    KERNEL_PACKED_MATMUL,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */

@@ -69,7 +69,7 @@ static Prim *intern(Program *p, const Prim *draft, uint64_t fingerprint)
         prim->value = draft->value ? arena_copy(p->arena, draft->value, sizeof(Tensor)) : NULL;
         prim->id = p->prims.count;
         prim->fingerprint = fingerprint;
-        prim->is_constant = prim->kind != PRIM_INPUT;
+        prim->is_constant = prim_kind_folds(prim->kind);
         for (int i = 0; i < prim->in_count; i++)
             prim->is_constant &= prim->in[i]->is_constant;
         PUSH(p->arena, p->prims, prim);
@@ -107,7 +107,8 @@ static bool folds_at_once(const Prim *draft)
     for (int i = 0; i < draft->in_count; i++)
         if (!is_few_numbers(draft->in[i]))
             return false;
-    return draft->in_count && shape_count(&draft->shape) <= FEW_ELEMENTS && !prim_broadcast_axes(draft);
+    return draft->in_count && prim_kind_folds(draft->kind) && shape_count(&draft->shape) <= FEW_ELEMENTS &&
+           !prim_broadcast_axes(draft);
 }
 
 static Prim *fold(Program *p, Prim *draft)
@@ -191,7 +192,7 @@ Prim *prim_input(Program *p, DType type, const Shape *shape)
 Prim *prim_weight(Program *p, const Tensor *tensor, uint64_t identity)
 {
     Prim draft = leaf_of(PRIM_CONSTANT, tensor->type, &tensor->shape);
-    draft.value = &(Tensor){draft.type, draft.shape, tensor->data, tensor->is_mapped};
+    draft.value = &(Tensor){draft.type, draft.shape, tensor->data, tensor->is_mapped, tensor->holds_fp4};
     return intern(p, &draft, fingerprint_of(&draft, identity));
 }
 

@@ -266,6 +266,29 @@ Prim *prim_recur(Program *p, const Recurrence *recurrence, Prim *const *in)
     return prim_from_draft(p, &draft);
 }
 
+Prim *prim_pack(Program *p, Prim *codes, CodeFormat format)
+{
+    Prim draft = prim_draft(PRIM_PACK, &codes, 1);
+    draft.attr.encoding.format = format;
+    return prim_from_draft(p, &draft);
+}
+
+Prim *prim_resident(Program *p, Prim *constant)
+{
+    Prim draft = prim_draft(PRIM_RESIDENT, &constant, 1);
+    return prim_from_draft(p, &draft);
+}
+
+Prim *prim_packed_matmul(Program *p, Prim *const *in, const Encoding *encoding, int64_t columns, DType type)
+{
+    Prim draft = prim_draft(PRIM_PACKED_MATMUL, in, 3);
+    draft.type = type;
+    draft.shape = in[0]->shape;
+    draft.shape.dims[draft.shape.rank - 1] = columns;
+    draft.attr.encoding = *encoding;
+    return prim_from_draft(p, &draft);
+}
+
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
                   const Shape *shape)
 {

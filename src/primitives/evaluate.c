@@ -180,6 +180,8 @@ static Tensor compute(Evaluation *e, Arena *arena, const Prim *prim)
         evaluate_map(e, scratch, prim, &out);
     else if (prim->kind == PRIM_CONCAT)
         evaluate_concat(e, prim, &out);
+    else if (prim->kind == PRIM_PACK)
+        pack_codes(prim->attr.encoding.format, (Tensor[]){dense_value(scratch, slot_of(e, prim->in[0]))}, &out);
     else if (prim->kind == PRIM_CUSTOM)
         evaluate_custom(e, scratch, prim, &out);
     else

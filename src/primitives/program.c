@@ -106,6 +106,9 @@ static void print_attributes(Text *text, const Prim *prim)
     case PRIM_CONV:
         print_convolution(text, &attr->conv, prim->shape.rank - 2);
         break;
+    case PRIM_PACKED_MATMUL:
+        text_format(text, " bits=%d block=%" PRId64, code_bits(attr->encoding.format), attr->encoding.block);
+        break;
     case PRIM_ARGSORT:
         text_format(text, " %s piece=%" PRId64 " count=%" PRId64 " run=%" PRId64,
                     attr->sort.descends ? "descending" : "ascending", attr->sort.piece, attr->sort.count,
@@ -171,7 +174,7 @@ static Status verify_prim(const Program *program, int id, Error *err)
     const Prim *prim = program->prims.items[id];
     if (prim->id != id)
         return fail(err, KILN_INTERNAL, "it is numbered %d", prim->id);
-    bool is_constant = prim->kind != PRIM_INPUT;
+    bool is_constant = prim_kind_folds(prim->kind);
     for (int i = 0; i < prim->in_count; i++) {
         if (!is_among_first(program, prim->in[i], id))
             return fail(err, KILN_INTERNAL, "operand %d does not come before it in this program", i);

@@ -5,6 +5,7 @@
 #include "base/bounds.h"
 #include "base/containers.h"
 #include "base/tensor.h"
+#include "primitives/encoding.h"
 #include "primitives/recurrence.h"
 #include "primitives/scalar.h"
 
@@ -66,6 +67,15 @@ typedef enum PrimKind {
      * target is an input, or another such change of one, and nothing may read the elements that it loses. As an output
      * it has no memory but the input's. No lowering makes it. */
     PRIM_WRITE,
+    /* These three are made by the pass keep-packed. encoding.h has the layouts.
+     * (codes): a matrix of constant codes, packed in `attr.encoding.format`. */
+    PRIM_PACK,
+    /* (x): the constant x, but not counted as one. So what is made from it is computed at each run, and not kept. */
+    PRIM_RESIDENT,
+    /* (a, packed codes, parameters): a is [rows..., K] in FP16 or BF16, as are the parameters. It is multiplied by the
+     * weights that `attr.encoding` makes of them, rounded to that type. The result is [rows..., N], as for PRIM_MATMUL.
+     */
+    PRIM_PACKED_MATMUL,
 } PrimKind;
 
 enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
@@ -105,6 +115,7 @@ typedef struct CustomCall CustomCall; /* in custom.h */
 typedef union PrimAttributes {
     Convolution conv;
     Recurrence recur;
+    Encoding encoding;
     int input;
     Access view;
     ScalarOp op;
@@ -163,6 +174,8 @@ typedef struct Program {
 Program *program_create(Arena *arena);
 
 const char *prim_kind_name(PrimKind kind);
+/* Whether a primitive of that kind is constant where its operands are. */
+bool prim_kind_folds(PrimKind kind);
 
 /* These skip any name that the primitive has already. Names are compared by pointer. */
 void prim_add_origin(Program *program, Prim *prim, const char *origin);

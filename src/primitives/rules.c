@@ -339,6 +339,36 @@ static Status infer_write(Prim *prim, Error *err)
     return require_one_type("a write", target, piece, err);
 }
 
+static Status infer_pack(Prim *prim, Error *err)
+{
+    const Prim *codes = prim->in[0];
+    REQUIRE(codes->is_constant && codes->shape.rank == 2 && dtype_size(codes->type) == 1, "cannot pack %s%s",
+            dtype_name(codes->type), SHAPE_OF(codes));
+    prim->type = KILN_U32;
+    prim->shape = packed_shape(prim->attr.encoding.format, &codes->shape);
+    return KILN_OK;
+}
+
+static Status infer_resident(Prim *prim, Error *err)
+{
+    REQUIRE(prim->in[0]->is_constant, "only a constant can be resident");
+    prim->type = prim->in[0]->type;
+    prim->shape = prim->in[0]->shape;
+    return KILN_OK;
+}
+
+/* The padding hides the number of columns, so the shape is given. */
+static Status infer_packed_matmul(Prim *prim, Error *err)
+{
+    const Prim *a = prim->in[0], *codes = prim->in[1];
+    const Shape weights = SHAPE(from_last(&prim->shape, 0), from_last(&a->shape, 0));
+    const Shape packed = packed_shape(prim->attr.encoding.format, &weights);
+    REQUIRE(shape_equal(&packed, &codes->shape) && prim->shape.rank == a->shape.rank &&
+                start_alike(prim, a, a->shape.rank - 1),
+            "cannot multiply %s by packed weights of shape %s", SHAPE_OF(a), SHAPE_OF(codes));
+    return require_one_type("a packed product", a, prim->in[2], err);
+}
+
 static const struct {
     const char *name;
     int fewest_operands, most_operands;
@@ -363,11 +393,19 @@ static const struct {
     [PRIM_RECUR] = {"recur", RECUR_OPERAND_COUNT, RECUR_OPERAND_COUNT, infer_recur},
     [PRIM_CUSTOM] = {"custom", 1, MAX_OPERANDS},
     [PRIM_WRITE] = {"write", 2, 2, infer_write},
+    [PRIM_PACK] = {"pack", 1, 1, infer_pack},
+    [PRIM_RESIDENT] = {"resident", 1, 1, infer_resident},
+    [PRIM_PACKED_MATMUL] = {"packed_matmul", 3, 3, infer_packed_matmul},
 };
 
 const char *prim_kind_name(PrimKind kind)
 {
     return kinds[kind].name;
+}
+
+bool prim_kind_folds(PrimKind kind)
+{
+    return kind != PRIM_INPUT && kind != PRIM_RESIDENT;
 }
 
 Status prim_infer(Prim *prim, Error *err)

@@ -53,6 +53,7 @@ Hardware gpu_hardware(int capability, const char *target, const Card *card)
                       .shared_bytes = generation->shared_kilobytes << 10,
                       .hertz = card->hertz,
                       .rates = rates_of(generation, card),
+                      .reads_packed = true,
                       .has_wgmma = generation->features & WGMMA,
                       .has_bf16 = generation->features & BF16,
                       .has_fp8 = generation->features & FP8,

@@ -8,6 +8,7 @@ FAMILY(wgmma_small)
 FAMILY(wgmma_patches)
 FAMILY(mma)
 FAMILY(plain_product)
+FAMILY(packed)
 
 FAMILY(attention_split)
 FAMILY(attention_wgmma)

@@ -16,6 +16,7 @@ static inline Prim *narrowed(Program *p, Prim *x, DType type)
 /* Each returns how many of its tests failed. */
 int run_products_tests(void);
 int run_decoding_tests(void);
+int run_packed_tests(void);
 int run_attention_tests(void);
 int run_maps_tests(void);
 int run_indexing_tests(void);

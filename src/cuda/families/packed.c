@@ -1,0 +1,205 @@
+/* Products of few rows by weights that stay packed, on the tensor cores of every GPU. */
+#include <math.h>
+
+#include "cuda/emit/costs.h"
+#include "cuda/emit/epilogue.h"
+
+enum { RUN = 4, PIECE = 16, TILE_BYTES = 1024, MOST_STAGES = 6 };
+
+/* How a block's warps share its work. */
+typedef struct Arrangement {
+    int tiles; /* of 16 columns, for each warp */
+    int warps_n, warps_k;
+    int splits; /* blocks of a cluster that share the depth */
+} Arrangement;
+
+static const Arrangement ARRANGEMENTS[] = {
+    {1, 2, 4, 1}, {1, 1, 8, 1}, {2, 2, 4, 1}, {1, 4, 2, 1}, {2, 4, 2, 1}, {2, 4, 2, 2}, {2, 8, 1, 1},
+};
+static const int BLOCK_ROWS[] = {8, 16, 32, 64};
+
+typedef struct Block {
+    Arrangement warps;
+    int rows, columns, threads;
+} Block;
+
+static Block block_of(int setting)
+{
+    const Arrangement *warps = &ARRANGEMENTS[setting / COUNT_OF(BLOCK_ROWS)];
+    return (Block){*warps, BLOCK_ROWS[setting % COUNT_OF(BLOCK_ROWS)], CODE_TILE_ROWS * warps->tiles * warps->warps_n,
+                   32 * warps->warps_n * warps->warps_k};
+}
+
+static bool applies(const Problem *problem)
+{
+    return problem->kernel->kind == KERNEL_PACKED_MATMUL;
+}
+
+/* ---- The operands ---- */
+
+static int64_t row_count(const Kernel *kernel)
+{
+    return shape_span(&kernel->space, 0, kernel->space.rank - 1);
+}
+
+static Operand input_rows(const Kernel *kernel)
+{
+    return merged_axes(&kernel->operands[0], 0, (int)kernel->space.rank - 1);
+}
+
+static bool wants_layout(const Problem *problem, int operand, Access *layout)
+{
+    if (operand > 0)
+        return false;
+    const Operand *inputs = &problem->kernel->operands[0], rows = input_rows(problem->kernel);
+    const int last = (int)inputs->shape.rank - 1, alignment = PIECE / dtype_size(inputs->type);
+    Shape padded = inputs->shape;
+    padded.dims[last] = round_up(padded.dims[last], alignment);
+    *layout = access_dense(&padded);
+    return inputs->access.strides[last] != 1 || inputs->access.offset % alignment || rows.shape.rank > 1 ||
+           rows.access.strides[0] % alignment;
+}
+
+static bool has_zero_points(const Kernel *kernel)
+{
+    return from_last(&kernel->operands[2].shape, 1) == 2;
+}
+
+/* How many blocks a thread's piece of codes may meet. */
+static int scales_a_piece(const Encoding *encoding)
+{
+    return encoding->block % (code_tile_depth(encoding->format) / 4) ? 2 : 1;
+}
+
+/* ---- Shared memory ---- */
+
+static int stage_bytes(const Kernel *kernel, const Block *block)
+{
+    const Encoding *encoding = &kernel->attr.encoding;
+    const int inputs = block->rows * block->warps.warps_k * code_tile_depth(encoding->format) * 2;
+    const int parameters = scales_a_piece(encoding) * (has_zero_points(kernel) ? 8 : 4);
+    return inputs + block->threads * block->warps.tiles * (2 * PIECE + parameters);
+}
+
+static int sums_bytes(const Block *block)
+{
+    return block->warps.warps_k * block->rows * (block->columns + 4) * (int)sizeof(float);
+}
+
+/* Where it can, a block leaves half of a multiprocessor to the next kernel, which then loads its weights early. */
+static int stage_count(const Problem *problem, const Block *block)
+{
+    enum { ENOUGH = 3, RESERVED = 1024 };
+    const int whole = problem->hardware->shared_bytes, bytes = stage_bytes(problem->kernel, block);
+    const int in_half = ((whole - RESERVED) / (block->threads < 256 ? 4 : 2) - RESERVED) / bytes;
+    return (int)(in_half >= ENOUGH ? min_i64(in_half, MOST_STAGES)
+                                   : min_i64(whole / bytes, block->threads < 256 ? ENOUGH : ENOUGH + 1));
+}
+
+static int shared_bytes(const Problem *problem, const Block *block)
+{
+    return (int)max_i64((int64_t)stage_count(problem, block) * stage_bytes(problem->kernel, block), sums_bytes(block));
+}
+
+/* ---- Tactics ---- */
+
+static int64_t turn_count(const Kernel *kernel, const Block *block)
+{
+    return ceil_div(kernel->operands[1].shape.dims[1], (int64_t)block->warps.warps_k * block->warps.splits);
+}
+
+static int64_t block_count(const Kernel *kernel, const Block *block)
+{
+    return ceil_div(row_count(kernel), block->rows) * ceil_div(from_last(&kernel->space, 0), block->columns) *
+           block->warps.splits;
+}
+
+static double estimate(const Problem *problem, const Block *block)
+{
+    const Kernel *kernel = problem->kernel;
+    const Hardware *hardware = problem->hardware;
+    const double turns = (double)turn_count(kernel, block), depth = code_tile_depth(kernel->attr.encoding.format);
+    const double tiles = block->warps.tiles * block->threads / 32.0;
+    const double rate =
+        hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors * (hardware->has_wgmma ? 0.55 : 0.85);
+    const double products = tiles * 2 * CODE_TILE_ROWS * depth * block->rows / rate, decoding = tiles * depth * 0.25;
+    const double turn = 150 + overlapped(products, decoding);
+    const double waves = (double)ceil_div(block_count(kernel, block), hardware->multiprocessors);
+    const double inputs = (double)min_i64(block->rows, row_count(kernel)) * block->warps.warps_k * depth * 2;
+    const double cache =
+        cache_microseconds(problem, 2 * (double)block_count(kernel, block) * turns * (inputs + tiles * TILE_BYTES));
+    return LAUNCH_MICROSECONDS + 1.5 + (block->warps.splits > 1) * 0.7 +
+           overlapped(clocks_in_microseconds(problem, waves * turns * turn), fmax(cache, memory_microseconds(problem)));
+}
+
+static bool can_run(const Problem *problem, const Block *block)
+{
+    return (block->warps.splits == 1 || problem->hardware->has_clusters) && stage_count(problem, block) >= 2 &&
+           sums_bytes(block) <= problem->hardware->shared_bytes;
+}
+
+static void offer(const Problem *problem, Tactics *tactics)
+{
+    const int64_t rows = row_count(problem->kernel);
+    for (int setting = 0; setting < COUNT_OF(ARRANGEMENTS) * COUNT_OF(BLOCK_ROWS); setting++) {
+        const Block block = block_of(setting);
+        const bool is_general = setting == 1;
+        const bool suits_rows = (block.rows >= rows || block.rows >= 32) && (block.rows < 2 * rows || block.rows == 8);
+        if (!(suits_rows || is_general) || !can_run(problem, &block))
+            continue;
+        Tactic *tactic = add_tactic(tactics, setting, estimate(problem, &block), "%dx%d t%dk%d/%d", block.rows,
+                                    block.columns, block.warps.tiles, block.warps.warps_k, block.warps.splits);
+        tactic->is_general = is_general;
+        tactic->starts_early = 2 * shared_bytes(problem, &block) < problem->hardware->shared_bytes;
+    }
+}
+
+/* ---- The kernel ---- */
+
+static void add_operands(Draft *draft)
+{
+    const Kernel *kernel = draft->kernel;
+    const Operand *inputs = &kernel->operands[0], *codes = &kernel->operands[1], *parameters = &kernel->operands[2];
+    add_address(draft, "inputs", inputs->buffer, inputs->type, inputs->access.offset);
+    add_address(draft, "codes", codes->buffer, codes->type, codes->access.offset);
+    add_address(draft, "parameters", parameters->buffer, parameters->type, parameters->access.offset);
+    add_index(draft, "rows", row_count(kernel));
+    add_index(draft, "columns", from_last(&kernel->space, 0));
+    add_index(draft, "depth", from_last(&inputs->shape, 0));
+    add_index(draft, "pitch", input_rows(kernel).access.strides[0]);
+    add_index(draft, "tiles", codes->shape.dims[0]);
+    add_index(draft, "steps", codes->shape.dims[1]);
+    add_index(draft, "blocks", parameters->shape.dims[1]);
+    add_extent(draft, "block", kernel->attr.encoding.block);
+}
+
+static void write_kernel(Draft *draft, const Tactic *tactic)
+{
+    const Problem problem = draft_problem(draft);
+    const Kernel *kernel = draft->kernel;
+    const Encoding *encoding = &kernel->attr.encoding;
+    const Block block = block_of(tactic->setting);
+    draft->template = "packed.cu";
+    draft->threads = block.threads;
+    draft->blocks = block_count(kernel, &block);
+    define(draft, "SHARED_BYTES", draft->shared_bytes = shared_bytes(&problem, &block));
+    define(draft, "BLOCKS_TOGETHER", block.warps.tiles * block.rows > 128 || !tactic->starts_early ? 1 : 2);
+    define(draft, "STAGES", stage_count(&problem, &block));
+    define_type(draft, "In", kernel->operands[0].type);
+    define(draft, "FORMAT", encoding->format);
+    define(draft, "ZERO_POINT", has_zero_points(kernel) ? -1 : encoding->zero_point);
+    define(draft, "SCALES", scales_a_piece(encoding));
+    define(draft, "BLOCK_M", block.rows);
+    define(draft, "TILES", block.warps.tiles);
+    define(draft, "WARPS_N", block.warps.warps_n);
+    define(draft, "WARPS_K", block.warps.warps_k);
+    define(draft, "SPLITS", block.warps.splits);
+    text_format(&draft->constants, "#define CLUSTER%s\n",
+                block.warps.splits > 1 ? " __cluster_dims__(SPLITS, 1, 1)" : "");
+    add_operands(draft);
+    add_index(draft, "turns", turn_count(kernel, &block));
+    add_extent(draft, "row_tiles", ceil_div(row_count(kernel), block.rows));
+    write_epilogue(draft, RUN, 0);
+}
+
+const Family packed_family = {"packed", applies, NULL, wants_layout, offer, write_kernel, .takes_pairs = true};

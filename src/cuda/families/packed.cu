@@ -1,0 +1,257 @@
+/* Products of few rows by packed weights (primitives/encoding.h), on every GPU. The product is transposed: weights are
+ * decoded in registers, straight into the wide side of mma.sync, and the rows are its narrow side. A sum does not mind
+ * its order, so a thread takes 16 neighbouring bytes of codes, and the inputs that go with them.
+ *
+ * Generated: the epilogue (see cuda/emit/epilogue.h), and
+ *   In, FORMAT           the type of the inputs and parameters, and the format of the codes
+ *   ZERO_POINT           of every block, or -1 if each has its own
+ *   SCALES               how many blocks a thread's 16 bytes of codes may meet: 1 or 2
+ *   BLOCK_M              rows of a block, and of each of its warps
+ *   TILES                of 16 columns, for each warp
+ *   WARPS_N, WARPS_K     warps side by side, and those that share the depth. A turn is one step of each.
+ *   SPLITS               blocks of a cluster that share the depth; args.turns is each one's share
+ *   STAGES               the ring's length */
+#include "mma.cuh"
+#include "packed_codes.cuh"
+
+constexpr int WARPS = WARPS_N * WARPS_K, THREADS = 32 * WARPS, BLOCK_N = 16 * TILES * WARPS_N, GROUPS = BLOCK_M / 8;
+constexpr int EIGHTS = FORMAT == CODES_UINT4 || FORMAT == CODES_E2M1 ? 4 : 2; /* of codes, in 16 bytes */
+constexpr int STEP = 32 * EIGHTS, STEP_PIECES = STEP / 8, TURN_PIECES = WARPS_K * STEP_PIECES;
+constexpr int TILE_BYTES = 1024, PARAMETER_BYTES = ZERO_POINT < 0 ? 8 : 4;
+
+struct Stage {
+    Piece<16> inputs[BLOCK_M][TURN_PIECES];
+    Piece<16> codes[TILES][2][THREADS];
+    Piece<PARAMETER_BYTES> parameters[TILES][SCALES][THREADS];
+};
+
+union Shared {
+    Stage stages[STAGES];
+    float sums[WARPS_K][BLOCK_M][BLOCK_N + 4];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS % TURN_PIECES == 0);
+
+extern __shared__ __align__(128) Shared shared[];
+#define AT(field) u32(__cvta_generic_to_shared(&shared->field))
+
+/* Eight lanes read a piece each, of two rows and four quarters of a step, from different banks. */
+DEVICE u32 swizzled(u32 row, u32 piece)
+{
+    return piece ^ (EIGHTS == 4 ? piece / 8 % 2 + row % 2 * 2 : row % 2);
+}
+
+/* Rows first, so that blocks which share weights run together. */
+struct Share {
+    Index split, row, column;
+    u32 warp_n, warp_k;
+
+    DEVICE Share(const Arguments &args) : split(blockIdx.x % SPLITS), column(blockIdx.x / SPLITS)
+    {
+        row = peel(column, args.row_tiles) * BLOCK_M;
+        column *= BLOCK_N;
+        const u32 warp = warp_number();
+        warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
+    }
+
+    DEVICE Index first_step(const Arguments &args, int turn) const
+    {
+        return (split * args.turns + turn) * WARPS_K;
+    }
+};
+
+/* ---- Loading. Tiles past the edge repeat the last one, and inputs past the depth read as zero. ---- */
+
+struct Loader {
+    const char *codes[TILES], *parameters[TILES];
+
+    DEVICE Loader(const Arguments &args, const Share &share)
+    {
+        const u32 lane = threadIdx.x % 32;
+        EACH(i, TILES) {
+            const i64 tile = min(Index(share.column / 16 + share.warp_n * TILES + i), args.tiles - 1);
+            codes[i] = args.codes + tile * args.steps * TILE_BYTES + 16 * lane;
+            parameters[i] = args.parameters + (tile * args.blocks * 8 + lane / 4) * PARAMETER_BYTES;
+        }
+    }
+
+    /* Each thread copies what it will decode itself. */
+    DEVICE void load_weights(const Arguments &args, const Share &share, int turn, u32 stage) const
+    {
+        const Index step = share.first_step(args, turn) + share.warp_k;
+        if (turn >= args.turns || step >= args.steps)
+            return;
+        EACH(i, TILES)
+            EACH(half, 2)
+                start_copy<16, false>(AT(stages[stage].codes[i][half][threadIdx.x]),
+                                      codes[i] + step * TILE_BYTES + half * TILE_BYTES / 2, 16);
+        EACH(j, SCALES) {
+            Index block = step * STEP + threadIdx.x % 4 * (STEP / 4) + 16 * j;
+            peel(block, args.block);
+            EACH(i, TILES)
+                start_copy<PARAMETER_BYTES, true>(AT(stages[stage].parameters[i][j][threadIdx.x]),
+                                                  parameters[i] + block * 8 * PARAMETER_BYTES, PARAMETER_BYTES);
+        }
+    }
+
+    /* Rows past the edge are not copied. Whatever lies there reaches only their own sums, which nobody reads. */
+    DEVICE void load_inputs(const Arguments &args, const Share &share, int turn, u32 stage) const
+    {
+        constexpr int ROWS_AT_ONCE = THREADS / TURN_PIECES;
+        if (turn >= args.turns)
+            return;
+        const u32 piece = threadIdx.x % TURN_PIECES;
+        const Index first = share.first_step(args, turn) * STEP + 8 * piece;
+        const int count = max(Index(0), min(Index(8), args.depth - first));
+        EACH(i, (BLOCK_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
+            const u32 row = threadIdx.x / TURN_PIECES + i * ROWS_AT_ONCE;
+            const Index at = (share.row + row) * args.pitch + (count ? first : 0);
+            if (row < BLOCK_M && share.row + row < args.rows)
+                start_copy<16, false>(AT(stages[stage].inputs[row][swizzled(row, piece)]),
+                                      args.inputs + i64(at) * SIZE<In>, count * SIZE<In>);
+        }
+    }
+};
+
+/* ---- Multiplying ---- */
+
+using Sums = float[TILES][GROUPS][4];
+
+DEVICE Decoder decoder_of(const Piece<PARAMETER_BYTES> &parameters, int half)
+{
+    const u32 twice = half ? 0x3232 : 0x1010, scales = __byte_perm(parameters.words[0], 0, twice);
+    if constexpr (ZERO_POINT < 0)
+        return {scales, __byte_perm(parameters.words[PARAMETER_BYTES / 4 - 1], 0, twice)};
+    else
+        return {scales, In::narrow(ZERO_POINT, ZERO_POINT)};
+}
+
+DEVICE void multiply_step(const Stage &stage, u32 warp_k, Sums &sums)
+{
+    const u32 row = threadIdx.x % 32 / 4, first_piece = warp_k * STEP_PIECES + threadIdx.x % 4 * EIGHTS;
+    Piece<16> codes[TILES][2];
+    Piece<PARAMETER_BYTES> parameters[TILES][SCALES];
+    EACH(i, TILES) {
+        EACH(half, 2)
+            codes[i][half] = stage.codes[i][half][threadIdx.x];
+        EACH(j, SCALES)
+            parameters[i][j] = stage.parameters[i][j][threadIdx.x];
+    }
+    EACH(eight, EIGHTS) {
+        u32 weights[TILES][8]; /* the left operands of two instructions */
+        EACH(i, TILES)
+            EACH(half, 2) {
+                const Decoder decoder = decoder_of(parameters[i][eight * SCALES / EIGHTS], half);
+                EACH(pair, 4)
+                    weights[i][2 * pair + half] = decoder.weights(codes[i][half].words + eight * 4 / EIGHTS, pair);
+            }
+        EACH(group, GROUPS) {
+            const Piece<16> inputs = stage.inputs[8 * group + row][swizzled(row, first_piece + eight)];
+            EACH(k, 2)
+                EACH(i, TILES)
+                    warp_mma(In{}, sums[i][group], weights[i] + 4 * k, inputs.words[2 * k], inputs.words[2 * k + 1]);
+        }
+    }
+}
+
+DEVICE void multiply(const Arguments &args, const Share &share, const Loader &loader, Sums &sums)
+{
+    u32 stage = 0, free = STAGES - 1;
+#pragma unroll 1
+    for (int turn = 0; turn < args.turns; turn++) {
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        loader.load_weights(args, share, turn + STAGES - 1, free);
+        loader.load_inputs(args, share, turn + STAGES - 1, free);
+        end_copy_group();
+        if (share.first_step(args, turn) + share.warp_k < args.steps)
+            multiply_step(shared->stages[stage], share.warp_k, sums);
+        free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+    }
+}
+
+/* ---- Adding up the warps and blocks that shared the depth, always in the same order ---- */
+
+DEVICE void await_cluster()
+{
+    if constexpr (SPLITS > 1)
+        PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+    else
+        __syncthreads();
+}
+
+DEVICE void add_run(float (&results)[RUN], u32 address, u32 split)
+{
+    float run[RUN];
+    if constexpr (SPLITS > 1) {
+        asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(split));
+        asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(run[0]), "=f"(run[1]), "=f"(run[2]), "=f"(run[3])
+                     : "r"(address)
+                     : "memory");
+    } else {
+        const Piece<16> piece = *(const Piece<16> *)__cvta_shared_to_generic(address);
+        EACH(e, RUN)
+            run[e] = __uint_as_float(piece.words[e]);
+    }
+    EACH(e, RUN)
+        results[e] += run[e];
+}
+
+/* The threads of a cluster take the runs of its tile in turn. */
+struct OwnRun {
+    u32 row, column;
+    bool exists;
+
+    DEVICE OwnRun(const Arguments &args, const Share &share, int number)
+    {
+        const u32 run = ((number * WARPS + threadIdx.x / 32) * SPLITS + share.split) * 32 + threadIdx.x % 32;
+        row = run / (BLOCK_N / RUN), column = run % (BLOCK_N / RUN) * RUN;
+        exists = row < BLOCK_M && share.row + row < args.rows && share.column + column < args.columns;
+    }
+
+    DEVICE Fetched fetched(const Arguments &args, const Share &share) const
+    {
+        return fetch(args, exists ? share.row + row : 0, exists ? share.column + column : 0);
+    }
+};
+
+KERNEL CLUSTER __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant__ Arguments args)
+{
+    constexpr int OWN_RUNS = (BLOCK_M * BLOCK_N / RUN + THREADS * SPLITS - 1) / (THREADS * SPLITS);
+    const Share share(args);
+    const Loader loader(args, share);
+    allow_next_kernel();
+    EACH(turn, STAGES - 1)
+        loader.load_weights(args, share, turn, turn);
+    await_last_kernel();
+    EACH(turn, STAGES - 1) {
+        loader.load_inputs(args, share, turn, turn);
+        end_copy_group();
+    }
+    const Fetched first_fetched = OwnRun(args, share, 0).fetched(args, share);
+    Sums sums = {};
+    multiply(args, share, loader, sums);
+
+    __syncthreads();
+    const u32 lane = threadIdx.x % 32;
+    EACH(i, TILES)
+        EACH(group, GROUPS)
+            EACH(e, 4)
+                shared->sums[share.warp_k][8 * group + lane % 4 * 2 + e % 2]
+                            [16 * (share.warp_n * TILES + i) + e / 2 * 8 + lane / 4] = sums[i][group][e];
+    await_cluster();
+#pragma unroll 1
+    for (int number = 0; number < OWN_RUNS; number++) {
+        const OwnRun run(args, share, number);
+        if (!run.exists)
+            continue;
+        const Fetched fetched = number ? run.fetched(args, share) : first_fetched;
+        float results[RUN] = {};
+        EACH(split, SPLITS)
+            EACH(k, WARPS_K)
+                add_run(results, AT(sums[k][run.row][run.column]), split);
+        finish(args, share.row + run.row, share.column + run.column, results, {}, fetched);
+    }
+    if constexpr (SPLITS > 1) /* a block's shared memory must outlast its readers */
+        PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
+}
