@@ -166,7 +166,7 @@ def test_convolutions_write_into_a_concatenation_and_read_slices_of_one(batch, p
             "last": gaussian(8, 24, 3, 3),
         },
     )
-    assert kinds(plan_of(model, "--shapes", f"x:{batch}x16x7x5")) == ["conv"] * 3 + ["map"]
+    assert kinds(plan_of(model, "--shapes", f"x:{batch}x16x7x5")) == ["conv"] * 3
     assert_matches_referee(model, {"x": gaussian(batch, 16, 7, 5)})
 
 
@@ -290,7 +290,7 @@ def test_layers_share_a_growing_concatenation(plan_of):
         b = Conv<pads=[1,1,1,1]>(m, fourth)"""
     weights = {name: gaussian(8, 8 * i, 3, 3, scale=0.1) for i, name in enumerate(["second", "third", "fourth"], 2)}
     model = between_convolutions(body, (2, 8, 5, 7), weights)
-    assert kinds(plan_of(model))[-7:] == ["conv"] * 6 + ["map"]
+    assert kinds(plan_of(model))[-7:] == ["conv"] * 6
     assert_matches_referee(model, {"x": gaussian(2, 8, 5, 7)})
 
 
@@ -298,7 +298,7 @@ def test_layers_share_a_growing_concatenation(plan_of):
 def test_zero_padding_folds_into_a_convolution(fill, copies, plan_of):
     body = "p = Pad(a, pads, fill)  b = Conv<pads=[1,0,0,0]>(p, w)"
     model = between_convolutions(body, (2, 8, 5, 7), {"pads": ints(0, 0, 0, 2, 0, 0, 1, 0), "fill": np.float32(fill)})
-    assert (kinds(plan_of(model))[-4:] != ["conv"] * 3 + ["map"]) == copies
+    assert (kinds(plan_of(model))[-4:] != ["conv"] * 3) == copies
     assert_matches_referee(model, {"x": gaussian(2, 8, 5, 7)})
 
 

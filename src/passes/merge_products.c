@@ -18,8 +18,7 @@ static const Prim *sole_reader(const Rewriter *r, const Prim *original)
 
 static bool is_layer_on(const Prim *prim, const Prim *input)
 {
-    return prim && prim->kind == PRIM_MATMUL && prim->in[0] == input && prim->in[1]->is_constant &&
-           prim->in[1]->shape.rank == 2;
+    return prim && multiplies_by_weights(prim) && prim->in[0] == input;
 }
 
 static const Prim *take_constant_step(Rewriter *r, Branch *branch, ScalarOp op)

@@ -3,12 +3,17 @@
 
 #include "passes/rewriter.h"
 
+Rule chain_products;
 Rule conv_as_matmul;
+Rule dot_products;
+Rule enlarge_last;
 Rule fold_affine;
 Rule fold_factors;
 Rule fold_taps;
 Rule fuse_attention;
 Rule keep_packed;
+Rule gate_weights;
+Rule gather_rows;
 Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;

@@ -2,6 +2,21 @@
 
 #include <math.h>
 
+Prims *find_readers(Arena *arena, const Program *program)
+{
+    Prims *readers = NEW_ARRAY(arena, Prims, program->prims.count);
+    for (int i = 0; i < program->outputs.count; i++)
+        PUSH(arena, readers[program->outputs.items[i]->id], NULL);
+    for (int id = program->prims.count - 1; id >= 0; id--) {
+        Prim *prim = program->prims.items[id];
+        if (!readers[id].count)
+            continue;
+        for (int i = 0; i < prim->in_count; i++)
+            PUSH(arena, readers[prim->in[i]->id], prim);
+    }
+    return readers;
+}
+
 bool is_map(const Prim *prim, ScalarOp op)
 {
     return prim->kind == PRIM_MAP && prim->attr.op == op;
@@ -19,6 +34,23 @@ bool is_reshape(const Prim *prim)
            shape_count(&prim->shape) == shape_count(&prim->in[0]->shape);
 }
 
+bool keeps_last_axis(const Prim *prim, int64_t width)
+{
+    const int last = (int)prim->shape.rank - 1;
+    const Shape *from = &prim->in[0]->shape;
+    if (last < 0 || !from->rank || prim->shape.dims[last] != width || from_last(from, 0) != width)
+        return false;
+    bool keeps = prim->attr.view.strides[last] == 1 && prim->attr.view.offset % width == 0;
+    for (int axis = 0; axis < last; axis++)
+        keeps &= prim->attr.view.strides[axis] % width == 0;
+    return keeps;
+}
+
+bool multiplies_by_weights(const Prim *prim)
+{
+    return prim->kind == PRIM_MATMUL && !prim->is_constant && prim->in[1]->is_constant && prim->in[1]->shape.rank == 2;
+}
+
 bool is_exact_cast(const Prim *prim)
 {
     if (!is_map(prim, SCALAR_CAST) && !is_map(prim, SCALAR_CAST_STRICT))
@@ -29,7 +61,7 @@ bool is_exact_cast(const Prim *prim)
     return !dtype_is_float(from) && dtype_lowest(to) <= dtype_lowest(from) && dtype_highest(to) >= dtype_highest(from);
 }
 
-static bool is_computed_in_fp32(DType type)
+bool is_computed_in_fp32(DType type)
 {
     return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
 }
@@ -85,6 +117,43 @@ bool is_positive(Program *p, Prim *constant)
 bool is_quantizer(const Prim *prim)
 {
     return is_map(prim, SCALAR_CAST_SATURATE) && dtype_size(prim->type) == 1;
+}
+
+static int64_t alignment_within(const Prim *offsets, int depth)
+{
+    enum { LARGEST = 16, FEW = 64 };
+    if (offsets->kind == PRIM_CONSTANT && shape_count(&offsets->shape) <= FEW) {
+        int64_t bits = LARGEST;
+        for (int64_t i = 0; i < shape_count(&offsets->shape); i++)
+            bits |= tensor_get_integer(offsets->value, i);
+        return INT64_C(1) << __builtin_ctzll(bits);
+    }
+    if (!depth)
+        return 1;
+    if (offsets->kind == PRIM_VIEW)
+        return alignment_within(offsets->in[0], depth - 1);
+    if (!is_map(offsets, SCALAR_MUL) && !is_map(offsets, SCALAR_ADD))
+        return 1;
+    const int64_t a = alignment_within(offsets->in[0], depth - 1), b = alignment_within(offsets->in[1], depth - 1);
+    return min_i64(is_map(offsets, SCALAR_MUL) ? a * b : min_i64(a, b), LARGEST);
+}
+
+int64_t known_alignment(const Prim *offsets)
+{
+    enum { DEEPEST = 10 };
+    return alignment_within(offsets, DEEPEST);
+}
+
+bool is_outer_sum(const Prim *prim)
+{
+    if (!prim->is_constant || !is_map(prim, SCALAR_ADD) || prim->type != KILN_I64)
+        return false;
+    for (int i = 0; i < 2; i++) {
+        const Prim *table = prim->in[i]->kind == PRIM_VIEW ? prim->in[i]->in[0] : prim->in[i];
+        if (shape_count(&table->shape) == 1 || shape_count(&table->shape) >= shape_count(&prim->shape))
+            return false;
+    }
+    return true;
 }
 
 static bool is_widened_code(const Prim *x)
@@ -179,6 +248,31 @@ bool split_to_compose(const Shape *space, const Access *access, const Prim *view
     Access both;
     return access_compose(split, &dense, space, access, &both) &&
            access_compose(split, &both, &view->shape, &view->attr.view, &both);
+}
+
+uint32_t split_axes(const Shape *shape, uint32_t axes, const Shape *split)
+{
+    uint32_t result = 0;
+    for (int axis = 0, at = 0; axis < shape->rank; axis++) {
+        int64_t extent = 1;
+        do {
+            result |= (axes >> axis & 1) << at;
+            extent *= split->dims[at++];
+        } while (extent < shape->dims[axis]);
+    }
+    return result;
+}
+
+RowView with_width(const Prim *prim, int64_t width)
+{
+    const int last = (int)prim->shape.rank - 1;
+    const int64_t old = prim->shape.dims[last];
+    RowView view = {prim->shape, prim->attr.view};
+    view.shape.dims[last] = width;
+    view.access.offset = view.access.offset / old * width;
+    for (int axis = 0; axis < last; axis++)
+        view.access.strides[axis] = view.access.strides[axis] / old * width;
+    return view;
 }
 
 Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type)

@@ -4,12 +4,21 @@
 #include "primitives/build.h"
 #include "primitives/evaluate.h"
 
+/* By id: who reads each primitive that an output needs, with null for an output. */
+Prims *find_readers(Arena *arena, const Program *program);
+
 bool is_map(const Prim *prim, ScalarOp op);
 /* A matrix product, a convolution or attention. */
 bool is_contraction(const Prim *prim);
 bool is_reshape(const Prim *prim);
+/* For a view or a gather: whether its access takes whole rows of `width` elements, which are its last axis. */
+bool keeps_last_axis(const Prim *prim, int64_t width);
+/* A matrix product by one constant matrix. */
+bool multiplies_by_weights(const Prim *prim);
 /* A cast that keeps every value. */
 bool is_exact_cast(const Prim *prim);
+/* FP32, FP16 or BF16. */
+bool is_computed_in_fp32(DType type);
 /* A cast between floats of 16 bits or more that need not round. */
 bool is_loose_cast(const Prim *prim);
 /* Whether `prim` is `x op reduction(x)`, over these axes. */
@@ -29,6 +38,10 @@ bool is_quantizer(const Prim *prim);
 /* Whether a float is a constant that integers of the type `codes` could hold. */
 bool is_zero_point(Program *p, const Prim *x, DType codes);
 const Prim *under_views(const Prim *prim);
+/* A power of two, up to 16, that divides each of these INT64 offsets. */
+int64_t known_alignment(const Prim *offsets);
+/* Constant offsets that are the sum of two smaller tables, as for the rows and the columns of an image. */
+bool is_outer_sum(const Prim *prim);
 
 /* x as `values * scale`, looking through views, loose casts and dequantization. */
 typedef struct Scaled {
@@ -42,7 +55,16 @@ Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 /* Where a space reads a view through `access`, and the two do not compose: finds whether they would with some axes of
  * the space split, as the channels of a group norm must be into groups. */
 bool split_to_compose(const Shape *space, const Access *access, const Prim *view, Shape *split);
+/* The axes of `split` that the given ones of `shape` were split into. */
+uint32_t split_axes(const Shape *shape, uint32_t axes, const Shape *split);
 
+/* A view or a gather of which keeps_last_axis holds, for an operand whose rows have another width. */
+typedef struct RowView {
+    Shape shape;
+    Access access;
+} RowView;
+
+RowView with_width(const Prim *prim, int64_t width);
 /* The same matrix product or convolution as `model`, of other operands. */
 Prim *product_like(Program *p, const Prim *model, Prim *a, Prim *b, DType type);
 /* x * scale + bias. Either may be null. */

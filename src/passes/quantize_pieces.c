@@ -63,12 +63,7 @@ static bool only_chooses(const Prim *x)
     if (x->kind != PRIM_VIEW)
         return x->kind == PRIM_CONCAT ? x->attr.axis < last
                                       : is_map(x, SCALAR_MAX) && !x->in[0]->is_constant && !x->in[1]->is_constant;
-    const int64_t channels = x->shape.dims[last];
-    bool keeps = x->in[0]->shape.rank && from_last(&x->in[0]->shape, 0) == channels &&
-                 x->attr.view.strides[last] == 1 && x->attr.view.offset % channels == 0;
-    for (int axis = 0; axis < last; axis++)
-        keeps &= x->attr.view.strides[axis] % channels == 0;
-    return keeps;
+    return keeps_last_axis(x, x->shape.dims[last]);
 }
 
 /* The primitives between an image and its pooled or enlarged form. */

@@ -31,21 +31,6 @@ Prims original_readers(const Rewriter *r, const Prim *original)
     return r->traces->readers[original->id];
 }
 
-static Prims *find_readers(Arena *arena, const Program *program)
-{
-    Prims *readers = NEW_ARRAY(arena, Prims, program->prims.count);
-    for (int i = 0; i < program->outputs.count; i++)
-        PUSH(arena, readers[program->outputs.items[i]->id], NULL);
-    for (int id = program->prims.count - 1; id >= 0; id--) {
-        Prim *prim = program->prims.items[id];
-        if (!readers[id].count)
-            continue;
-        for (int i = 0; i < prim->in_count; i++)
-            PUSH(arena, readers[prim->in[i]->id], prim);
-    }
-    return readers;
-}
-
 /* A contraction that the rule has just made, or else whatever computes its result. */
 static Prim *choose_replacement(const Program *p, int first_new, Prim *result)
 {

@@ -77,11 +77,40 @@ static Prim *fold_padding(Program *p, Prim *conv)
     return fold_padding(p, prim_conv(p, prim_move_axis(p, image, channel_axis, last), conv->in[1], &steps, conv->type));
 }
 
+static bool continues(const Prim *first, const Prim *second, int axis)
+{
+    if (first->kind != PRIM_VIEW || second->kind != PRIM_VIEW || first->in[0] != second->in[0] || first->is_constant)
+        return false;
+    Access next = first->attr.view;
+    next.offset += first->shape.dims[axis] * next.strides[axis];
+    return next.strides[axis] && access_equal(&next, &second->attr.view);
+}
+
+/* Slices that are joined as they lay are one slice, whose tensor can then be computed in its place. */
+static Prim *rejoin_slices(Program *p, Prim *concat)
+{
+    const int axis = concat->attr.axis;
+    Prims pieces = {0};
+    for (int i = 0; i < concat->in_count; i++) {
+        Prim *piece = concat->in[i];
+        if (pieces.count && continues(pieces.items[pieces.count - 1], piece, axis)) {
+            const Prim *first = pieces.items[--pieces.count];
+            Shape shape = first->shape;
+            shape.dims[axis] += piece->shape.dims[axis];
+            piece = prim_view(p, first->in[0], &shape, &first->attr.view);
+        }
+        PUSH(p->arena, pieces, piece);
+    }
+    return pieces.count < concat->in_count ? prim_concat(p, pieces.items, pieces.count, axis) : concat;
+}
+
 Prim *simplify(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
     if (prim->kind == PRIM_CONV)
         return fold_padding(p, prim);
+    if (prim->kind == PRIM_CONCAT)
+        return rejoin_slices(p, prim);
     if (prim->kind == PRIM_GATHER && is_exact_cast(prim->in[0]))
         return prim_cast(p, prim_gather(p, prim->in[0]->in[0], prim->in[1], &prim->shape, &prim->attr.view),
                          prim->type);

@@ -135,20 +135,6 @@ static Prim *sink_from_map(Program *p, Prim *map)
     return memory_order(leader, order) ? in_order(p, map, order) : map;
 }
 
-/* The axes of `split` that the given ones of `shape` were split into. */
-static uint32_t split_axes(const Shape *shape, uint32_t axes, const Shape *split)
-{
-    uint32_t result = 0;
-    for (int axis = 0, at = 0; axis < shape->rank; axis++) {
-        int64_t extent = 1;
-        do {
-            result |= (axes >> axis & 1) << at;
-            extent *= split->dims[at++];
-        } while (extent < shape->dims[axis]);
-    }
-    return result;
-}
-
 static Prim *sink_from_reduction(Program *p, Prim *reduce)
 {
     Prim *x = reduce->in[0];
@@ -189,6 +175,14 @@ static Prim *fewer_views(Program *p, Prim *view)
     return count_views(same) < count_views(view) ? same : view;
 }
 
+/* An output keeps its own order, and its pieces are better transposed on their way to it than afterwards. */
+static bool is_output(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    return readers.count == 1 &&
+           (!readers.items[0] || (is_exact_cast(readers.items[0]) && is_output(r, readers.items[0])));
+}
+
 Prim *sink_views(Rewriter *r, Prim *prim)
 {
     if (count_views(prim) > 2)
@@ -197,6 +191,8 @@ Prim *sink_views(Rewriter *r, Prim *prim)
         return sink_from_reduction(r->p, prim);
     if (prim->kind != PRIM_CONCAT)
         return sink_from_map(r->p, prim);
+    if (is_output(r, r->original))
+        return prim;
     const Prim *leader = NULL;
     int order[MAX_RANK] = {0};
     for (int i = 0; i < prim->in_count; i++)

@@ -34,6 +34,22 @@ const Step *kernel_store(const Kernel *kernel)
     return &kernel->steps.items[kernel->steps.count - 1];
 }
 
+int kernel_store_count(const Kernel *kernel)
+{
+    int count = 0;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        count += step->kind == STEP_STORE;
+    return count;
+}
+
+int kernel_stored_bytes(const Kernel *kernel)
+{
+    int bytes = 0;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        bytes += step->kind == STEP_STORE ? dtype_size(step->type) : 0;
+    return bytes;
+}
+
 static bool stores_along_rows(const Step *step)
 {
     return step->kind == STEP_STORE && !step->per_row;
@@ -187,8 +203,10 @@ static double bytes_touched(const Shape *space, const Access *access, DType type
 /* Whether one load is the other moved by a few steps, as the taps of a pooling are, and so reads the same elements. */
 static bool is_shifted(const Shape *space, const Step *load, const Step *other)
 {
-    if (load->kind != STEP_LOAD || other->kind != STEP_LOAD || other->buffer != load->buffer)
+    if (load->kind == STEP_STORE || other->kind != load->kind || other->buffer != load->buffer)
         return false;
+    if (load->kind == STEP_GATHER)
+        return true;
     int64_t apart = load->access.offset - other->access.offset;
     for (int axis = 0; axis < space->rank; axis++) {
         const int64_t stride = load->access.strides[axis];
@@ -200,7 +218,6 @@ static bool is_shifted(const Shape *space, const Step *load, const Step *other)
 
 static double part_bytes(const Kernel *kernel, KernelPart part)
 {
-    const Access everywhere = access_dense(&part.space);
     const Step *first = kernel->steps.items + part.first_step;
     double bytes = 0;
     for (const Step *step = first; step < first + part.step_count; step++) {
@@ -209,8 +226,12 @@ static double part_bytes(const Kernel *kernel, KernelPart part)
         bool is_read_already = false;
         for (const Step *other = first; other < step; other++)
             is_read_already |= is_shifted(&part.space, step, other);
-        if (!is_read_already)
-            bytes += bytes_touched(&part.space, step->kind == STEP_GATHER ? &everywhere : &step->access, step->type);
+        if (is_read_already)
+            continue;
+        if (step->kind == STEP_GATHER)
+            bytes += (double)min_i64(shape_count(&part.space), step->count) * dtype_size(step->type);
+        else
+            bytes += bytes_touched(&part.space, &step->access, step->type);
     }
     return bytes;
 }

@@ -4,7 +4,7 @@
 
 #include "primitives/in_place.h"
 
-enum { LARGEST_GROUP = 200, MOST_CUTS = 8, FEW_COLUMNS = 8 };
+enum { LARGEST_GROUP = 200, MOST_CUTS = 8 };
 
 int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
 {
@@ -16,49 +16,6 @@ int add_buffer(Arena *arena, Plan *plan, Buffer buffer)
 static bool is_single_number(const Prim *prim)
 {
     return prim->is_constant && shape_count(&prim->shape) == 1;
-}
-
-/* ---- Epilogues ---- */
-
-/* Maps form clusters from which only one value escapes. A cluster that holds a contraction is its epilogue. */
-static void find_anchors(Fusion *fusion, const Program *program)
-{
-    const Prim **exits = NEW_ARRAY(fusion->scratch, const Prim *, program->prims.count);
-    for (int i = 0; i < program->outputs.count; i++)
-        exits[program->outputs.items[i]->id] = program->outputs.items[i];
-    for (int id = program->prims.count - 1; id >= 0; id--) {
-        const Prim *prim = program->prims.items[id];
-        /* What escapes is stored, so it should not have been widened first, unless it has few columns. */
-        const bool is_early = exits[id] == prim && is_exact_cast(prim) &&
-                              (!prim->shape.rank || from_last(&prim->shape, 0) >= FEW_COLUMNS);
-        const bool absorbs = prim->kind == PRIM_MAP && !is_early && !is_map(prim, SCALAR_CHECK_INDEX);
-        if (!exits[id])
-            continue;
-        for (int i = 0; i < prim->in_count; i++) {
-            const Prim **exit = &exits[prim->in[i]->id];
-            *exit = absorbs && (!*exit || *exit == exits[id]) ? exits[id] : prim->in[i];
-        }
-    }
-    for (int id = 0; id < program->prims.count; id++) {
-        const Prim *prim = program->prims.items[id];
-        Decision *decision = &fusion->decisions[id];
-        decision->anchor = is_contraction(prim) ? prim : NULL;
-        decision->row_source = prim->kind == PRIM_REDUCE ? prim : NULL;
-        if (prim->kind == PRIM_VIEW && fusion->decisions[prim->in[0]->id].row_source &&
-            repeating_axes(&prim->shape, &prim->attr.view))
-            decision->row_view = prim;
-        if (prim->kind != PRIM_MAP)
-            continue;
-        for (int i = 0; i < prim->in_count; i++) {
-            const Decision *operand = &fusion->decisions[prim->in[i]->id];
-            if (operand->anchor && exits[prim->in[i]->id] == exits[id] &&
-                (!decision->anchor || operand->anchor->id > decision->anchor->id))
-                decision->anchor = operand->anchor;
-            decision->row_source = decision->row_source ? decision->row_source : operand->row_source;
-            if (operand->row_view && (!decision->row_view || operand->row_view->id > decision->row_view->id))
-                decision->row_view = operand->row_view;
-        }
-    }
 }
 
 /* ---- Demands ---- */
@@ -106,20 +63,41 @@ static void split_space(Fusion *fusion, Group *group, const Shape *split)
     }
     access_compose(split, &dense, &group->space, &group->in_root, &group->in_root);
     access_compose(split, &dense, &group->space, &group->place.access, &group->place.access);
+    group->reduced_axes = split_axes(&group->space, group->reduced_axes, split);
     group->space = *split;
 }
 
-/* A map that cannot read through a view often can with an axis split. That is better than a copy of the view. */
+/* The rows of a matrix product may be split, but no other axis of a contraction. */
+static bool splits_only_rows(const Prim *anchor, const Shape *split)
+{
+    if (anchor->kind != PRIM_MATMUL || from_last(split, 0) != from_last(&anchor->shape, 0))
+        return false;
+    for (int axis = 0; axis < anchor->in[1]->shape.rank - 2; axis++)
+        if (split->dims[axis] != anchor->shape.dims[axis])
+            return false;
+    return true;
+}
+
+/* A map that cannot read through a view often can with an axis split. That is better than a copy of the view, unless a
+ * product can store its results in the view's order, which spares a norm the residual sum. */
 static void split_for_view(Fusion *fusion, const Prim *view)
 {
     const Decision *decision = &fusion->decisions[view->id];
+    const Prim *base = view;
+    while (base->kind == PRIM_VIEW)
+        base = base->in[0];
+    const bool is_enlarged = shape_count(&view->shape) > shape_count(&base->shape);
     for (const Demand *wanted = decision->demands.items; wanted < decision->demands.items + decision->demands.count;
          wanted++) {
         Group *group = wanted->group;
         Shape split;
-        if (group->size && !group->is_operand && !group->anchor && !group->reduced_axes && !group->cuts &&
-            !reads_through(wanted, view, &view->attr.view, 0) &&
-            split_to_compose(&group->space, &wanted->access, view, &split))
+        if (!group->size || group->is_operand || group->cuts || reads_through(wanted, view, &view->attr.view, 0) ||
+            !split_to_compose(&group->space, &wanted->access, view, &split))
+            continue;
+        if (group->anchor && !splits_only_rows(group->anchor, &split))
+            continue;
+        const bool splits_rows = from_last(&split, 0) != from_last(&group->space, 0);
+        if (!group->reduced_axes || splits_rows || is_enlarged || !fusion->decisions[base->id].anchor)
             split_space(fusion, group, &split);
     }
 }
@@ -137,6 +115,14 @@ static bool is_centring(const Prim *prim)
     const Prim *centre = is_map(prim, SCALAR_SUB) ? prim->in[1] : NULL;
     return centre && centre->kind == PRIM_VIEW && !centre->is_constant &&
            repeating_axes(&centre->shape, &centre->attr.view);
+}
+
+/* Such as the `1 + scale` of a modulated norm: one addition for each use costs less than a launch. */
+static bool is_offset_table(const Prim *prim, const Demand *wanted)
+{
+    return is_map(prim, SCALAR_ADD) && dtype_is_float(prim->type) && prim->in[0]->kind == PRIM_VIEW &&
+           prim->in[1]->kind == PRIM_VIEW && is_single_number(prim->in[1]->in[0]) &&
+           repeating_axes(&wanted->group->space, &wanted->access);
 }
 
 static bool has_room(const Demand *wanted)
@@ -171,7 +157,7 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
     if (prim->kind == PRIM_VIEW || !is_possible)
         return is_possible;
     if (prim->is_constant)
-        return is_single_number(prim);
+        return is_single_number(prim) || is_outer_sum(prim);
     const Group *group = first->group;
     if (route_is(fusion->route, KNOB_FUSE, "off"))
         return false;
@@ -182,6 +168,8 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
         return decision->demands.count == 1 &&
                (group->anchor == decision->anchor || (group->anchor && is_nearly_free(prim)));
     if (prim->kind == PRIM_MAP && is_nearly_free(prim) && !decision->row_source)
+        return true;
+    if (decision->demands.count == 1 && !decision->row_source && is_offset_table(prim, first))
         return true;
     /* A value less its row's mean is not worth storing, where the variance and the norm cannot be one kernel. */
     if (decision->demands.count == 2 && is_centring(prim))
@@ -417,7 +405,7 @@ static void decide(Fusion *fusion, Prim *prim)
         return;
     if (!computes_in_place(fusion, prim)) {
         store(fusion, prim);
-    } else if (prim->kind == PRIM_VIEW || !prim->is_constant) {
+    } else if (prim->kind == PRIM_VIEW || !prim->is_constant || is_outer_sum(prim)) {
         for (int i = 0; i < decision->demands.count; i++)
             demand_operands(fusion, prim, decision->demands.items[i].group, &decision->demands.items[i].access);
     }

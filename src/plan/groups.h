@@ -1,5 +1,6 @@
 /* Fusion, in two halves. groups.c decides which primitives are stored, where, and which kernel computes each of the
- * others; kernels.c writes those decisions down as steps. siblings.c then joins independent maps. */
+ * others; kernels.c writes those decisions down as steps. epilogues.c then moves maps into the contractions that they
+ * follow, and siblings.c joins independent ones. */
 #pragma once
 
 #include "plan/demands.h"
@@ -25,9 +26,12 @@ typedef struct Fusion {
     VEC(Group *) kernels; /* the last to run comes first */
 } Fusion;
 
+void find_anchors(Fusion *fusion, const Program *program);
 void form_groups(Fusion *fusion, const Program *program);
 void write_kernels(Fusion *fusion);
 
 /* Orders and merges the axes of a kernel of steps alone, as plan.h describes. */
 void arrange_axes(Arena *scratch, Kernel *kernel, uint32_t reduced);
+/* After the rows of a matrix product's space have been split: does the same to its left operand. */
+void match_rows(Kernel *product);
 int add_buffer(Arena *arena, Plan *plan, Buffer buffer);

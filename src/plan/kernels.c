@@ -112,7 +112,7 @@ static int compute(KernelWriter *writer, const Prim *prim, const Access *access)
         cover(writer, prim);
         return same;
     }
-    if (prim->is_constant) {
+    if (prim->is_constant && !is_outer_sum(prim)) {
         step = (Step){STEP_NUMBER, prim->type,
                       .number = scalar_read(constant_evaluate(writer->scratch, prim).data, prim->type)};
     } else if (prim->kind == PRIM_MAP) {
@@ -132,7 +132,9 @@ static int compute(KernelWriter *writer, const Prim *prim, const Access *access)
                       .in = {step_for(writer, prim->in[1], access)},
                       .in_count = 1,
                       .buffer = operand_for(writer, prim->in[0]).buffer,
-                      .access = composed(space, access, prim, &prim->attr.view)};
+                      .access = composed(space, access, prim, &prim->attr.view),
+                      .number.integer = known_alignment(prim->in[1]),
+                      .count = shape_count(&prim->in[0]->shape)};
     } else {
         step.kind = STEP_RESULT;
         take_operands(writer, prim);
@@ -216,6 +218,17 @@ void arrange_axes(Arena *scratch, Kernel *kernel, uint32_t reduced)
         memcpy(kernel->steps.items[i].access.strides, accesses[i].strides, sizeof accesses[i].strides);
 }
 
+void match_rows(Kernel *product)
+{
+    Operand *left = &product->operands[0];
+    Shape shape = product->space;
+    shape.dims[shape.rank - 1] = from_last(&left->shape, 0);
+    const Access dense = access_dense(&shape);
+    if (!access_compose(&shape, &dense, &left->shape, &left->access, &left->access))
+        raise_error(KILN_INTERNAL, "the rows of a product cannot be split into %s", shape_text(&shape).chars);
+    left->shape = shape;
+}
+
 static void write_kernel(KernelWriter *writer)
 {
     const Group *group = writer->group;
@@ -239,6 +252,8 @@ static void write_kernel(KernelWriter *writer)
         kernel->kind = KERNEL_REDUCE;
     if (kernel->kind == KERNEL_MAP || kernel->kind == KERNEL_REDUCE)
         arrange_axes(writer->scratch, kernel, group->reduced_axes);
+    if (kernel->kind == KERNEL_MATMUL)
+        match_rows(kernel);
     if (!kernel->nodes.count)
         cover(writer, root);
 }

@@ -48,7 +48,7 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_APPROXIMATE] =
         {"approximate",
          {"on", "off"},
-         "Use the GPU's quick tanh, exp2 and reciprocal in products and reductions of 16 bits or fewer."},
+         "Use the GPU's quick tanh, exp2 and reciprocal in products, reductions and activations of 16 bits or fewer."},
     [KNOB_FP8_SUMS] = {"fp8-sums",
                        {"fast", "promoted"},
                        "Leave FP8 sums in the tensor cores' 14 bits, or add them into FP32 every 128 terms."},
@@ -109,6 +109,17 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                           {"on", "off", "everywhere"},
                           "Keep quantized weights packed in a GPU's memory, expand them when loading, or keep them "
                           "packed on the CPU too."},
+    [KNOB_DOT_PRODUCTS] = {"dot-products", {"on", "off"}, "Run a shallow layer with one output as a reduction."},
+    [KNOB_GATHER_ROWS] = {"gather-rows",
+                          {"on", "off"},
+                          "Read rolled, padded or windowed rows through a table, instead of copying them."},
+    [KNOB_ENLARGE_LAST] = {"enlarge-last", {"on", "off"}, "Run a 1x1 layer before the enlargement that it follows."},
+    [KNOB_CHAIN_PRODUCTS] = {"chain-products",
+                             {"on", "off"},
+                             "Make one layer of two that have only a bias between them."},
+    [KNOB_GATE_WEIGHTS] = {"gate-weights",
+                           {"on", "off"},
+                           "Put the scales of a squeeze-and-excite block into the next layer's weights."},
 };
 
 const KnobInfo *knob_info(Knob knob)

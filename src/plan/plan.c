@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "passes/passes.h"
+#include "plan/epilogues.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
 #include "plan/neighbours.h"
@@ -22,7 +23,12 @@ static const Pass PASSES[] = {
     {KNOB_ATTENTION, fuse_attention},
     {KNOB_NARROW_PRODUCTS, narrow_products},
     {KNOB_NARROW_TO_SLICES, narrow_to_slices},
+    {KNOB_DOT_PRODUCTS, dot_products},
+    {KNOB_GATHER_ROWS, gather_rows},
     {KNOB_SINK_VIEWS, sink_views},
+    {KNOB_ENLARGE_LAST, enlarge_last},
+    {KNOB_CHAIN_PRODUCTS, chain_products},
+    {KNOB_GATE_WEIGHTS, gate_weights},
     {KNOB_QUANTIZE_PIECES, quantize_pieces},
     {KNOB_FOLD_TAPS, fold_taps},
     {KNOB_SIMPLIFY, simplify},
@@ -151,6 +157,7 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
     if (route_is(&options->route, KNOB_FUSE, "on")) {
         join_pairs(arena, plan, options->selector);
         join_prologues(arena, plan, options->selector);
+        extend_epilogues(arena, scratch, plan);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }

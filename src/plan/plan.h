@@ -31,7 +31,7 @@ typedef struct Operand {
 
 typedef enum StepKind {
     STEP_LOAD,   /* buffer[access] */
-    STEP_GATHER, /* buffer[access + in[0]], or zero outside the buffer */
+    STEP_GATHER, /* buffer[access + in[0]], or zero outside the buffer. in[0] is a multiple of `number`. */
     STEP_NUMBER, /* `number` */
     STEP_RESULT, /* this point's result of the kernel's product, convolution or attention, not yet rounded */
     STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
@@ -55,6 +55,7 @@ typedef struct Step {
     int buffer;
     Access access; /* over the kernel's space */
     Scalar number;
+    int64_t count; /* of the elements that a gather chooses from */
 } Step;
 
 typedef enum KernelKind {
@@ -64,8 +65,8 @@ typedef enum KernelKind {
     /* Steps with reductions, all over the last `reduced_rank` axes, which are never all of them: a norm, a softmax, a
        pooling. */
     KERNEL_REDUCE,
-    /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue,
-       which has one store. */
+    /* These three have the operands of their primitive. The space is its result's shape; the steps are the epilogue. A
+       matrix product's rows may be split into more axes. */
     KERNEL_MATMUL,
     KERNEL_CONV,
     KERNEL_ATTENTION,
@@ -147,6 +148,9 @@ double kernel_flops(const Kernel *kernel);
 double kernel_bytes(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
+int kernel_store_count(const Kernel *kernel);
+/* For each point, in all of its stores. */
+int kernel_stored_bytes(const Kernel *kernel);
 /* The buffers that a kernel of any kind writes: one for each store, or that of its `result`. */
 typedef VEC(int) BufferNumbers;
 BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel);

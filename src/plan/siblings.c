@@ -21,14 +21,6 @@ int64_t count_arguments(const Kernel *kernel)
     return count;
 }
 
-static int count_stores(const Kernel *kernel)
-{
-    int count = 0;
-    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        count += step->kind == STEP_STORE;
-    return count;
-}
-
 bool kernel_reads(const Kernel *kernel, int buffer)
 {
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
@@ -102,13 +94,13 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
     Kernel joined = {KERNEL_MAP, SHAPE(0)};
     int stores = 0; /* in the last part */
     for (const Kernel *next = siblings; next < siblings + count; next++) {
-        stores += count_stores(next);
+        stores += kernel_store_count(next);
         const bool shares_steps = next > siblings && stores <= MOST_STORES &&
                                   shape_equal(&next->space, &next[-1].space) && reads_any(next, next - 1, STEP_LOAD);
         if (!shares_steps) {
             PUSH(arena, joined.parts, (KernelPart){next->space, joined.steps.count});
             joined.space.dims[0] += shape_count(&next->space);
-            stores = count_stores(next);
+            stores = kernel_store_count(next);
         }
         KernelPart *part = &joined.parts.items[joined.parts.count - 1];
         append_steps(arena, &joined, next, part->first_step);

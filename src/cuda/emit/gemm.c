@@ -63,7 +63,7 @@ double product_clocks(const Gemm *gemm, double elements, double depth_bytes)
 double epilogue_clocks(const Gemm *gemm, double elements)
 {
     const double an_operation = 0.015, a_byte_stored = 0.063;
-    const int stored = dtype_size(kernel_store(gemm->problem.kernel)->type);
+    const int stored = kernel_stored_bytes(gemm->problem.kernel);
     return elements * (an_operation * gemm->epilogue.operations + a_byte_stored * stored);
 }
 

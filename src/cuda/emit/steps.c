@@ -2,8 +2,7 @@
 
 #include <inttypes.h>
 
-/* For a store that rounds FP32 and saturates it to INT8: the step that gives the FP32. Otherwise -1. */
-static int quantized_by(const Kernel *kernel, const Step *store)
+int quantized_by(const Kernel *kernel, const Step *store)
 {
     const Step *cast = &kernel->steps.items[store->in[0]], *round = &kernel->steps.items[cast->in[0]];
     const bool quantizes = store->type == KILN_I8 && cast->kind == STEP_SCALAR && cast->op == SCALAR_CAST_SATURATE &&
@@ -133,7 +132,7 @@ static void add_arguments(StepWriter *writer, int step)
     if (at->kind == STEP_GATHER) {
         const char *start = add_number(draft, NULL, KILN_I64, (Scalar){.integer = access->offset});
         writer->offsets[step] = arena_format(draft->arena, "%s + %s", writer->offsets[step], start);
-        writer->numbers[step] = add_index(draft, NULL, draft->plan->buffers.items[at->buffer].count);
+        writer->numbers[step] = add_index(draft, NULL, at->count);
     }
 }
 
@@ -151,6 +150,44 @@ const char *load_text(StepWriter *writer, int step)
     const Step *at = step_at(writer, step);
     return arena_format(writer->draft->arena, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart",
                         type_name(at->type), width_of(writer, at), place_text(writer, step));
+}
+
+/* Whether a step has one value throughout a run. */
+static bool is_uniform(const StepWriter *writer, int step)
+{
+    bool *varies = NEW_ARRAY(writer->draft->arena, bool, step + 1);
+    for (int i = 0; i <= step; i++) {
+        const Step *at = step_at(writer, i);
+        varies[i] = at->kind == STEP_RESULT || writer->accesses[i].strides[writer->axes.shape.rank - 1];
+        for (int j = 0; j < at->in_count; j++)
+            varies[i] |= varies[at->in[j]];
+    }
+    return !varies[step];
+}
+
+bool gathers_runs(const StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    if (at->kind != STEP_GATHER || is_single(writer, at) || writer->is_ragged || writer->run == 1)
+        return false;
+    const Access *access = &writer->accesses[step];
+    const int last = (int)writer->axes.shape.rank - 1;
+    int64_t offsets = at->number.integer | access->offset | at->count;
+    for (int axis = 0; axis < last; axis++)
+        offsets |= access->strides[axis];
+    return access->strides[last] == 1 && offsets % writer->run == 0 && is_uniform(writer, at->in[0]);
+}
+
+const char *gather_text(StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    add_arguments(writer, step);
+    const bool is_number = step_at(writer, at->in[0])->kind == STEP_NUMBER;
+    Arena *arena = writer->draft->arena;
+    return arena_format(arena, "load_run_or_zeros<%s, RUN>(%s, u64(%s) + (%s), %s)", type_name(at->type),
+                        writer->addresses[step],
+                        is_number ? value_text(writer, at->in[0]) : arena_format(arena, "v%d[0]", at->in[0]),
+                        writer->offsets[step], writer->numbers[step]);
 }
 
 /* ---- Arithmetic ---- */
@@ -245,6 +282,10 @@ void emit_step(StepWriter *writer, int step)
     if (at->kind == STEP_LOAD) {
         EMIT(draft, "    const auto v%d = %s;\n", step, load_text(writer, step));
         writer->is_packed[step] = at->type == KILN_I8 && writer->run >= 4 && draft->kernel->kind == KERNEL_MAP;
+        return;
+    }
+    if (gathers_runs(writer, step)) {
+        EMIT(draft, "    const auto v%d = %s;\n", step, gather_text(writer, step));
         return;
     }
     if (at->kind == STEP_SCALAR && at->op == SCALAR_MAX && writer->is_packed[at->in[0]] &&

@@ -21,6 +21,8 @@ StepWriter step_writer(Draft *draft, int run);
 /* For one of a kernel's parts, each of which defines RUN for itself. */
 StepWriter part_writer(Draft *draft, int run);
 
+/* For a store that rounds FP32 and saturates it to INT8: the step that gives the FP32. Otherwise -1. */
+int quantized_by(const Kernel *kernel, const Step *store);
 /* Whether the last three steps round FP32, saturate it to INT8, and store that. */
 bool ends_by_quantizing(const Kernel *kernel);
 /* The longest run that divides an extent and moves no more than 16 bytes of the narrowest tensor. */
@@ -32,6 +34,9 @@ const Kernel *with_runs_along(Arena *arena, const Kernel *kernel, int axis, int 
 
 /* An expression for what a load step reads. */
 const char *load_text(StepWriter *writer, int step);
+/* Whether a step gathers aligned runs of neighbours, and an expression for what such a step reads. */
+bool gathers_runs(const StepWriter *writer, int step);
+const char *gather_text(StepWriter *writer, int step);
 /* Declares a step's values, or stores them. Not for a reduction or a result. */
 void emit_step(StepWriter *writer, int step);
 /* How to spell a step's value at `e`. */

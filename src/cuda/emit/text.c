@@ -32,16 +32,35 @@ Draft draft_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
     return draft;
 }
 
-/* Each result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
-static bool may_approximate(const Kernel *kernel, const Route *route)
+/* Any other map is bound by memory, so it may as well be exact. */
+static bool has_costly_activation(const Kernel *kernel)
 {
-    /* A map is bound by memory, so it may as well be exact. */
-    if (!kernel->steps.count || kernel->kind == KERNEL_MAP || route_is(route, KNOB_APPROXIMATE, "off"))
+    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++)
+        if (step->kind == STEP_SCALAR && (step->op == SCALAR_SIGMOID || step->op == SCALAR_ERF))
+            return true;
+    return false;
+}
+
+/* Each result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
+static bool may_approximate(const Draft *draft)
+{
+    const Kernel *kernel = draft->kernel;
+    if (!kernel->steps.count || route_is(draft->route, KNOB_APPROXIMATE, "off") ||
+        (kernel->kind == KERNEL_MAP && !has_costly_activation(kernel)))
         return false;
-    bool is_smooth = dtype_size(kernel_store(kernel)->type) <= 2;
-    const Step *end = kernel->steps.items + kernel->steps.count - (ends_by_quantizing(kernel) ? 3 : 0);
-    for (const Step *step = kernel->steps.items; step < end; step++) {
-        const bool is_from_float = step->in_count && dtype_is_float(kernel->steps.items[step->in[0]].type);
+    const Step *steps = kernel->steps.items;
+    bool *is_needed = NEW_ARRAY(draft->arena, bool, kernel->steps.count), is_smooth = true;
+    for (int i = kernel->steps.count - 1; i >= 0; i--) {
+        const Step *step = &steps[i];
+        if (step->kind == STEP_STORE && quantized_by(kernel, step) >= 0) {
+            is_needed[quantized_by(kernel, step)] = true;
+            continue;
+        }
+        if (step->kind != STEP_STORE && !is_needed[i])
+            continue;
+        for (int j = 0; j < step->in_count; j++)
+            is_needed[step->in[j]] = true;
+        const bool is_from_float = step->in_count && dtype_is_float(steps[step->in[0]].type);
         const bool jumps =
             step->op == SCALAR_FLOOR || step->op == SCALAR_CEIL || step->op == SCALAR_ROUND || step->op == SCALAR_REM;
         is_smooth &= step->kind != STEP_STORE || dtype_size(step->type) <= 2;
@@ -50,13 +69,20 @@ static bool may_approximate(const Kernel *kernel, const Route *route)
     return is_smooth;
 }
 
+static bool stores_only_int8(const Kernel *kernel)
+{
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == STEP_STORE && quantized_by(kernel, step) < 0)
+            return false;
+    return kernel->steps.count;
+}
+
 const char *draft_text(const Draft *draft)
 {
     return arena_format(
         draft->arena,
         "using Index = %s;\nconstexpr bool APPROXIMATE = %d, STORES_INT8 = %d;\n#include \"scalar.cuh\"\n\n%s\nstruct "
         "Arguments {\n%s};\n\n%s\n#include \"%s\"\n",
-        draft->has_wide_indices ? "long long" : "int", may_approximate(draft->kernel, draft->route),
-        draft->kernel->steps.count && ends_by_quantizing(draft->kernel), draft->constants.chars, draft->members.chars,
-        draft->functions.chars, draft->template);
+        draft->has_wide_indices ? "long long" : "int", may_approximate(draft), stores_only_int8(draft->kernel),
+        draft->constants.chars, draft->members.chars, draft->functions.chars, draft->template);
 }

@@ -22,6 +22,7 @@ FAMILY(recurrent_fma)
 
 FAMILY(transpose)
 FAMILY(map)
+FAMILY(map_rows)
 FAMILY(reduce)
 FAMILY(reduce_parts)
 FAMILY(scan)

@@ -9,8 +9,14 @@ enum { IN_REGISTERS = 32, MOST_LANES = 1024, LOOPED = 0 };
 /* Added to a tactic's lanes where each thread takes a run of neighbouring rows, as of channels in a pooling. */
 enum { RUNS_OF_ROWS = 1 << 16, MOST_LANES_ON_RUNS = 128 };
 
+/* Times the number of blocks, where a team is a cluster. A block's own lanes are added to that. */
+enum { CLUSTERED = 1 << 17, LARGEST_CLUSTER = 8 };
+
+enum { LONG_ROW = 4096 };
+
 typedef struct Teams {
-    int run, lanes, turns;
+    int run, lanes, turns; /* the lanes are those in one block */
+    int blocks;
     bool is_across; /* neighbouring threads have neighbouring rows, and a run is of rows too */
 } Teams;
 
@@ -81,10 +87,19 @@ static int64_t most_values_held(Arena *arena, const Kernel *kernel, const Teams 
 /* A tactic is the number of lanes in a team, or LOOPED, whose code suits any shape. */
 static Teams teams_of(Arena *arena, const Kernel *kernel, int setting)
 {
-    Teams teams = {1, 32, .is_across = kernel_reduces_across(kernel)};
-    if (setting == LOOPED)
+    Teams teams = {1, 32, .blocks = 1, .is_across = kernel_reduces_across(kernel)};
+    if (setting == LOOPED) {
+        if (!teams.is_across && row_length(kernel) > LONG_ROW)
+            teams.lanes = MOST_LANES / 2;
         return teams;
+    }
     teams.lanes = setting % RUNS_OF_ROWS;
+    if (setting > CLUSTERED) {
+        teams.blocks = setting / CLUSTERED;
+        teams.run = longest_aligned_run(kernel);
+        teams.turns = (int)ceil_div(row_length(kernel) / teams.run, (int64_t)teams.blocks * teams.lanes);
+        return teams;
+    }
     if (setting > RUNS_OF_ROWS)
         teams.run = longest_run_of_rows(kernel);
     else if (!teams.is_across)
@@ -118,10 +133,13 @@ static double estimate(Arena *arena, const Problem *problem, int setting)
     const double a_step = teams.run > 1 ? 0.68 : 1.7; /* a lone element shares its addressing with none */
     const double instructions = 95 + a_step * (double)(turns * teams.run * kernel->steps.count) +
                                 4.7 * reductions * (double)rows_a_team * __builtin_ctz(teams.lanes);
-    const int64_t threads = shape_count(&kernel->space) / length / rows_a_team * teams.lanes;
+    int64_t threads = shape_count(&kernel->space) / length / rows_a_team * teams.lanes * teams.blocks;
+    if (length > LONG_ROW && !teams.is_across) /* a few large blocks leave some multiprocessors idle */
+        threads = round_up(threads, (int64_t)teams.lanes * problem->hardware->multiprocessors);
+    const double meetings = teams.blocks > 1 ? 0.25 * reductions : 0;
     const double work = issue_microseconds(problem, (double)threads, instructions) +
                         clocks_in_microseconds(problem, clocks_an_instruction * instructions);
-    return LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem));
+    return LAUNCH_MICROSECONDS + meetings + overlapped(work, memory_microseconds(problem));
 }
 
 /* About eight turns for each lane, or fewer if the device would be idle. */
@@ -137,6 +155,24 @@ static void offer_runs_of_rows(const Problem *problem, int run, Tactics *tactics
                    "%d lanes on %d rows", lanes, run);
 }
 
+/* For a few long rows, as in a group norm: enough blocks to hold each row in registers, and to fill the device. */
+static void offer_clusters(const Problem *problem, Tactics *tactics)
+{
+    enum { FEWEST_VALUES = 8, FEWEST_LANES = 256 };
+    const int64_t length = row_length(problem->kernel), rows = shape_count(&problem->kernel->space) / length;
+    for (int blocks = 2; blocks <= LARGEST_CLUSTER; blocks *= 2) {
+        for (int lanes = FEWEST_LANES; lanes <= MOST_LANES; lanes *= 2) {
+            const int64_t values = ceil_div(length, (int64_t)blocks * lanes);
+            const bool is_needed =
+                rows < problem->hardware->multiprocessors || length > (int64_t)MOST_LANES * IN_REGISTERS;
+            const int setting = blocks * CLUSTERED + lanes;
+            if (is_needed && values >= FEWEST_VALUES && values <= IN_REGISTERS + (lanes < MOST_LANES) * FEWEST_VALUES)
+                add_tactic(tactics, setting, estimate(tactics->arena, problem, setting), "%d blocks of %d", blocks,
+                           lanes);
+        }
+    }
+}
+
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const Kernel *kernel = problem->kernel;
@@ -146,6 +182,8 @@ static void offer(const Problem *problem, Tactics *tactics)
     const int along[] = {usual, usual / 2, 2 * usual, 4 * usual}, across[] = {1, 8, 32, 0};
     if (run_of_rows > 1)
         offer_runs_of_rows(problem, run_of_rows, tactics);
+    if (!is_across && problem->hardware->has_wgmma)
+        offer_clusters(problem, tactics);
     for (int i = 0; i < COUNT_OF(along); i++) {
         const int lanes = is_across ? across[i] : along[i];
         if (lanes == usual || (lanes && lanes <= min_i64(MOST_LANES, runs)))
@@ -159,7 +197,7 @@ static void offer(const Problem *problem, Tactics *tactics)
 typedef struct RowWriter {
     StepWriter steps;
     int first_reduced, end_reduced; /* axes */
-    const bool *is_held;            /* by step */
+    bool *is_held;                  /* by step */
 } RowWriter;
 
 static void begin_turn(RowWriter *writer)
@@ -215,24 +253,30 @@ static void emit_reduction(RowWriter *writer, int step, const bool *takes_part)
         EMIT(draft, "    Held<%s> part;\n    EACH(e, RUN) part = e ? %s(part, %s) : %s;\n", type, combine, value,
              value);
         EMIT(draft, "    v%d[0] = is_inside ? %s(v%d[0], part) : v%d[0];\n    }\n", step, combine, step, step);
-        EMIT(draft, "    v%d[0] = team.all<Held<%s>, %s>(v%d[0]);\n", step, type, combine, step);
+        EMIT(draft, "    v%d[0] = team.all<Held<%s>, %s, %d>(v%d[0]);\n", step, type, combine, step, step);
     }
     if (reduce->rounds)
         EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", totals, step, type, step);
 }
 
-static void emit_row(RowWriter *writer)
+static void emit_held(RowWriter *writer, int step, const char *text)
+{
+    Draft *draft = writer->steps.draft;
+    EMIT(draft, "    Run<%s, RUN> held%d[TURNS];\n", type_name(draft->kernel->steps.items[step].type), step);
+    begin_turn(writer);
+    EMIT(draft, "    held%d[turn] = %s;\n    }\n", step, text);
+    writer->is_held[step] = true;
+}
+
+static void emit_row(RowWriter *writer, bool holds)
 {
     Draft *draft = writer->steps.draft;
     const Kernel *kernel = draft->kernel;
     const Step *steps = kernel->steps.items;
-    for (int i = 0; i < kernel->steps.count; i++) {
-        if (!writer->is_held[i])
-            continue;
-        EMIT(draft, "    Run<%s, RUN> held%d[TURNS];\n", type_name(steps[i].type), i);
-        begin_turn(writer);
-        EMIT(draft, "    held%d[turn] = %s;\n    }\n", i, load_text(&writer->steps, i));
-    }
+    const bool *is_reduced = loads_to_hold(draft->arena, kernel);
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (holds && is_reduced[i])
+            emit_held(writer, i, load_text(&writer->steps, i));
     for (int i = 0; i < kernel->steps.count; i++) {
         const bool *takes_part = sweep_at(draft->arena, kernel, i);
         if (steps[i].kind == STEP_REDUCE)
@@ -241,6 +285,8 @@ static void emit_row(RowWriter *writer)
             emit_stores(writer, takes_part);
         else if (steps[i].per_row)
             emit_step(&writer->steps, i);
+        else if (holds && gathers_runs(&writer->steps, i) && steps[steps[i].in[0]].per_row)
+            emit_held(writer, i, gather_text(&writer->steps, i));
     }
 }
 
@@ -251,26 +297,26 @@ static void write_teams(Draft *draft, Teams teams, int teams_a_block)
     if (runs_across_rows)
         draft->kernel = with_runs_along(draft->arena, draft->kernel, kept - 1, teams.run);
     const Kernel *kernel = draft->kernel;
-    RowWriter writer = {step_writer(draft, teams.run), kept, rank,
-                        teams.turns ? loads_to_hold(draft->arena, kernel)
-                                    : NEW_ARRAY(draft->arena, bool, kernel->steps.count)};
+    RowWriter writer = {step_writer(draft, teams.run), kept, rank, NEW_ARRAY(draft->arena, bool, kernel->steps.count)};
     writer.steps.runs_across_rows = runs_across_rows;
     const int64_t rows = shape_span(&kernel->space, 0, kept);
     draft->template = "reduce.cu";
     draft->threads = teams_a_block * teams.lanes;
-    draft->blocks = ceil_div(rows, teams_a_block);
+    draft->blocks = ceil_div(rows, teams_a_block) * teams.blocks;
+    text_format(&draft->constants, "#define CLUSTER%s\n", teams.blocks > 1 ? " __cluster_dims__(BLOCKS, 1, 1)" : "");
+    define(draft, "BLOCKS", teams.blocks);
     define(draft, "THREADS", draft->threads);
     define(draft, "LANES", teams.lanes);
     define(draft, "TURNS", teams.turns);
     define(draft, "ACROSS", teams.is_across);
     add_index(draft, "rows", rows);
-    add_mirror(draft, draft->blocks);
+    add_mirror(draft, draft->blocks / teams.blocks);
     add_index(draft, "runs", shape_span(&writer.steps.axes.shape, kept, rank));
     EMIT(draft, "#include \"team.cuh\"\n\nDEVICE void at_row(const Arguments &args, Index row, const Team &team)\n{\n");
     emit_indices(draft, &writer.steps.axes, 0, kept, "row");
     if (runs_across_rows)
         EMIT(draft, "    const Index i%d = 0;\n", rank);
-    emit_row(&writer);
+    emit_row(&writer, teams.turns > 0);
     EMIT(draft, "}\n");
 }
 

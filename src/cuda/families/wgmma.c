@@ -115,7 +115,7 @@ static double traffic_microseconds(const Gemm *gemm, const Tile *tile)
     const double columns = (double)min_i64(tile->columns, gemm->columns), fetched = gemm->epilogue.fetched_bytes;
     const double operands =
         (double)(gemm->taps * gemm->tap_bytes) * (tile->rows + (tile->residents ? 0 : 0.87 * columns));
-    const double results = 1.6 * tile->rows * columns * (dtype_size(kernel_store(problem->kernel)->type) + fetched);
+    const double results = 1.6 * tile->rows * columns * (kernel_stored_bytes(problem->kernel) + fetched);
     const double waste = tile->splits ? 0.12 : 0.01 + 0.027 * fetched * fmin(1, tile->rows * tile->columns / 16384.0);
     return overlapped(cache_microseconds(problem, (double)tile_count(gemm, tile) * (operands + results)),
                       (1 + waste) * memory_microseconds(problem));

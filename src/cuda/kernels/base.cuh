@@ -345,6 +345,15 @@ template <class T, int N> DEVICE Run<T, N> load_run(const char *base, Index at)
     return run;
 }
 
+/* `count` is a multiple of N. The load has no branch, so that several can be in flight. */
+template <class T, int N> DEVICE Run<T, N> load_run_or_zeros(const char *base, u64 at, u64 count)
+{
+    Run<T, N> run = load_run<T, N>(base, at < count ? Index(at) : 0);
+    EACH(i, run.WORDS)
+        run.words[i] = at < count ? run.words[i] : 0;
+    return run;
+}
+
 /* Any others. Only the first `count` exist. */
 template <class T, int N> DEVICE Run<T, N> load_apart(const char *base, Index at, Index stride, int count)
 {

@@ -1,13 +1,14 @@
 /* The threads that share one row of a kernel with reductions.
- * Generated: THREADS, LANES (in a team), ACROSS (neighbouring threads have neighbouring rows), and TURNS (runs for each
- * lane, if few enough to stay in registers; otherwise 0). Each part of a kernel includes it for itself. */
+ * Generated: THREADS, LANES (of a team, in one block), BLOCKS (of the cluster that a team is, or 1), ACROSS
+ * (neighbouring threads have neighbouring rows), and TURNS (runs for each lane, if few enough to stay in registers;
+ * otherwise 0). Each part of a kernel includes it for itself. */
 
 constexpr int TEAMS = THREADS / LANES;
 
 /* Visits a lane's runs. With TURNS, it unrolls and has no branch: a run past the end is the last one over again. */
 #define EACH_TURN(runs)                                                                                              \
     _Pragma("unroll (TURNS ? TURNS : 2)") for (Index turn = 0, run = team.lane; TURNS ? turn < TURNS : run < (runs); \
-                                               turn++, run += LANES)
+                                               turn++, run += BLOCKS * LANES)
 
 /* All of a kernel's reductions share it. As a template, it takes no memory in kernels that have no use for it. */
 template <int BYTES> DEVICE char *room_for_runs()
@@ -16,25 +17,55 @@ template <int BYTES> DEVICE char *room_for_runs()
     return room;
 }
 
+template <class Value, int STEP, int COUNT> DEVICE Value *room_for_parts()
+{
+    __shared__ Value room[COUNT];
+    return room;
+}
+
+template <class Value, Value (*combine)(Value, Value), int COUNT> DEVICE Value among_lanes(Value total)
+{
+    _Pragma("unroll") for (int bit = 1; bit < COUNT; bit *= 2) total = combine(total, __shfl_xor_sync(~0U, total, bit));
+    return total;
+}
+
+/* Each block writes its total into every block's `totals`. */
+template <class Value, Value (*combine)(Value, Value)> DEVICE Value among_blocks(Value total, Value *totals)
+{
+    if (threadIdx.x < BLOCKS) {
+        Value *theirs = totals + blockIdx.x % BLOCKS;
+        asm("mapa.u64 %0, %0, %1;" : "+l"(theirs) : "r"(threadIdx.x));
+        *theirs = total;
+    }
+    PTX("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;");
+    return among_lanes<Value, combine, BLOCKS>(totals[threadIdx.x % BLOCKS]);
+}
+
 struct Team {
     int number, lane;
     bool has_row; /* the last block may have spare teams, which must still reach every barrier */
 
-    /* Every lane gets the result. */
-    template <class Value, Value (*combine)(Value, Value)> DEVICE Value all(Value total) const
+    /* Every lane gets the result. Along a row, each STEP has shared memory of its own, so one barrier is enough. */
+    template <class Value, Value (*combine)(Value, Value), int STEP> DEVICE Value all(Value total) const
     {
         constexpr int BY_SHUFFLE = ACROSS ? 1 : LANES < 32 ? LANES : 32, PARTS = LANES / BY_SHUFFLE;
-        _Pragma("unroll") for (int bit = 1; bit < BY_SHUFFLE; bit *= 2) total =
-            combine(total, __shfl_xor_sync(~0U, total, bit));
-        if constexpr (PARTS > 1) {
-            __shared__ Value parts[PARTS][TEAMS];
+        total = among_lanes<Value, combine, BY_SHUFFLE>(total);
+        if constexpr (PARTS > 1 && ACROSS) {
+            Value *parts = room_for_parts<Value, -1, PARTS * TEAMS>();
             __syncthreads();
-            if (lane % BY_SHUFFLE == 0)
-                parts[lane / BY_SHUFFLE][number] = total;
+            parts[lane * TEAMS + number] = total;
             __syncthreads();
-            total = parts[0][number];
+            total = parts[number];
             for (int part = 1; part < PARTS; part++)
-                total = combine(total, parts[part][number]);
+                total = combine(total, parts[part * TEAMS + number]);
+        } else if constexpr (PARTS > 1) {
+            Value *parts = room_for_parts<Value, STEP, PARTS * TEAMS + BLOCKS>();
+            if (lane % 32 == 0)
+                parts[threadIdx.x / 32] = total;
+            __syncthreads();
+            total = among_lanes<Value, combine, PARTS>(parts[number * PARTS + lane % PARTS]);
+            if constexpr (BLOCKS > 1)
+                total = among_blocks<Value, combine>(total, parts + PARTS);
         }
         return total;
     }

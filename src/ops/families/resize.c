@@ -1,4 +1,4 @@
-/* Resize, one axis at a time. The sizes are known, so the taps and their weights are worked out here, as constants. */
+/* Resize. The sizes are known, so the taps and their weights are worked out here, as constants. */
 #include <math.h>
 
 #include "ops/window.h"
@@ -67,7 +67,12 @@ static double filter_weight(Mode mode, double distance, double a)
     return distance < 2 ? a * (((distance - 5) * distance + 8) * distance - 4) : 0;
 }
 
-static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
+/* Both are [taps, outputs]. */
+typedef struct Filter {
+    Prim *indices, *weights;
+} Filter;
+
+static Filter filter_of(Op *op, const Axis *axis, Mode mode, DType type)
 {
     Program *p = op->p;
     const Transform transform = transform_of(op);
@@ -92,12 +97,55 @@ static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
         for (int64_t tap = 0; tap < taps; tap++)
             weight[tap * axis->out] /= total;
     }
-    Prim *all_indices = prim_constant(p, &indices), *all_weights = prim_cast(p, prim_constant(p, &weights), x->type),
-         *y = NULL;
-    for (int64_t tap = 0; tap < taps; tap++) {
-        Prim *term = multiply(p, take(p, x, pick(p, all_indices, 0, tap), at),
-                              along_axis(p, pick(p, all_weights, 0, tap), at, x->shape.rank));
-        y = y ? add(p, y, term) : term;
+    return (Filter){prim_constant(p, &indices), prim_cast(p, prim_constant(p, &weights), type)};
+}
+
+/* Adds a weighted tap to the sum so far, which may be null. */
+static Prim *add_tap(Program *p, Prim *sum, Prim *values, const Filter *filter, int64_t tap, int at)
+{
+    Prim *term = multiply(p, values, along_axis(p, pick(p, filter->weights, 0, tap), at, values->shape.rank));
+    return sum ? add(p, sum, term) : term;
+}
+
+static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
+{
+    Program *p = op->p;
+    const Filter filter = filter_of(op, axis, mode, x->type);
+    Prim *y = NULL;
+    for (int64_t tap = 0; tap < filter.indices->shape.dims[0]; tap++)
+        y = add_tap(p, y, take(p, x, pick(p, filter.indices, 0, tap), at), &filter, tap, at);
+    return y;
+}
+
+/* Going an axis at a time stores an image that is only widened. That pays only if it is far smaller than the result. */
+static bool enlarges_at_once(const Axis *axes, int rank, Mode mode)
+{
+    enum { MUCH_TALLER = 8 };
+    bool does = rank == 4 && mode == LINEAR && axes[2].scale < MUCH_TALLER;
+    for (int at = 0; at < rank; at++) {
+        does = does && axes[at].start == 0 && axes[at].end == 1;
+        does = does && (at < 2 ? axes[at].scale == 1 : axes[at].scale > 1 && axes[at].in > 1);
+    }
+    return does;
+}
+
+/* Of an image with its channels last. */
+static Prim *enlarge_at_once(Op *op, Prim *x, const Axis *height, const Axis *width)
+{
+    Program *p = op->p;
+    const Filter down = filter_of(op, height, LINEAR, x->type), across = filter_of(op, width, LINEAR, x->type);
+    const Shape shape = checked_shape(SHAPE(x->shape.dims[0], height->out, width->out, x->shape.dims[3]));
+    const Access dense = access_dense(&x->shape), within = {0, {dense.strides[0], 0, 0, dense.strides[3]}};
+    Prim *y = NULL;
+    for (int i = 0; i < 2; i++) {
+        Prim *rows = along_axis(p, with_integer(p, SCALAR_MUL, pick(p, down.indices, 0, i), dense.strides[1]), 0, 3);
+        Prim *row = NULL;
+        for (int j = 0; j < 2; j++) {
+            Prim *columns = with_integer(p, SCALAR_MUL, pick(p, across.indices, 0, j), dense.strides[2]);
+            Prim *offsets = add(p, rows, along_axis(p, columns, 1, 3));
+            row = add_tap(p, row, prim_gather(p, x, offsets, &shape, &within), &across, j, 2);
+        }
+        y = add_tap(p, y, row, &down, i, 1);
     }
     return y;
 }
@@ -155,6 +203,24 @@ static void read_axes(Op *op, Axis *axes)
     }
 }
 
+static Prim *resize_each_axis(Op *op, Prim *x, const Axis *axes, Mode mode, bool has_channels_last)
+{
+    Program *p = op->p;
+    const int rank = (int)x->shape.rank;
+    Shape shape = x->shape;
+    for (int at = rank - 1; at >= 0; at--) {
+        const Axis *axis = &axes[!has_channels_last || at == 0 ? at : at % (rank - 1) + 1];
+        shape = shape_with(shape, at, axis->out);
+        if (!axis->out)
+            x = prim_slice(p, x, at, 0, 0, 1);
+        else if (axis->scale != 1 || axis->start != 0 || axis->end != 1)
+            x = mode == NEAREST || axis->in == 1 ? nearest(op, x, at, axis) : interpolate(op, x, at, axis, mode);
+        if (axis->start != 0 || axis->end != 1)
+            x = extrapolate(op, reshape_to(p, x, shape), at, axis);
+    }
+    return reshape_to(p, x, shape);
+}
+
 static void lower_resize(Op *op)
 {
     static const char *const modes[] = {"nearest", "linear", "cubic", NULL};
@@ -163,23 +229,16 @@ static void lower_resize(Op *op)
     const int rank = (int)op->in[0]->shape.rank;
     Axis axes[MAX_RANK];
     read_axes(op, axes);
-    /* Images come from convolutions, and go to them, with their channels last. */
-    const bool is_image = rank >= 4 && axes[1].scale == 1;
+    /* Images come from convolutions, and go to them, with their channels last. An odd number of channels, such
+     * as a segmenter's classes, would be interpolated one at a time that way. */
+    const bool is_image = rank >= 4 && axes[1].scale == 1 && (mode == NEAREST || axes[1].in % 2 == 0);
     Prim *x = is_image ? channels_last(p, op->in[0]) : op->in[0];
     if (mode != NEAREST)
         x = dtype_is_float(x->type) ? widen(p, x) : prim_cast(p, x, KILN_F32);
-    Shape shape = x->shape;
-    for (int at = rank - 1; at >= 0; at--) {
-        const Axis *axis = &axes[!is_image || at == 0 ? at : at % (rank - 1) + 1];
-        shape = shape_with(shape, at, axis->out);
-        if (!axis->out)
-            x = prim_slice(p, x, at, 0, 0, 1);
-        else if (axis->scale != 1 || axis->start != 0 || axis->end != 1)
-            x = mode == NEAREST ? nearest(op, x, at, axis) : interpolate(op, x, at, axis, mode);
-        if (axis->start != 0 || axis->end != 1)
-            x = extrapolate(op, reshape_to(p, x, shape), at, axis);
-    }
-    x = reshape_to(p, x, shape);
+    if (is_image && shape_count(&x->shape) && enlarges_at_once(axes, rank, mode))
+        x = enlarge_at_once(op, x, &axes[2], &axes[3]);
+    else
+        x = resize_each_axis(op, x, axes, mode, is_image);
     if (mode != NEAREST && !dtype_is_float(op->in[0]->type))
         x = prim_unary(p, SCALAR_ROUND, x);
     x = prim_cast(p, x, op->in[0]->type);

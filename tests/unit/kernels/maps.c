@@ -119,22 +119,7 @@ TEST(reductions_over_any_axes)
     assert_cases_hold();
 }
 
-/* ---- Several stores. A case has one result, so the values that a kernel stores are joined. ---- */
-
-static Prim *joined(Program *p, Prim *a, Prim *b, DType type)
-{
-    Prim *pieces[] = {a, b};
-    for (int i = 0; i < 2; i++)
-        pieces[i] = prim_reshape(p, prim_cast(p, pieces[i], type), &SHAPE(shape_count(&pieces[i]->shape)));
-    return prim_concat(p, pieces, 2, 0);
-}
-
-static Prim *standardized(Program *p, Prim *x, uint32_t axes)
-{
-    Prim *centred = subtract(p, x, mean_over(p, x, axes));
-    Prim *variance = shift_by(p, mean_over(p, multiply(p, centred, centred), axes), 1e-3);
-    return multiply(p, centred, reciprocal(p, prim_unary(p, SCALAR_SQRT, variance)));
-}
+/* ---- Several stores ---- */
 
 TEST(residuals_with_their_norms)
 {

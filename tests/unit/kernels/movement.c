@@ -1,0 +1,94 @@
+/* Kernels that spare a trip through memory: group norms, gathers of rows, and epilogues with several stores. */
+#include "kernels.h"
+
+static Prim *swish(Program *p, Prim *x)
+{
+    return multiply(p, x, prim_unary(p, SCALAR_SIGMOID, x));
+}
+
+TEST(maps_that_repeat_loads_down_rows)
+{
+    const int groups[][2] = {{8, 1}, {4, 10}, {6, 4}, {5, 3}};
+    for (int i = 0; i < COUNT_OF(groups); i++) {
+        Program *p = begin_case("", "%d groups of %d", groups[i][0], groups[i][1]);
+        const int64_t count = groups[i][0], size = groups[i][1], pixels = 131101 / count / size + 1;
+        Prim *x = widen(p, random_input(p, KILN_F16, SHAPE(2, pixels, count, size)));
+        x = subtract(p, x, random_input(p, KILN_F32, SHAPE(2, 1, count, 1)));
+        x = multiply(p, x, random_weight(p, KILN_F32, SHAPE(count, size)));
+        end_case(p, prim_cast(p, swish(p, x), KILN_F16), KILN_F16, KERNEL_MAP);
+    }
+    assert_cases_hold();
+}
+
+TEST(group_norms_in_clusters)
+{
+    FOR(pixels, 411, 1603) {
+        FOR(size, 10, 17) {
+            Program *p = begin_case("", "%d pixels in groups of %d", pixels, size);
+            Prim *x = shift_by(p, widen(p, random_input(p, KILN_F16, SHAPE(1, pixels, 3, size))), 50);
+            end_case(p, prim_cast(p, swish(p, standardized(p, x, 2 | 8)), KILN_F16), KILN_F16, KERNEL_REDUCE);
+        }
+    }
+    Program *p = begin_case("", "the largest of 9001 in 64 bits");
+    end_case(p, prim_reduce(p, SCALAR_MAX, random_input(p, KILN_I64, SHAPE(3, 9001)), 2), KILN_I64, KERNEL_REDUCE);
+    assert_cases_hold();
+}
+
+static Prim *rolled(Program *p, Prim *x, int axis, int64_t by)
+{
+    Prim *pieces[] = {prim_slice(p, x, axis, by, x->shape.dims[axis] - by, 1), prim_slice(p, x, axis, 0, by, 1)};
+    return prim_concat(p, pieces, 2, axis);
+}
+
+TEST(rows_that_are_rolled_and_padded)
+{
+    FOR(width, 17, 20, 96) {
+        FOR(is_normalized, false, true) {
+            Program *p = begin_case("", "rows of %d, normalized %d", width, is_normalized);
+            Prim *x = random_input(p, KILN_F16, SHAPE(2, 9, 11, width));
+            if (is_normalized)
+                x = prim_cast(p, shift_by(p, standardized(p, widen(p, x), 8), 1), KILN_F16);
+            x = pad_axis(p, rolled(p, x, 1, 4), 2, 1, 2, prim_number(p, KILN_F16, 0));
+            expect_stores(1);
+            end_case(p, x, KILN_F16, is_normalized ? KERNEL_REDUCE : KERNEL_MAP);
+        }
+    }
+    assert_cases_hold();
+}
+
+static Prim *layer(Program *p, Shape rows, int64_t columns)
+{
+    Prim *weights = scale_by(p, random_weight(p, KILN_F16, SHAPE(from_last(&rows, 0), columns)), 0.125);
+    return prim_matmul(p, random_input(p, KILN_F16, rows), weights, KILN_F16);
+}
+
+TEST(epilogues_with_several_stores)
+{
+    FOR(columns, 21, 72) {
+        Program *p = begin_case("", "%d columns, and their activation", columns);
+        Prim *y = layer(p, SHAPE(150, 64), columns);
+        expect_stores(2);
+        end_case(p, joined(p, y, swish(p, y), KILN_F16), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case("", "%d columns as planes", columns);
+        y = prim_move_axis(p, layer(p, SHAPE(2, 77, 64), columns), 2, 1);
+        end_case(p, widen(p, y), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case("", "%d columns back from windows", columns);
+        y = reshape_to(p, layer(p, SHAPE(6, 25, 64), columns), SHAPE(2, 3, 5, 5, columns));
+        y = reshape_to(p, prim_move_axis(p, y, 1, 2), SHAPE(10, 15, columns));
+        end_case(p, add(p, y, random_input(p, KILN_F16, y->shape)), KILN_F16, KERNEL_MATMUL);
+    }
+    assert_cases_hold();
+}
+
+int run_movement_tests(void)
+{
+    const struct CMUnitTest movement[] = {
+        cmocka_unit_test(maps_that_repeat_loads_down_rows),
+        cmocka_unit_test(group_norms_in_clusters),
+        cmocka_unit_test(rows_that_are_rolled_and_padded),
+        cmocka_unit_test(epilogues_with_several_stores),
+    };
+    return cmocka_run_group_tests(movement, NULL, NULL);
+}
