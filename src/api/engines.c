@@ -67,6 +67,7 @@ static Status load(void *state, Error *err)
                       : source_read(arena, &copy, &loading->settings, &source, err));
     TRY(refuse_placeholder_scales(&source, err));
     TRY(source_engine(arena, &source, &engine, err));
+    engine_preload(arena, engine);
     const Graph *graph = engine_model(engine)->graph;
     kiln_engine loaded = {arena,
                           engine,

@@ -39,6 +39,18 @@ int64_t access_offset(const Access *access, const Shape *shape, int64_t index)
     return offset;
 }
 
+bool access_stays_inside(const Access *access, const Shape *shape, int64_t count)
+{
+    int64_t lowest = access->offset, highest = access->offset;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        int64_t reach, *end = access->strides[axis] < 0 ? &lowest : &highest;
+        if (__builtin_mul_overflow(access->strides[axis], shape->dims[axis] - 1, &reach) ||
+            __builtin_add_overflow(*end, reach, end))
+            return false;
+    }
+    return lowest >= 0 && highest < count;
+}
+
 static bool all_walk_as_one(Access *const *accesses, int count, int64_t outer, int inner, int64_t inner_extent)
 {
     for (int i = 0; i < count; i++)

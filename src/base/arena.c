@@ -1,9 +1,10 @@
 #include "base/arena.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "base/format.h"
 
 #ifdef KILN_SEPARATE_BLOCKS
 #include <sanitizer/asan_interface.h>
@@ -163,13 +164,13 @@ char *arena_format(Arena *arena, const char *format, ...)
     char first_try[256];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(first_try, sizeof first_try, format, arguments) + 1;
+    const size_t size = format_into(first_try, sizeof first_try, format, arguments) + 1;
     va_end(arguments);
     if (size <= sizeof first_try)
         return arena_copy(arena, first_try, size);
     char *text = arena_alloc(arena, size, 1);
     va_start(arguments, format);
-    vsnprintf(text, size, format, arguments);
+    format_into(text, size, format, arguments);
     va_end(arguments);
     return text;
 }

@@ -2,9 +2,10 @@
 
 #include <limits.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
+
+#include "base/format.h"
 
 void *vec_make_room(Arena *arena, void *items, int count, int *capacity, size_t size)
 {
@@ -118,7 +119,7 @@ void text_format(Text *text, const char *format, ...)
     char first_try[256];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(first_try, sizeof first_try, format, arguments);
+    const size_t size = format_into(first_try, sizeof first_try, format, arguments);
     va_end(arguments);
     if (size < sizeof first_try) {
         memcpy(extend(text, size), first_try, size);
@@ -126,7 +127,7 @@ void text_format(Text *text, const char *format, ...)
     }
     char *end = extend(text, size);
     va_start(arguments, format);
-    vsnprintf(end, size + 1, format, arguments);
+    format_into(end, size + 1, format, arguments);
     va_end(arguments);
 }
 

@@ -73,6 +73,8 @@ bool access_equal(const Access *a, const Access *b);
 bool access_is_dense(const Access *access, const Shape *shape);
 /* Where the element lies that is number `index` of `shape` in row-major order. */
 int64_t access_offset(const Access *access, const Shape *shape, int64_t index);
+/* Whether it reads only among the first `count` elements. The shape must not be empty. */
+bool access_stays_inside(const Access *access, const Shape *shape, int64_t count);
 
 /* `outer` reads, over `space`, from a dense tensor of `shape` that is itself read through `inner`. Finds the one
  * access that does both, if there is one. */

@@ -86,12 +86,12 @@ static void move_values(ModelWalk *walk, const int *to, const int *from, int cou
 static Status run_plan(Context *context, Stage *stage, Error *err)
 {
     const Call *call = &context->call;
-    for (int i = 0; i < stage->planned->segment.program->outputs.count; i++) {
+    for (int i = 0; i < stage->segment->program->outputs.count; i++) {
         TRY(place_plan_output(context, stage, i, &stage->allocations[i], err));
         stage->outputs[i] = stage->allocations[i]->address;
     }
-    if (context->workspace.bytes < (size_t)stage->planned->plan->workspace_bytes)
-        TRY(pool_resize(&context->pool, &context->workspace, stage->planned->plan->workspace_bytes, err));
+    if (context->workspace.bytes < (size_t)stage->plan->workspace_bytes)
+        TRY(pool_grow(&context->pool, &context->workspace, stage->plan->workspace_bytes, err));
     const bool are_ports_lent = call->place_output && !call->is_in_host_memory;
     const Bindings bindings = {stage->inputs, stage->outputs, context->workspace.address,
                                .have_moving_ports = are_ports_lent || context->engine->states.count,
@@ -99,7 +99,7 @@ static Status run_plan(Context *context, Stage *stage, Error *err)
     if (!call->profile)
         return context->backend->run(context->queue, stage->executable, &bindings, call->launch, err);
     TRY(context->backend->profile(context->queue, stage->executable, &bindings, stage->milliseconds, err));
-    call->profile(call->state, stage->planned->plan, stage->milliseconds);
+    call->profile(call->state, stage->plan, stage->milliseconds);
     return KILN_OK;
 }
 
@@ -108,14 +108,14 @@ static Status run_segment(ModelWalk *walk, const SegmentStart *start, const Segm
     Context *context = (Context *)walk;
     Stage *stage;
     TRY(stages_find(&context->stages, start, &stage, err));
-    const Segment *segment = *ran = &stage->planned->segment;
+    const Segment *segment = *ran = stage->segment;
     TRY(state_check_results(context, segment, err));
     const int outputs = segment->program->outputs.count;
     for (int i = 0; i < segment->inputs.count; i++) {
         stage->allocations[outputs + i] = context->held[segment->inputs.items[i]];
         stage->inputs[i] = stage->allocations[outputs + i]->address;
     }
-    if (stage->planned->plan)
+    if (stage->plan)
         TRY(run_plan(context, stage, err));
     for (const SegmentResult *result = segment->results.items; result < segment->results.items + segment->results.count;
          result++)
@@ -295,6 +295,8 @@ static Status walk_from_inputs(Context *context, Error *err)
     const Values *outputs = &context->walk.model->graph->outputs;
     for (int i = 0; i < outputs->count; i++)
         TRY(walk_unfix(&context->walk, outputs->items[i]->id, err));
+    if (!context->call.profile)
+        stages_anticipate(&context->stages);
     return KILN_OK;
 }
 

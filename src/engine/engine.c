@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/resources.h"
 #include "engine/in_place.h"
@@ -117,6 +118,23 @@ Status engine_while_planning(Engine *engine, Status (*work)(void *state, Error *
     return status;
 }
 
+bool engine_has_range(const Engine *engine)
+{
+    const ShapeRange *range = &engine->options.shapes;
+    return range->opt && memcmp(range->min, range->max, engine->model->graph->inputs.count * sizeof(Shape)) != 0;
+}
+
+Status engine_check_workspace(const Engine *engine, const Plan *plan, Error *err)
+{
+    const int64_t most = engine->options.device.most_workspace;
+    if (!most || plan->workspace_bytes <= most)
+        return KILN_OK;
+    return fail(err, KILN_NO_MEMORY,
+                "these shapes need %" PRId64 " bytes of workspace, and --max-workspace allows %" PRId64
+                "; raise it, or use smaller shapes",
+                plan->workspace_bytes, most);
+}
+
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err)
 {
@@ -130,11 +148,19 @@ Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStar
     TRY(plan_create(arena, segment->program,
                     &(PlanOptions){options->device.route, engine_selector(engine), options->device.debug_dir}, plan,
                     err));
-    if (options->device.most_workspace && (*plan)->workspace_bytes > options->device.most_workspace)
-        return fail(err, KILN_NO_MEMORY,
-                    "these shapes need %" PRId64 " bytes of workspace, and --max-workspace allows %" PRId64
-                    "; raise it, or use smaller shapes",
-                    (*plan)->workspace_bytes, options->device.most_workspace);
+    return engine_check_workspace(engine, *plan, err);
+}
+
+Status engine_find_or_plan(Arena *holder, Engine *engine, const SegmentStart *start, const PlannedSegment **found,
+                           Error *err)
+{
+    *found = plan_cache_find(holder, &engine->plans, start);
+    if (*found)
+        return KILN_OK;
+    PlannedSegment *planned = planned_segment_create(holder, start);
+    TRY(engine_plan_segment(planned->arena, engine, start, &planned->segment, &planned->plan, err));
+    plan_cache_add(&engine->plans, planned, start);
+    *found = planned;
     return KILN_OK;
 }
 
@@ -145,6 +171,7 @@ typedef struct Sketch {
     const Engine *engine;
     Outline *outline;
     int64_t guess;
+    bool only_lowers;
 } Sketch;
 
 static Status sketch_segment(ModelWalk *walk, const SegmentStart *start, const Segment **sketched, Error *err)
@@ -153,8 +180,11 @@ static Status sketch_segment(ModelWalk *walk, const SegmentStart *start, const S
     SegmentStart noting = *start;
     noting.shapes = sketch->outline->depends_on_data ? NULL : sketch->outline->shapes;
     Segment *segment = NEW(walk->arena, Segment);
-    Plan *plan;
-    TRY(engine_plan_segment(walk->arena, sketch->engine, &noting, segment, &plan, err));
+    Plan *plan = NULL;
+    if (sketch->only_lowers)
+        TRY(lower_segment(walk->arena, &noting, segment, err));
+    else
+        TRY(engine_plan_segment(walk->arena, sketch->engine, &noting, segment, &plan, err));
     if (plan)
         PUSH(walk->arena, sketch->outline->plans, plan);
     sketch->outline->depends_on_data |= segment->ending != ENDS_GRAPH;
@@ -182,17 +212,34 @@ static void move_nothing(ModelWalk *walk, const int *to, const int *from, int co
     (void)walk, (void)to, (void)from, (void)count;
 }
 
-Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
-                          Outline *outline, Error *err)
+static Status sketch_model(Arena *arena, Sketch sketch, const Shape *input_shapes, Error *err)
 {
     static const Machine sketcher = {sketch_segment, guess_value, forget_value, move_nothing, .guesses = true};
-    *outline = (Outline){.shapes = NEW_ARRAY(arena, const Shape *, engine->model->value_count)};
-    Sketch sketch = {walk_create(arena, &sketcher, engine->model, engine->schedule), engine, outline, guess};
+    const Engine *engine = sketch.engine;
+    *sketch.outline = (Outline){.shapes = NEW_ARRAY(arena, const Shape *, engine->model->value_count)};
+    sketch.walk = walk_create(arena, &sketcher, engine->model, engine->schedule);
     const Values *inputs = &engine->model->graph->inputs;
     for (int i = 0; i < inputs->count; i++)
         TRY(walk_set_input(&sketch.walk, inputs->items[i], &input_shapes[i], err));
     const Status status = walk_model(&sketch.walk, err);
-    return outline->depends_on_data && status != KILN_NO_MEMORY ? KILN_OK : status;
+    return sketch.outline->depends_on_data && status != KILN_NO_MEMORY ? KILN_OK : status;
+}
+
+Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,
+                          Outline *outline, Error *err)
+{
+    return sketch_model(arena, (Sketch){.engine = engine, .outline = outline, .guess = guess}, input_shapes, err);
+}
+
+bool engine_accepts(Arena *arena, Engine *engine, const Shape *input_shapes)
+{
+    Outline outline;
+    const Sketch sketch = {.engine = engine, .outline = &outline, .guess = 1, .only_lowers = true};
+    Error err;
+    const Status status = sketch_model(arena, sketch, input_shapes, &err);
+    if (status == KILN_NO_MEMORY)
+        raise_error(status, "%s", err.message);
+    return status == KILN_OK;
 }
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err)

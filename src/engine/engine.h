@@ -46,7 +46,13 @@ Selector *engine_selector(const Engine *engine);
 /* Compiles the best kernels for the optimal shapes, the ends of the range, and some between. Any others are compiled
  * when they are first run. No context may be running meanwhile. */
 Status engine_compile(Engine *engine, Error *err);
-/* After that: compiles what the other shapes of the range lack, so that they run with no compiler. */
+/* Finds the classes of the range: sets of shapes that share a plan. It takes as long as planning a few dozen shapes,
+ * and makes each new one cheap. No context may be running meanwhile. */
+Status engine_learn_range(Engine *engine, Error *err);
+/* After that: loads the imported kernels, and packs the weights for them, so that no shape of the range waits for
+ * either. They last as long as the arena, which must go before the engine. What fails is left for a run to report. */
+void engine_preload(Arena *arena, Engine *engine);
+/* After engine_compile: compiles what the other shapes of the range lack, so that they run with no compiler. */
 Status engine_cover_range(Engine *engine, Error *err);
 /* The compiled kernels; empty if the back end has none. Import them before anything is compiled or run. */
 Bytes engine_export_cache(Arena *arena, Engine *engine);
@@ -62,6 +68,8 @@ typedef struct Outline {
 } Outline;
 
 Status engine_outline(Arena *arena, Engine *engine, const Shape *input_shapes, Outline *outline, Error *err);
+/* Whether the model takes those shapes. It plans nothing. */
+bool engine_accepts(Arena *arena, Engine *engine, const Shape *input_shapes);
 /* At the optimal shapes, as engine_compile plans them. */
 Status engine_typical_outline(Arena *arena, Engine *engine, Outline *outline, Error *err);
 
@@ -105,7 +113,7 @@ Tensor context_output(const Context *context, int index);
 Queue *context_queue(const Context *context);
 
 /* A launch that times each kernel, and calls `visit` after each plan that it runs; in a loop, on every turn.
- * The same plan has the same address for as long as the context keeps it. */
+ * A plan keeps its address from launch to launch on the same inputs. */
 typedef void ProfileVisitor(void *state, const Plan *plan, const double *milliseconds);
 Status context_profile(Context *context, ProfileVisitor *visit, void *state, Error *err);
 

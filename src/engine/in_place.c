@@ -295,6 +295,7 @@ void update_state_in_place(Arena *arena, const StateLayouts *layouts, const Segm
                        NEW_ARRAY(scratch, Prim *, count),
                        NEW_ARRAY(scratch, Prim *, count)};
     copying.p->bounds = old->bounds;
+    copying.p->keeps_iotas = old->keeps_iotas;
     find_updates(&copying);
     for (int i = 0; i < old->inputs.count; i++)
         copy_input(&copying, old->inputs.items[i]);

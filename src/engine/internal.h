@@ -1,6 +1,7 @@
 /* What contexts and outlines need of their engine. */
 #pragma once
 
+#include "engine/classes/atlas.h"
 #include "engine/engine.h"
 #include "engine/plans.h"
 #include "engine/state_layout.h"
@@ -13,6 +14,7 @@ struct Engine {
     StateLayouts states;
     Device *device;
     PlanCache plans;
+    const Atlas *atlas;      /* null until the range is learned, and without one */
     _Atomic int planners;    /* threads that may be holding a lock of the engine's or the device's */
     _Atomic int planning_at; /* their fork depth. An ancestor's thread will never let go. */
     int fork_depth;          /* at which it was made */
@@ -25,6 +27,14 @@ Status model_prepare(Model *model, Error *err);
 /* Lowers a segment and plans it. The plan is null if there is nothing to compute. */
 Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err);
+
+/* The same, through the cache of plans. The result lasts as long as `holder`. */
+Status engine_find_or_plan(Arena *holder, Engine *engine, const SegmentStart *start, const PlannedSegment **found,
+                           Error *err);
+/* Against --max-workspace. */
+Status engine_check_workspace(const Engine *engine, const Plan *plan, Error *err);
+
+bool engine_has_range(const Engine *engine);
 
 /* An outline in which every number that data decides is `guess`. */
 enum { TYPICAL_GUESS = 2 };

@@ -78,19 +78,18 @@ static Status ask_for_room(Context *context, int index, const Tensor *output, Er
 
 Status place_plan_output(Context *context, const Stage *stage, int port, Allocation **allocation, Error *err)
 {
-    const Prim *prim = stage->planned->segment.program->outputs.items[port];
-    const size_t bytes = tensor_bytes(&(Tensor){prim->type, prim->shape});
+    const Prim *prim = stage->segment->program->outputs.items[port];
+    const size_t bytes = stage->output_bytes[port];
     const Graph *graph = context->walk.model->graph;
     if (is_in_place(prim)) {
-        *allocation =
-            stage->allocations[stage->planned->segment.program->outputs.count + written_input(prim)->attr.input];
+        *allocation = stage->allocations[stage->segment->program->outputs.count + written_input(prim)->attr.input];
         (*allocation)->users++;
         return KILN_OK;
     }
-    if (!context->call.place_output || stage->planned->graph != graph)
+    if (!context->call.place_output || stage->graph != graph)
         return pool_take(&context->pool, bytes, allocation, err);
-    for (int i = 0; i < stage->planned->segment.results.count; i++) {
-        const SegmentResult *result = &stage->planned->segment.results.items[i];
+    for (int i = 0; i < stage->segment->results.count; i++) {
+        const SegmentResult *result = &stage->segment->results.items[i];
         if (result->kind != RESULT_COMPUTED || result->port != port || is_state(context, result->target))
             continue;
         for (int index = 0; index < graph->outputs.count; index++) {

@@ -11,6 +11,14 @@ Status pool_resize(MemoryPool *pool, Allocation *allocation, size_t bytes, Error
     return KILN_OK;
 }
 
+Status pool_grow(MemoryPool *pool, Allocation *allocation, size_t bytes, Error *err)
+{
+    const int64_t ample = round_up((int64_t)(allocation->bytes + allocation->bytes / 4), BUFFER_ALIGNMENT);
+    if (ample > (int64_t)bytes && !pool->backend->is_host && pool_resize(pool, allocation, ample, err) == KILN_OK)
+        return KILN_OK;
+    return pool_resize(pool, allocation, bytes, err);
+}
+
 static bool fits_better(size_t size, size_t best, size_t wanted)
 {
     return best < wanted ? size > best : size >= wanted && size < best;
@@ -32,7 +40,7 @@ Status pool_take(MemoryPool *pool, size_t bytes, Allocation **taken, Error *err)
     if (!best)
         PUSH(pool->arena, pool->allocations, best = NEW(pool->arena, Allocation));
     if (best->bytes < bytes)
-        TRY(pool_resize(pool, best, bytes, err));
+        TRY(pool_grow(pool, best, bytes, err));
     best->users = 1;
     *taken = best;
     return KILN_OK;

@@ -22,6 +22,8 @@ typedef struct MemoryPool {
 
 /* Loses the contents. The allocation need not be one of the pool's. */
 Status pool_resize(MemoryPool *pool, Allocation *allocation, size_t bytes, Error *err);
+/* The same, with room to spare, so that a tensor that grows at each run seldom needs it. */
+Status pool_grow(MemoryPool *pool, Allocation *allocation, size_t bytes, Error *err);
 /* The smallest free allocation that is large enough, or else the largest, enlarged. The caller is its one user. */
 Status pool_take(MemoryPool *pool, size_t bytes, Allocation **taken, Error *err);
 void pool_release(MemoryPool *pool, Allocation *allocation);

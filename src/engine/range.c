@@ -51,39 +51,94 @@ static uint32_t bit_of(int variable)
     return variable < 0 ? 0 : 1U << min_i64(variable, MOST_DIRECTIONS - 1);
 }
 
+static bool moves(const RangeSpace *space, int direction, int input, int axis)
+{
+    return space->directions[direction].variables & bit_of(space->variable_of[input][axis]);
+}
+
 /* From the greatest shapes, which the model is known to accept. */
+static int64_t extent_after(const RangeSpace *space, const int64_t *steps, int input, int axis)
+{
+    int64_t extent = space->range->max[input].dims[axis];
+    for (int d = 0; d < space->direction_count; d++)
+        if (moves(space, d, input, axis))
+            extent -= (space->directions[d].steps - steps[d]) * space->directions[d].unit;
+    return extent;
+}
+
 bool range_shapes_at(const RangeSpace *space, const int64_t *steps, Shape *shapes)
 {
+    bool is_inside = true;
     for (int i = 0; i < space->input_count; i++) {
         shapes[i] = space->range->max[i];
         for (int axis = 0; axis < shapes[i].rank; axis++) {
-            for (int d = 0; d < space->direction_count; d++) {
-                const Direction *direction = &space->directions[d];
-                if (direction->variables & bit_of(space->variable_of[i][axis]))
-                    shapes[i].dims[axis] -= (direction->steps - steps[d]) * direction->unit;
-            }
-            if (shapes[i].dims[axis] < space->range->min[i].dims[axis])
-                return false;
+            shapes[i].dims[axis] = extent_after(space, steps, i, axis);
+            is_inside &= shapes[i].dims[axis] >= space->range->min[i].dims[axis];
         }
     }
+    return is_inside;
+}
+
+/* An extent that only one of the unsolved directions moves gives the steps in that one. Returns those that are left. */
+static uint32_t solve_some(const RangeSpace *space, const Shape *shapes, uint32_t unsolved, int64_t *steps)
+{
+    for (int i = 0; i < space->input_count; i++) {
+        for (int axis = 0; axis < shapes[i].rank; axis++) {
+            uint32_t moving = 0;
+            for (int d = 0; d < space->direction_count; d++)
+                moving |= (uint32_t)moves(space, d, i, axis) << d & unsolved;
+            if (__builtin_popcount(moving) != 1)
+                continue;
+            const int d = __builtin_ctz(moving);
+            steps[d] += (shapes[i].dims[axis] - extent_after(space, steps, i, axis)) / space->directions[d].unit;
+            unsolved &= ~moving;
+        }
+    }
+    return unsolved;
+}
+
+bool range_steps_to(const RangeSpace *space, const Shape *shapes, int64_t *steps)
+{
+    for (int i = 0; i < space->input_count; i++)
+        if (shapes[i].rank != space->range->max[i].rank)
+            return false;
+    uint32_t unsolved = (1U << space->direction_count) - 1;
+    memset(steps, 0, space->direction_count * sizeof *steps);
+    for (int round = 0; round < space->direction_count; round++)
+        if (unsolved)
+            unsolved = solve_some(space, shapes, unsolved, steps);
+    for (int i = 0; i < space->input_count; i++)
+        for (int axis = 0; axis < shapes[i].rank; axis++)
+            if (extent_after(space, steps, i, axis) != shapes[i].dims[axis])
+                return false;
     return true;
 }
 
-static bool accepts_one_step(Arena *arena, Engine *engine, RangeSpace space, const Direction *direction)
+/* Down from the greatest shapes, or up from the least. */
+static bool accepts_one_step(Arena *arena, Engine *engine, RangeSpace space, const Direction *direction, bool goes_up)
 {
     space.directions[0] = *direction;
     space.direction_count = 1;
     Arena *scratch = arena_create(arena);
-    Shape *shapes = NEW_ARRAY(scratch, Shape, space.input_count);
-    const bool accepts = range_shapes_at(&space, &(int64_t){direction->steps - 1}, shapes) &&
-                         engine_outline(scratch, engine, shapes, &(Outline){0}, &(Error){0}) == KILN_OK;
+    Shape *shapes =
+        arena_copy(scratch, goes_up ? space.range->min : space.range->max, space.input_count * sizeof(Shape));
+    bool is_inside = true;
+    for (int i = 0; i < space.input_count; i++) {
+        for (int axis = 0; axis < shapes[i].rank; axis++) {
+            int64_t *extent = &shapes[i].dims[axis];
+            if (moves(&space, 0, i, axis))
+                *extent += goes_up ? direction->unit : -direction->unit;
+            is_inside &= *extent >= space.range->min[i].dims[axis] && *extent <= space.range->max[i].dims[axis];
+        }
+    }
+    const bool accepts = is_inside && engine_accepts(scratch, engine, shapes);
     arena_destroy(scratch);
     return accepts;
 }
 
 /* The shortest step that the model accepts, with the fewest other variables. */
 static bool find_direction(Arena *arena, Engine *engine, const RangeSpace *space, const Variables *variables,
-                           int number, Direction *direction)
+                           int number, Slack slack, Direction *direction)
 {
     enum { LONGEST_UNIT = 64 };
     const Variable *variable = &variables->items[number];
@@ -95,7 +150,8 @@ static bool find_direction(Arena *arena, Engine *engine, const RangeSpace *space
                 if (span % unit || !(moved & bit_of(number)) || __builtin_popcount(moved) != size)
                     continue;
                 *direction = (Direction){moved, unit, span / unit, variable->greatest};
-                if (accepts_one_step(arena, engine, *space, direction))
+                if (accepts_one_step(arena, engine, *space, direction, false) &&
+                    (slack == WITH_SLACK || accepts_one_step(arena, engine, *space, direction, true)))
                     return true;
             }
         }
@@ -116,7 +172,7 @@ static void add_direction(RangeSpace *space, const Direction *direction)
     space->directions[space->direction_count++] = *direction;
 }
 
-RangeSpace range_space(Arena *arena, Engine *engine)
+RangeSpace range_space(Arena *arena, Engine *engine, Slack slack)
 {
     const Values *inputs = &engine_model(engine)->graph->inputs;
     RangeSpace space = {&engine_options(engine)->shapes, inputs->count,
@@ -126,7 +182,8 @@ RangeSpace range_space(Arena *arena, Engine *engine)
         variables = assign_variables(arena, inputs, false, &space);
     for (int i = 0; i < min_i64(variables.count, MOST_DIRECTIONS); i++) {
         Direction direction;
-        if (find_direction(arena, engine, &space, &variables, i, &direction))
+        if (find_direction(arena, engine, &space, &variables, i, slack, &direction) ||
+            (slack == WITHOUT_SLACK && find_direction(arena, engine, &space, &variables, i, WITH_SLACK, &direction)))
             add_direction(&space, &direction);
     }
     return space;

@@ -2,41 +2,67 @@
 
 #include <string.h>
 
-enum { MOST_KEPT_STAGES = 64 };
+/* ---- Making a stage ---- */
 
 typedef struct Making {
     Stages *stages;
     const SegmentStart *start;
+    Membership membership;
     Stage *stage;
+    bool is_refused; /* by the class's guard */
 } Making;
 
-static Status find_or_plan(Engine *engine, const SegmentStart *start, Stage *stage, Error *err)
+static void note_output_bytes(Stage *stage)
 {
-    stage->planned = plan_cache_find(stage->arena, &engine->plans, start);
-    if (stage->planned)
-        return KILN_OK;
-    PlannedSegment *planned = planned_segment_create(stage->arena, start);
-    TRY(engine_plan_segment(planned->arena, engine, start, &planned->segment, &planned->plan, err));
-    plan_cache_add(&engine->plans, planned, start);
-    stage->planned = planned;
-    return KILN_OK;
+    const Plan *plan = stage->plan;
+    for (const Buffer *buffer = plan->buffers.items; buffer < plan->buffers.items + plan->buffers.count; buffer++)
+        if (buffer->kind == BUFFER_OUTPUT)
+            stage->output_bytes[buffer->port] = buffer->count * dtype_size(buffer->type);
 }
 
-static Status make_stage(void *state, Error *err)
+static Status prepare(const Engine *engine, Stage *stage, Error *err)
+{
+    const Program *program = stage->segment->program;
+    stage->inputs = NEW_ARRAY(stage->arena, void *, program->inputs.count);
+    stage->outputs = NEW_ARRAY(stage->arena, void *, program->outputs.count);
+    stage->output_bytes = NEW_ARRAY(stage->arena, size_t, program->outputs.count);
+    stage->allocations = NEW_ARRAY(stage->arena, Allocation *, program->outputs.count + program->inputs.count);
+    if (!stage->plan)
+        return KILN_OK;
+    note_output_bytes(stage);
+    stage->milliseconds = NEW_ARRAY(stage->arena, double, stage->plan->kernels.count);
+    return engine->options.backend->prepare(stage->arena, engine->device, stage->plan, &stage->executable, err);
+}
+
+static Status plan_stage(void *state, Error *err)
 {
     const Making *making = state;
     Stage *stage = making->stage;
     Engine *engine = making->stages->engine;
-    TRY(find_or_plan(engine, making->start, stage, err));
-    const Program *program = stage->planned->segment.program;
-    const Plan *plan = stage->planned->plan;
-    stage->inputs = NEW_ARRAY(stage->arena, void *, program->inputs.count);
-    stage->outputs = NEW_ARRAY(stage->arena, void *, program->outputs.count);
-    stage->allocations = NEW_ARRAY(stage->arena, Allocation *, program->outputs.count + program->inputs.count);
-    if (!plan)
+    TRY(engine_find_or_plan(stage->arena, engine, making->start, &stage->planned, err));
+    stage->segment = &stage->planned->segment;
+    stage->plan = stage->planned->plan;
+    return prepare(engine, stage, err);
+}
+
+/* A new stage, or one that is at another shape of the class. */
+static Status move_stage(void *state, Error *err)
+{
+    Making *making = state;
+    Stage *stage = making->stage;
+    const Engine *engine = making->stages->engine;
+    if (!stage->member)
+        stage->member = member_create(stage->arena, making->membership.of);
+    stage->segment = &stage->member->segment;
+    stage->plan = stage->member->plan;
+    making->is_refused = !member_move(stage->member, engine_selector(engine), &making->membership.point);
+    if (making->is_refused)
         return KILN_OK;
-    stage->milliseconds = NEW_ARRAY(stage->arena, double, plan->kernels.count);
-    return engine->options.backend->prepare(stage->arena, engine->device, plan, &stage->executable, err);
+    TRY(engine_check_workspace(engine, stage->plan, err));
+    if (!stage->executable)
+        return prepare(engine, stage, err);
+    note_output_bytes(stage);
+    return engine->options.backend->reshape(making->stages->queue, stage->executable, stage->member->has_changed, err);
 }
 
 static Status destroy(void *arena, Error *err)
@@ -53,6 +79,8 @@ static void discard(Stages *stages, Arena *arena)
     engine_while_planning(stages->engine, destroy, arena, &unused);
 }
 
+/* ---- The stages that are kept ---- */
+
 static Stage *take_stage(Stages *stages, int index)
 {
     Stage *stage = stages->kept.items[index];
@@ -61,31 +89,135 @@ static Stage *take_stage(Stages *stages, int index)
     return stage;
 }
 
-/* Null if none is kept for that start. */
-static Stage *take_kept_stage(Stages *stages, const SegmentStart *start)
+static void keep_stage(Stages *stages, Stage *stage)
 {
+    if (stages->kept.count == MOST_KEPT_STAGES)
+        discard(stages, take_stage(stages, 0)->arena);
+    PUSH(stages->arena, stages->kept, stage);
+}
+
+static Stage *new_stage(Stages *stages, const Graph *graph)
+{
+    Arena *arena = arena_create(stages->arena);
+    return arena_copy(arena, &(Stage){arena, graph}, sizeof(Stage));
+}
+
+/* Does the work on a stage that is not among those kept, and keeps it if it is then of any use. */
+static Status work_on(Making *making, Status (*work)(void *state, Error *err), Error *err)
+{
+    Stages *stages = making->stages;
+    const Status status = engine_while_planning(stages->engine, work, making, err);
+    if (status != KILN_OK || (making->is_refused && !making->stage->executable))
+        discard(stages, making->stage->arena);
+    else
+        keep_stage(stages, making->stage);
+    return status;
+}
+
+static bool is_same_membership(const Membership *a, const Membership *b)
+{
+    return a->of == b->of && !memcmp(&a->point, &b->point, sizeof a->point);
+}
+
+static bool suits(const Stage *stage, const SegmentStart *start, const Membership *membership)
+{
+    const Member *member = stage->member;
+    if (!member)
+        return planned_segment_suits(stage->planned, start);
+    return member->is_ready && is_same_membership(&(Membership){member->of, member->point}, membership);
+}
+
+/* ---- Shapes of a class ---- */
+
+static Membership membership_of(Stages *stages, const SegmentStart *start)
+{
+    const Engine *engine = stages->engine;
+    const Graph *graph = engine->model->graph;
+    if (!engine->atlas || start->schedule != engine->schedule || start->graph != graph ||
+        start->first != graph->first || start->answer_count)
+        return (Membership){0};
+    for (int i = 0; i < graph->inputs.count; i++)
+        stages->input_shapes[i] = start->registers[graph->inputs.items[i]->id].shape;
+    return atlas_find(engine->atlas, stages->input_shapes);
+}
+
+static void note_step(Stages *stages, const Membership *membership)
+{
+    Point step = {0};
+    if (membership->of && membership->of == stages->last.of)
+        for (int d = 0; d < MOST_DIRECTIONS; d++)
+            step.at[d] = membership->point.at[d] - stages->last.point.at[d];
+    stages->is_steady = memcmp(&step, &(Point){0}, sizeof step) != 0 && !memcmp(&step, &stages->step, sizeof step);
+    stages->step = step;
+    stages->last = *membership;
+}
+
+static bool has_passed(const Stages *stages, const Membership *membership)
+{
+    for (int i = 0; i < MOST_KEPT_STAGES; i++)
+        if (is_same_membership(&stages->passed[i], membership))
+            return true;
+    return false;
+}
+
+static Stage *stage_to_move(Stages *stages, const Membership *membership)
+{
+    const Engine *engine = stages->engine;
+    if (!engine->options.backend->reshape || has_passed(stages, membership))
+        return new_stage(stages, engine->model->graph);
+    stages->passed[stages->passed_count] = *membership;
+    stages->passed_count = (stages->passed_count + 1) % MOST_KEPT_STAGES;
     for (int i = stages->kept.count - 1; i >= 0; i--)
-        if (planned_segment_suits(stages->kept.items[i]->planned, start))
+        if (stages->kept.items[i]->roams && stages->kept.items[i]->member->of == membership->of)
             return take_stage(stages, i);
-    return NULL;
+    Stage *stage = new_stage(stages, engine->model->graph);
+    stage->roams = true;
+    return stage;
 }
 
 Status stages_find(Stages *stages, const SegmentStart *start, Stage **found, Error *err)
 {
-    Stage *stage = take_kept_stage(stages, start);
-    if (!stage) {
-        Arena *arena = arena_create(stages->arena);
-        stage = arena_copy(arena, &(Stage){arena}, sizeof *stage);
-        const Status status = engine_while_planning(stages->engine, make_stage, &(Making){stages, start, stage}, err);
-        if (status != KILN_OK) {
-            discard(stages, arena);
-            return status;
+    Making making = {stages, start, membership_of(stages, start)};
+    note_step(stages, &making.membership);
+    for (int i = stages->kept.count - 1; i >= 0; i--) {
+        if (suits(stages->kept.items[i], start, &making.membership)) {
+            keep_stage(stages, *found = take_stage(stages, i));
+            return KILN_OK;
         }
-        if (stages->kept.count == MOST_KEPT_STAGES)
-            discard(stages, take_stage(stages, 0)->arena);
     }
-    PUSH(stages->arena, stages->kept, *found = stage);
-    return KILN_OK;
+    if (making.membership.of) {
+        *found = making.stage = stage_to_move(stages, &making.membership);
+        TRY(work_on(&making, move_stage, err));
+        if (!making.is_refused)
+            return KILN_OK;
+        report(&stages->engine->options.device.reporter, KILN_LOG_DEBUG,
+               "these shapes do not fit the plan of their class, and get one of their own");
+    }
+    making = (Making){stages, start, .stage = *found = new_stage(stages, start->graph)};
+    return work_on(&making, plan_stage, err);
+}
+
+static Status move_ahead(void *state, Error *err)
+{
+    const Making *making = state;
+    TRY(move_stage(state, err));
+    if (making->is_refused)
+        return KILN_OK;
+    return making->stages->engine->options.backend->anticipate(making->stages->queue, making->stage->executable, err);
+}
+
+void stages_anticipate(Stages *stages)
+{
+    if (!stages->is_steady || !stages->kept.items[stages->kept.count - 1]->roams)
+        return;
+    Making making = {stages, .membership = stages->last};
+    for (int d = 0; d < MOST_DIRECTIONS; d++) {
+        const int64_t next = making.membership.point.at[d] += stages->step.at[d];
+        if (next < 0 || next >= stages->last.of->box.count[d])
+            return;
+    }
+    making.stage = take_stage(stages, stages->kept.count - 1);
+    (void)work_on(&making, move_ahead, &(Error){0}); /* if that shape comes, it will fail again */
 }
 
 static void close_stages(void *state)
@@ -96,6 +228,7 @@ static void close_stages(void *state)
 
 void stages_open(Arena *arena, Engine *engine, Queue *queue, Stages *stages)
 {
-    *stages = (Stages){arena_create(NULL), engine, queue};
+    Shape *input_shapes = NEW_ARRAY(arena, Shape, engine->model->graph->inputs.count);
+    *stages = (Stages){arena_create(NULL), engine, queue, .input_shapes = input_shapes};
     arena_own(arena, close_stages, stages);
 }

@@ -1,16 +1,9 @@
 /* Compiling ahead. Sizes are a kernel's arguments, so a range needs little code. But an extent of 1, an odd one or a
  * short one can lead to another kernel, and the way to find those is to plan. */
 #include <math.h>
-#include <string.h>
 
 #include "engine/internal.h"
 #include "engine/range.h"
-
-static bool has_range(const Engine *engine)
-{
-    const ShapeRange *range = &engine->options.shapes;
-    return range->opt && memcmp(range->min, range->max, engine->model->graph->inputs.count * sizeof(Shape)) != 0;
-}
 
 /* ---- The best code, for a few shapes ---- */
 
@@ -53,7 +46,7 @@ static Status compile(void *state, Error *err)
     Engine *engine = state;
     const ShapeRange *range = &engine->options.shapes;
     plan_cache_clear(&engine->plans); /* their tactics may no longer be the ones to choose */
-    if (has_range(engine)) {
+    if (engine_has_range(engine)) {
         TRY(survey_shapes(engine, range->min, 1, err));
         TRY(survey_shapes(engine, range->max, 3, err));
         if (engine->options.backend->survey)
@@ -72,8 +65,9 @@ Status engine_compile(Engine *engine, Error *err)
 /* ---- Some code, for every shape ---- */
 
 enum {
-    MOST_LISTED = 512, /* a range with no more shapes is planned whole */
-    QUIET_DRAWS = 256, /* in a row that add no code, after which a larger one counts as covered */
+    MOST_LISTED = 512,           /* a range with no more shapes is planned whole */
+    MOST_MEMBERS_LISTED = 10000, /* the same for the classes of a range, whose shapes cost far less */
+    QUIET_DRAWS = 256,           /* in a row that add no code, after which a larger one counts as covered */
     MOST_DRAWS = 4096,
 };
 
@@ -81,13 +75,30 @@ typedef struct Cover {
     Arena *arena;
     Engine *engine;
     RangeSpace space;
-    Table planned; /* by the steps */
+    Table planned;    /* by the steps */
+    Member **members; /* by class */
 } Cover;
+
+/* The plan that those shapes get from their class, until the next call. Null if they get none. */
+static const Plan *plan_of_member(Cover *cover, const Shape *shapes)
+{
+    const Engine *engine = cover->engine;
+    const Membership membership = atlas_find(engine->atlas, shapes);
+    if (!membership.of)
+        return NULL;
+    Member **member = cover->members;
+    while ((*member)->of != membership.of)
+        member++;
+    return member_move(*member, engine_selector(engine), &membership.point) ? (*member)->plan : NULL;
+}
 
 /* Says whether that added code. A shape that the model refuses needs none. */
 static bool cover_shapes(Cover *cover, const Shape *shapes, int64_t guess)
 {
     const Engine *engine = cover->engine;
+    const Plan *shared = plan_of_member(cover, shapes);
+    if (shared)
+        return engine->options.backend->survey(engine->device, shared, KEEPS_ENOUGH);
     Arena *scratch = arena_create(cover->arena);
     Outline outline;
     Error err;
@@ -95,7 +106,7 @@ static bool cover_shapes(Cover *cover, const Shape *shapes, int64_t guess)
     bool has_added = false;
     /* With no range, only the plans after the first vary, by what data decides. */
     if (status == KILN_OK)
-        for (int i = !has_range(engine); i < outline.plans.count; i++)
+        for (int i = !engine_has_range(engine); i < outline.plans.count; i++)
             has_added |= engine->options.backend->survey(engine->device, outline.plans.items[i], KEEPS_ENOUGH);
     arena_destroy(scratch);
     return has_added;
@@ -168,6 +179,36 @@ static void cover_by_draws(Cover *cover)
     }
 }
 
+/* The draws have found the code that is worth having. This only sees to it that each shape has some. */
+static void cover_each_member(Cover *cover, const ShapeClass *class)
+{
+    const Engine *engine = cover->engine;
+    for (int64_t number = 0; number < (int64_t)box_size(&class->box); number++) {
+        Point point;
+        for (int64_t d = 0, rest = number; d < MOST_DIRECTIONS; rest /= class->box.count[d++])
+            point.at[d] = rest % class->box.count[d];
+        Arena *scratch = arena_create(cover->arena);
+        const Shape *shapes = shapes_at(scratch, class->subject, &class->box, &point);
+        const Plan *plan = shapes ? plan_of_member(cover, shapes) : NULL;
+        if (shapes && (!plan || !engine->options.backend->has_kept_code(scratch, engine->device, plan)))
+            cover_shapes(cover, shapes, TYPICAL_GUESS);
+        arena_destroy(scratch);
+    }
+}
+
+static void cover_classes(Cover *cover)
+{
+    const Atlas *atlas = cover->engine->atlas;
+    double room = MOST_MEMBERS_LISTED;
+    for (int i = 0; i < atlas->classes.count; i++) {
+        const ShapeClass *class = atlas->classes.items[i];
+        if (box_size(&class->box) > room)
+            continue;
+        room -= box_size(&class->box);
+        cover_each_member(cover, class);
+    }
+}
+
 static void cover_space(Cover *cover)
 {
     enum { CORNER = 3 };
@@ -180,14 +221,34 @@ static void cover_space(Cover *cover)
     cover_by_draws(cover);
 }
 
+static void cover_slack(Cover *cover)
+{
+    const RangeSpace wider = range_space(cover->arena, cover->engine, WITH_SLACK);
+    bool is_same = wider.direction_count == cover->space.direction_count;
+    for (int d = 0; d < wider.direction_count; d++)
+        is_same &= wider.directions[d].variables == cover->space.directions[d].variables &&
+                   wider.directions[d].unit == cover->space.directions[d].unit;
+    if (is_same)
+        return;
+    cover->space = wider;
+    cover->planned = (Table){0};
+    cover_space(cover);
+}
+
 static Status cover_range(void *state, Error *err)
 {
     Engine *engine = state;
     Cover cover = {arena_create(engine->model->arena), engine};
     cover_shapes(&cover, engine->options.shapes.opt, TYPICAL_GUESS);
-    if (has_range(engine)) {
-        cover.space = range_space(cover.arena, engine);
+    if (engine_has_range(engine)) {
+        const Atlas *atlas = engine->atlas;
+        cover.space = atlas->subject.space;
+        cover.members = NEW_ARRAY(cover.arena, Member *, atlas->classes.count);
+        for (int i = 0; i < atlas->classes.count; i++)
+            cover.members[i] = member_create(cover.arena, atlas->classes.items[i]);
         cover_space(&cover);
+        cover_classes(&cover);
+        cover_slack(&cover);
     }
     arena_destroy(cover.arena);
     return engine->options.backend->compile(engine->device, err);
@@ -197,5 +258,6 @@ Status engine_cover_range(Engine *engine, Error *err)
 {
     if (!engine->options.backend->survey || !engine->options.shapes.opt)
         return KILN_OK;
+    TRY(engine_learn_range(engine, err));
     return engine_while_planning(engine, cover_range, engine, err);
 }

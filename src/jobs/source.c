@@ -382,7 +382,7 @@ Status source_engine(Arena *arena, const Source *source, Engine **engine, Error 
     source_restore_kernels(source, *engine);
     if (!source->record)
         warn_of_slow_layers(arena, *engine);
-    return KILN_OK;
+    return engine_learn_range(*engine, err);
 }
 
 const char *announce_device(const Engine *engine)

@@ -28,7 +28,7 @@ Prim *op_checked_range(Op *op, Prim *indices, int64_t extent)
         raise_error(KILN_BAD_MODEL, "%" PRId64 " indices point into an axis with no elements",
                     shape_count(&indices->shape));
     indices = prim_cast(op->p, indices, KILN_I64);
-    if (!indices->is_constant)
+    if (!indices->is_constant || op_defers_indices(op))
         return prim_check_index(op->p, indices, extent, index_site(op->node));
     check_constant(op->arena, indices, extent);
     return indices;

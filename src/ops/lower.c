@@ -52,6 +52,9 @@ static void bind(Lowering *lowering, const Value *value, Prim *prim)
 
 static Prim *prim_of(Lowering *lowering, const Value *value)
 {
+    const Abridgement *abridgement = lowering->start->abridgement;
+    if (value && abridgement && abridgement->stand_ins[value->id])
+        value = abridgement->stand_ins[value->id];
     if (!value || lowering->bound[value->id])
         return value ? lowering->bound[value->id] : NULL;
     Program *p = lowering->p;
@@ -96,6 +99,9 @@ void op_interrupt(Op *op)
 const Tensor *op_value(Op *op, Prim *x)
 {
     Lowering *lowering = op->lowering;
+    for (int i = 0; i < op->in_count; i++)
+        if (op->in[i])
+            lowering->segment->is_examined[node_input(op->node, i)->id] = true;
     if (x->is_constant)
         return prim_value(op->p, x);
     if (lowering->depth || !lowering->is_resumed || lowering->asked == lowering->start->answer_count) {
@@ -108,6 +114,18 @@ const Tensor *op_value(Op *op, Prim *x)
         if (op->in[i] == x && lowering->asked == lowering->start->answer_count)
             PUSH(op->arena, op->learned, (Learned){node_input(op->node, i), answer});
     return answer->value;
+}
+
+bool op_defers_indices(const Op *op)
+{
+    const Lowering *lowering = op->lowering;
+    if (!lowering->start->is_general)
+        return false;
+    for (int i = 1; i < op->in_count; i++)
+        if (op->in[i] && op->in[i]->is_constant && shape_count(&op->in[i]->shape) > 1 &&
+            !lowering->schedule->is_static[node_input(op->node, i)->id])
+            return true;
+    return false;
 }
 
 Prim *op_carry(Op *op, Prim *x)
@@ -192,6 +210,16 @@ static Status lower_nodes(void *state, Error *err)
     return KILN_OK;
 }
 
+static Status lower_abridged(void *state, Error *err)
+{
+    (void)err;
+    Lowering *lowering = state;
+    const Abridgement *abridgement = lowering->start->abridgement;
+    for (int i = 0; i < abridgement->nodes.count; i++)
+        lower_node(lowering, abridgement->nodes.items[i]);
+    return KILN_OK;
+}
+
 /* ---- Results ---- */
 
 static void add_result(Lowering *lowering, int target, Prim *prim)
@@ -257,9 +285,12 @@ Status lower_segment(Arena *arena, const SegmentStart *start, Segment *segment, 
     const Schedule *schedule = start->schedule;
     *segment = (Segment){program_create(arena), .stop = start->first};
     segment->program->bounds = &schedule->bounds;
-    Lowering lowering = {segment->program, schedule, start, segment, NEW_ARRAY(arena, Prim *, schedule->value_count)};
-    const Status status = guarded(lower_nodes, &lowering, err);
-    if (segment->ending == ENDS_GRAPH)
+    segment->program->keeps_iotas = start->is_general;
+    segment->values = NEW_ARRAY(arena, Prim *, schedule->value_count);
+    segment->is_examined = NEW_ARRAY(arena, bool, schedule->value_count);
+    Lowering lowering = {segment->program, schedule, start, segment, segment->values};
+    const Status status = guarded(start->abridgement ? lower_abridged : lower_nodes, &lowering, err);
+    if (segment->ending == ENDS_GRAPH || start->abridgement)
         TRY(status);
     segment->program->origin = NULL;
     return guarded(gather_results, &lowering, err);

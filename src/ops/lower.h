@@ -9,6 +9,12 @@
  * run's random state, and the others serve a node that is interrupted. */
 enum { RANDOM_REGISTER, QUESTION_REGISTER, FIRST_CARRY_REGISTER, EXTRA_REGISTERS = FIRST_CARRY_REGISTER + 4 };
 
+/* A graph without the nodes that would lower as an earlier one does. */
+typedef struct Abridgement {
+    VEC(const Node *) nodes;
+    const Value **stand_ins; /* by Value.id: the earlier node's output, or null */
+} Abridgement;
+
 typedef struct SegmentStart {
     const Schedule *schedule;
     const Graph *graph;
@@ -20,6 +26,10 @@ typedef struct SegmentStart {
     int answer_count, carry_count;
     /* If set, gets the shape of each value that is lowered, by Value.id. They last as long as the segment. */
     const Shape **shapes;
+    /* For a class of shapes: what is made from a range is not folded, and indices that follow from shapes are left for
+     * the device to check. The program then has one form at more shapes, and costs no more to make at large ones. */
+    bool is_general;
+    const Abridgement *abridgement; /* if set, the program has the right shapes, but must not be run */
 } SegmentStart;
 
 typedef enum ResultKind { RESULT_COMPUTED, RESULT_PASSED, RESULT_FIXED } ResultKind;
@@ -47,6 +57,9 @@ typedef struct Segment {
     Ending ending;
     const Node *stop;
     int carry_count;
+    /* By Value.id: */
+    Prim **values;
+    bool *is_examined; /* it is an input of a node whose lowering has asked for some value */
 } Segment;
 
 Status lower_segment(Arena *arena, const SegmentStart *start, Segment *segment, Error *err);

@@ -73,10 +73,11 @@ typedef struct Backend {
     /* A new object that says how a kernel is launched. May be null. */
     json_t *(*describe_launch)(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
 
-    /* These four are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
+    /* These five are null if the back end compiles nothing. `survey` takes note of a plan that may be run later, and
      * says whether it has kept any more code. `compile` makes the kernels of all of those plans. The cache holds those
      * that are kept, which then serve other shapes too. A cache from another release or GPU is ignored. */
     bool (*survey)(Device *device, const Plan *plan, Keeping keeping);
+    bool (*has_kept_code)(Arena *scratch, Device *device, const Plan *plan); /* for each kernel's tactic */
     Status (*compile)(Device *device, Error *err);
     Bytes (*export_cache)(Arena *arena, const Device *device);
     void (*import_cache)(Device *device, Bytes cache);
@@ -84,6 +85,13 @@ typedef struct Backend {
     /* Packs the plan's constants and compiles its kernels, unless the device has them already. If it fails, destroy
      * the arena at once, since other threads may be waiting for what it had begun. */
     Status (*prepare)(Arena *arena, Device *device, const Plan *plan, Executable **executable, Error *err);
+    /* Follows its plan, whose numbers and tactics have changed in place. `has_changed`, by kernel, marks all that
+     * differ now or did at any earlier call. `queue` is null if it has never run. If it fails, destroy the executable.
+     */
+    Status (*reshape)(Queue *queue, Executable *executable, const bool *has_changed, Error *err);
+    /* Does what it can of the next run's work on the host, taking the bindings to be those of the last. Both are null
+     * if a new executable costs no more. */
+    Status (*anticipate)(Queue *queue, Executable *executable, Error *err);
     /* Takes one kernel from an executable of the same plan with other tactics. Both must have run last on the bindings
      * that will be used. Null if the back end's tactics are never timed. */
     void (*adopt)(Executable *executable, const Executable *from, int kernel);

@@ -16,6 +16,9 @@ typedef struct Problem {
 
 typedef struct Family Family;
 
+/* What a family makes of a kernel. Each back end has its own. */
+typedef struct Draft Draft;
+
 /* One setting of a family, such as a tile size. */
 struct Tactic {
     const Family *family;
@@ -24,6 +27,7 @@ struct Tactic {
     int setting;         /* the family's own number for it */
     bool is_general;     /* its code suits sizes that the others' does not, so an engine with a range keeps it */
     bool starts_early;   /* beside the kernel before it, so timing it alone understates it */
+    const Draft *draft;  /* if one was written to choose it, and is still there */
 };
 
 typedef struct Tactics {
@@ -35,9 +39,6 @@ typedef struct Tactics {
 
 /* For `offer`. A name that was offered already gives that tactic again. The result lasts until the next call. */
 Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...) PRINTF_LIKE(4, 5);
-
-/* What a family makes of a kernel. Each back end has its own. */
-typedef struct Draft Draft;
 
 struct Family {
     /* A fallback's starts with "plain". It runs only what no other family takes. */

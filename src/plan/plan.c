@@ -135,17 +135,20 @@ static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *optio
 }
 
 /* A cache keeps the end of what the last large kernel wrote, so the next one starts there. */
-static void alternate_directions(Plan *plan)
+void alternate_directions(Plan *plan)
 {
     const double large = 8 << 20; /* in bytes */
     bool is_backward = true;
-    for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
-        if (kernel_bytes(kernel) >= large)
+    for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        const Kernel *twin = first_twin(kernel);
+        kernel->goes_backward = twin && twin->goes_backward;
+        if (!twin && kernel_bytes(kernel) >= large)
             kernel->goes_backward = is_backward = !is_backward;
+    }
 }
 
-static Status make_plan(Arena *arena, Arena *scratch, const Program *program, const PlanOptions *options, Plan *plan,
-                        Error *err)
+static Status make_kernels(Arena *arena, Arena *scratch, const Program *program, const PlanOptions *options, Plan *plan,
+                           Error *err)
 {
     plan->input_count = program->inputs.count;
     plan->output_count = program->outputs.count;
@@ -161,6 +164,21 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }
+    return KILN_OK;
+}
+
+Status plan_fuse(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err)
+{
+    Arena *scratch = arena_create(arena);
+    *plan = NEW(arena, Plan);
+    **plan = (Plan){.arena = arena};
+    const Status status = make_kernels(arena, scratch, program, options, *plan, err);
+    arena_destroy(scratch);
+    return status;
+}
+
+static Status finish_plan(Arena *arena, Arena *scratch, const PlanOptions *options, Plan *plan, Error *err)
+{
     if (route_is(&options->route, KNOB_ALTERNATE, "on"))
         alternate_directions(plan);
     place_buffers(scratch, plan, route_is(&options->route, KNOB_REUSE_MEMORY, "on"));
@@ -176,10 +194,9 @@ static Status make_plan(Arena *arena, Arena *scratch, const Program *program, co
 
 Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err)
 {
+    TRY(plan_fuse(arena, program, options, plan, err));
     Arena *scratch = arena_create(arena);
-    *plan = NEW(arena, Plan);
-    **plan = (Plan){.arena = arena};
-    const Status status = make_plan(arena, scratch, program, options, *plan, err);
+    const Status status = finish_plan(arena, scratch, options, *plan, err);
     arena_destroy(scratch);
     return status;
 }

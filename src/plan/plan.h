@@ -138,6 +138,11 @@ typedef struct PlanOptions {
 /* The plan, in `arena`, borrows constants from the program. Like any allocation, it may raise. */
 Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err);
 
+/* Its first half, which gives the kernels and buffers. They have no places, directions, twins or tactics yet. */
+Status plan_fuse(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err);
+/* Sets each kernel's `goes_backward`. Twins go the same way. */
+void alternate_directions(Plan *plan);
+
 /* "matmul", "conv", "attention", "map", "reduce" and so on. */
 const char *kernel_kind_name(KernelKind kind);
 /* The operands' real type, as dtype_name spells it. For a kernel of steps alone, the type that it stores. */

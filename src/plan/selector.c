@@ -190,22 +190,29 @@ static Refusal nearest_refusal(const Selector *selector, const Problem *problem)
     return refusal;
 }
 
+void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel, Tactic *room)
+{
+    const Kernel *twin = first_twin(kernel);
+    if (twin) {
+        kernel->tactic = twin->tactic;
+        kernel->refusal = twin->refusal;
+        return;
+    }
+    const Problem problem = selector_problem(selector, plan, kernel);
+    Tactics ranked = selector_rank(arena, selector, &problem);
+    put_winner_first(&ranked, selector, kernel);
+    *room = selector->settle ? *selector->settle(selector->device, &problem, &ranked) : *ranked.items;
+    kernel->tactic = room;
+    kernel->refusal = nearest_refusal(selector, &problem);
+}
+
 void selector_choose(Arena *arena, const Selector *selector, Plan *plan)
 {
     Arena *scratch = arena_create(arena);
-    for (Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
-        const Kernel *twin = first_twin(kernel);
-        if (twin) {
-            kernel->tactic = twin->tactic;
-            kernel->refusal = twin->refusal;
-            continue;
-        }
-        const Problem problem = selector_problem(selector, plan, kernel);
-        Tactics ranked = selector_rank(scratch, selector, &problem);
-        put_winner_first(&ranked, selector, kernel);
-        const Tactic *tactic = selector->settle ? selector->settle(selector->device, &problem, &ranked) : ranked.items;
-        kernel->tactic = arena_copy(arena, tactic, sizeof *tactic);
-        kernel->refusal = nearest_refusal(selector, &problem);
+    Tactic *tactics = NEW_ARRAY(arena, Tactic, plan->kernels.count);
+    for (int i = 0; i < plan->kernels.count; i++) {
+        selector_choose_for(scratch, selector, plan, &plan->kernels.items[i], &tactics[i]);
+        tactics[i].draft = NULL;
     }
     arena_destroy(scratch);
 }

@@ -37,6 +37,8 @@ Tactics selector_rank(Arena *arena, const Selector *selector, const Problem *pro
 Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem);
 /* Gives each kernel its `tactic`, and its `refusal`. */
 void selector_choose(Arena *arena, const Selector *selector, Plan *plan);
+/* The same for one kernel, after its first twin. `room` is for the tactic, and the arena for its draft. */
+void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel, Tactic *room);
 
 /* Stands for a kernel's work. Weights, scales and addresses are left out, so other models find it again. */
 uint64_t selector_key(const Selector *selector, const Kernel *kernel);

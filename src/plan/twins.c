@@ -71,6 +71,17 @@ void find_twins(Arena *scratch, Plan *plan)
     }
 }
 
+uint64_t twin_key(const Plan *plan, const Kernel *kernel, Text *room)
+{
+    describe(plan, kernel, room);
+    return hash_bytes(room->chars, room->length, 0);
+}
+
+bool kernel_uses_buffer(const Kernel *kernel, int buffer)
+{
+    return first_slot_of(kernel, buffer) >= 0;
+}
+
 const Kernel *first_twin(const Kernel *kernel)
 {
     return kernel->twin_distance ? kernel - kernel->twin_distance : NULL;

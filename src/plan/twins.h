@@ -7,6 +7,11 @@
 /* Sets each kernel's `twin_distance`. */
 void find_twins(Arena *scratch, Plan *plan);
 
+/* A hash that twins share. `room` is for its use. */
+uint64_t twin_key(const Plan *plan, const Kernel *kernel, Text *room);
+
+bool kernel_uses_buffer(const Kernel *kernel, int buffer);
+
 /* Null for the first of its kind. */
 const Kernel *first_twin(const Kernel *kernel);
 

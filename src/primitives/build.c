@@ -69,9 +69,7 @@ static Prim *intern(Program *p, const Prim *draft, uint64_t fingerprint)
         prim->value = draft->value ? arena_copy(p->arena, draft->value, sizeof(Tensor)) : NULL;
         prim->id = p->prims.count;
         prim->fingerprint = fingerprint;
-        prim->is_constant = prim_kind_folds(prim->kind);
-        for (int i = 0; i < prim->in_count; i++)
-            prim->is_constant &= prim->in[i]->is_constant;
+        prim->is_constant = prim_can_be_constant(prim);
         PUSH(p->arena, p->prims, prim);
         table_set(p->arena, &p->by_fingerprint, &fingerprint, sizeof fingerprint, prim);
     }
@@ -85,11 +83,12 @@ static Prim *empty_like(Program *p, const Prim *draft)
     return prim_constant(p, &(Tensor){draft->type, draft->shape});
 }
 
-static bool is_few_numbers(const Prim *prim)
+static bool is_few_numbers(const Program *p, const Prim *prim)
 {
     if (prim->kind == PRIM_VIEW && shape_count(&prim->shape) <= FEW_ELEMENTS)
         prim = prim->in[0];
-    return (prim->kind == PRIM_CONSTANT || prim->kind == PRIM_IOTA) && shape_count(&prim->shape) <= FEW_ELEMENTS;
+    const bool is_foldable = prim->kind == PRIM_CONSTANT || (prim->kind == PRIM_IOTA && !p->keeps_iotas);
+    return is_foldable && shape_count(&prim->shape) <= FEW_ELEMENTS;
 }
 
 uint32_t prim_broadcast_axes(const Prim *prim)
@@ -102,13 +101,13 @@ uint32_t prim_broadcast_axes(const Prim *prim)
     return axes;
 }
 
-static bool folds_at_once(const Prim *draft)
+static bool folds_at_once(const Program *p, const Prim *draft)
 {
     for (int i = 0; i < draft->in_count; i++)
-        if (!is_few_numbers(draft->in[i]))
+        if (!is_few_numbers(p, draft->in[i]))
             return false;
-    return draft->in_count && prim_kind_folds(draft->kind) && shape_count(&draft->shape) <= FEW_ELEMENTS &&
-           !prim_broadcast_axes(draft);
+    return draft->in_count && shape_count(&draft->shape) <= FEW_ELEMENTS && !prim_broadcast_axes(draft) &&
+           prim_can_be_constant(draft);
 }
 
 static Prim *fold(Program *p, Prim *draft)
@@ -128,7 +127,7 @@ Prim *prim_finish_draft(Program *p, Prim *draft)
     for (int i = 0; i < draft->in_count; i++)
         if (prim_is_empty(draft->in[i]))
             return prim_fill(p, draft->type, &draft->shape, 0);
-    return folds_at_once(draft) ? fold(p, draft) : intern(p, draft, fingerprint_of(draft, 0));
+    return folds_at_once(p, draft) ? fold(p, draft) : intern(p, draft, fingerprint_of(draft, 0));
 }
 
 Prim *prim_from_draft(Program *p, Prim *draft)

@@ -12,6 +12,14 @@ Program *program_create(Arena *arena)
     return program;
 }
 
+bool prim_can_be_constant(const Prim *prim)
+{
+    for (int i = 0; i < prim->in_count; i++)
+        if (!prim->in[i]->is_constant)
+            return false;
+    return prim_kind_folds(prim->kind) && (prim->kind != PRIM_MAP || prim->attr.op != SCALAR_CHECK_INDEX);
+}
+
 void prim_add_origin(Program *program, Prim *prim, const char *origin)
 {
     if (prim->is_constant && prim->origins.count) /* every node of a model may share a zero */
@@ -174,15 +182,13 @@ static Status verify_prim(const Program *program, int id, Error *err)
     const Prim *prim = program->prims.items[id];
     if (prim->id != id)
         return fail(err, KILN_INTERNAL, "it is numbered %d", prim->id);
-    bool is_constant = prim_kind_folds(prim->kind);
     for (int i = 0; i < prim->in_count; i++) {
         if (!is_among_first(program, prim->in[i], id))
             return fail(err, KILN_INTERNAL, "operand %d does not come before it in this program", i);
         if (!shape_count(&prim->in[i]->shape))
             return fail(err, KILN_INTERNAL, "operand %d is empty", i);
-        is_constant &= prim->in[i]->is_constant;
     }
-    if (is_constant != prim->is_constant || (prim->kind == PRIM_CONSTANT && !prim->value))
+    if (prim_can_be_constant(prim) != prim->is_constant || (prim->kind == PRIM_CONSTANT && !prim->value))
         return fail(err, KILN_INTERNAL, "it is wrongly marked as constant or not");
     Prim expected = *prim;
     if (prim_infer(&expected, err) != KILN_OK)

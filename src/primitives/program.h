@@ -152,7 +152,7 @@ struct Prim {
     Prim **in;
     int in_count;
     int id;               /* its place in the program, always after its operands */
-    bool is_constant;     /* depends on no input */
+    bool is_constant;     /* depends on no input, and checks no index */
     uint64_t fingerprint; /* of the whole computation: equal constants have equal ones, in any program of a model */
     const Tensor *value;  /* of a PRIM_CONSTANT, and of any constant that prim_value has been asked for */
     Names origins;        /* the ONNX nodes that it came from */
@@ -169,9 +169,13 @@ typedef struct Program {
     const char *origin;   /* if set, recorded on each primitive that is built or found already built */
     const Bounds *bounds; /* may be null */
     int64_t requests;     /* for a primitive, new or not */
+    bool keeps_iotas;     /* however short they are, nothing that is made from one is folded */
 } Program;
 
 Program *program_create(Arena *arena);
+
+/* What `is_constant` must be, given its operands'. */
+bool prim_can_be_constant(const Prim *prim);
 
 const char *prim_kind_name(PrimKind kind);
 /* Whether a primitive of that kind is constant where its operands are. */

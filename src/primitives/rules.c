@@ -34,24 +34,12 @@ static bool is_narrow_float(DType type)
     return dtype_is_float(type) && type != KILN_F64;
 }
 
-static bool stays_inside(const Shape *shape, const Access *access, int64_t count)
-{
-    int64_t lowest = access->offset, highest = access->offset;
-    for (int axis = 0; axis < shape->rank; axis++) {
-        int64_t reach, *end = access->strides[axis] < 0 ? &lowest : &highest;
-        if (__builtin_mul_overflow(access->strides[axis], shape->dims[axis] - 1, &reach) ||
-            __builtin_add_overflow(*end, reach, end))
-            return false;
-    }
-    return lowest >= 0 && highest < count;
-}
-
 static Status infer_view(Prim *prim, Error *err)
 {
     const Prim *x = prim->in[0];
     prim->type = x->type;
     REQUIRE(shape_is_valid(&prim->shape), "the shape %s is negative or too large", SHAPE_OF(prim));
-    REQUIRE(!shape_count(&prim->shape) || stays_inside(&prim->shape, &prim->attr.view, shape_count(&x->shape)),
+    REQUIRE(!shape_count(&prim->shape) || access_stays_inside(&prim->attr.view, &prim->shape, shape_count(&x->shape)),
             "a view of shape %s reaches outside a tensor of shape %s", SHAPE_OF(prim), SHAPE_OF(x));
     return KILN_OK;
 }

@@ -14,7 +14,7 @@
 #pragma GCC visibility push(default)
 // NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter)
 
-enum { GPUS = 2, WORDS = 32, MOST_NODES = 512, MOST_SEEN = 1 << 16, ALIGNMENT = 256 };
+enum { GPUS = 2, WORDS = 32, MOST_NODES = 1024, MOST_SEEN = 1 << 16, ALIGNMENT = 256 };
 
 typedef struct Launch {
     uintptr_t words[WORDS]; /* the first of its arguments */

@@ -8,7 +8,7 @@
 
 static const char *text_of(Arena *arena, const Problem *problem, const Tactic *tactic)
 {
-    const Draft draft = draft_kernel(arena, problem, tactic);
+    const Draft draft = tactic->draft ? *tactic->draft : draft_kernel(arena, problem, tactic);
     return draft_text(&draft);
 }
 
@@ -26,7 +26,7 @@ Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel 
 {
     const Problem problem = selector_problem(&device->selector, plan, kernel);
     warn_of_missing_fp8(device, kernel);
-    return draft_kernel(arena, &problem, kernel->tactic);
+    return kernel->tactic->draft ? *kernel->tactic->draft : draft_kernel(arena, &problem, kernel->tactic);
 }
 
 bool repeats_twin(const Kernel *kernel)
@@ -92,14 +92,29 @@ bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
     return has_added;
 }
 
+bool cuda_has_kept_code(Arena *scratch, Device *device, const Plan *plan)
+{
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++) {
+        if (repeats_twin(kernel))
+            continue;
+        const Problem problem = selector_problem(&device->selector, plan, kernel);
+        const Binary *binary = compiler_find(&device->compiler, text_of(scratch, &problem, kernel->tactic));
+        if (!binary || !binary->is_kept)
+            return false;
+    }
+    return true;
+}
+
 /* The best tactic that was compiled ahead, or else the best of all. */
 const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked)
 {
     Compiler *compiler = &((Device *)device)->compiler;
     if (!compiler->has_kept || ranked->count == 1)
         return ranked->items;
-    for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
-        const Binary *binary = compiler_find(compiler, text_of(ranked->arena, problem, tactic));
+    for (Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
+        const Draft draft = draft_kernel(ranked->arena, problem, tactic);
+        tactic->draft = arena_copy(ranked->arena, &draft, sizeof draft);
+        const Binary *binary = compiler_find(compiler, draft_text(&draft));
         if (binary && (binary->is_kept || (tactic == ranked->items && binary->function)))
             return tactic;
     }

@@ -49,6 +49,7 @@ const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *r
 uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
 bool cuda_survey(Device *device, const Plan *plan, Keeping keeping);
+bool cuda_has_kept_code(Arena *scratch, Device *device, const Plan *plan);
 /* With its tactic. */
 Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
 /* Whether its code is that of an earlier kernel, and its arguments are too, but for addresses. */
@@ -65,5 +66,10 @@ Status load_function(Device *device, Binary *binary, int shared_bytes, Error *er
 
 void cuda_adopt(Executable *executable, const Executable *from, int kernel);
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err);
+Status cuda_reshape(Queue *queue, Executable *executable, const bool *has_changed, Error *err);
+
+/* ---- launching.c ---- */
+
+Status cuda_anticipate(Queue *queue, Executable *executable, Error *err);
 Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err);
 Status cuda_profile(Queue *queue, Executable *executable, const Bindings *bindings, double *milliseconds, Error *err);

@@ -1,0 +1,68 @@
+#include "base/format.h"
+
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MOST_DIGITS = 20 };
+
+/* Writes backwards from `end`, and gives the start. */
+static const char *spell(int64_t number, char *end)
+{
+    uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
+    do
+        *--end = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (number < 0)
+        *--end = '-';
+    return end;
+}
+
+/* False at the first conversion of any other kind. The text is written only if all of it fits. */
+static bool format_simply(char *room, size_t size, const char *format, va_list arguments, size_t *length)
+{
+    static const char wide[] = "%" PRId64;
+    char digits[MOST_DIGITS + 1] = "";
+    size_t used = 0;
+    while (*format) {
+        if (*format != '%') {
+            if (used < size)
+                room[used] = *format;
+            used++;
+            format++;
+            continue;
+        }
+        const char *piece;
+        if (format[1] == 's' || format[1] == 'd') {
+            piece = format[1] == 's' ? va_arg(arguments, const char *)
+                                     : spell(va_arg(arguments, int), digits + MOST_DIGITS);
+            format += 2;
+        } else if (!strncmp(format, wide, strlen(wide))) {
+            piece = spell(va_arg(arguments, int64_t), digits + MOST_DIGITS);
+            format += strlen(wide);
+        } else {
+            return false;
+        }
+        if (!piece)
+            return false;
+        const size_t count = strlen(piece);
+        if (used + count < size)
+            memcpy(room + used, piece, count);
+        used += count;
+    }
+    if (used < size)
+        room[used] = '\0';
+    *length = used;
+    return true;
+}
+
+size_t format_into(char *room, size_t size, const char *format, va_list arguments)
+{
+    va_list first_try;
+    va_copy(first_try, arguments);
+    size_t length;
+    const bool is_simple = format_simply(room, size, format, first_try, &length);
+    va_end(first_try);
+    return is_simple ? length : (size_t)vsnprintf(room, size, format, arguments);
+}

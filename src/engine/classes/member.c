@@ -1,0 +1,159 @@
+#include "engine/classes/member.h"
+
+#include "plan/memory.h"
+#include "plan/twins.h"
+#include "primitives/build.h"
+
+Member *member_create(Arena *arena, const ShapeClass *of)
+{
+    const int count = of->plan->kernels.count;
+    Member *member = NEW(arena, Member);
+    *member = (Member){of,
+                       .segment = of->segment,
+                       .plan = plan_clone(arena, of->plan),
+                       .has_changed = arena_copy(arena, of->varies, count * sizeof(bool)),
+                       .arena = arena,
+                       .registers = registers_create(arena, of->subject),
+                       .tactics = NEW_ARRAY(arena, Tactic, count)};
+    member->segment.results.items =
+        arena_copy(arena, of->segment.results.items, of->segment.results.count * sizeof(SegmentResult));
+    return member;
+}
+
+/* ---- Numbers ---- */
+
+static void set_results(Member *member, const Segment *abridged)
+{
+    for (int i = 0; i < abridged->results.count; i++) {
+        SegmentResult *result = &member->segment.results.items[i];
+        result->tensor = abridged->results.items[i].tensor;
+        if (result->kind != RESULT_FIXED) /* a state that is filled with a constant */
+            result->tensor.data = NULL;
+    }
+}
+
+static void set_parameters(Member *member, const Abridged *abridged, const int64_t *values)
+{
+    const Parameters *parameters = &member->of->parameters;
+    Plan *plan = member->plan;
+    for (const Parameter *parameter = parameters->items; parameter < parameters->items + parameters->count;
+         parameter++) {
+        const int number = parameter->treatment.number;
+        const Prim *constant = parameter->treatment.role == ROLE_GIVEN
+                                   ? abridged->images.of[number]
+                                   : prim_integer(abridged->segment.program, KILN_I64, values[number]);
+        plan->buffers.items[parameter->buffer].constant = constant;
+        for (const StepPlace *at = parameter->steps.items; at < parameter->steps.items + parameter->steps.count; at++)
+            plan->kernels.items[at->kernel].steps.items[at->step].number =
+                scalar_read(constant->value->data, constant->type);
+    }
+}
+
+/* Where they lie for the largest shape, so that addresses stay as they are from shape to shape. */
+static void place(Member *member, const Route *route)
+{
+    const Plan *largest = member->of->plan;
+    Plan *plan = member->plan;
+    bool fits = member->of->is_placed;
+    for (int i = 0; i < plan->buffers.count; i++) {
+        Buffer *buffer = &plan->buffers.items[i];
+        fits &= buffer->kind != BUFFER_WORKSPACE || buffer->count <= largest->buffers.items[i].count;
+        buffer->offset = largest->buffers.items[i].offset;
+    }
+    plan->workspace_bytes = fits ? largest->workspace_bytes : 0;
+    if (!fits)
+        place_buffers(member->of_point, plan, route_is(route, KNOB_REUSE_MEMORY, "on"));
+}
+
+static void set_directions(Member *member)
+{
+    Plan *plan = member->plan;
+    bool *went_backward = NEW_ARRAY(member->of_point, bool, plan->kernels.count);
+    for (int i = 0; i < plan->kernels.count; i++)
+        went_backward[i] = plan->kernels.items[i].goes_backward;
+    alternate_directions(plan);
+    if (member->has_tactics)
+        for (int i = 0; i < plan->kernels.count; i++)
+            member->has_changed[i] |= went_backward[i] != plan->kernels.items[i].goes_backward;
+}
+
+/* ---- What families take for granted ---- */
+
+static bool is_sound_access(const Plan *plan, int buffer, const Shape *shape, const Access *access)
+{
+    for (int axis = 0; axis < shape->rank; axis++)
+        if (shape->dims[axis] < 1 || (shape->dims[axis] == 1 && access->strides[axis]))
+            return false;
+    const int64_t count = plan->buffers.items[buffer].count;
+    return !count /* a prologue's */ || access_stays_inside(access, shape, count);
+}
+
+static bool has_sound_steps(const Plan *plan, const Kernel *kernel, const KernelPart *part)
+{
+    bool is_sound = true;
+    const Step *steps = kernel->steps.items + part->first_step;
+    Shape space = part->space;
+    for (const Step *step = steps; step < steps + part->step_count; step++) {
+        if (step->kind == STEP_PAIR)
+            space.dims[space.rank - 1] = from_last(&part->space, 0) / 2;
+        if (step->kind == STEP_LOAD || step->kind == STEP_STORE)
+            is_sound &= is_sound_access(plan, step->buffer, &space, &step->access);
+    }
+    return is_sound;
+}
+
+static bool is_sound(const Selector *selector, const Plan *plan, const Kernel *kernel)
+{
+    if (!kernel->parts.count && !has_sound_steps(plan, kernel, &(KernelPart){kernel->space, 0, kernel->steps.count}))
+        return false;
+    for (int i = 0; i < kernel->parts.count; i++)
+        if (!has_sound_steps(plan, kernel, &kernel->parts.items[i]))
+            return false;
+    const Problem problem = selector_problem(selector, plan, kernel);
+    for (int i = 0; i < kernel->operand_count; i++) {
+        const Operand *operand = &kernel->operands[i];
+        if (!is_sound_access(plan, operand->buffer, &operand->shape, &operand->access) ||
+            (kernel->steps.count && selector_wants_layout(selector, &problem, i, &(Access){0})))
+            return false;
+    }
+    return selector_takes(selector, plan, kernel);
+}
+
+static bool choose_tactics(Member *member, const Selector *selector)
+{
+    Plan *plan = member->plan;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        Kernel *kernel = &plan->kernels.items[i];
+        if (member->has_tactics && !member->has_changed[i])
+            continue;
+        if (!kernel->twin_distance && !is_sound(selector, plan, kernel))
+            return false;
+        Arena *arena = member->has_changed[i] ? member->of_point : member->arena;
+        selector_choose_for(arena, selector, plan, kernel, &member->tactics[i]);
+    }
+    return member->has_tactics = true;
+}
+
+bool member_move(Member *member, const Selector *selector, const Point *point)
+{
+    const ShapeClass *of = member->of;
+    member->is_ready = false;
+    arena_destroy(member->of_point);
+    member->of_point = NULL;
+    Arena *arena = member->of_point = arena_create(member->arena);
+    const Shape *shapes = shapes_at(arena, of->subject, &of->box, point);
+    const int64_t *values = formulas_evaluate(arena, &of->formulas, point);
+    Abridged abridged;
+    if (!shapes || !guard_admits(arena, of->subject, &of->guard, shapes, member->registers, values, &abridged))
+        return false;
+    set_results(member, &abridged.segment);
+    plan_set_words(member->plan, &of->fit, values);
+    set_parameters(member, &abridged, values);
+    if (route_is(selector->route, KNOB_ALTERNATE, "on"))
+        set_directions(member);
+    if (!choose_tactics(member, selector))
+        return false;
+    place(member, selector->route);
+    member->point = *point;
+    return member->is_ready = true;
+}

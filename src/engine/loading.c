@@ -1,0 +1,104 @@
+/* What an engine with a range does before its first run, so that no shape of the range is slow to come. */
+#include <math.h>
+
+#include "engine/internal.h"
+
+static Status learn_range(void *state, Error *err)
+{
+    (void)err;
+    Engine *engine = state;
+    Arena *arena = arena_create(engine->model->arena);
+    const Subject subject = {engine->model, engine->schedule, &engine->states,
+                             range_space(arena, engine, WITHOUT_SLACK)};
+    engine->atlas = atlas_create(arena, &subject, engine_selector(engine), &engine->options.device);
+    return KILN_OK;
+}
+
+Status engine_learn_range(Engine *engine, Error *err)
+{
+    if (engine->atlas || !engine_has_range(engine))
+        return KILN_OK;
+    return engine_while_planning(engine, learn_range, engine, err);
+}
+
+/* ---- Weights and code. An executable that is never run holds them for the engine. ---- */
+
+typedef struct Preloading {
+    Arena *arena;
+    Engine *engine;
+    const ShapeClass *of;
+} Preloading;
+
+static bool has_kept_code(Arena *arena, const Engine *engine, const Plan *plan)
+{
+    Arena *scratch = arena_create(arena);
+    const bool has_all = engine->options.backend->has_kept_code(scratch, engine->device, plan);
+    arena_destroy(scratch);
+    return has_all;
+}
+
+static Status preload_optimal(void *state, Error *err)
+{
+    const Preloading *job = state;
+    Engine *engine = job->engine;
+    const Graph *graph = engine->model->graph;
+    Arena *scratch = arena_create(job->arena);
+    Tensor *registers = registers_create(scratch, &engine->atlas->subject);
+    for (int i = 0; i < graph->inputs.count; i++)
+        registers[graph->inputs.items[i]->id] = (Tensor){graph->inputs.items[i]->type, engine->options.shapes.opt[i]};
+    const SegmentStart start = {engine->schedule, graph, graph->first, registers};
+    const PlannedSegment *planned;
+    TRY(engine_find_or_plan(job->arena, engine, &start, &planned, err));
+    arena_destroy(scratch);
+    if (!planned->plan || !has_kept_code(job->arena, engine, planned->plan))
+        return KILN_OK;
+    return engine->options.backend->prepare(job->arena, engine->device, planned->plan, &(Executable *){0}, err);
+}
+
+/* Other sizes have other tactics, which may pack the same weights another way. So it goes from the least shape to the
+ * greatest in steps that grow. */
+static Status preload_class(void *state, Error *err)
+{
+    enum { STOPS = 24 };
+    const Preloading *job = state;
+    const Engine *engine = job->engine;
+    const Backend *backend = engine->options.backend;
+    Member *member = member_create(job->arena, job->of);
+    Executable *executable = NULL;
+    for (int stop = 0; stop <= STOPS; stop++) {
+        Point point;
+        for (int d = 0; d < MOST_DIRECTIONS; d++)
+            point.at[d] = llround(pow((double)job->of->box.count[d], (double)stop / STOPS)) - 1;
+        if (!member_move(member, engine_selector(engine), &point) || !has_kept_code(job->arena, engine, member->plan))
+            continue;
+        if (executable)
+            TRY(backend->reshape(NULL, executable, member->has_changed, err));
+        else
+            TRY(backend->prepare(job->arena, engine->device, member->plan, &executable, err));
+    }
+    return KILN_OK;
+}
+
+static Status destroy(void *arena, Error *err)
+{
+    (void)err;
+    arena_destroy(arena);
+    return KILN_OK;
+}
+
+static void try_to(Status (*work)(void *state, Error *err), Arena *holder, Engine *engine, const ShapeClass *of)
+{
+    Preloading job = {arena_create(holder), engine, of};
+    Error unused;
+    if (engine_while_planning(engine, work, &job, &unused) != KILN_OK)
+        engine_while_planning(engine, destroy, job.arena, &unused);
+}
+
+void engine_preload(Arena *arena, Engine *engine)
+{
+    if (!engine->atlas || !engine->options.backend->has_kept_code)
+        return;
+    try_to(preload_optimal, arena, engine, NULL);
+    for (int i = 0; i < engine->atlas->classes.count; i++)
+        try_to(preload_class, arena, engine, engine->atlas->classes.items[i]);
+}
