@@ -195,8 +195,8 @@ static void a_thread_that_prepares_a_shape_holds_up_no_other(void **state)
 {
     (void)state;
     const Loaded loaded = load_on("cuda");
-    enqueue(loaded, 2, inputs[0], outputs[0], NULL, 0);
-    Caller other = {loaded.engine, 3, 1};
+    call_with_each_batch(&(Caller){loaded.engine, 100, 1});
+    Caller other = {loaded.engine, 101, 1}; /* a new shape, with the same code */
     fake_during_next_load(call_from_another_thread, &other);
     const kiln_tensor pixel = {KILN_F32, 4, (int64_t[]){1, 32, 1, 1}, inputs[0]}, *results; /* needs other code */
     assert_int_equal(kiln_context_run(loaded.context, &pixel, 1, &results, NULL), KILN_OK);
