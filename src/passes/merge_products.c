@@ -6,6 +6,7 @@
  */
 typedef struct Branch {
     const Prim *product, *scale, *bias, *end;
+    DType type; /* of the sums, or of the 16 bits that they are rounded to next */
     const Prim *casts[3];
     int cast_count;
 } Branch;
@@ -43,10 +44,15 @@ static bool has_reader_but_maps(const Rewriter *r, const Prim *original)
 /* False if more maps follow, which a merge would push out of the product's kernel. */
 static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
 {
-    *branch = (Branch){product, .end = product};
+    *branch = (Branch){product, .end = product, .type = product->type};
     branch->scale = take_constant_step(r, branch, SCALAR_MUL);
     branch->bias = take_constant_step(r, branch, SCALAR_ADD);
     const Prim *next = sole_reader(r, branch->end);
+    if (next && branch->type == KILN_F32 && is_loose_cast(next)) {
+        branch->type = next->type;
+        branch->end = next;
+        next = sole_reader(r, next);
+    }
     while (next && next->kind == PRIM_MAP) {
         /* A widening is left to its readers, such as a norm of each head, so that branches without one end alike. */
         if (is_exact_cast(next) && has_reader_but_maps(r, next))
@@ -61,7 +67,7 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
 
 static bool end_alike(const Branch *a, const Branch *b)
 {
-    if (a->product->type != b->product->type || a->cast_count != b->cast_count)
+    if (a->type != b->type || a->cast_count != b->cast_count)
         return false;
     for (int i = 0; i < a->cast_count; i++)
         if (a->casts[i]->attr.op != b->casts[i]->attr.op || a->casts[i]->type != b->casts[i]->type)
@@ -76,7 +82,7 @@ static Prim *columns_or(Rewriter *r, const Prim *constant, double neutral, int64
 
 Prim *merge_products(Rewriter *r, Prim *prim)
 {
-    enum { MOST_MERGED = 8, LONGEST_BRANCH = 5 };
+    enum { MOST_MERGED = 8, LONGEST_BRANCH = 6 };
     Program *p = r->p;
     const Prim *product = r->original;
     for (int i = 0; i < LONGEST_BRANCH; i++)
@@ -111,9 +117,11 @@ Prim *merge_products(Rewriter *r, Prim *prim)
     if (count < 2 || start < 0)
         return prim;
     Prim *all_weights = prim_move_axis(p, prim_concat(p, weights, count, 0), 0, 1);
-    Prim *merged = scale_and_shift(p, prim_matmul(p, rewritten(r, product->in[0]), all_weights, product->type),
+    const DType sum_type = has_scale || has_bias ? KILN_F32 : own.type;
+    Prim *merged = scale_and_shift(p, prim_matmul(p, rewritten(r, product->in[0]), all_weights, sum_type),
                                    has_scale ? prim_concat(p, scales, count, 0) : NULL,
                                    has_bias ? prim_concat(p, biases, count, 0) : NULL);
+    merged = prim_cast(p, merged, own.type);
     for (int i = 0; i < own.cast_count; i++)
         merged = prim_rebuild(p, own.casts[i], &merged);
     const int last = (int)prim->shape.rank - 1;

@@ -41,15 +41,16 @@ static Prim *take_constant_step(Rewriter *r, Prim **prim, ScalarOp op)
 static bool read_whole_layer(Rewriter *r, Prim *prim, Layer *layer)
 {
     layer->whole = prim;
-    if (is_loose_cast(prim) && is_unshared(r, prim->in[0]))
+    if (is_loose_cast(prim) && !is_exact_cast(prim) && is_unshared(r, prim->in[0]))
         prim = prim->in[0];
     layer->bias = take_constant_step(r, &prim, SCALAR_ADD);
     layer->scale = take_constant_step(r, &prim, SCALAR_MUL);
-    if (is_map(prim, SCALAR_CAST) && prim->type == KILN_F32 && is_unshared(r, prim->in[0]))
+    if (is_map(prim, SCALAR_CAST) && prim->type == KILN_F32 && prim->in[0]->type == KILN_I32 &&
+        is_unshared(r, prim->in[0]))
         prim = prim->in[0];
     layer->product = prim;
-    return prim->kind == PRIM_MATMUL && prim->in[1]->is_constant && prim->in[1]->shape.rank == 2 &&
-           dtype_size(prim->in[0]->type) <= 2;
+    return prim->kind == PRIM_MATMUL && (dtype_is_float(prim->type) || prim->type == KILN_I32) &&
+           prim->in[1]->is_constant && prim->in[1]->shape.rank == 2 && dtype_size(prim->in[0]->type) <= 2;
 }
 
 static bool is_half_of_columns(Program *p, Prim *view)
@@ -118,8 +119,8 @@ static bool is_closed_gate(const Gate *gate)
             return false;
     const Layer *a = &gate->layers[0], *b = &gate->layers[1];
     const bool are_halves = a->end != a->whole || b->end != b->whole;
-    return gate->layer_count == 2 && a->product->in[0] == b->product->in[0] && a->product->type == b->product->type &&
-           a->end->type == b->end->type && (a->whole == b->whole) == are_halves;
+    return gate->layer_count == 2 && a->product->in[0] == b->product->in[0] && a->end->type == b->end->type &&
+           (a->whole == b->whole) == are_halves;
 }
 
 /* Whether only arithmetic with numbers, such as a quantizer's, lies between this and the next product. Anything more
@@ -172,7 +173,8 @@ static Prim *paired_layer(const Gate *gate)
     const Layer *a = &gate->layers[0], *b = &gate->layers[1];
     Prim *rows = in_turn(gate, prim_move_axis(p, a->product->in[1], 1, 0), prim_move_axis(p, b->product->in[1], 1, 0));
     Prim *scale = vectors_in_turn(gate, a->scale, b->scale, 1), *bias = vectors_in_turn(gate, a->bias, b->bias, 0);
-    Prim *sums = prim_matmul(p, a->product->in[0], prim_move_axis(p, rows, 0, 1), a->product->type);
+    const DType type = a->product->type == b->product->type ? a->product->type : KILN_F32;
+    Prim *sums = prim_matmul(p, a->product->in[0], prim_move_axis(p, rows, 0, 1), type);
     if (scale || bias)
         sums = scale_and_shift(p, prim_cast(p, sums, KILN_F32), scale, bias);
     return prim_cast(p, sums, a->end->type);

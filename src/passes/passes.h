@@ -25,3 +25,4 @@ Rule sink_views;
 Rule split_reductions;
 Rule swap_halves;
 Rule unroll_recurrences;
+Rule widen_pieces;

@@ -127,7 +127,7 @@ static Prim *zip(Zipper *zipper, Prim *a, Prim *b, int depth)
 Prim *swap_halves(Rewriter *r, Prim *prim)
 {
     if (prim->kind != PRIM_CONCAT || prim->in_count != 2 || prim->attr.axis != prim->shape.rank - 1 ||
-        prim->shape.rank >= MAX_MODEL_RANK || !dtype_is_float(prim->type) ||
+        prim->shape.rank >= MAX_MODEL_RANK || !dtype_is_float(prim->type) || from_last(&prim->shape, 0) == 2 ||
         !shape_equal(&prim->in[0]->shape, &prim->in[1]->shape))
         return prim;
     Zipper zipper = {r->p, prim->attr.axis, prim->in[0]->shape};

@@ -38,6 +38,7 @@ static const Pass PASSES[] = {
     {KNOB_MERGE_PRODUCTS, merge_products},
     {KNOB_SWAP_HALVES, swap_halves},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
+    {KNOB_WIDEN_PIECES, widen_pieces},
     {KNOB_FUSE, nest_concatenations},
     {KNOB_KEEP_PACKED, keep_packed},
 };
