@@ -70,7 +70,7 @@ typedef bool Join(Arena *arena, const Kernel *first, const Kernel *second, Kerne
 
 static bool hands_over(const Plan *plan, const int *users, const Kernel *kernel)
 {
-    if (kernel->parts.count || count_steps(kernel, STEP_STORE) != 1)
+    if (kernel->parts.count || !kernel->steps.count)
         return false;
     const Step *store = kernel_store(kernel);
     const Buffer *buffer = &plan->buffers.items[store->buffer];
@@ -120,7 +120,7 @@ static bool with_pairs(Arena *arena, const Kernel *product, const Kernel *map, K
     const bool is_product = product->kind == KERNEL_MATMUL || product->kind == KERNEL_PACKED_MATMUL;
     if (!is_product || map->kind != KERNEL_MAP || from_last(&product->space, 0) % 2 ||
         2 * shape_count(&map->space) != shape_count(&product->space) || count_steps(map, STEP_STORE) != 1 ||
-        !count_steps(map, STEP_LOAD))
+        count_steps(product, STEP_STORE) != 1 || !count_steps(map, STEP_LOAD))
         return false;
     Shape pairs = product->space;
     pairs.dims[pairs.rank - 1] /= 2;
@@ -153,7 +153,7 @@ static bool with_prologue(Arena *arena, const Kernel *norm, const Kernel *produc
 {
     const Operand *left = &product->operands[0];
     if (!has_plain_rows(norm) || norm->space.rank != 2 || !product->operand_count || !product->steps.count ||
-        left->buffer != kernel_store(norm)->buffer || kernel_reads(product, left->buffer) ||
+        left->buffer != kernel_store(norm)->buffer || reads_any(product, norm, STEP_STORE) ||
         from_last(&left->shape, 0) != norm->space.dims[1] ||
         !is_whole(&left->shape, &left->access, shape_count(&norm->space)))
         return false;

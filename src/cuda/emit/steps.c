@@ -29,6 +29,21 @@ int longest_run_within(const Kernel *kernel, int64_t extent)
     return 1 << __builtin_ctzll(extent | (widest == 1 ? 16 : narrowest <= 2 ? 8 : 4));
 }
 
+/* For a map's store to every other element, as in an interleaved rotary embedding: the store to those between, or null.
+ */
+static const Step *interleaved_with(const Kernel *kernel, const Step *store)
+{
+    if (kernel->kind != KERNEL_MAP || store->kind != STEP_STORE || store->access.strides[kernel->space.rank - 1] != 2 ||
+        dtype_size(store->type) < 2)
+        return NULL;
+    Access between = store->access;
+    between.offset ^= 1;
+    for (const Step *other = kernel->steps.items; other <= kernel_store(kernel); other++)
+        if (other->kind == STEP_STORE && other->buffer == store->buffer && access_equal(&other->access, &between))
+            return other;
+    return NULL;
+}
+
 /* A map's store that is not aligned for it is quicker an element to a thread. */
 int longest_aligned_run(const Kernel *kernel)
 {
@@ -36,7 +51,7 @@ int longest_aligned_run(const Kernel *kernel)
     for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++) {
         if (step->kind != STEP_STORE || kernel->kind != KERNEL_MAP)
             continue;
-        offsets |= step->access.offset;
+        offsets |= step->access.offset & (interleaved_with(kernel, step) ? ~1 : ~0);
         for (int axis = 0; axis < kernel->space.rank - 1; axis++)
             offsets |= step->access.strides[axis];
     }
@@ -113,6 +128,20 @@ static bool is_vector(const StepWriter *writer, int step)
     return is_single(writer, step_at(writer, step)) || writer->run == 1 || is_aligned;
 }
 
+/* Whether a step touches every other element of an aligned run that is twice as long as its own. */
+static bool alternates(const StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    const Access *access = &writer->accesses[step];
+    const int last = (int)writer->axes.shape.rank - 1;
+    int64_t offsets = access->offset & ~1;
+    for (int axis = 0; axis < last; axis++)
+        offsets |= access->strides[axis];
+    return access->strides[last] == 2 && writer->run > 1 && !writer->is_ragged && !is_single(writer, at) &&
+           offsets % min_i64(2L * writer->run, 16 / dtype_size(at->type)) == 0 &&
+           writer->draft->plan->buffers.items[at->buffer].count % 2 == 0;
+}
+
 static void add_arguments(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
@@ -148,6 +177,11 @@ static const char *place_text(StepWriter *writer, int step)
 const char *load_text(StepWriter *writer, int step)
 {
     const Step *at = step_at(writer, step);
+    if (alternates(writer, step)) {
+        add_arguments(writer, step);
+        return arena_format(writer->draft->arena, "load_alternate<%s, RUN, %d>(%s, %s)", type_name(at->type),
+                            (int)(at->access.offset % 2), writer->addresses[step], writer->offsets[step]);
+    }
     return arena_format(writer->draft->arena, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart",
                         type_name(at->type), width_of(writer, at), place_text(writer, step));
 }
@@ -273,6 +307,18 @@ static const char *unrounded_text(StepWriter *writer, int step)
                      : value_text(writer, step);
 }
 
+/* The later of two interleaved stores does the work of both. */
+static void emit_interleaved_store(StepWriter *writer, int step, int other)
+{
+    if (step < other)
+        return;
+    const Step *at = step_at(writer, step);
+    const int even = at->access.offset % 2 ? other : step, odd = step + other - even;
+    add_arguments(writer, even);
+    EMIT(writer->draft, "    store_interleaved<%s>(%s, %s, v%d, v%d);\n", type_name(at->type), writer->addresses[even],
+         writer->offsets[even], even, odd);
+}
+
 void emit_step(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
@@ -302,11 +348,15 @@ void emit_step(StepWriter *writer, int step)
                                                  : expression(writer, step);
     EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(quantizes ? KILN_F32 : at->type),
          step, width_of(writer, at), width_of(writer, at), step, value);
-    if (at->kind == STEP_STORE)
-        EMIT(draft, "    %sstore_%s<%s>(%s, v%d);\n",
+    const Step *between = interleaved_with(draft->kernel, at);
+    if (between && alternates(writer, step))
+        emit_interleaved_store(writer, step, (int)(between - draft->kernel->steps.items));
+    else if (at->kind == STEP_STORE)
+        EMIT(draft, "    %s%s_%s<%s>(%s, v%d);\n",
              !draft->kernel->reduced_rank ? ""
              : at->per_row                ? "if (team.has_row && team.lane == 0) "
                                           : "if (team.has_row && is_inside) ",
+             draft->plan->buffers.items[at->buffer].count ? "store" : "keep", /* see prologue.cuh */
              is_vector(writer, step) ? "run" : "apart",
              quantizes ? "RoundedI8" : rounding_type(draft, step_at(writer, at->in[0])), place_text(writer, step),
              step);

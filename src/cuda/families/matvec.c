@@ -1,4 +1,5 @@
 /* Products of up to 16 rows by weights, at the speed of memory, on every GPU. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "cuda/emit/costs.h"
@@ -14,6 +15,7 @@ enum { MOST_ROWS = 16, MOST_GROUPS = 8, MOST_KEPT_BYTES = 36 << 10 };
 /* The constants of matvec.cu. */
 typedef struct Streaming {
     int rows, groups, turns, stages, left_bytes;
+    bool copies_in_bulk;
 } Streaming;
 
 static int64_t row_count(const Kernel *kernel)
@@ -86,25 +88,36 @@ static int64_t tile_count(const Kernel *kernel, int groups)
     return ceil_div(round_up(from_last(&kernel->space, 0), PACKED_GROUP), 8L * groups);
 }
 
+/* The copy engine takes as long for a short row as for 2 KB, so a stage is at least that deep where it can be. */
+static int turns_a_stage(const Problem *problem, const Streaming *streaming)
+{
+    enum { BULK_TURNS = 4, STAGES_A_MULTIPROCESSOR = 7 };
+    const int64_t all = ceil_div(depth_bytes(problem->kernel), TURN_BYTES);
+    const int64_t most = problem->hardware->shared_bytes / STAGES_A_MULTIPROCESSOR / (8L * streaming->groups * TURN_BYTES);
+    const int64_t steps = ceil_div(all, max_i64(most, 1));
+    return (int)ceil_div(all, streaming->copies_in_bulk ? min_i64(steps, max_i64(all / BULK_TURNS, 1)) : steps);
+}
+
 /* A tactic is the groups of a tile, and is negative if it must suit any number of rows. A block leaves half of a
- * multiprocessor to the kernels after it where it can, and more if its weights are few. */
+ * multiprocessor to the kernels after it where it can, and more if its weights are few. It has no stages if it does not
+ * fit. */
 static Streaming streaming_of(const Problem *problem, int setting)
 {
-    enum { RESERVED = 2048, LARGE_STAGE = 32 << 10, FEWEST_STAGES = 2 };
+    enum { RESERVED = 2048, ENOUGH_STAGES = 3, MOST_STAGES = 8, SHORTEST_IN_BULK = 1024 };
     const Kernel *kernel = problem->kernel;
     const int64_t rows = setting < 0 ? MOST_ROWS : row_count(kernel);
-    Streaming streaming = {rows == 1 ? 1 : rows <= 8 ? 8 : MOST_ROWS, abs(setting), 1};
+    Streaming streaming = {rows == 1 ? 1 : rows <= 8 ? 8 : MOST_ROWS, abs(setting)};
+    streaming.copies_in_bulk = may_use_clusters(problem) && depth_bytes(kernel) >= SHORTEST_IN_BULK;
     if (kernel_has_prologue(kernel) || (setting > 0 && keeps_left(kernel)))
         streaming.left_bytes = (int)min_i64(streaming.rows * kept_pitch(kernel), MOST_KEPT_BYTES);
-    const int whole = problem->hardware->shared_bytes - RESERVED, half = whole / 2 - bytes_beside_ring(&streaming);
-    const int64_t all_turns = ceil_div(depth_bytes(kernel), TURN_BYTES);
-    const int64_t most_turns = max_i64(1, min_i64(LARGE_STAGE, half / 3) / (8L * streaming.groups * TURN_BYTES));
-    const int64_t steps = ceil_div(all_turns, most_turns);
-    streaming.turns = (int)ceil_div(all_turns, steps);
-    const int64_t needed = steps * ceil_div(tile_count(kernel, streaming.groups), problem->hardware->multiprocessors);
-    streaming.stages = (int)min_i64(needed, max_i64(FEWEST_STAGES, half / (stage_bytes(&streaming) + PIECE)));
-    if (shared_bytes(&streaming) > whole)
-        streaming.stages = 0;
+    streaming.turns = turns_a_stage(problem, &streaming);
+    const int64_t needed = ceil_div(depth_bytes(kernel), (int64_t)streaming.turns * TURN_BYTES) *
+                           ceil_div(tile_count(kernel, streaming.groups), problem->hardware->multiprocessors);
+    const int whole = problem->hardware->shared_bytes - RESERVED, beside = bytes_beside_ring(&streaming);
+    const int in_half = (whole / 2 - beside) / (stage_bytes(&streaming) + PIECE),
+              in_whole = (whole - beside) / (stage_bytes(&streaming) + PIECE);
+    const int64_t wanted = min_i64(needed, max_i64(min_i64(in_half, MOST_STAGES), ENOUGH_STAGES));
+    streaming.stages = in_whole >= min_i64(needed, 2) ? (int)min_i64(wanted, in_whole) : 0;
     return streaming;
 }
 
@@ -112,7 +125,7 @@ static Streaming streaming_of(const Problem *problem, int setting)
 
 static double estimate(const Problem *problem, const Streaming *streaming)
 {
-    const double set_up = 0.6, step_clocks = 120, tile_clocks = 250, bytes_a_clock = 48;
+    const double set_up = 0.6, step_clocks = 120, tile_clocks = 250, bytes_a_clock = 48, copy_clocks = 70;
     const Kernel *kernel = problem->kernel;
     const double depth = (double)depth_bytes(kernel), rows = (double)row_count(kernel);
     const double tiles = (double)ceil_div(tile_count(kernel, streaming->groups), problem->hardware->multiprocessors);
@@ -120,10 +133,15 @@ static double estimate(const Problem *problem, const Streaming *streaming)
     const double weights = tiles * 8 * streaming->groups * depth;
     const double left = (streaming->left_bytes ? 1 : tiles) * rows * depth;
     double clocks = (weights + left) / bytes_a_clock + tiles * (steps * step_clocks + tile_clocks);
+    if (streaming->copies_in_bulk)
+        clocks = fmax(clocks, tiles * steps * 8 * streaming->groups * copy_clocks);
     if (!multiplies_fragments(problem))
         clocks += weights / dtype_size(kernel->operands[0].type) * rows / 64;
-    return LAUNCH_MICROSECONDS + set_up +
-           overlapped(clocks_in_microseconds(problem, clocks), 0.94 * memory_microseconds(problem));
+    /* A block that fills a multiprocessor keeps its neighbours from loading ahead. */
+    const bool crowds = problem->hardware->has_dependent_launch && 2 * shared_bytes(streaming) > problem->hardware->shared_bytes;
+    const double starved = streaming->stages < fmin(tiles * steps, 3) ? 1.15 : 1;
+    return LAUNCH_MICROSECONDS + set_up + (crowds ? 1.5 : 0) +
+           starved * overlapped(clocks_in_microseconds(problem, clocks), 0.94 * memory_microseconds(problem));
 }
 
 static void offer(const Problem *problem, Tactics *tactics)
@@ -190,7 +208,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     define(draft, "STAGES", streaming.stages);
     define(draft, "LEFT_BYTES", streaming.left_bytes);
     define(draft, "IS_RAGGED", depth_bytes(kernel) % PIECE != 0);
-    define(draft, "COPIES_IN_BULK", may_use_clusters(&problem));
+    define(draft, "COPIES_IN_BULK", streaming.copies_in_bulk);
     text_format(&draft->constants, "#define MULTIPLIES_FRAGMENTS %d\n#define HAS_PROLOGUE %d\n",
                 multiplies_fragments(&problem), kernel_has_prologue(kernel));
     add_operands(draft, &streaming);

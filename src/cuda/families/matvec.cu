@@ -11,6 +11,7 @@
  *   PACKED_RUN    the run that the weights were put in order for
  *   LEFT_BYTES    room for the whole left operand; 0 if that stays in global memory
  *   IS_RAGGED     the depth is no multiple of 16 bytes
+ *   COPIES_IN_BULK  by the copy engine, and not by each thread
  *   MULTIPLIES_FRAGMENTS  on tensor cores
  *   HAS_PROLOGUE  the left operand is computed here, by prologue::at_row */
 #include "weight_stream.cuh"

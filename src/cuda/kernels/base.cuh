@@ -354,6 +354,16 @@ template <class T, int N> DEVICE Run<T, N> load_run_or_zeros(const char *base, u
     return run;
 }
 
+/* The even elements of such a run, or with ODD the odd ones, from the first of those. */
+template <class T, int N, int ODD> DEVICE Run<T, N> load_alternate(const char *base, Index at)
+{
+    const Run<T, 2 *N> both = load_run<T, 2 * N>(base - ODD * SIZE<T>, at);
+    Run<T, N> run = {};
+    EACH(i, N)
+        run.set(i, typename T::Bits(both.bits(2 * i + ODD)));
+    return run;
+}
+
 /* Any others. Only the first `count` exist. */
 template <class T, int N> DEVICE Run<T, N> load_apart(const char *base, Index at, Index stride, int count)
 {
@@ -390,6 +400,15 @@ template <class T, int N> DEVICE void store_run(char *base, Index at, const Held
         EACH(i, (run.BYTES + 15) / 16)
             global<Piece<run.BYTES>>(to + 16 * i) = run.piece(i);
     }
+}
+
+template <class T, int N>
+DEVICE void store_interleaved(char *base, Index at, const Held<T> (&even)[N], const Held<T> (&odd)[N])
+{
+    Held<T> both[2 * N];
+    EACH(i, 2 * N)
+        both[i] = i % 2 ? odd[i / 2] : even[i / 2];
+    store_run<T>(base, at, both);
 }
 
 template <class T, int N>

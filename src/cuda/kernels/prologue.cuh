@@ -1,9 +1,9 @@
-/* Included in the namespace of a product's prologue, where these hide the usual stores. Each block computes the whole
- * left operand, and keeps it at the start of its shared memory. */
+/* For a product's prologue. Each block computes the whole left operand, and keeps it at the start of its shared memory.
+ * Whatever else a prologue stores, every block writes alike. */
 
 extern __shared__ __align__(128) char kept[];
 
-template <class T, int N> DEVICE void store_run(char *, Index at, const Held<T> (&values)[N])
+template <class T, int N> DEVICE void keep_run(char *, Index at, const Held<T> (&values)[N])
 {
     const Run<T, N> run = narrow_run<T>(values);
     char *to = kept + at * SIZE<T>;

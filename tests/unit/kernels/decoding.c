@@ -135,6 +135,35 @@ TEST(head_norms_with_their_rotations)
     assert_cases_hold();
 }
 
+TEST(interleaved_rotations)
+{
+    FOR(type, KILN_F16, KILN_F32) {
+        FOR(size, 48, 20, 6) {
+            Program *p = begin_case("", "%s heads of %d", dtype_name(type), size);
+            Prim *x = prim_slice(p, random_input(p, type, SHAPE(7, 5, size)), 1, 1, 3, 1);
+            Prim *cosines = random_weight(p, type, SHAPE(7, 1, size / 2)),
+                 *sines = random_weight(p, type, SHAPE(7, 1, size / 2));
+            expect_gpu_kernels(1);
+            end_case(p, rotate(p, x, cosines, sines, INTERLEAVED), type, KERNEL_MAP);
+        }
+    }
+    assert_cases_hold();
+}
+
+/* As in Gemma, where a norm and a residual sum come before the norm of a layer's input. */
+TEST(a_prologue_that_also_stores)
+{
+    FOR(rows, 1, 3) {
+        Program *p = begin_case("", "%d rows", rows);
+        Prim *sum = add(p, norm(p, random_input(p, KILN_F16, SHAPE(rows, 72)), false),
+                        random_input(p, KILN_F32, SHAPE(rows, 72)));
+        Prim *hidden = layer(p, prim_cast(p, norm(p, sum, false), KILN_F16), 40, true);
+        expect_gpu_kernels(2);
+        end_case(p, add(p, layer(p, prim_cast(p, hidden, KILN_F16), 72, true), sum), KILN_F16, KERNEL_MATMUL);
+    }
+    assert_cases_hold();
+}
+
 typedef enum Hiding { NOTHING_HIDDEN, BIASED, PART_FULL, FIRST_ROW_EMPTY } Hiding;
 
 typedef struct Cache {
@@ -185,6 +214,8 @@ int run_decoding_tests(void)
         cmocka_unit_test(products_of_few_rows),
         cmocka_unit_test(attention_with_split_keys),
         cmocka_unit_test(norms_as_prologues),
+        cmocka_unit_test(a_prologue_that_also_stores),
+        cmocka_unit_test(interleaved_rotations),
         cmocka_unit_test(gates_as_epilogues),
         cmocka_unit_test(head_norms_with_their_rotations),
     };
