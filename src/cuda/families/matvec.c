@@ -93,7 +93,8 @@ static int turns_a_stage(const Problem *problem, const Streaming *streaming)
 {
     enum { BULK_TURNS = 4, STAGES_A_MULTIPROCESSOR = 7 };
     const int64_t all = ceil_div(depth_bytes(problem->kernel), TURN_BYTES);
-    const int64_t most = problem->hardware->shared_bytes / STAGES_A_MULTIPROCESSOR / (8L * streaming->groups * TURN_BYTES);
+    const int64_t most =
+        problem->hardware->shared_bytes / STAGES_A_MULTIPROCESSOR / (8L * streaming->groups * TURN_BYTES);
     const int64_t steps = ceil_div(all, max_i64(most, 1));
     return (int)ceil_div(all, streaming->copies_in_bulk ? min_i64(steps, max_i64(all / BULK_TURNS, 1)) : steps);
 }
@@ -125,7 +126,7 @@ static Streaming streaming_of(const Problem *problem, int setting)
 
 static double estimate(const Problem *problem, const Streaming *streaming)
 {
-    const double set_up = 0.6, step_clocks = 120, tile_clocks = 250, bytes_a_clock = 48, copy_clocks = 70;
+    const double set_up = 0.5, step_clocks = 120, tile_clocks = 250, bytes_a_clock = 48, copy_clocks = 70;
     const Kernel *kernel = problem->kernel;
     const double depth = (double)depth_bytes(kernel), rows = (double)row_count(kernel);
     const double tiles = (double)ceil_div(tile_count(kernel, streaming->groups), problem->hardware->multiprocessors);
@@ -138,9 +139,12 @@ static double estimate(const Problem *problem, const Streaming *streaming)
     if (!multiplies_fragments(problem))
         clocks += weights / dtype_size(kernel->operands[0].type) * rows / 64;
     /* A block that fills a multiprocessor keeps its neighbours from loading ahead. */
-    const bool crowds = problem->hardware->has_dependent_launch && 2 * shared_bytes(streaming) > problem->hardware->shared_bytes;
+    const bool crowds =
+        problem->hardware->has_dependent_launch && 2 * shared_bytes(streaming) > problem->hardware->shared_bytes;
     const double starved = streaming->stages < fmin(tiles * steps, 3) ? 1.15 : 1;
-    return LAUNCH_MICROSECONDS + set_up + (crowds ? 1.5 : 0) +
+    /* The tiles that were loaded ahead have nothing to hide their own time behind. */
+    const double first_tiles = clocks_in_microseconds(problem, fmin(tiles, 4) * tile_clocks);
+    return LAUNCH_MICROSECONDS + set_up + first_tiles + (crowds ? 1.5 : 0) +
            starved * overlapped(clocks_in_microseconds(problem, clocks), 0.94 * memory_microseconds(problem));
 }
 
@@ -212,7 +216,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     text_format(&draft->constants, "#define MULTIPLIES_FRAGMENTS %d\n#define HAS_PROLOGUE %d\n",
                 multiplies_fragments(&problem), kernel_has_prologue(kernel));
     add_operands(draft, &streaming);
-    write_constant_fetches(draft);
+    write_early_fetches(draft);
     if (kernel_has_prologue(kernel))
         write_prologue(draft, &streaming);
     draft->kernel = kernel_part(draft->arena, kernel, kernel_part_count(kernel) - 1);

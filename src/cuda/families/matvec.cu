@@ -2,7 +2,7 @@
  * share the depth. The weights come through a ring, which fills while earlier kernels still run. A small layer fits in
  * the ring whole, so once its input exists it only has to multiply.
  *
- * Generated: the epilogue (see cuda/emit/epilogue.h), fetch_constants, and
+ * Generated: the epilogue (see cuda/emit/epilogue.h), fetch_early, and
  *   In            the operands' type
  *   ROWS          the most that it takes
  *   GROUPS        of 8 columns, in a tile
@@ -232,7 +232,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
     Cursor ahead = {Index(blockIdx.x)};
     EACH(stage, STAGES)
         ahead.load(args, stage);
-    fetch_constants(args);
+    fetch_early(args);
     await_last_kernel();
 
     Fetched fetched[OWN_PAIRS] = {};

@@ -18,6 +18,7 @@ typedef struct Teams {
     int run, lanes, turns; /* the lanes are those in one block */
     int blocks;
     bool is_across; /* neighbouring threads have neighbouring rows, and a run is of rows too */
+    bool holds_all; /* every load starts before the first reduction, since time counts for more than registers */
 } Teams;
 
 static int power_of_two_above(int64_t number, int most)
@@ -268,14 +269,15 @@ static void emit_held(RowWriter *writer, int step, const char *text)
     writer->is_held[step] = true;
 }
 
-static void emit_row(RowWriter *writer, bool holds)
+static void emit_row(RowWriter *writer, const Teams *teams)
 {
+    const bool holds = teams->turns > 0;
     Draft *draft = writer->steps.draft;
     const Kernel *kernel = draft->kernel;
     const Step *steps = kernel->steps.items;
     const bool *is_reduced = loads_to_hold(draft->arena, kernel);
     for (int i = 0; i < kernel->steps.count; i++)
-        if (holds && is_reduced[i])
+        if (holds && (is_reduced[i] || (teams->holds_all && steps[i].kind == STEP_LOAD && !steps[i].per_row)))
             emit_held(writer, i, load_text(&writer->steps, i));
     for (int i = 0; i < kernel->steps.count; i++) {
         const bool *takes_part = sweep_at(draft->arena, kernel, i);
@@ -316,7 +318,7 @@ static void write_teams(Draft *draft, Teams teams, int teams_a_block)
     emit_indices(draft, &writer.steps.axes, 0, kept, "row");
     if (runs_across_rows)
         EMIT(draft, "    const Index i%d = 0;\n", rank);
-    emit_row(&writer, teams.turns > 0);
+    emit_row(&writer, &teams);
     EMIT(draft, "}\n");
 }
 
@@ -328,7 +330,9 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
 
 void write_rows(Draft *draft, int lanes, int threads)
 {
-    write_teams(draft, teams_of(draft->arena, draft->kernel, lanes), threads / lanes);
+    Teams teams = teams_of(draft->arena, draft->kernel, lanes);
+    teams.holds_all = teams.turns <= 4;
+    write_teams(draft, teams, threads / lanes);
 }
 
 const Family reduce_family = {"reduce", applies, .offer = offer, .write = write_kernel};

@@ -48,7 +48,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     (void)tactic;
     draft->template = "reduce_parts.cu";
     define(draft, "THREADS", draft->threads = THREADS);
-    write_constant_fetches(draft);
+    write_early_fetches(draft);
     EMIT(draft, "DEVICE void at_block(const Arguments &args, Index block)\n{\n");
     for (int i = 0; i < draft->kernel->parts.count; i++) {
         const int64_t blocks = write_part(draft, i);
