@@ -83,7 +83,7 @@ static Prim *padded_filters(Program *p, Prim *w, int64_t channels)
 /* A row of taps is read as one pixel of an image whose pixels overlap, each starting on 16 bytes. */
 Prim *fold_taps(Rewriter *r, Prim *prim)
 {
-    if (prim->kind != PRIM_CONV || prim->shape.rank != 4)
+    if (prim->kind != PRIM_CONV || prim->shape.rank != 4 || prim->attr.conv.phases[0])
         return prim;
     Program *p = r->p;
     Prim *x = prim->in[0], *w = prim->in[1];

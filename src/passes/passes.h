@@ -14,6 +14,7 @@ Rule fuse_attention;
 Rule keep_packed;
 Rule gate_weights;
 Rule gather_rows;
+Rule interleave_phases;
 Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;

@@ -18,6 +18,7 @@ struct Rewriter {
     bool pairs_columns;           /* as in Hardware, if the route lets it */
     bool widens_fp16;             /* as in Hardware */
     int64_t most_recurrent_bytes; /* the same */
+    bool has_phases;              /* likewise */
     AttentionNotes *notes;
     Arena *notes_arena;
     /* keep-packed will run, so quantized weights must stay as it can find them. */

@@ -170,6 +170,16 @@ const char *kernel_precision(const Kernel *kernel)
                                             : kernel_store(kernel)->type);
 }
 
+bool kernel_has_phases(const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_CONV && kernel->attr.conv.phases[0];
+}
+
+Shape kernel_sums(const Kernel *kernel)
+{
+    return kernel_has_phases(kernel) ? places_of(&kernel->attr.conv, &kernel->space) : kernel->space;
+}
+
 double kernel_flops(const Kernel *kernel)
 {
     const double points = (double)shape_count(&kernel->space);

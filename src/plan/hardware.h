@@ -19,6 +19,7 @@ typedef struct Hardware {
     bool has_bf16;  /* and TF32, on its tensor cores */
     bool has_fp8;
     bool pairs_columns; /* the epilogues of its narrow products can have a STEP_PAIR */
+    bool has_phases;    /* its convolutions can interleave phases as they store */
     bool has_dependent_launch;
     bool widens_fp16;  /* its FP16 products are FP32 ones, so codes with zero points are better off in 8 bits */
     bool reads_packed; /* it has a family for products by packed weights */

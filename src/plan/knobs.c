@@ -25,6 +25,11 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                         {"on", "off"},
                         "Read a row of taps as one pixel, where a narrow image has few channels.",
                         1 << 1},
+    [KNOB_INTERLEAVE_PHASES] = {"interleave-phases",
+                                {"on", "off"},
+                                "On a GPU, run a transposed convolution, or one of an enlarged image, as a small "
+                                "filter for each phase, written straight to its place.",
+                                1 << 1},
     [KNOB_QUANTIZE_PIECES] = {"quantize-pieces",
                               {"on", "off"},
                               "Quantize before a concatenation, a pooling or an enlargement, instead of after.",
@@ -67,9 +72,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                                1 << 1},
     [KNOB_SCHEDULE] =
         {"schedule",
-         {"auto", "persistent", "small", "patches", "resident", "decoding"},
+         {"auto", "persistent", "small", "patches", "resident", "decoding", "strips", "sliding"},
          "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
-         "of an image or weights that stay in shared memory. On any GPU: the kernels for up to 16 rows or queries.",
+         "or strips of an image, or weights that stay in shared memory. On any GPU: the kernels for up to 16 rows or "
+         "queries, or the depthwise ones that slide down an image.",
          1 << 1 | 1 << 2},
     [KNOB_NARROW_TO_SLICES] = {"narrow-to-slices",
                                {"on", "off"},

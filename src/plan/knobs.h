@@ -40,6 +40,7 @@ typedef enum Knob {
     KNOB_ENLARGE_LAST,
     KNOB_CHAIN_PRODUCTS,
     KNOB_GATE_WEIGHTS,
+    KNOB_INTERLEAVE_PHASES,
     KNOB_COUNT
 } Knob;
 

@@ -22,6 +22,7 @@ static const Pass PASSES[] = {
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
     {KNOB_NARROW_PRODUCTS, narrow_products},
+    {KNOB_INTERLEAVE_PHASES, interleave_phases},
     {KNOB_NARROW_TO_SLICES, narrow_to_slices},
     {KNOB_DOT_PRODUCTS, dot_products},
     {KNOB_GATHER_ROWS, gather_rows},
@@ -74,6 +75,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                          .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
                          .widens_fp16 = options->selector->hardware.widens_fp16,
+                         .has_phases = options->selector->hardware.has_phases,
                          .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
                          .pairs_columns = options->selector->hardware.pairs_columns &&
                                           route_is(&options->route, KNOB_FUSE, "on") &&

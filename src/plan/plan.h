@@ -151,6 +151,9 @@ const char *kernel_precision(const Kernel *kernel);
 double kernel_flops(const Kernel *kernel);
 /* Read and written, counting each element once. */
 double kernel_bytes(const Kernel *kernel);
+/* Whether it is a convolution with phases. Its sums then have another shape than its space. */
+bool kernel_has_phases(const Kernel *kernel);
+Shape kernel_sums(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
 int kernel_store_count(const Kernel *kernel);

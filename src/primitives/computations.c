@@ -192,6 +192,11 @@ Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType typ
         draft.attr.conv.pads_before[axis] = conv->pads_before[axis];
         draft.attr.conv.pads_after[axis] = conv->pads_after[axis];
     }
+    for (int axis = 0; axis < min_i64(x->shape.rank - 2, MAX_PHASED_RANK); axis++) {
+        draft.attr.conv.phases[axis] = conv->phases[axis];
+        draft.attr.conv.cut_before[axis] = conv->cut_before[axis];
+        draft.attr.conv.cut_after[axis] = conv->cut_after[axis];
+    }
     return prim_from_draft(p, &draft);
 }
 

@@ -61,6 +61,18 @@ static void print_constant(Text *text, const Prim *prim)
         text_format(text, " %g", tensor_get(prim->value, i));
 }
 
+Shape places_of(const Convolution *conv, const Shape *result)
+{
+    Shape places = *result;
+    if (!conv->phases[0])
+        return places;
+    for (int i = 0; i < result->rank - 2; i++) {
+        places.dims[i + 1] = (conv->cut_before[i] + result->dims[i + 1] + conv->cut_after[i]) / conv->phases[i];
+        places.dims[result->rank - 1] *= conv->phases[i];
+    }
+    return places;
+}
+
 static void print_convolution(Text *text, const Convolution *conv, int64_t spatial_rank)
 {
     text_format(text, " groups=%" PRId64, conv->groups);
@@ -68,6 +80,11 @@ static void print_convolution(Text *text, const Convolution *conv, int64_t spati
     print_numbers(text, "dilations", conv->dilations, spatial_rank);
     print_numbers(text, "before", conv->pads_before, spatial_rank);
     print_numbers(text, "after", conv->pads_after, spatial_rank);
+    if (conv->phases[0]) {
+        print_numbers(text, "phases", conv->phases, spatial_rank);
+        print_numbers(text, "cut_before", conv->cut_before, spatial_rank);
+        print_numbers(text, "cut_after", conv->cut_after, spatial_rank);
+    }
 }
 
 static void print_attention_parts(const AttentionForm *form, Text *text)

@@ -40,7 +40,7 @@ typedef enum PrimKind {
      * Integers are summed exactly, wrapping to the result's integer type. */
     PRIM_MATMUL,
     /* (x, w), channels last: x is [N, spatial..., C], w is [F, taps..., C / groups], the result [N, spatial..., F].
-     * Padding reads as zero. Types as for PRIM_MATMUL. */
+     * Padding reads as zero. Types as for PRIM_MATMUL. A pass may give it phases, as Convolution describes. */
     PRIM_CONV,
     /* (x): INT64 indices along the last axis, which is cut into pieces of `attr.sort.piece`; the last may be shorter.
      * Each piece gives those of its first `count` elements in rising order, or in falling order. Equal elements keep
@@ -78,7 +78,7 @@ typedef enum PrimKind {
     PRIM_PACKED_MATMUL,
 } PrimKind;
 
-enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2 };
+enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2, MAX_PHASED_RANK = 3 };
 
 /* Of any primitive but a concatenation. */
 enum { MAX_OPERANDS = 8 };
@@ -87,7 +87,13 @@ typedef struct Convolution {
     int64_t groups;
     int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
     int64_t pads_before[MAX_SPATIAL_RANK], pads_after[MAX_SPATIAL_RANK]; /* never negative */
+    /* With phases along its axes, which are otherwise all 0, w has F filters for each combination of them in turn.
+     * Along an axis, what phase r gives at place q is the result's element q * phases + r - cut_before. */
+    int64_t phases[MAX_PHASED_RANK], cut_before[MAX_PHASED_RANK], cut_after[MAX_PHASED_RANK];
 } Convolution;
+
+/* What a convolution's windows and filters give, before any phases are interleaved: [N, places..., phases * F]. */
+Shape places_of(const Convolution *conv, const Shape *result);
 
 /* Of PRIM_ATTENTION and PRIM_SURVEY. It has no padding. */
 typedef struct AttentionForm {

@@ -139,23 +139,44 @@ int64_t convolution_source(const Convolution *conv, const Shape *x, const Shape 
     return source + pixel * stride;
 }
 
+/* Turns the number of a pixel of the result into that of its place, and returns the number of its phase. */
+static int64_t take_phase(const Convolution *conv, const Shape *out, const Shape *places, int64_t *pixel)
+{
+    int64_t rest = *pixel, place = 0, phase = 0, place_stride = 1, phase_stride = 1;
+    if (!conv->phases[0])
+        return 0;
+    for (int64_t axis = out->rank - 2; axis > 0; axis--) {
+        const int64_t phases = conv->phases[axis - 1], at = rest % out->dims[axis] + conv->cut_before[axis - 1];
+        place += at / phases * place_stride;
+        phase += at % phases * phase_stride;
+        place_stride *= places->dims[axis];
+        phase_stride *= phases;
+        rest /= out->dims[axis];
+    }
+    *pixel = place + rest * place_stride;
+    return phase;
+}
+
 void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
     const Scalar *x = to_scalars(scratch, &in[0]), *w = to_scalars(scratch, &in[1]);
     Scalar *sums = zeros_for(scratch, out);
     const int64_t channels = from_end(&in[0], 1), depth = from_end(&in[1], 1), filters = from_end(out, 1);
-    const int64_t pixels = shape_count(&out->shape) / filters, taps = shape_count(&in[1].shape) / filters / depth;
+    const int64_t pixels = shape_count(&out->shape) / filters, taps = shape_span(&in[1].shape, 1, out->shape.rank - 1);
+    const Shape places = places_of(&attr->conv, &out->shape);
     const bool is_float = dtype_is_float(out->type);
 #pragma omp parallel for if (with_threads(pixels * filters > WORTH_THREADS / depth))
     for (int64_t pixel = 0; pixel < pixels; pixel++) {
+        int64_t place = pixel;
+        const Scalar *own = w + take_phase(&attr->conv, &out->shape, &places, &place) * filters * taps * depth;
         for (int64_t tap = 0; tap < taps; tap++) {
-            const int64_t source = convolution_source(&attr->conv, &in[0].shape, &in[1].shape, &out->shape, pixel, tap);
+            const int64_t source = convolution_source(&attr->conv, &in[0].shape, &in[1].shape, &places, place, tap);
             if (source < 0)
                 continue;
             for (int64_t f = 0; f < filters; f++) {
                 const Scalar *group = x + source * channels + f / (filters / attr->conv.groups) * depth;
                 for (int64_t c = 0; c < depth; c++)
-                    multiply_add(&sums[pixel * filters + f], group[c], w[(f * taps + tap) * depth + c], is_float);
+                    multiply_add(&sums[pixel * filters + f], group[c], own[(f * taps + tap) * depth + c], is_float);
             }
         }
     }

@@ -187,6 +187,22 @@ static Status infer_conv_extent(Prim *prim, int axis, Error *err)
     return KILN_OK;
 }
 
+static Status infer_phases(Prim *prim, Error *err)
+{
+    const Convolution *conv = &prim->attr.conv;
+    int64_t *dims = prim->shape.dims, *filters = &dims[prim->shape.rank - 1];
+    REQUIRE(conv->groups == 1 && prim->shape.rank - 2 <= MAX_PHASED_RANK, "this convolution cannot have phases");
+    for (int i = 0; i < prim->shape.rank - 2; i++) {
+        const int64_t phases = conv->phases[i], before = conv->cut_before[i], after = conv->cut_after[i];
+        REQUIRE(phases > 0 && *filters % phases == 0 && min_i64(before, after) >= 0 &&
+                    before + after < dims[i + 1] * phases,
+                "%" PRId64 " phases and their cuts do not fit axis %d", phases, i + 1);
+        dims[i + 1] = dims[i + 1] * phases - before - after;
+        *filters /= phases;
+    }
+    return KILN_OK;
+}
+
 static Status infer_conv(Prim *prim, Error *err)
 {
     const Prim *x = prim->in[0], *w = prim->in[1];
@@ -201,6 +217,8 @@ static Status infer_conv(Prim *prim, Error *err)
     prim->shape.dims[last] = filters;
     for (int axis = 0; axis < last - 1; axis++)
         TRY(infer_conv_extent(prim, axis, err));
+    if (prim->attr.conv.phases[0])
+        TRY(infer_phases(prim, err));
     return check_product_types(prim, err);
 }
 

@@ -59,6 +59,7 @@ Hardware gpu_hardware(int capability, const char *target, const Card *card)
                       .has_fp8 = generation->features & FP8,
                       .pairs_columns = true,
                       .has_dependent_launch = generation->features & DEPENDENT_LAUNCH,
+                      .has_phases = true,
                       .has_clusters = generation->features & CLUSTERS,
                       .most_recurrent_bytes = resident_bytes * (generation->features & CLUSTERS ? 8 : 1)};
 }

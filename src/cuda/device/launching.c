@@ -14,19 +14,20 @@ static Status encode_tiles(const Driver *driver, const TileSource *tiles, char *
     enum { BYTES = 0, PAIRS = 1, TF32 = 11, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
     const int size = dtype_size(tiles->type), type = size == 1 ? BYTES : size == 2 ? PAIRS : TF32;
     const int swizzle = tiles->is_unswizzled ? 0 : __builtin_ctz(tiles->box_bytes / 16);
-    const Window *x = &tiles->windows[0], *y = &tiles->windows[1];
-    const uint32_t box[] = {tiles->box_bytes / size, tiles->box_rows, max_i64(tiles->box_layers, 1), 1};
-    const uint32_t steps[] = {1, max_i64(x->stride, 1), max_i64(y->stride, 1), 1};
-    const int lower[] = {x->lower, y->lower}, upper[] = {x->upper, y->upper};
-    const int result = x->taps
-                           ? driver->encode_windows(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches,
-                                                    lower, upper, box[0], box[1], steps, 0, swizzle, PROMOTE_128, 0)
-                           : driver->encode_map(map, type, COUNT_OF(box), address, tiles->extents, tiles->pitches, box,
-                                                steps, 0, swizzle, PROMOTE_128, 0);
+    const int rank = tiles->extents[4] ? 5 : 4;
+    const Window *x = &tiles->windows[0], *y = &tiles->windows[1], *z = &tiles->windows[2];
+    const uint32_t box[] = {tiles->box_bytes / size, tiles->box_rows, max_i64(tiles->box_layers, 1),
+                            max_i64(tiles->box_images, 1), 1};
+    const uint32_t steps[] = {1, max_i64(x->stride, 1), max_i64(y->stride, 1), max_i64(z->stride, 1), 1};
+    const int lower[] = {x->lower, y->lower, z->lower}, upper[] = {x->upper, y->upper, z->upper};
+    const int result = x->taps ? driver->encode_windows(map, type, rank, address, tiles->extents, tiles->pitches, lower,
+                                                        upper, box[0], box[1], steps, 0, swizzle, PROMOTE_128, 0)
+                               : driver->encode_map(map, type, rank, address, tiles->extents, tiles->pitches, box,
+                                                    steps, 0, swizzle, PROMOTE_128, 0);
     TRY(driver_check(driver, result, "describe a tensor", err));
     /* These drivers set a bit that makes the copy engine fault near a tensor under 128 KiB. */
     uint64_t span = tiles->extents[0] * size;
-    for (int i = 0; i < COUNT_OF(tiles->pitches); i++)
+    for (int i = 0; i < rank - 1; i++)
         span += (tiles->extents[i + 1] - 1) * tiles->pitches[i];
     int version = 0;
     if (span < 128 << 10 && !driver->version(&version) && version <= LAST_FAULTY_DRIVER)

@@ -11,13 +11,13 @@ typedef struct Window {
     int64_t taps, stride, dilation, outputs, lower, upper;
 } Window;
 
-/* For the copy engine: a stack of matrices (the depth, the rows and two batch axes), or of images. */
+/* For the copy engine: a stack of matrices (the depth, the rows and two batch axes), of images, or of volumes. */
 typedef struct TileSource {
     DType type;
-    uint64_t extents[4], pitches[3];          /* the pitches are in bytes */
-    uint32_t box_bytes, box_rows, box_layers; /* the last is 0 for one */
+    uint64_t extents[5], pitches[4]; /* the pitches are in bytes. Only volumes have the last of each. */
+    uint32_t box_bytes, box_rows, box_layers, box_images; /* the last two are 0 for one */
     bool is_unswizzled;
-    Window windows[2]; /* without taps, unless these are images */
+    Window windows[3]; /* without taps, unless it walks a convolution's windows */
 } TileSource;
 
 /* A place among the arguments that gets an address, or a tensor map of what lies there, once buffers are bound. */

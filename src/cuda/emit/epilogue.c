@@ -1,5 +1,7 @@
 #include "cuda/emit/epilogue.h"
 
+#include <string.h>
+
 #include "cuda/emit/steps.h"
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
@@ -53,6 +55,31 @@ static StepWriter epilogue_writer(Draft *draft, int run)
         writer.count = arena_format(draft->arena, "min(Index(RUN), %s - column)",
                                     add_index(draft, NULL, kernel->space.dims[last]));
     return writer;
+}
+
+/* Writes find_place, which turns a row and a column of the sums into those of the result. What has been cut off gets
+ * the first row, and false. Runs never cross from one phase to the next. */
+static void emit_phases(Draft *draft)
+{
+    const Kernel *kernel = draft->kernel;
+    const Convolution *conv = &kernel->attr.conv;
+    const int last = (int)kernel->space.rank - 1;
+    Axes phases = {{last}, "phase"};
+    memcpy(phases.shape.dims + 1, conv->phases, (last - 1) * sizeof *conv->phases);
+    EMIT(draft, "DEVICE bool find_place(const Arguments &args, Index &row, Index &column)\n{\n");
+    EMIT(draft, "    Index phase = column;\n    column = peel(phase, %s);\n",
+         add_extent(draft, NULL, kernel->space.dims[last]));
+    emit_indices(draft, &phases, 1, last, "phase");
+    emit_indices(draft, &(Axes){kernel_sums(kernel), "place"}, 0, last, "row");
+    EMIT(draft, "    bool exists = true;\n    row = place0;\n");
+    for (int axis = 1; axis < last; axis++) {
+        const char *count = add_index(draft, NULL, conv->phases[axis - 1]);
+        const char *cut = add_index(draft, NULL, conv->cut_before[axis - 1]);
+        const char *extent = add_index(draft, NULL, kernel->space.dims[axis]);
+        EMIT(draft, "    const Index at%d = place%d * %s + phase%d - %s;\n", axis, axis, count, axis, cut);
+        EMIT(draft, "    exists &= is_below(at%d, %s);\n    row = row * %s + at%d;\n", axis, extent, extent, axis);
+    }
+    EMIT(draft, "    row = exists ? row : 0;\n    return exists;\n}\n\n");
 }
 
 static void emit_position(StepWriter *writer)
@@ -139,7 +166,12 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     for (int i = 0; i < kernel->steps.count; i++)
         tables[i] = step_is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
     const Swish swish = find_swish(draft->arena, kernel, tables);
+    const bool has_phases = kernel_has_phases(kernel);
+    if (has_phases)
+        emit_phases(draft);
     EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
+    if (has_phases)
+        EMIT(draft, "    Index row = 0;\n    find_place(args, row, column);\n");
     for (int i = 0; i < kernel->steps.count; i++) {
         if (tables[i] < 0)
             continue;
@@ -157,6 +189,8 @@ void write_epilogue(Draft *draft, int run, int most_tables)
         if (steps[i].kind == STEP_LOAD && tables[i] < 0)
             EMIT(draft, "    Run<%s, RUN> v%d;\n", type_name(steps[i].type), i);
     EMIT(draft, "};\n\nDEVICE Fetched fetch(const Arguments &args, Index row, Index column)\n{\n");
+    if (has_phases)
+        EMIT(draft, "    find_place(args, row, column);\n");
     emit_position(&writer);
     EMIT(draft, "    return {\n");
     for (int i = 0; i < kernel->steps.count; i++)
@@ -166,6 +200,8 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     EMIT(draft, "    };\n}\n\nDEVICE void finish(const Arguments &args, Index row, Index column, const Held<Sum> "
                 "(&results)[RUN],\n"
                 "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n");
+    if (has_phases)
+        EMIT(draft, "    if (!find_place(args, row, column))\n        return;\n");
     emit_position(&writer);
     for (int i = 0; i < kernel->steps.count; i++) {
         const char *type = type_name(steps[i].type);

@@ -38,12 +38,13 @@ Gemm gemm_of(const Problem *problem, int most_tables)
     const Shape *right = &kernel->operands[1].shape;
     const bool is_convolution = kernel->kind == KERNEL_CONV;
     const int64_t batch_rank = is_convolution ? 0 : right->rank - 2;
+    const Shape sums = kernel_sums(kernel);
     return (Gemm){*problem,
                   shape_span(right, 0, batch_rank),
-                  shape_span(&kernel->space, batch_rank, kernel->space.rank - 1),
-                  from_last(&kernel->space, 0),
+                  shape_span(&sums, batch_rank, sums.rank - 1),
+                  from_last(&sums, 0),
                   is_convolution ? shape_span(right, 1, right->rank - 1) : 1,
-                  from_last(&left->shape, 0) * dtype_size(left->type),
+                  from_last(&left->shape, 0) * dtype_size(left->type) / merged_groups(kernel),
                   epilogue_needs(kernel, most_tables)};
 }
 

@@ -6,7 +6,7 @@
 typedef struct Gemm {
     Problem problem;
     int64_t batches, rows, columns;
-    int64_t taps, tap_bytes; /* the depth; a matrix product has one tap */
+    int64_t taps, tap_bytes; /* the depth, within a merged group; a matrix product has one tap */
     EpilogueNeeds epilogue;
 } Gemm;
 
@@ -16,8 +16,9 @@ typedef struct Tile {
     double speed;      /* of its products, as a share of the tensor cores' rate */
     bool takes_turns;  /* with wgmma: the warpgroups have tiles of their own (ping-pong) */
     int warp_rows, warp_columns;
-    int splits;    /* of the depth (split-K), with wgmma; zero for a persistent block */
-    int residents; /* with wgmma, the warpgroups that share weights which stay in shared memory */
+    int splits;       /* of the depth (split-K), with wgmma; zero for a persistent block */
+    bool is_for_deep; /* it is offered only to deep convolutions */
+    int residents;    /* with wgmma, the warpgroups that share weights which stay in shared memory */
 } Tile;
 
 /* A product or a convolution, unless the depthwise family has it. */

@@ -50,28 +50,39 @@ static int inner_batch_axis(const Kernel *kernel)
     return axis;
 }
 
-/* The three axes that the copy engine walks outside the depth: a product's rows and batches, a convolution's filters
- * and taps, or the width, height and number of its images. */
-static void split_axes(const Kernel *kernel, int which, const Operand *rows, Operand *parts)
+static bool is_volume(const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_CONV && kernel->space.rank > 4;
+}
+
+/* The axes that the copy engine walks outside the depth: a product's rows and batches, a convolution's filters and
+ * taps, or the extents and the number of its images. Returns how many. */
+static int split_axes(const Kernel *kernel, int which, const Operand *rows, Operand *parts)
 {
     const int last = (int)rows->shape.rank - 1, batch_rank = (int)kernel->operands[1].shape.rank - 2;
     const int inner = inner_batch_axis(kernel);
     const int of_product[][2] = {{batch_rank, last}, {inner, batch_rank}, {0, inner}};
     const int of_filters[][2] = {{0, 1}, {1, last}, {0, 0}}, of_images[][2] = {{last - 1, last}, {1, last - 1}, {0, 1}};
-    const int(*spans)[2] = kernel->kind != KERNEL_CONV ? of_product : which ? of_filters : of_images;
-    for (int i = 0; i < 3; i++)
+    const int of_volumes[][2] = {{last - 1, last}, {last - 2, last - 1}, {1, last - 2}, {0, 1}};
+    const int(*spans)[2] = kernel->kind != KERNEL_CONV ? of_product
+                           : which                     ? of_filters
+                           : is_volume(kernel)         ? of_volumes
+                                                       : of_images;
+    const int count = spans == of_volumes ? 4 : 3;
+    for (int i = 0; i < count; i++)
         parts[i] = merged_axes(rows, spans[i][0], spans[i][1]);
+    return count;
 }
 
 static bool describe_tiles(const Kernel *kernel, int which, const Operand *rows, TileSource *tiles)
 {
     const int last = (int)rows->shape.rank - 1;
     const int64_t size = dtype_size(rows->type), depth = rows->shape.dims[last];
-    Operand parts[3];
-    split_axes(kernel, which, rows, parts);
+    Operand parts[4];
+    const int count = split_axes(kernel, which, rows, parts);
     bool suits = (depth == 1 || rows->access.strides[last] == 1) && rows->access.offset * size % ALIGNMENT == 0;
     *tiles = (TileSource){rows->type, {depth}};
-    for (int i = 0; i < COUNT_OF(parts); i++) {
+    for (int i = 0; i < count; i++) {
         const int64_t pitch = (parts[i].shape.rank ? parts[i].access.strides[0] : padded_depth(rows, depth)) * size;
         suits &= parts[i].shape.rank <= 1 && pitch > 0 && pitch % ALIGNMENT == 0;
         tiles->extents[i + 1] = shape_count(&parts[i].shape);
@@ -200,9 +211,14 @@ Window window_along(const Kernel *kernel, int direction)
     return (Window){taps,
                     conv->strides[axis],
                     dilation,
-                    kernel->space.dims[axis + 1],
+                    kernel_sums(kernel).dims[axis + 1],
                     -conv->pads_before[axis],
                     conv->pads_after[axis] - (taps - 1) * dilation};
+}
+
+static int window_count(const Kernel *kernel)
+{
+    return is_volume(kernel) ? 3 : 2;
 }
 
 const char *window_refusal(const Kernel *kernel)
@@ -210,14 +226,13 @@ const char *window_refusal(const Kernel *kernel)
     enum { LONGEST_STRIDE = 8 };
     if (kernel->kind != KERNEL_CONV)
         return NULL;
-    if (kernel->attr.conv.groups > 1)
-        return "the convolution has groups";
-    if (kernel->space.rank > 4)
-        return "the convolution has more than two dimensions";
-    for (int direction = 0; direction < 2; direction++) {
+    if (kernel->space.rank > 5)
+        return "the convolution has more than three dimensions";
+    const int64_t reach = is_volume(kernel) ? 16 : 128; /* each axis gets 5 bits, or 8 */
+    for (int direction = 0; direction < window_count(kernel); direction++) {
         const Window window = window_along(kernel, direction);
-        if (window.stride > LONGEST_STRIDE || (window.taps - 1) * window.dilation > UINT8_MAX ||
-            window.lower < INT8_MIN || window.upper < INT8_MIN || window.upper > INT8_MAX)
+        if (window.stride > LONGEST_STRIDE || (window.taps - 1) * window.dilation >= 2 * reach ||
+            window.lower < -reach || window.upper < -reach || window.upper >= reach)
             return "the convolution's stride, window or padding is too large for TMA";
     }
     return NULL;
@@ -231,7 +246,7 @@ bool is_depthwise(const Kernel *kernel)
 
 const char *depthwise_refusal(const Problem *problem)
 {
-    enum { MOST_TAPS = 15, LONGEST_SPAN = 24 };
+    enum { LONGEST_SPAN = 64 };
     const Kernel *kernel = problem->kernel;
     const DType type = kernel->operands[0].type;
     const Window window = window_along(kernel, 0);
@@ -243,16 +258,31 @@ const char *depthwise_refusal(const Problem *problem)
         return "its weights are not constant";
     if (type != KILN_I8 && (!dtype_is_float(type) || type == KILN_F64))
         return "it does not multiply this type";
-    if (window.taps > MOST_TAPS || (window.taps - 1) * window.dilation >= LONGEST_SPAN)
-        return "its window is over 15 taps, or 24 pixels, wide";
+    if ((window.taps - 1) * window.dilation >= LONGEST_SPAN)
+        return "its window is over 64 pixels wide";
     return NULL;
+}
+
+bool depthwise_wants_layout(const Problem *problem, int operand, Access *layout)
+{
+    const Operand *x = &problem->kernel->operands[0];
+    *layout = access_dense(&x->shape);
+    return !operand && x->access.strides[x->shape.rank - 1] != 1;
+}
+
+int64_t aligned_channels(const Operand *image)
+{
+    int64_t offsets = image->access.offset | from_last(&image->shape, 0);
+    for (int axis = 0; axis < image->shape.rank - 1; axis++)
+        offsets |= image->access.strides[axis];
+    return offsets & -offsets;
 }
 
 static void add_windows(Draft *draft, int depth)
 {
-    for (int direction = 0; direction < 2; direction++) {
+    for (int direction = 0; direction < window_count(draft->kernel); direction++) {
         const Window window = window_along(draft->kernel, direction);
-        const char axis = "xy"[direction];
+        const char axis = "xyz"[direction];
         add_extent(draft, arena_format(draft->arena, "%c_taps", axis), window.taps);
         add_index(draft, arena_format(draft->arena, "%c_stride", axis), window.stride);
         add_index(draft, arena_format(draft->arena, "%c_dilation", axis), window.dilation);
@@ -260,8 +290,13 @@ static void add_windows(Draft *draft, int depth)
         add_extent(draft, arena_format(draft->arena, "%c_outputs", axis), window.outputs);
     }
     const Operand *x = &draft->kernel->operands[0];
-    add_index(draft, "channels", from_last(&x->shape, 0));
-    add_extent(draft, "tap_steps", ceil_div(from_last(&x->shape, 0) * dtype_size(x->type), depth));
+    const int64_t groups = merged_groups(draft->kernel), channels = from_last(&x->shape, 0) / groups;
+    text_format(&draft->constants, "#define IS_VOLUME %d\n#define HAS_GROUPS %d\n", is_volume(draft->kernel),
+                groups > 1);
+    add_index(draft, "channels", channels);
+    add_extent(draft, "tap_steps", ceil_div(channels * dtype_size(x->type), depth));
+    if (groups > 1)
+        add_extent(draft, "group_filters", from_last(&draft->kernel->space, 0) / groups);
 }
 
 /* ---- Arguments ---- */
@@ -275,16 +310,21 @@ static void add_operand(Draft *draft, const char *name, int which, int depth, in
     tiles.box_bytes = depth;
     tiles.box_rows = box_rows;
     if (kernel->kind == KERNEL_CONV && !which)
-        for (int direction = 0; direction < 2; direction++)
+        for (int direction = 0; direction < window_count(kernel); direction++)
             tiles.windows[direction] = window_along(kernel, direction);
     add_tiles(draft, name, rows.buffer, rows.access.offset, tiles);
+}
+
+void add_right_tiles(Draft *draft, int depth, int columns)
+{
+    add_operand(draft, "right", 1, depth, columns);
 }
 
 void add_tile_sources(Draft *draft, int depth, int rows, int columns)
 {
     const Kernel *kernel = draft->kernel;
     add_operand(draft, "left", 0, depth, rows);
-    add_operand(draft, "right", 1, depth, columns);
+    add_right_tiles(draft, depth, columns);
     if (kernel->kind == KERNEL_CONV)
         add_windows(draft, depth);
     else
@@ -303,7 +343,7 @@ static bool describe_residual(const Kernel *kernel, const Step *step, int axes, 
     *tiles = (TileSource){step->type, {kernel->space.dims[last]}, .is_unswizzled = true};
     if (!suits)
         return false;
-    for (int i = 0; i < COUNT_OF(tiles->pitches); i++) {
+    for (int i = 0; i < 3; i++) {
         const int64_t axis = max_i64(axes - 1 - i, 0), pitch = rows.access.strides[axis] * size;
         suits &= pitch > 0 && pitch % ALIGNMENT == 0;
         tiles->extents[i + 1] = i < axes ? rows.shape.dims[axis] : 1;
@@ -316,7 +356,8 @@ void add_residual(Draft *draft, int axes, int rows, int columns)
 {
     const Step *step = draft->kernel->steps.items, *store = kernel_store(draft->kernel);
     TileSource tiles = {0};
-    while (step < store && (!rows || !describe_residual(draft->kernel, step, axes, &tiles)))
+    while (step < store &&
+           (!rows || kernel_has_phases(draft->kernel) || !describe_residual(draft->kernel, step, axes, &tiles)))
         step++;
     text_format(&draft->constants, "#define HAS_RESIDUAL %d\n", step < store);
     if (step >= store)

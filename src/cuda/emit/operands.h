@@ -5,13 +5,16 @@
 
 enum { PACKED_GROUP = 32 };
 
-/* Along the width (0) or the height (1). A convolution in one dimension has a height of 1. */
+/* Along the width (0), the height (1) or the third axis (2). One that a convolution lacks has an extent of 1. */
 Window window_along(const Kernel *kernel, int direction);
 /* Why TMA cannot walk a convolution's windows; null if it can, and for a product. */
 const char *window_refusal(const Kernel *kernel);
 /* Whether each channel has a filter of its own, and why depthwise.cu cannot run such a convolution, or null. */
 bool is_depthwise(const Kernel *kernel);
 const char *depthwise_refusal(const Problem *problem);
+bool depthwise_wants_layout(const Problem *problem, int operand, Access *layout);
+/* The largest power of two of channels that every pixel is aligned to, and has a multiple of. */
+int64_t aligned_channels(const Operand *image);
 /* Neighbouring groups are joined, with zeros between their weights, until they fill aligned tiles. How many are left.
  */
 int64_t merged_groups(const Kernel *convolution);
@@ -27,6 +30,8 @@ bool find_tiles(const Kernel *kernel, int which, TileSource *tiles);
 int64_t inner_batches(const Kernel *kernel);
 /* What the loader of wgmma.cu needs, for stages `depth` bytes deep. */
 void add_tile_sources(Draft *draft, int depth, int rows, int columns);
+/* Of those, args.right alone. */
+void add_right_tiles(Draft *draft, int depth, int columns);
 /* HAS_RESIDUAL and args.residual: the first whole tensor that the epilogue reads, if the copy engine can fetch it and
  * `rows` is not 0. With one axis of rows a box has that many; with an image's three it is a square of that side. */
 void add_residual(Draft *draft, int axes, int rows, int columns);

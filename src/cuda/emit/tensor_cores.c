@@ -30,6 +30,16 @@ const char *type_refusal(const Problem *problem)
     }
 }
 
+bool promotes_sums(const Problem *problem)
+{
+    return problem->kernel->operands[0].type == KILN_E4M3 && route_is(problem->route, KNOB_FP8_SUMS, "promoted");
+}
+
+bool has_mma_width(int width)
+{
+    return width <= 32 ? width % 8 == 0 : width <= 128 ? width % 16 == 0 : width == 160 || width == 192;
+}
+
 const char *mma_kind(DType type)
 {
     static const char *const kinds[] = {[KILN_F16] = "k16.f32.f16.f16",

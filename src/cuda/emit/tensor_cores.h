@@ -9,7 +9,11 @@ bool may_use_wgmma(const Problem *problem);
 bool may_use_clusters(const Problem *problem);
 /* Why tensor cores cannot multiply the kernel's operands, given their type and the route; null if they can. */
 const char *type_refusal(const Problem *problem);
+/* Whether FP8 sums must be added up outside the tensor cores. */
+bool promotes_sums(const Problem *problem);
 
+/* Whether mma_of_width in wgmma.cuh has it, for every type. */
+bool has_mma_width(int width);
 /* The instruction for a type, as the macros of wgmma.cuh. */
 void define_mma(Draft *draft, DType type, int width);
 const char *mma_kind(DType type);

@@ -1,4 +1,4 @@
-/* Depthwise convolutions, which tensor cores cannot speed up. */
+/* Depthwise convolutions of any window, in one or two dimensions. */
 #include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
 #include "cuda/emit/operands.h"
@@ -10,21 +10,10 @@ static bool applies(const Problem *problem)
     return is_depthwise(problem->kernel);
 }
 
-static bool wants_layout(const Problem *problem, int operand, Access *layout)
-{
-    const Operand *x = &problem->kernel->operands[0];
-    *layout = access_dense(&x->shape);
-    return !operand && x->access.strides[x->shape.rank - 1] != 1;
-}
-
-/* As many channels as every pixel is aligned to. */
+/* Wide windows leave registers for few channels. */
 static int run_length(const Operand *x, const Window *window)
 {
-    int64_t offsets =
-        x->access.offset | from_last(&x->shape, 0) | (dtype_size(x->type) > 2 || window->taps > 7 ? 4 : 8);
-    for (int axis = 0; axis < x->shape.rank - 1; axis++)
-        offsets |= x->access.strides[axis];
-    return 1 << __builtin_ctzll(offsets);
+    return (int)min_i64(aligned_channels(x), window->taps > 7 ? 2 : dtype_size(x->type) > 2 ? 4 : 8);
 }
 
 /* A tactic is how many neighbouring pixels a thread computes. Long strides leave them little to share. */
@@ -33,13 +22,15 @@ static void offer(const Problem *problem, Tactics *tactics)
     const Kernel *kernel = problem->kernel;
     const Window across = window_along(kernel, 0), down = window_along(kernel, 1);
     const int run = run_length(&kernel->operands[0], &across);
-    for (int pixels = across.stride > 2 ? 1 : across.stride > 1 ? 2 : 4; pixels; pixels /= 2) {
+    const double rows = clocks_in_microseconds(problem, 1200 * (double)down.taps); /* each waits for its loads */
+    const int most = across.stride > 2 ? 1 : (across.taps > 7 ? 16 : 4) / (int)across.stride;
+    for (int pixels = most; pixels > most / 8; pixels /= 2) {
         const int64_t threads = shape_count(&kernel->space) / across.outputs / run * ceil_div(across.outputs, pixels);
         const int64_t span = (pixels - 1) * across.stride + across.taps;
         const int64_t instructions = 60 + down.taps * ((span + across.taps) * (4 + run) + across.taps * pixels * run);
         const double work = issue_microseconds(problem, (double)threads, 1.8 * (double)instructions);
-        add_tactic(tactics, pixels, LAUNCH_MICROSECONDS + overlapped(work, memory_microseconds(problem)), "%d pixels",
-                   pixels);
+        add_tactic(tactics, pixels, LAUNCH_MICROSECONDS + rows + overlapped(work, memory_microseconds(problem)),
+                   "%d pixels", pixels);
     }
 }
 
@@ -83,4 +74,4 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     write_epilogue(draft, run, 0);
 }
 
-const Family depthwise_family = {"depthwise", applies, depthwise_refusal, wants_layout, offer, write_kernel};
+const Family depthwise_family = {"depthwise", applies, depthwise_refusal, depthwise_wants_layout, offer, write_kernel};

@@ -1,11 +1,13 @@
 /* Every family of GPU kernels. For each kind of work the most specialized comes first, and the fallback last.
  * Whoever includes this defines FAMILY. */
+FAMILY(depthwise_sliding)
 FAMILY(depthwise)
 FAMILY(matvec)
 FAMILY(wgmma_persistent)
 FAMILY(wgmma_resident)
 FAMILY(wgmma_small)
 FAMILY(wgmma_patches)
+FAMILY(wgmma_strips)
 FAMILY(mma)
 FAMILY(plain_product)
 FAMILY(packed)

@@ -20,7 +20,6 @@ static Gemm grouped_gemm(const Problem *problem)
     if (kernel->kind == KERNEL_CONV) {
         gemm.batches = merged_groups(kernel);
         gemm.columns /= gemm.batches;
-        gemm.tap_bytes /= gemm.batches;
     }
     return gemm;
 }
@@ -100,7 +99,7 @@ static void emit_windows(Draft *draft, const Gemm *gemm, const Operand *right)
     const int last = (int)x->shape.rank - 1;
     EMIT(draft, "struct Place {\n    Index offset, at[%d];\n};\n\n", last - 1);
     EMIT(draft, "DEVICE Place left_row(const Arguments &args, Index batch, Index row)\n{\n");
-    emit_indices(draft, &(Axes){kernel->space, "pixel"}, 0, last, "row");
+    emit_indices(draft, &(Axes){kernel_sums(kernel), "pixel"}, 0, last, "row");
     const char *group_pitch = add_index(draft, NULL, x->shape.dims[last] / gemm->batches);
     emit_place(draft, "pixel", conv->strides, conv->pads_before,
                arena_format(draft->arena, "batch * %s + pixel0 * %s", group_pitch,

@@ -18,7 +18,8 @@ static Sizes sizes_of(const Kernel *kernel)
         return (Sizes){shape_span(b, 0, b->rank - 2), shape_span(a, b->rank - 2, a->rank - 1), from_last(b, 0),
                        from_last(b, 1)};
     const int64_t groups = kernel->attr.conv.groups;
-    return (Sizes){groups, shape_span(&kernel->space, 0, a->rank - 1), b->dims[0] / groups, shape_span(b, 1, a->rank)};
+    const Shape sums = kernel_sums(kernel);
+    return (Sizes){groups, shape_span(&sums, 0, a->rank - 1), b->dims[0] / groups, shape_span(b, 1, a->rank)};
 }
 
 static bool applies(const Problem *problem)
@@ -79,7 +80,7 @@ static void emit_convolution(Draft *draft)
     const Convolution *conv = &kernel->attr.conv;
     const Operand *x = &kernel->operands[0], *w = &kernel->operands[1];
     const int last = (int)x->shape.rank - 1;
-    Axes pixel = {kernel->space, "pixel"}, tap = {w->shape, "tap"};
+    Axes pixel = {kernel_sums(kernel), "pixel"}, tap = {w->shape, "tap"};
     Text inside = text_create(draft->arena);
     EMIT(draft, LEFT);
     emit_indices(draft, &pixel, 0, last, "row");

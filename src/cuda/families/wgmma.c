@@ -31,25 +31,43 @@ static const Tile TILES[] = {
 
 /* For few rows, where a block takes one tile. */
 static const Tile SMALL_TILES[] = {
-    {"64x32", 64, 32, .splits = 1},     {"64x64", 64, 64, .splits = 1},     {"64x128", 64, 128, .splits = 1},
-    {"128x64", 128, 64, .splits = 1},   {"64x32/2", 64, 32, .splits = 2},   {"64x64/2", 64, 64, .splits = 2},
-    {"64x128/2", 64, 128, .splits = 2}, {"64x32/4", 64, 32, .splits = 4},   {"64x64/4", 64, 64, .splits = 4},
-    {"64x64/3", 64, 64, .splits = 3},   {"64x32/3", 64, 32, .splits = 3},   {"64x128/3", 64, 128, .splits = 3},
-    {"64x128/4", 64, 128, .splits = 4}, {"128x64/4", 128, 64, .splits = 4}, {"128x128/4", 128, 128, .splits = 4},
+    {"64x32", 64, 32, .splits = 1},
+    {"64x64", 64, 64, .splits = 1},
+    {"64x128", 64, 128, .splits = 1},
+    {"128x64", 128, 64, .splits = 1},
+    {"64x32/2", 64, 32, .splits = 2},
+    {"64x64/2", 64, 64, .splits = 2},
+    {"64x128/2", 64, 128, .splits = 2},
+    {"64x32/4", 64, 32, .splits = 4},
+    {"64x64/4", 64, 64, .splits = 4},
+    {"64x64/3", 64, 64, .splits = 3},
+    {"64x32/3", 64, 32, .splits = 3},
+    {"64x128/3", 64, 128, .splits = 3},
+    {"64x128/4", 64, 128, .splits = 4},
+    {"128x64/4", 128, 64, .splits = 4},
+    {"128x128/4", 128, 128, .splits = 4},
+    {"128x128/2", 128, 128, .splits = 2, .is_for_deep = true},
+    {"128x128/3", 128, 128, .splits = 3, .is_for_deep = true},
+    {"128x128/6", 128, 128, .splits = 6, .is_for_deep = true},
+    {"128x64/2", 128, 64, .splits = 2, .is_for_deep = true},
+    {"128x64/3", 128, 64, .splits = 3, .is_for_deep = true},
+    {"128x64/5", 128, 64, .splits = 5, .is_for_deep = true},
+    {"128x64/6", 128, 64, .splits = 6, .is_for_deep = true},
+    {"64x64/5", 64, 64, .splits = 5, .is_for_deep = true},
+    {"64x128/6", 64, 128, .splits = 6, .is_for_deep = true},
+    {"64x32/5", 64, 32, .splits = 5, .is_for_deep = true},
 };
 
 /* For shallow products, whose weights fit beside the ring. */
 static const Tile RESIDENT_TILES[] = {
-    {"128x128", 128, 128, 0.83, true, .residents = 2},
-    {"192x128", 192, 128, 0.745, true, .residents = 2},
-    {"64x128", 64, 128, 0.81, true, .residents = 3},
-    {"128x64", 128, 64, 0.83, true, .residents = 3},
+    {"128x128", 128, 128, 0.83, true, .residents = 2}, {"192x128", 192, 128, 0.745, true, .residents = 2},
+    {"64x128", 64, 128, 0.81, true, .residents = 3},   {"128x64", 128, 64, 0.83, true, .residents = 3},
+    {"128x32", 128, 32, 0.6, true, .residents = 3},
 };
 
 static bool promotes(const Gemm *gemm)
 {
-    return gemm->problem.kernel->operands[0].type == KILN_E4M3 &&
-           route_is(gemm->problem.route, KNOB_FP8_SUMS, "promoted");
+    return promotes_sums(&gemm->problem);
 }
 
 static int group_rows(const Tile *tile)
@@ -91,6 +109,11 @@ static int stage_depth(const Gemm *gemm)
 static int64_t step_count(const Gemm *gemm)
 {
     return gemm->taps * ceil_div(gemm->tap_bytes, stage_depth(gemm));
+}
+
+static int64_t group_columns(const Gemm *gemm)
+{
+    return gemm->columns / merged_groups(gemm->problem.kernel);
 }
 
 static int64_t resident_bytes(const Gemm *gemm, const Tile *tile)
@@ -150,7 +173,8 @@ static double estimate_resident(const Gemm *gemm, const Tile *tile)
 {
     enum { MOST_RESIDENT = 144 << 10 };
     const int64_t blocks = resident_blocks(gemm, tile);
-    const bool has_suitable_width = tile->columns > 64 ? gemm->columns > 64 : gemm->columns <= 128;
+    const int64_t columns = group_columns(gemm);
+    const bool has_suitable_width = tile->columns > 64 ? columns > 64 : columns <= (tile->columns > 32 ? 128 : 32);
     if (!blocks || !has_suitable_width || promotes(gemm) || !is_packable(gemm->problem.plan, gemm->problem.kernel) ||
         resident_bytes(gemm, tile) > MOST_RESIDENT || !has_room_to_prefetch(gemm, tile))
         return INFINITY;
@@ -164,6 +188,8 @@ static double estimate_small(const Gemm *gemm, const Tile *tile)
     const double least_step = 172, bytes_a_clock = 86, least_epilogue = 225;
     const int64_t steps = step_count(gemm), depth = stage_depth(gemm),
                   multiprocessors = gemm->problem.hardware->multiprocessors;
+    if (tile->is_for_deep && (gemm->taps == 1 || steps < 64))
+        return INFINITY;
     if (steps % tile->splits || (promotes(gemm) && thread_sums(tile) > 32))
         return INFINITY;
     const double elements = tile->rows * tile->columns, splits = tile->splits;
@@ -217,6 +243,14 @@ static int run_for(const Draft *draft, const Gemm *gemm, const Tile *tile)
     return draft->packing && has_room ? longest_run(draft->kernel, tile->columns, MOST_TABLES) : RUN;
 }
 
+/* The copy engine takes its work in order. Asking for all of a deep convolution's weights would hold up the first loads
+ * for longer than the kernel before lasts. */
+static bool fetches_weights(const Gemm *gemm, const Tile *tile, int64_t steps)
+{
+    enum { MOST_ROWS = 1536 };
+    return tile->splits && (gemm->taps == 1 || steps * tile->columns <= MOST_ROWS);
+}
+
 static void write_tile(Draft *draft, const Tile *tile)
 {
     const Problem problem = draft_problem(draft);
@@ -238,6 +272,7 @@ static void write_tile(Draft *draft, const Tile *tile)
     define(draft, "TAKES_TURNS", tile->takes_turns);
     define(draft, "PREFETCHES", prefetches);
     define(draft, "OVERLAPS_RUNS", prefetches && thread_sums(tile) <= 128);
+    define(draft, "FETCHES_WEIGHTS", fetches_weights(gemm, tile, steps));
     define(draft, "PROMOTES", promotes(gemm));
     text_format(&draft->constants, "#define CLUSTER%s\n", splits > 1 ? " __cluster_dims__(SPLITS, 1, 1)" : "");
     define_mma(draft, draft->kernel->operands[0].type, tile->columns);
@@ -256,8 +291,9 @@ static void offer_tiles(const Problem *problem, Tactics *tactics, const Tile *ti
 {
     const Gemm gemm = gemm_of(problem, MOST_TABLES);
     for (int i = 0; i < count; i++) {
+        const bool crosses_groups = group_columns(&gemm) < gemm.columns && group_columns(&gemm) % tiles[i].columns;
         const double microseconds = estimate(&gemm, &tiles[i]);
-        if (isfinite(microseconds))
+        if (!crosses_groups && isfinite(microseconds))
             add_tactic(tactics, i, microseconds, "%s", tiles[i].name)->starts_early = leaves_room(&gemm, &tiles[i]);
     }
 }

@@ -14,6 +14,7 @@
  *   RESIDENT_STEPS  if not 0, all of a block's tiles have the same columns, and their weights are loaded once
  *   IS_CONVOLUTION  rows are output pixels, and the depth runs through each tap's channels
  *   IS_PERMUTED   the weights were packed as take_run describes
+ *   FETCHES_WEIGHTS  while the kernel before still runs, those that the ring has no room for are brought to L2
  *   HAS_RESIDUAL  the loader asks L2 for each tile of args.residual, which the epilogue will read
  *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
  *   OVERLAPS_RUNS  whole tiles get an epilogue of their own, which needs more registers

@@ -39,7 +39,8 @@ static bool applies(const Problem *problem)
     enum { LONGEST_BOX = 256, MOST_STEPS = 64 };
     const Kernel *kernel = problem->kernel;
     if (!may_use_wgmma(problem) || kernel->kind != KERNEL_CONV || kernel->space.rank != 4 ||
-        !is_packable(problem->plan, kernel) || window_refusal(kernel))
+        kernel->attr.conv.groups > 1 || kernel_has_phases(kernel) || !is_packable(problem->plan, kernel) ||
+        window_refusal(kernel))
         return false;
     const Patches p = lay_out(kernel, MOST_GROUPS);
     const Operand *x = &kernel->operands[0];

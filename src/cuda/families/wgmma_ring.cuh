@@ -36,24 +36,42 @@ struct Tile {
 
 /* The copy engine walks on from the first pixel's window, through rows and images, reading one tap of each. */
 struct Cursor {
-    int column, x, y, image, channel, tap, x_tap, y_tap;
+    int column, x, y, z, image, first_channel = 0, channel, tap, x_tap, y_tap, z_tap;
 
     DEVICE Cursor(const Arguments &args, Tile tile, Index step) : column(tile.column)
     {
         x = peel(tile.row, args.x_outputs) * args.x_stride + args.x_first;
         y = peel(tile.row, args.y_outputs) * args.y_stride + args.y_first;
-        image = tile.row;
         channel = peel(step, args.tap_steps) * STEP;
         tap = step;
         x_tap = peel(step, args.x_taps);
+#if IS_VOLUME
+        z = peel(tile.row, args.z_outputs) * args.z_stride + args.z_first;
+        y_tap = peel(step, args.y_taps);
+        z_tap = step;
+#else
         y_tap = step;
+#endif
+        image = tile.row;
+#if HAS_GROUPS /* a tile's filters are all of one group */
+        peel(tile.column, args.group_filters);
+        first_channel = tile.column * args.channels;
+#endif
     }
     DEVICE void load_left(const Arguments &args, u32 to, u32 full) const
     {
+        const short x_offset = x_tap * args.x_dilation, y_offset = y_tap * args.y_dilation;
+#if IS_VOLUME
+        PTX("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+            "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};",
+            "r"(to), "l"(&args.left), "r"(full), "r"(first_channel + channel), "r"(x), "r"(y), "r"(z), "r"(image),
+            "h"(x_offset), "h"(y_offset), "h"(short(z_tap * args.z_dilation)));
+#else
         PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
             "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
-            "r"(to), "l"(&args.left), "r"(full), "r"(channel), "r"(x), "r"(y), "r"(image),
-            "h"(short(x_tap * args.x_dilation)), "h"(short(y_tap * args.y_dilation)));
+            "r"(to), "l"(&args.left), "r"(full), "r"(first_channel + channel), "r"(x), "r"(y), "r"(image),
+            "h"(x_offset), "h"(y_offset));
+#endif
     }
     DEVICE void load_right(const Arguments &args, u32 to, u32 full) const
     {
@@ -70,6 +88,10 @@ struct Cursor {
         channel = 0, tap++;
         if (++x_tap == args.x_taps.size)
             x_tap = 0, y_tap++;
+#if IS_VOLUME
+        if (y_tap == args.y_taps.size)
+            y_tap = 0, z_tap++;
+#endif
     }
 };
 
@@ -113,7 +135,7 @@ DEVICE int load_weights_ahead(const Arguments &args, Cursor cursor)
         cursor.load_right(args, right_tile(step, step), AT(full[step]));
     }
 #pragma unroll 1
-    for (int step = count; GROUPS == 1 && blockIdx.x / SPLITS < args.column_tiles.size && step < args.steps;
+    for (int step = count; FETCHES_WEIGHTS && blockIdx.x / SPLITS < args.column_tiles.size && step < args.steps;
          step++, cursor.next(args))
         cursor.fetch_right(args);
     return count;

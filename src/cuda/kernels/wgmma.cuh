@@ -79,8 +79,10 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 /* PTX wants every accumulator named. NAMES_n and SUMS_n list those of a product n wide, and AFTER_n what follows. */
 // clang-format off
 #define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_8 "%0,%1,%2,%3"
+#define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
+#define NAMES_24 NAMES_16 ",%8,%9,%10,%11"
+#define NAMES_32 NAMES_24 ",%12,%13,%14,%15"
 #define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_80 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
@@ -88,9 +90,13 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define NAMES_104 NAMES_96 ",%48,%49,%50,%51"
 #define NAMES_112 NAMES_104 ",%52,%53,%54,%55"
 #define NAMES_128 NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_160 NAMES_128 ",%64,%65,%66,%67,%68,%69" TEN(7)
+#define NAMES_192 NAMES_160 TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define NAMES_256 NAMES_128 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
     ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define AFTER_8 "%4, %5", "%6"
 #define AFTER_16 "%8, %9", "%10"
+#define AFTER_24 "%12, %13", "%14"
 #define AFTER_32 "%16, %17", "%18"
 #define AFTER_48 "%24, %25", "%26"
 #define AFTER_64 "%32, %33", "%34"
@@ -99,10 +105,14 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define AFTER_104 "%52, %53", "%54"
 #define AFTER_112 "%56, %57", "%58"
 #define AFTER_128 "%64, %65", "%66"
+#define AFTER_160 "%80, %81", "%82"
+#define AFTER_192 "%96, %97", "%98"
 #define AFTER_256 "%128, %129", "%130"
 #define FOUR(i) MMA_SUM(d[i]), MMA_SUM(d[i + 1]), MMA_SUM(d[i + 2]), MMA_SUM(d[i + 3])
 #define EIGHT(i) FOUR(i), FOUR(i + 4)
+#define SUMS_8 FOUR(0)
 #define SUMS_16 EIGHT(0)
+#define SUMS_24 SUMS_16, FOUR(8)
 #define SUMS_32 SUMS_16, EIGHT(8)
 #define SUMS_48 SUMS_32, EIGHT(16)
 #define SUMS_64 SUMS_48, EIGHT(24)
@@ -111,6 +121,8 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define SUMS_104 SUMS_96, FOUR(48)
 #define SUMS_112 SUMS_96, EIGHT(48)
 #define SUMS_128 SUMS_112, EIGHT(56)
+#define SUMS_160 SUMS_128, EIGHT(64), EIGHT(72)
+#define SUMS_192 SUMS_160, EIGHT(80), EIGHT(88)
 #define SUMS_256 SUMS_128, EIGHT(64), EIGHT(72), EIGHT(80), EIGHT(88), EIGHT(96), EIGHT(104), EIGHT(112), EIGHT(120)
 #define MMA_TEXT(n, operands, adds) "{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
     MMA_KIND " {" NAMES_##n "}, " operands ", p" MMA_TAIL "; }"
@@ -123,6 +135,23 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 DEVICE void mma(Held<Sum> (&d)[MMA_N / 2], u64 a, u64 b, u32 adds)
 {
     MMA(MMA_N);
+}
+
+/* The same for a kernel with products of several widths. */
+template <int N> DEVICE void mma_of_width(Held<Sum> *d, u64 a, u64 b, u32 adds)
+{
+#define IF_WIDTH(n)       \
+    if constexpr (N == n) \
+        MMA(n);           \
+    else
+    IF_WIDTH(8)
+    IF_WIDTH(16)
+    IF_WIDTH(24)
+    IF_WIDTH(32)
+    IF_WIDTH(48)
+    IF_WIDTH(64)
+    IF_WIDTH(80)
+    IF_WIDTH(96) IF_WIDTH(112) IF_WIDTH(128) IF_WIDTH(160) IF_WIDTH(192) static_assert(N < 0, "it lacks this width");
 }
 
 /* Keeps the compiler from moving uses of the sums above the wait for them. */

@@ -108,7 +108,7 @@ static Convolution phase_steps(const Window *window, int64_t *starts)
 }
 
 /* From [N, places..., groups * phases * filters] to [N, (place, phase)..., groups * filters]. */
-static Prim *interleave_phases(Program *p, Prim *y, const Convolution *steps, int64_t filters)
+static Prim *phases_in_place(Program *p, Prim *y, const Convolution *steps, int64_t filters)
 {
     const int rank = (int)y->shape.rank - 2;
     Shape split = shape_with(y->shape, rank + 1, steps->groups);
@@ -173,7 +173,7 @@ static void lower_conv_transpose(Op *op)
     int64_t starts[MAX_SPATIAL_RANK] = {0};
     const Convolution steps = phase_steps(&window, starts);
     x = channels_last(p, x);
-    Prim *y = interleave_phases(p, convolve(p, x, merge_axes(p, w, 0), bias, &steps), &window.steps, filters);
+    Prim *y = phases_in_place(p, convolve(p, x, merge_axes(p, w, 0), bias, &steps), &window.steps, filters);
     for (int i = 0; i < window.in.rank; i++)
         y = prim_slice(p, y, i + 1, starts[i], window.out.dims[i], 1);
     op_output(op, 0, channels_first(p, y));

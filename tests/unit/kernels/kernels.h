@@ -33,6 +33,7 @@ static inline Prim *standardized(Program *p, Prim *x, uint32_t axes)
 int run_products_tests(void);
 int run_decoding_tests(void);
 int run_packed_tests(void);
+int run_convolutions_tests(void);
 int run_attention_tests(void);
 int run_maps_tests(void);
 int run_movement_tests(void);

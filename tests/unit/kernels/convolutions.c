@@ -1,0 +1,136 @@
+/* The families that are for some kind of convolution. products.c has the general ones. */
+#include "kernels.h"
+
+typedef struct Layer {
+    Shape images, filters;
+    Convolution steps;
+} Layer;
+
+static const Convolution SAME = {1, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}};
+
+static Convolution in_groups(Convolution steps, int groups)
+{
+    steps.groups = groups;
+    return steps;
+}
+
+/* With a bias and a residual. Integers must be exact. */
+static void check_layer(const char *route, const char *family, DType type, const Layer *layer)
+{
+    Program *p = begin_case(route, "%s %s by %s", dtype_name(type), shape_text(&layer->images).chars,
+                            shape_text(&layer->filters).chars);
+    const DType sum = type == KILN_I8 ? KILN_I32 : KILN_F32, out = type == KILN_I8    ? sum
+                                                                   : type == KILN_F16 ? type
+                                                                                      : KILN_BF16;
+    Prim *y =
+        prim_conv(p, random_input(p, type, layer->images), random_weight(p, type, layer->filters), &layer->steps, sum);
+    y = add(p, y, random_weight(p, sum, SHAPE(layer->filters.dims[0])));
+    y = add(p, y, prim_cast(p, random_input(p, out, y->shape), sum));
+    expect_gpu_family(family);
+    end_case(p, prim_cast(p, y, out), out, KERNEL_CONV);
+}
+
+TEST(volumes_and_groups_on_hopper)
+{
+    const Layer layers[] = {
+        {SHAPE(2, 5, 9, 7, 24), SHAPE(20, 2, 3, 3, 24), {1, {1, 2, 1}, {2, 1, 1}, {1, 0, 1}, {1, 1, 0}}},
+        {SHAPE(1, 7, 6, 9, 72), SHAPE(70, 3, 3, 3, 72), {1, {2, 2, 2}, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}}},
+        {SHAPE(3, 4, 3, 5, 1), SHAPE(9, 3, 1, 2, 1), SAME},
+        {SHAPE(2, 11, 9, 96), SHAPE(192, 3, 3, 16), {6, {2, 2}, {1, 1}, {1, 1}, {1, 1}}},
+        {SHAPE(2, 11, 9, 48), SHAPE(192, 3, 3, 16), in_groups(SAME, 3)},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++) {
+        const DType type = i % 2 ? KILN_I8 : KILN_F16;
+        if (i % 3 == 1)
+            check_layer("-schedule=small", "wgmma-small", type, &layers[i]);
+        else
+            check_layer("-schedule=resident", "wgmma-resident", type, &layers[i]);
+    }
+    assert_cases_hold();
+}
+
+TEST(convolutions_by_strips)
+{
+    const Layer layers[] = {
+        {SHAPE(2, 21, 70, 96), SHAPE(32, 3, 3, 96), SAME},
+        {SHAPE(9, 12, 13, 64), SHAPE(72, 3, 3, 64), SAME},
+        {SHAPE(1, 33, 131, 40), SHAPE(3, 3, 3, 40), SAME},
+        {SHAPE(3, 9, 67, 16), SHAPE(13, 5, 2, 16), {1, {1, 1}, {1, 3}, {4, 0}, {3, 2}}},
+        {SHAPE(2, 19, 21, 32), SHAPE(40, 3, 3, 32), {1, {1, 1}, {2, 3}, {2, 1}, {0, 3}}},
+        {SHAPE(3, 211, 32), SHAPE(32, 11, 32), {1, {1}, {5}, {25}, {25}}},
+        {SHAPE(2, 7, 11, 19, 32), SHAPE(24, 3, 3, 3, 32), SAME},
+        {SHAPE(1, 6, 9, 10, 1), SHAPE(32, 2, 3, 1, 1), SAME},
+        {SHAPE(8, 7, 7, 128), SHAPE(128, 3, 3, 4), in_groups(SAME, 32)},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++) {
+        const DType types[] = {KILN_F16, KILN_I8, KILN_F16, KILN_E4M3, KILN_BF16, KILN_I8, KILN_F16};
+        check_layer("-schedule=strips", "wgmma-strips", types[i % COUNT_OF(types)], &layers[i]);
+    }
+    /* Long strips, in which the rings wrap. */
+    check_layer("-schedule=strips", "wgmma-strips", KILN_F16,
+                &(Layer){SHAPE(3, on_a_gpu(601, 31), 70, 8), SHAPE(8, 3, 3, 8), SAME});
+    check_layer("-schedule=strips -tf32=on", "wgmma-strips", KILN_F32, &layers[2]);
+    assert_cases_hold();
+}
+
+TEST(depthwise_convolutions_that_slide)
+{
+    const Layer layers[] = {
+        {SHAPE(2, 23, 19, 24), SHAPE(24, 3, 3, 1), in_groups(SAME, 24)},
+        {SHAPE(3, 15, 13, 34), SHAPE(34, 7, 7, 1), {34, {1, 1}, {1, 1}, {3, 3}, {3, 3}}},
+        {SHAPE(2, 21, 22, 12), SHAPE(12, 5, 5, 1), {12, {2, 2}, {1, 1}, {1, 2}, {2, 1}}},
+        {SHAPE(2, 18, 17, 7), SHAPE(7, 3, 3, 1), {7, {2, 1}, {1, 3}, {0, 3}, {1, 4}}},
+        {SHAPE(1, 29, 11, 16), SHAPE(16, 4, 2, 1), {16, {1, 2}, {3, 1}, {11, 0}, {12, 1}}},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        check_layer("-schedule=sliding", "depthwise-sliding",
+                    i == 2   ? KILN_I8
+                    : i == 3 ? KILN_F32
+                             : KILN_F16,
+                    &layers[i]);
+    assert_cases_hold();
+}
+
+TEST(depthwise_convolutions_of_wide_windows)
+{
+    const Layer layers[] = {
+        {SHAPE(2, 14, 37, 6), SHAPE(6, 13, 31, 1), {6, {1, 1}, {1, 1}, {6, 15}, {6, 15}}},
+        {SHAPE(2, 101, 20), SHAPE(20, 31, 1), {20, {1}, {1}, {30}, {0}}},
+        {SHAPE(2, 101, 20), SHAPE(20, 9, 1), {20, {2}, {4}, {7}, {16}}},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        check_layer("", "depthwise", i == 2 ? KILN_I8 : KILN_F16, &layers[i]);
+    assert_cases_hold();
+}
+
+/* On a GPU this becomes a convolution with phases, whose residual and result are those of the large image. */
+static void convolve_doubled(const char *route, int filters)
+{
+    Program *p = begin_case(route, "a doubled image by %d filters", filters);
+    Prim *x = prim_broadcast(p, random_input(p, KILN_F16, SHAPE(2, 13, 1, 11, 1, 40)), &SHAPE(2, 13, 2, 11, 2, 40));
+    Prim *y = prim_conv(p, prim_reshape(p, x, &SHAPE(2, 26, 22, 40)),
+                        random_weight(p, KILN_F16, SHAPE(filters, 3, 3, 40)), &SAME, KILN_F32);
+    y = add(p, add(p, y, random_weight(p, KILN_F32, SHAPE(filters))), widen(p, random_input(p, KILN_F16, y->shape)));
+    end_case(p, prim_cast(p, y, KILN_F16), KILN_F16, KERNEL_CONV);
+}
+
+TEST(convolutions_with_phases)
+{
+    convolve_doubled("-schedule=persistent", 24);
+    convolve_doubled("-schedule=strips", 8);
+    convolve_doubled("-schedule=small -tile=64x64/2", 40);
+    convolve_doubled("-tensor-cores=ampere", 24);
+    assert_cases_hold();
+}
+
+int run_convolutions_tests(void)
+{
+    const struct CMUnitTest convolutions[] = {
+        cmocka_unit_test(volumes_and_groups_on_hopper),
+        cmocka_unit_test(convolutions_by_strips),
+        cmocka_unit_test(convolutions_with_phases),
+        cmocka_unit_test(depthwise_convolutions_that_slide),
+        cmocka_unit_test(depthwise_convolutions_of_wide_windows),
+    };
+    return cmocka_run_group_tests(convolutions, NULL, NULL);
+}
