@@ -2,6 +2,7 @@
 
 python -m benchmarks.beside_modelopt DATA FOLDER [CASE ...] [--tools kiln modelopt]
 
+A CASE is such as yolox-nano:fp8. More switches for kiln go after a plus, as in raft-small:int8+recover.
 DATA is as for benchmarks.verdicts. FOLDER keeps each result, which a later run reuses: delete a .json to measure again.
 ModelOpt must be installed, with the packages that docs/modelopt.md lists. Everything runs on one thread of the CPU.
 """
@@ -158,7 +159,7 @@ def quantize_with_kiln(model: Path, samples: list[Arrays], output: Path, *option
         for number, sample in enumerate(samples):
             np.savez(f"{scratch}/data/{number:03}.npz", allow_pickle=False, **sample)
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        kiln("quantize", model, "--data", f"{scratch}/data", *options, "--device=cpu", "--threads=1", "-o", output)
+        kiln("quantize", model, "--data", f"{scratch}/data", "--device=cpu", "--threads=1", *options, "-o", output)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
@@ -189,9 +190,11 @@ def quantize_with_modelopt(model: Path, samples: list[Arrays], output: Path, pre
         return time.process_time() - start
 
 
-def measure_vision(task: Task, tool: str, precision: str, output: Path) -> Row:
+def measure_vision(task: Task, tool: str, form: str, output: Path) -> Row:
+    precision, *switches = form.split("+")
     if tool == "kiln":
-        seconds = quantize_with_kiln(task.model, task.calibration, output, "--precision", precision)
+        options = ["--precision", precision, *(f"--{switch}" for switch in switches)]
+        seconds = quantize_with_kiln(task.model, task.calibration, output, *options)
     else:
         seconds = quantize_with_modelopt(task.model, task.calibration, output, precision)
     outputs, exact = run_as_written(output, task.test), exact_outputs(task, output.parent)

@@ -379,5 +379,9 @@ Verdict comparison_verdict(Arena *arena, const Comparison *comparison, const Lim
     verdict.report = json_owned(arena, json_pack("{sb sb si so sO sO}", "passed", verdict.passed, "verified",
                                                  !is_invented, "batches", comparison->batches.count, "summary",
                                                  json_name(verdict.summary), "outputs", outputs, "choices", choices));
+    json_int_t samples = 0;
+    for (int i = 0; i < comparison->batches.count; i++)
+        samples += comparison->batches.items[i].row_count;
+    json_object_set_new(verdict.report, "samples", json_integer(samples));
     return verdict;
 }
