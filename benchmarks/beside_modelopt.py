@@ -237,8 +237,8 @@ def measure_language_model(tool: str, recipe: str, output: Path) -> Row:
         network = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32).eval()
         start = time.process_time()
         with torch.no_grad():
-            batches = [torch.from_numpy(ids) for ids in calibration]
-            mtq.quantize(network, getattr(mtq, recipe), lambda each: [each.model(ids) for ids in batches])
+            batch = torch.from_numpy(np.concatenate(calibration))
+            mtq.quantize(network, getattr(mtq, recipe), lambda each: each.model(batch))
             seconds = time.process_time() - start
             given = [network(torch.from_numpy(ids)).logits[0].log_softmax(-1) for ids in test]
         layers = sum(
