@@ -59,6 +59,11 @@ static Samples few_of(Arena *arena, const Samples *samples, const Verdict *verdi
     return few;
 }
 
+static double ratio_of(double on_all, double on_few)
+{
+    return isnan(on_all / on_few) ? 1 : on_all / on_few;
+}
+
 /* On a GPU, compiling a mix takes longer than running it. A score, and saved outputs, go with the whole of the data. */
 Status screen_open(Lowerer *lowerer, Screen *screen, Error *err)
 {
@@ -69,7 +74,13 @@ Status screen_open(Lowerer *lowerer, Screen *screen, Error *err)
         options->limits->score || options->reference.saved_outputs)
         return KILN_OK;
     const Samples few = few_of(lowerer->arena, samples, &lowerer->result->verdict);
-    return create_judge_on(lowerer, &few, options->limits, &screen->few, err);
+    TRY(create_judge_on(lowerer, &few, options->limits, &screen->few, err));
+    Verdict on_few;
+    TRY(judge_engine(lowerer->candidate_arena, screen->few, lowerer->result->engine, &on_few, err));
+    screen->ratio = ratio_of(lowerer->result->verdict.excess, on_few.excess);
+    if (screen_is_blind(screen))
+        screen->few = NULL;
+    return KILN_OK;
 }
 
 Status screen_glance(const Screen *screen, const Mix *mix, Error *err)
@@ -94,8 +105,7 @@ static Status judge_on_all(Screen *screen, Error *err)
     const double on_few = result->verdict.excess;
     result->judge = screen->all;
     TRY(judge_engine(screen->lowerer->candidate_arena, screen->all, result->engine, &result->verdict, err));
-    const double ratio = result->verdict.excess / on_few;
-    screen->ratio = isnan(ratio) ? 1 : ratio;
+    screen->ratio = ratio_of(result->verdict.excess, on_few);
     return KILN_OK;
 }
 

@@ -79,8 +79,8 @@ static Status widen_worst(const Widening *widening, bool *passes, Error *err)
     }
     qsort(stretches, count, sizeof *stretches, compare_stretches);
     set_wide(widening, all, false);
-    TRY(screen_check(widening->screen, widening->mix, err));
-    bool has_margin = passed_with_margin(lowerer);
+    bool has_margin;
+    TRY(screen_try(widening->screen, widening->mix, &has_margin, err));
     int taken = 0;
     while (taken < count - 1 && !has_margin) {
         set_wide(widening, stretches[taken++], true);
@@ -116,7 +116,8 @@ Status widen_mix(Lowerer *lowerer, Mix *mix, bool *has_helped, Error *err)
     *has_helped = false;
     if (layers.members.count) {
         set_wide(&layers, (Stretch){0, layers.members.count}, true);
-        TRY(try_mix(lowerer, &widened, NULL, err));
+        /* If no floats are narrow either, this only asks whether a search has any hope. */
+        TRY(screen_glance(nodes.members.count ? &for_nodes : &for_layers, &widened, err));
         *has_helped = lowerer->result->verdict.passed;
     }
     if (!*has_helped && nodes.members.count)
