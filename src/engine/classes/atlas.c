@@ -130,7 +130,7 @@ static double plan_microseconds(const Plan *plan)
 /* A class computes at each run what a single shape's plan would have as constants. Shapes that repeat pay for that. */
 static const char *objection(Arena *scratch, Learner *learner, const ShapeClass *class)
 {
-    const double tolerated = 1.1, tolerated_microseconds = 30;
+    const double tolerated = 1.25, tolerated_microseconds = 30;
     const Subject *subject = learner->subject;
     const Point *point = &class->formulas.points.items[class->formulas.points.count - 1];
     Member *member = member_create(scratch, class);
