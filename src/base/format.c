@@ -27,10 +27,11 @@ static bool format_simply(char *room, size_t size, const char *format, va_list a
     size_t used = 0;
     while (*format) {
         if (*format != '%') {
-            if (used < size)
-                room[used] = *format;
-            used++;
-            format++;
+            const size_t count = strchrnul(format, '%') - format;
+            if (used + count < size)
+                memcpy(room + used, format, count);
+            used += count;
+            format += count;
             continue;
         }
         const char *piece;

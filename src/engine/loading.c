@@ -63,18 +63,22 @@ static Status preload_class(void *state, Error *err)
     const Preloading *job = state;
     const Engine *engine = job->engine;
     const Backend *backend = engine->options.backend;
-    Member *member = member_create(job->arena, job->of);
+    Member *member = member_create(job->arena, job->of, engine_selector(engine));
     Executable *executable = NULL;
     for (int stop = 0; stop <= STOPS; stop++) {
         Point point;
         for (int d = 0; d < MOST_DIRECTIONS; d++)
             point.at[d] = llround(pow((double)job->of->box.count[d], (double)stop / STOPS)) - 1;
-        if (!member_move(member, engine_selector(engine), &point) || !has_kept_code(job->arena, engine, member->plan))
+        if (!member_move(member, &point))
             continue;
-        if (executable)
-            TRY(backend->reshape(NULL, executable, member->has_changed, err));
-        else
+        member_choose_tactics(member);
+        if (!has_kept_code(job->arena, engine, member->plan))
+            continue;
+        if (!executable)
             TRY(backend->prepare(job->arena, engine->device, member->plan, &executable, err));
+        const Changes changes = member_changes(member);
+        TRY(backend->reshape(NULL, executable, &changes, err));
+        TRY(backend->anticipate(NULL, executable, err));
     }
     return KILN_OK;
 }

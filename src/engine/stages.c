@@ -52,17 +52,20 @@ static Status move_stage(void *state, Error *err)
     Stage *stage = making->stage;
     const Engine *engine = making->stages->engine;
     if (!stage->member)
-        stage->member = member_create(stage->arena, making->membership.of);
+        stage->member = member_create(stage->arena, making->membership.of, engine_selector(engine));
     stage->segment = &stage->member->segment;
     stage->plan = stage->member->plan;
-    making->is_refused = !member_move(stage->member, engine_selector(engine), &making->membership.point);
+    making->is_refused = !member_move(stage->member, &making->membership.point);
     if (making->is_refused)
         return KILN_OK;
     TRY(engine_check_workspace(engine, stage->plan, err));
-    if (!stage->executable)
+    if (!stage->executable) {
+        member_choose_tactics(stage->member);
         return prepare(engine, stage, err);
+    }
     note_output_bytes(stage);
-    return engine->options.backend->reshape(making->stages->queue, stage->executable, stage->member->has_changed, err);
+    const Changes changes = member_changes(stage->member);
+    return engine->options.backend->reshape(making->stages->queue, stage->executable, &changes, err);
 }
 
 static Status destroy(void *arena, Error *err)

@@ -89,7 +89,10 @@ static const Plan *plan_of_member(Cover *cover, const Shape *shapes)
     Member **member = cover->members;
     while ((*member)->of != membership.of)
         member++;
-    return member_move(*member, engine_selector(engine), &membership.point) ? (*member)->plan : NULL;
+    if (!member_move(*member, &membership.point))
+        return NULL;
+    member_choose_tactics(*member);
+    return (*member)->plan;
 }
 
 /* Says whether that added code. A shape that the model refuses needs none. */
@@ -245,7 +248,7 @@ static Status cover_range(void *state, Error *err)
         cover.space = atlas->subject.space;
         cover.members = NEW_ARRAY(cover.arena, Member *, atlas->classes.count);
         for (int i = 0; i < atlas->classes.count; i++)
-            cover.members[i] = member_create(cover.arena, atlas->classes.items[i]);
+            cover.members[i] = member_create(cover.arena, atlas->classes.items[i], engine_selector(engine));
         cover_space(&cover);
         cover_classes(&cover);
         cover_slack(&cover);

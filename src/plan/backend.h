@@ -53,6 +53,14 @@ typedef enum Keeping {
     KEEPS_ENOUGH, /* that of the general tactics, and of the best one where nothing that is kept comes near it */
 } Keeping;
 
+/* What has happened to a plan whose numbers were changed in place. */
+typedef struct Changes {
+    const bool *has_changed; /* by kernel: now, or at any time before */
+    /* Gives such a kernel its tactic. It is called for each in order, at the latest by the next run. */
+    void (*choose)(void *state, int kernel);
+    void *state;
+} Changes;
+
 typedef Status Transfer(Queue *queue, void *to, const void *from, size_t bytes, Error *err);
 
 typedef struct Backend {
@@ -85,12 +93,10 @@ typedef struct Backend {
     /* Packs the plan's constants and compiles its kernels, unless the device has them already. If it fails, destroy
      * the arena at once, since other threads may be waiting for what it had begun. */
     Status (*prepare)(Arena *arena, Device *device, const Plan *plan, Executable **executable, Error *err);
-    /* Follows its plan, whose numbers and tactics have changed in place. `has_changed`, by kernel, marks all that
-     * differ now or did at any earlier call. `queue` is null if it has never run. If it fails, destroy the executable.
-     */
-    Status (*reshape)(Queue *queue, Executable *executable, const bool *has_changed, Error *err);
-    /* Does what it can of the next run's work on the host, taking the bindings to be those of the last. Both are null
-     * if a new executable costs no more. */
+    /* Follows its plan. Most of that work is left for the next run, which does it while the device is busy. */
+    Status (*reshape)(Queue *queue, Executable *executable, const Changes *changes, Error *err);
+    /* Does what it can of the next run's work on the host, taking the bindings to be those of the last. For both, the
+     * queue is null if it has never run. Both are null if a new executable costs no more. */
     Status (*anticipate)(Queue *queue, Executable *executable, Error *err);
     /* Takes one kernel from an executable of the same plan with other tactics. Both must have run last on the bindings
      * that will be used. Null if the back end's tactics are never timed. */

@@ -100,14 +100,12 @@ static void apply_pins(Tactics *tactics, const Route *route)
 static void sort_by_promise(Tactics *tactics)
 {
     const double handicap = 0.03;
+    int *relatives = NEW_ARRAY(tactics->arena, int, tactics->count); /* that are ranked already */
     for (int place = 0; place < tactics->count; place++) {
         int best = place;
         double least = 0;
         for (int i = place; i < tactics->count; i++) {
-            int relatives = 0;
-            for (int ranked = 0; ranked < place; ranked++)
-                relatives += tactics->items[ranked].family == tactics->items[i].family;
-            const double cost = tactics->items[i].microseconds * (1 + handicap * relatives);
+            const double cost = tactics->items[i].microseconds * (1 + handicap * relatives[i]);
             if (i == place || cost < least) {
                 best = i;
                 least = cost;
@@ -115,7 +113,10 @@ static void sort_by_promise(Tactics *tactics)
         }
         const Tactic chosen = tactics->items[best];
         memmove(tactics->items + place + 1, tactics->items + place, (best - place) * sizeof chosen);
+        memmove(relatives + place + 1, relatives + place, (best - place) * sizeof *relatives);
         tactics->items[place] = chosen;
+        for (int i = place + 1; i < tactics->count; i++)
+            relatives[i] += tactics->items[i].family == chosen.family;
     }
 }
 

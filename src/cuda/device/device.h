@@ -66,7 +66,7 @@ Status load_function(Device *device, Binary *binary, int shared_bytes, Error *er
 
 void cuda_adopt(Executable *executable, const Executable *from, int kernel);
 Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable **prepared, Error *err);
-Status cuda_reshape(Queue *queue, Executable *executable, const bool *has_changed, Error *err);
+Status cuda_reshape(Queue *queue, Executable *executable, const Changes *changes, Error *err);
 
 /* ---- launching.c ---- */
 

@@ -37,6 +37,7 @@ static void draft_task(Arena *arena, Executable *executable, int number)
     }
     task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
                              task->draft.arguments.chars, task->draft.arguments.length);
+    task->is_stale = true;
     task->is_bound = task->is_in_graph = false;
 }
 
@@ -56,29 +57,58 @@ static Status load_code(void *state, Error *err)
     return KILN_OK;
 }
 
-static bool has_all_code(const Executable *executable)
+/* Says whether they all have their code. */
+static bool draft_stale_tasks(Executable *executable, int first, int end)
 {
-    for (const Task *task = executable->tasks; task < executable->tasks + executable->plan->kernels.count; task++)
-        if (!task->binary || !task->binary->function)
-            return false;
-    return true;
+    const Changes *changes = &executable->changes;
+    bool has_all_code = true;
+    for (int i = first; i < end; i++) {
+        const Task *task = &executable->tasks[i];
+        if (!task->is_stale)
+            continue;
+        if (changes->choose)
+            changes->choose(changes->state, i);
+        draft_task(executable->redrafts ? executable->redrafts : executable->arena, executable, i);
+        has_all_code &= task->binary && task->binary->function;
+    }
+    return has_all_code;
 }
 
 /* ---- Constants ---- */
 
-/* With a draft it is that kernel's packed weights, and otherwise the buffer as it is. */
+typedef struct Upload {
+    Arena *scratch;
+    Device *device;
+    const Prim *constant;
+    const Draft *packer; /* null for the constant as it is */
+    Shared *shared;
+} Upload;
+
+static Status fill_constant(void *state, Error *err)
+{
+    const Upload *job = state;
+    if (!begin_filling(job->scratch, job->shared))
+        return KILN_OK;
+    const Tensor value =
+        job->packer ? pack_weights(job->scratch, job->packer) : constant_evaluate(job->scratch, job->constant);
+    void *room;
+    TRY(constant_store_upload(job->shared->arena, &job->device->constants, value.data, tensor_bytes(&value), &room,
+                              err));
+    job->shared->contents = room;
+    tensor_drop_pages(&value);
+    return KILN_OK;
+}
+
+/* However it ends, no other thread is left waiting for that constant. */
 static Status upload_constant(Arena *holder, Device *device, const Prim *constant, const Draft *packer, uint64_t key,
                               char **address, Error *err)
 {
     Shared *shared = share(holder, &device->sharing, key);
-    Arena *scratch = begin_filling(holder, shared);
-    if (scratch) {
-        const Tensor value = packer ? pack_weights(scratch, packer) : constant_evaluate(scratch, constant);
-        void *room;
-        TRY(constant_store_upload(shared->arena, &device->constants, value.data, tensor_bytes(&value), &room, err));
-        shared->contents = room;
-        tensor_drop_pages(&value);
-        arena_destroy(scratch);
+    if (!shared->contents) {
+        Upload job = {arena_create(holder), device, constant, packer, shared};
+        const Status status = guarded(fill_constant, &job, err);
+        arena_destroy(job.scratch);
+        TRY(status);
     }
     *address = shared->contents;
     return KILN_OK;
@@ -133,22 +163,19 @@ static Status take_constants(Executable *executable, int number, Error *err)
 
 /* ---- Preparing ---- */
 
-/* Null for `is_wanted` stands for all kernels. */
-static Status make_tasks(Arena *arena, Executable *executable, const bool *is_wanted, Error *err)
+Status refresh_tasks(Executable *executable, int first, int end, Error *err)
 {
     Device *device = executable->device;
-    const int count = executable->plan->kernels.count;
-    for (int i = 0; i < count; i++)
-        if (!is_wanted || is_wanted[i])
-            draft_task(arena, executable, i);
-    if (!device->driver.context)
-        return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
-    driver_enter(&device->driver);
-    if (!has_all_code(executable))
+    if (!draft_stale_tasks(executable, first, end)) { /* then all that is missing is compiled side by side */
+        draft_stale_tasks(executable, end, executable->plan->kernels.count);
+        end = executable->plan->kernels.count;
         TRY(guarded_under(&device->code_lock, load_code, executable, err));
-    for (int i = 0; i < count; i++)
-        if (!is_wanted || is_wanted[i])
+    }
+    for (int i = first; i < end; i++) {
+        if (executable->tasks[i].is_stale)
             TRY(take_constants(executable, i, err));
+        executable->tasks[i].is_stale = false;
+    }
     return KILN_OK;
 }
 
@@ -169,12 +196,17 @@ Status cuda_prepare(Arena *arena, Device *device, const Plan *plan, Executable *
     for (int i = 0; i < buffers; i++)
         if (plan->buffers.items[i].constant)
             executable->first_constants[i] = plan->buffers.items[i].constant->fingerprint;
-    for (int i = 0; i < kernels; i++)
+    for (int i = 0; i < kernels; i++) {
         executable->first_weights[i] = weights_key(plan, &plan->kernels.items[i]);
-    return make_tasks(arena, executable, NULL, err);
+        executable->tasks[i].is_stale = true;
+    }
+    if (!device->driver.context)
+        return fail(err, KILN_BAD_USAGE, "kernels for a --target can be compiled, but not run");
+    driver_enter(&device->driver);
+    return refresh_tasks(executable, 0, kernels, err);
 }
 
-Status cuda_reshape(Queue *queue, Executable *executable, const bool *has_changed, Error *err)
+Status cuda_reshape(Queue *queue, Executable *executable, const Changes *changes, Error *err)
 {
     enum { MOST_PASSING = 256, MOST_PASSING_BYTES = 64 << 20 };
     if (executable->passing.count > MOST_PASSING || executable->passing.bytes > MOST_PASSING_BYTES) {
@@ -184,11 +216,19 @@ Status cuda_reshape(Queue *queue, Executable *executable, const bool *has_change
         executable->passing = (Passing){0};
     }
     arena_destroy(executable->redrafts);
+    executable->redrafts = NULL;
     executable->redrafts = arena_create(executable->arena);
+    executable->changes = *changes;
     executable->reshaped = 0;
-    for (int i = 0; i < executable->plan->kernels.count; i++)
-        executable->reshaped += has_changed[i];
-    return make_tasks(executable->redrafts, executable, has_changed, err);
+    for (int i = 0; i < executable->plan->kernels.count; i++) {
+        Task *task = &executable->tasks[i];
+        if (!changes->has_changed[i])
+            continue;
+        task->is_stale = true;
+        task->is_bound = task->is_in_graph = false;
+        executable->reshaped++;
+    }
+    return KILN_OK;
 }
 
 void cuda_adopt(Executable *executable, const Executable *from, int kernel)

@@ -15,6 +15,7 @@ typedef struct Task {
     const char *text;
     Binary *binary;
     char *arguments, *packed_weights;
+    bool is_stale;    /* its kernel has changed, so nothing above may be read */
     bool is_bound;    /* its arguments have their addresses */
     bool is_in_graph; /* as it is now */
 } Task;
@@ -36,6 +37,7 @@ struct Executable {
     uint64_t *first_constants, *first_weights; /* by buffer, and by kernel */
     Table lasting;                             /* their addresses, in each way that they have been packed */
     Passing passing;
+    Changes changes;
     Arena *redrafts; /* of the kernels that change with the shape */
 
     bool *has_moved; /* by buffer */
@@ -47,3 +49,6 @@ struct Executable {
     GraphNode *nodes; /* by kernel */
     double *marks;
 };
+
+/* Makes those afresh that are stale, among the tasks from `first` up to `end`. None before them may be stale. */
+Status refresh_tasks(Executable *executable, int first, int end, Error *err);

@@ -119,12 +119,14 @@ static Handle last_node(const Queue *queue)
                                                                                                              : NULL;
 }
 
-/* Each is bound only now, while the GPU runs those before it. */
-static Status launch_each(const Queue *queue, const Executable *executable, bool notes_nodes, Error *err)
+/* Each is written and bound only now, while the GPU runs those before it. */
+static Status launch_each(const Queue *queue, Executable *executable, bool notes_nodes, Error *err)
 {
     const bool overlaps = uses_dependent_launch(executable->device);
     for (int i = 0; i < executable->plan->kernels.count; i++) {
         Task *task = &executable->tasks[i];
+        if (task->is_stale)
+            TRY(refresh_tasks(executable, i, i + 1, err));
         TRY(bind_task(executable, task, err));
         TRY(launch_task(queue, task, overlaps && i > 0 && !task->draft.starts_late, err));
         if (notes_nodes) {
@@ -178,6 +180,7 @@ static bool nodes_can_follow(const Executable *executable)
 /* Changing a node costs far less than a new graph, and leaves launches that are queued as they were. */
 static Status update_graph(const Queue *queue, Executable *executable, Error *err)
 {
+    TRY(refresh_tasks(executable, 0, executable->plan->kernels.count, err));
     if (!executable->graph_arena || !nodes_can_follow(executable))
         return capture(*queue, executable, err);
     for (int i = 0; i < executable->plan->kernels.count; i++) {
@@ -201,9 +204,9 @@ static Status update_graph(const Queue *queue, Executable *executable, Error *er
 
 Status cuda_anticipate(Queue *queue, Executable *executable, Error *err)
 {
+    driver_enter(&executable->device->driver);
     if (!executable->has_run || executable->last_launch != LAUNCH_GRAPH)
-        return KILN_OK;
-    driver_enter(queue->driver);
+        return refresh_tasks(executable, 0, executable->plan->kernels.count, err);
     executable->reshaped = 0;
     return update_graph(queue, executable, err);
 }

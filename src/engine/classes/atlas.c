@@ -133,9 +133,10 @@ static const char *objection(Arena *scratch, Learner *learner, const ShapeClass 
     const double tolerated = 1.25, tolerated_microseconds = 30;
     const Subject *subject = learner->subject;
     const Point *point = &class->formulas.points.items[class->formulas.points.count - 1];
-    Member *member = member_create(scratch, class);
-    if (!member_move(member, learner->selector, point))
+    Member *member = member_create(scratch, class, learner->selector);
+    if (!member_move(member, point))
         return "its kernels do not suit their families";
+    member_choose_tactics(member);
     Lowered lowered;
     Plan *own;
     const PlanOptions options = {*learner->selector->route, learner->selector};

@@ -4,11 +4,12 @@
 #include "plan/twins.h"
 #include "primitives/build.h"
 
-Member *member_create(Arena *arena, const ShapeClass *of)
+Member *member_create(Arena *arena, const ShapeClass *of, const Selector *selector)
 {
     const int count = of->plan->kernels.count;
     Member *member = NEW(arena, Member);
     *member = (Member){of,
+                       selector,
                        .segment = of->segment,
                        .plan = plan_clone(arena, of->plan),
                        .has_changed = arena_copy(arena, of->varies, count * sizeof(bool)),
@@ -119,23 +120,27 @@ static bool is_sound(const Selector *selector, const Plan *plan, const Kernel *k
     return selector_takes(selector, plan, kernel);
 }
 
-static bool choose_tactics(Member *member, const Selector *selector)
+static bool is_new(const Member *member, int kernel)
 {
-    Plan *plan = member->plan;
-    for (int i = 0; i < plan->kernels.count; i++) {
-        Kernel *kernel = &plan->kernels.items[i];
-        if (member->has_tactics && !member->has_changed[i])
-            continue;
-        if (!kernel->twin_distance && !is_sound(selector, plan, kernel))
-            return false;
-        Arena *arena = member->has_changed[i] ? member->of_point : member->arena;
-        selector_choose_for(arena, selector, plan, kernel, &member->tactics[i]);
-    }
-    return member->has_tactics = true;
+    return !member->has_tactics || member->has_changed[kernel];
 }
 
-bool member_move(Member *member, const Selector *selector, const Point *point)
+static bool has_sound_kernels(const Member *member)
 {
+    const Plan *plan = member->plan;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = &plan->kernels.items[i];
+        if (is_new(member, i) && !kernel->twin_distance && !is_sound(member->selector, plan, kernel))
+            return false;
+    }
+    return true;
+}
+
+/* ---- Moving ---- */
+
+bool member_move(Member *member, const Point *point)
+{
+    const Route *route = member->selector->route;
     const ShapeClass *of = member->of;
     member->is_ready = false;
     arena_destroy(member->of_point);
@@ -149,11 +154,31 @@ bool member_move(Member *member, const Selector *selector, const Point *point)
     set_results(member, &abridged.segment);
     plan_set_words(member->plan, &of->fit, values);
     set_parameters(member, &abridged, values);
-    if (route_is(selector->route, KNOB_ALTERNATE, "on"))
+    if (route_is(route, KNOB_ALTERNATE, "on"))
         set_directions(member);
-    if (!choose_tactics(member, selector))
+    if (!has_sound_kernels(member))
         return false;
-    place(member, selector->route);
+    place(member, route);
     member->point = *point;
     return member->is_ready = true;
+}
+
+static void choose_tactic(void *state, int kernel)
+{
+    Member *member = state;
+    selector_choose_for(member->has_changed[kernel] ? member->of_point : member->arena, member->selector, member->plan,
+                        &member->plan->kernels.items[kernel], &member->tactics[kernel]);
+}
+
+void member_choose_tactics(Member *member)
+{
+    for (int i = 0; i < member->plan->kernels.count; i++)
+        if (is_new(member, i))
+            choose_tactic(member, i);
+    member->has_tactics = true;
+}
+
+Changes member_changes(Member *member)
+{
+    return (Changes){member->has_changed, choose_tactic, member};
 }
