@@ -1,7 +1,9 @@
 """State: inputs that a context keeps between calls. ONNX Runtime, fed its own outputs, is the referee."""
 
 import ctypes
+import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +30,7 @@ from kit import (
     save_model,
 )
 from kit import kiln as command
+from ranges import FAKE_COMPILER, NO_COMPILER
 
 FAKE_GPU = {"LD_LIBRARY_PATH": str(Path(KILN).resolve().parent / "fake_cuda")}
 CACHES = "past.*=present.*"
@@ -181,6 +184,19 @@ def test_a_cache_grows_as_if_it_were_passed_in(make, capacity):
     assert_follows(engine.context, steps[:3], expected[:3])
 
 
+@pytest.mark.parametrize("make", [by_concat, by_attention, with_shared_heads, by_window])
+def test_the_lengths_of_a_cache_share_a_plan(make, caplog):
+    caplog.set_level(logging.DEBUG, "kiln")
+    model, steps = make(), tokens([1] * 12 + [3, 5, 20, 1, 1, 1, 1])
+    ends = {"min_shapes": {"x": (2, HEADS, 1, SIZE)}, "max_shapes": {"x": (2, HEADS, 24, SIZE)} | largest(60)}
+    context, expected = load(model, **ends).context, looped(model, steps, empty())
+    assert_follows(context, steps, expected)
+    context.reset_state()
+    assert_follows(context, steps[:9], expected[:9])
+    assert re.search(r"the extents 1 x \d\.\.60 share a plan", caplog.text)
+    assert "do not fit" not in caplog.text
+
+
 @pytest.mark.parametrize("route", ["-fuse=off", "-attention=decomposed -sink-views=off"])
 def test_a_cache_is_right_on_other_routes(route):
     model, steps = by_concat(), tokens([3, 1, 2], batch=1)
@@ -212,9 +228,11 @@ def grouped_steps(lengths, batch=1):
     ]
 
 
-def test_grouped_query_attention_keeps_its_cache():
+@pytest.mark.parametrize("capacity", [None, 40])
+def test_grouped_query_attention_keeps_its_cache(capacity):
     model, steps = grouped(), grouped_steps([5, 1, 1, 1], batch=2)
-    context, expected = load(model).context, looped(model, steps, empty())
+    ends = {"x": (2, 1, 32), "last": (2,)} | largest(capacity)
+    context, expected = load(model, max_shapes=capacity and ends).context, looped(model, steps, empty())
     assert_follows(context, steps, expected)
     context.truncate_state(6)
     assert_follows(context, steps[2:], expected[2:])
@@ -409,6 +427,33 @@ def test_the_host_drives_a_gpu_through_a_stream(tmp_path):
         assert np.array_equal(context.read_state()["past.k"], start)"""
     path = save_model(by_concat(), tmp_path / "m.onnx")
     subprocess.run([sys.executable, "-c", code, path], check=True, env=os.environ | FAKE_GPU)
+
+
+def test_a_growing_cache_keeps_its_graph_and_never_stalls(tmp_path):
+    code = """if True:
+        import ctypes, sys, kiln, numpy as np
+        class Counts(ctypes.Structure):
+            names = "objects bytes launches graph_launches captures copies waits changed_nodes _1 _2 _3"
+            _fields_ = [(name, ctypes.c_long) for name in names.split()]
+        context = kiln.load(sys.argv[1], device="cuda", no_compile=True).context
+        fake = ctypes.CDLL("libcuda.so.1")
+        fake.fake_counts.restype = Counts
+        for steps in (10, 200):
+            for _ in range(steps):
+                context.run(np.zeros((1, 2, 1, 8), np.float32))
+            counts = fake.fake_counts()
+            print(counts.launches, counts.graph_launches, counts.captures, counts.changed_nodes, fake.fake_stalls())"""
+    layers = "  ".join(f"y{i + 1} = MatMul(t{i}, wk)  t{i + 1} = Softmax<axis = 1>(y{i + 1})" for i in range(8))
+    caches = '"present.k" = Concat<axis = 2>("past.k", k)  "present.v" = Concat<axis = 2>("past.v", v)'
+    model = decoder(f"{caches}  {ATTEND.replace('y =', 't0 =')}  {layers}  y = Neg(t8)")
+    ends = ["--state", CACHES, "--max-shapes", "x:1x2x1x8,past.*:1x2x300x8", "--target", "sm_90a"]
+    command("build", save_model(model, tmp_path / "m.onnx"), *ends, "-o", tmp_path / "m.kiln", env=FAKE_COMPILER)
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "m.kiln"], env=os.environ | NO_COMPILER)
+    before, after = np.array(printed.split(), int).reshape(2, -1)
+    launches, graph_launches, captures, changed_nodes, stalls = after - before
+    assert (launches, graph_launches, stalls) == (0, 200, 0)
+    assert captures <= 4  # where another tactic takes over
+    assert 200 <= changed_nodes <= 4 * 200
 
 
 # ---- Streams of files ----

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/resources.h"
 #include "engine/in_place.h"
@@ -116,12 +115,6 @@ Status engine_while_planning(Engine *engine, Status (*work)(void *state, Error *
     const Status status = guarded(work, state, err);
     engine->planners--;
     return status;
-}
-
-bool engine_has_range(const Engine *engine)
-{
-    const ShapeRange *range = &engine->options.shapes;
-    return range->opt && memcmp(range->min, range->max, engine->model->graph->inputs.count * sizeof(Shape)) != 0;
 }
 
 Status engine_check_workspace(const Engine *engine, const Plan *plan, Error *err)

@@ -34,8 +34,6 @@ Status engine_find_or_plan(Arena *holder, Engine *engine, const SegmentStart *st
 /* Against --max-workspace. */
 Status engine_check_workspace(const Engine *engine, const Plan *plan, Error *err);
 
-bool engine_has_range(const Engine *engine);
-
 /* An outline in which every number that data decides is `guess`. */
 enum { TYPICAL_GUESS = 2 };
 Status outline_with_guess(Arena *arena, const Engine *engine, const Shape *input_shapes, int64_t guess,

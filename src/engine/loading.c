@@ -3,20 +3,35 @@
 
 #include "engine/internal.h"
 
+/* A state that grows passes through every length up to its capacity, whatever least one was declared. */
+static const ShapeRange *reachable_range(Arena *arena, const Engine *engine)
+{
+    ShapeRange range = engine->options.shapes;
+    Shape *min = arena_copy(arena, range.min, engine->model->graph->inputs.count * sizeof *min);
+    for (const StateLayout *state = engine->states.items; state < engine->states.items + engine->states.count; state++)
+        if (state->pair->capacity)
+            min[state->input_index].dims[state->pair->axis] = 0;
+    range.min = min;
+    return arena_copy(arena, &range, sizeof range);
+}
+
 static Status learn_range(void *state, Error *err)
 {
     (void)err;
     Engine *engine = state;
     Arena *arena = arena_create(engine->model->arena);
+    const ShapeRange *range = reachable_range(arena, engine);
+    if (!range_varies(range, engine->model->graph->inputs.count))
+        return KILN_OK;
     const Subject subject = {engine->model, engine->schedule, &engine->states,
-                             range_space(arena, engine, WITHOUT_SLACK)};
+                             range_space(arena, engine, range, WITHOUT_SLACK)};
     engine->atlas = atlas_create(arena, &subject, engine_selector(engine), &engine->options.device);
     return KILN_OK;
 }
 
 Status engine_learn_range(Engine *engine, Error *err)
 {
-    if (engine->atlas || !engine_has_range(engine))
+    if (engine->atlas || !engine->options.shapes.opt)
         return KILN_OK;
     return engine_while_planning(engine, learn_range, engine, err);
 }

@@ -172,11 +172,15 @@ static void add_direction(RangeSpace *space, const Direction *direction)
     space->directions[space->direction_count++] = *direction;
 }
 
-RangeSpace range_space(Arena *arena, Engine *engine, Slack slack)
+bool range_varies(const ShapeRange *range, int input_count)
+{
+    return range->opt && memcmp(range->min, range->max, input_count * sizeof(Shape)) != 0;
+}
+
+RangeSpace range_space(Arena *arena, Engine *engine, const ShapeRange *range, Slack slack)
 {
     const Values *inputs = &engine_model(engine)->graph->inputs;
-    RangeSpace space = {&engine_options(engine)->shapes, inputs->count,
-                        arena_alloc(arena, inputs->count, sizeof *space.variable_of)};
+    RangeSpace space = {range, inputs->count, arena_alloc(arena, inputs->count, sizeof *space.variable_of)};
     Variables variables = assign_variables(arena, inputs, true, &space);
     if (variables.count > MOST_DIRECTIONS) /* some exporters give each tensor of a cache its own names */
         variables = assign_variables(arena, inputs, false, &space);

@@ -21,11 +21,13 @@ typedef struct RangeSpace {
     int direction_count;
 } RangeSpace;
 
+bool range_varies(const ShapeRange *range, int input_count);
+
 /* Some models accept an input that is longer than the others need, such as a mask. Callers seldom give one. */
 typedef enum Slack { WITHOUT_SLACK, WITH_SLACK } Slack;
 
 /* Finds the directions by trying which of them the model accepts. */
-RangeSpace range_space(Arena *arena, Engine *engine, Slack slack);
+RangeSpace range_space(Arena *arena, Engine *engine, const ShapeRange *range, Slack slack);
 
 /* Fills in one shape for each input, given the steps taken in each direction. False if that leaves the range. */
 bool range_shapes_at(const RangeSpace *space, const int64_t *steps, Shape *shapes);

@@ -46,7 +46,7 @@ static Status compile(void *state, Error *err)
     Engine *engine = state;
     const ShapeRange *range = &engine->options.shapes;
     plan_cache_clear(&engine->plans); /* their tactics may no longer be the ones to choose */
-    if (engine_has_range(engine)) {
+    if (range_varies(range, engine->model->graph->inputs.count)) {
         TRY(survey_shapes(engine, range->min, 1, err));
         TRY(survey_shapes(engine, range->max, 3, err));
         if (engine->options.backend->survey)
@@ -109,7 +109,7 @@ static bool cover_shapes(Cover *cover, const Shape *shapes, int64_t guess)
     bool has_added = false;
     /* With no range, only the plans after the first vary, by what data decides. */
     if (status == KILN_OK)
-        for (int i = !engine_has_range(engine); i < outline.plans.count; i++)
+        for (int i = !engine->atlas; i < outline.plans.count; i++)
             has_added |= engine->options.backend->survey(engine->device, outline.plans.items[i], KEEPS_ENOUGH);
     arena_destroy(scratch);
     return has_added;
@@ -226,7 +226,7 @@ static void cover_space(Cover *cover)
 
 static void cover_slack(Cover *cover)
 {
-    const RangeSpace wider = range_space(cover->arena, cover->engine, WITH_SLACK);
+    const RangeSpace wider = range_space(cover->arena, cover->engine, cover->space.range, WITH_SLACK);
     bool is_same = wider.direction_count == cover->space.direction_count;
     for (int d = 0; d < wider.direction_count; d++)
         is_same &= wider.directions[d].variables == cover->space.directions[d].variables &&
@@ -243,8 +243,8 @@ static Status cover_range(void *state, Error *err)
     Engine *engine = state;
     Cover cover = {arena_create(engine->model->arena), engine};
     cover_shapes(&cover, engine->options.shapes.opt, TYPICAL_GUESS);
-    if (engine_has_range(engine)) {
-        const Atlas *atlas = engine->atlas;
+    const Atlas *atlas = engine->atlas;
+    if (atlas) {
         cover.space = atlas->subject.space;
         cover.members = NEW_ARRAY(cover.arena, Member *, atlas->classes.count);
         for (int i = 0; i < atlas->classes.count; i++)

@@ -275,6 +275,7 @@ int cuGraphInstantiateWithFlags(Handle *instance, Handle graph, unsigned long lo
 
 int cuGraphExecKernelNodeSetParams(Handle instance, Handle node, const KernelNode *kernel)
 {
+    counts.changed_nodes++;
     memcpy(&instance->nodes[(Launch *)node - instance->source->nodes], *kernel->arguments, sizeof(Launch));
     return 0;
 }

@@ -12,7 +12,7 @@
 
 typedef struct FakeCounts {
     long objects, bytes; /* that are alive */
-    long launches, graph_launches, captures, device_copies, waits;
+    long launches, graph_launches, captures, device_copies, waits, changed_nodes;
     long handovers, races; /* waits for an event, and kernels that might have overtaken the one before */
     void *last_stream;     /* that ran a kernel */
 } FakeCounts;
