@@ -25,8 +25,9 @@ static bool any_has_error(const json_t *rows, const char *metric)
 static void print_row(const json_t *report, const json_t *row)
 {
     const json_t *rows = json_object_get(report, "precisions"), *errors = json_object_get(row, "errors");
-    printf("%c %-12s %12.4g %10.1f", is_true(row, "chosen") ? '*' : ' ', text(row, "name"), number(row, "milliseconds"),
-           number(json_object_get(row, "memory"), "total") / 1e6);
+    const double megabytes = number(json_object_get(row, "memory"), "total") / 1e6;
+    printf("%c %-12s %12.4g %10.*f", is_true(row, "chosen") ? '*' : ' ', text(row, "name"), number(row, "milliseconds"),
+           megabytes < 1 ? 3 : 1, megabytes);
     for (int i = 0; i < METRIC_COUNT; i++) {
         if (json_object_get(errors, METRICS[i]))
             printf(" %9.2g", number(errors, METRICS[i]));
@@ -79,6 +80,8 @@ static void print_notes(const json_t *report)
     fputs("\n", stdout);
     if (is_true(report, "is_estimate"))
         printf("The times are estimates for the %s. Nothing ran on a GPU.\n", text(report, "estimated_for"));
+    if (!strcmp(text(report, "limits"), "none"))
+        puts("No limit was set on the error, so the choice goes by speed alone.");
     if (!strcmp(text(report, "limits"), "default"))
         puts("Each precision has its default limits, which are looser for fewer bits. --score or --max-error holds all "
              "to one.");

@@ -210,8 +210,8 @@ static Status measure_errors(const Choosing *choosing, Row *row, Error *err)
     if (!json_object_get(verdict.report, "score"))
         TRY(judge_engine(row->job.arena, choosing->judge, row->build.lowered.engine, &verdict, err));
     row->error = verdict.worst_nrmse;
-    json_t *errors = json_object();
-    json_object_set_new(row->report, "errors", errors);
+    json_t *errors = json_owned(row->job.arena, json_object());
+    json_object_set(row->report, "errors", errors);
     for (int i = 0; i < COUNT_OF(metrics); i++)
         note_worst(verdict.report, metric_name(metrics[i]), errors);
     const json_t *score = json_object_get(verdict.report, "score");

@@ -17,9 +17,9 @@
 
 static Status add_file(Arena *arena, json_t *files, const char *role, const char *path, Error *err)
 {
-    json_t *file = json_pack("{ss so}", "role", role, "path", json_name(path));
-    json_array_append_new(files, file);
-    if (!file || !file_exists(path) || is_folder(path) || is_stream(arena, path))
+    json_t *file = json_owned(arena, json_pack("{ss so}", "role", role, "path", json_name(path)));
+    json_array_append(files, file);
+    if (!file_exists(path) || is_folder(path) || is_stream(arena, path))
         return KILN_OK;
     Arena *scratch = arena_create(arena);
     Bytes contents;
