@@ -201,15 +201,30 @@ INLINED float float_at(int32_t place)
     return value;
 }
 
+/* The lanes are summed in halves. Left to itself, the compiler adds them one by one, which takes as long as a short
+ * row. */
+INLINED float sum_of(const float *values, int64_t count)
+{
+    enum { LANES = 16 };
+    float lanes[LANES] = {0}, rest = 0;
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+#pragma omp simd
+        for (int i = 0; i < LANES; i++)
+            lanes[i] += values[at + i];
+    for (; at < count; at++)
+        rest += values[at];
+    float quarters[4];
+#pragma omp simd
+    for (int i = 0; i < 4; i++)
+        quarters[i] = (lanes[i] + lanes[i + 8]) + (lanes[i + 4] + lanes[i + 12]);
+    return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]) + rest;
+}
+
 VECTORISED static double reduce(ScalarOp op, double total, const float *values, int64_t count)
 {
-    float sum = 0;
-    if (op == SCALAR_ADD) {
-#pragma omp simd reduction(+ : sum)
-        for (int64_t i = 0; i < count; i++)
-            sum += values[i];
-        return total + sum;
-    }
+    if (op == SCALAR_ADD)
+        return total + sum_of(values, count);
     if (op == SCALAR_MUL) {
         for (int64_t i = 0; i < count; i++)
             total *= values[i];
@@ -264,16 +279,9 @@ void vector_fill(float *out, float value, int64_t count)
 /* Weights too small to matter become zero, since subnormal ones would slow the product that follows. */
 VECTORISED static bool softmax(float *values, int64_t count)
 {
-    float high = -INFINITY, sum = 0; /* a NaN that the first misses reaches the second */
-#pragma omp simd reduction(max : high)
-    for (int64_t i = 0; i < count; i++)
-        high = values[i] > high ? values[i] : high;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < count; i++) {
-        values[i] = values[i] - high < -70 ? 0 : bounded_exp(within(values[i] - high, -70, 0));
-        sum += values[i];
-    }
-    const float share = 1 / sum;
+    const float high = (float)reduce(SCALAR_MAX, -INFINITY, values, count);
+    EACH_ELEMENT(values, values[i] - high < -70 ? 0 : bounded_exp(within(values[i] - high, -70, 0)));
+    const float share = 1 / sum_of(values, count);
     EACH_ELEMENT(values, values[i] * share);
     return !isnan(share);
 }
