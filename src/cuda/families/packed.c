@@ -1,10 +1,10 @@
 /* Products of few rows by weights that stay packed, on the tensor cores of every GPU. */
-#include <math.h>
 
 #include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
 
 enum { RUN = 4, PIECE = 16, TILE_BYTES = 1024, MOST_STAGES = 6 };
+enum { GENERAL_SETTING = 1 }; /* the first arrangement, with 16 rows */
 
 /* How a block's warps share its work. */
 typedef struct Arrangement {
@@ -13,9 +13,9 @@ typedef struct Arrangement {
     int splits; /* blocks of a cluster that share the depth */
 } Arrangement;
 
-static const Arrangement ARRANGEMENTS[] = {
-    {1, 2, 4, 1}, {1, 1, 8, 1}, {2, 2, 4, 1}, {1, 4, 2, 1}, {2, 4, 2, 1}, {2, 4, 2, 2}, {2, 8, 1, 1},
-};
+static const Arrangement ARRANGEMENTS[] = {{1, 2, 4, 1}, {1, 1, 8, 1}, {2, 1, 8, 1}, {2, 2, 4, 1},
+                                           {2, 2, 4, 2}, {2, 4, 2, 1}, {2, 4, 2, 2}, {2, 4, 2, 4},
+                                           {4, 4, 2, 1}, {1, 2, 4, 2}, {4, 2, 4, 4}, {4, 1, 8, 2}};
 static const int BLOCK_ROWS[] = {8, 16, 32, 64};
 
 typedef struct Block {
@@ -86,14 +86,25 @@ static int sums_bytes(const Block *block)
     return block->warps.warps_k * block->rows * (block->columns + 4) * (int)sizeof(float);
 }
 
-/* Where it can, a block leaves half of a multiprocessor to the next kernel, which then loads its weights early. */
+/* The most that each of two blocks on a multiprocessor may have. */
+static int half_of_shared(const Hardware *hardware)
+{
+    enum { RESERVED = 1024 };
+    return (hardware->shared_bytes - RESERVED) / 2;
+}
+
+/* Two blocks hide each other's waits, unless their sums take too many registers. */
+static bool fits_twice(const Problem *problem, const Block *block)
+{
+    const int half = half_of_shared(problem->hardware);
+    return block->warps.tiles * block->rows <= 64 && sums_bytes(block) <= half &&
+           2 * stage_bytes(problem->kernel, block) <= half;
+}
+
 static int stage_count(const Problem *problem, const Block *block)
 {
-    enum { ENOUGH = 3, RESERVED = 1024 };
-    const int whole = problem->hardware->shared_bytes, bytes = stage_bytes(problem->kernel, block);
-    const int in_half = ((whole - RESERVED) / (block->threads < 256 ? 4 : 2) - RESERVED) / bytes;
-    return (int)(in_half >= ENOUGH ? min_i64(in_half, MOST_STAGES)
-                                   : min_i64(whole / bytes, block->threads < 256 ? ENOUGH : ENOUGH + 1));
+    const int room = fits_twice(problem, block) ? half_of_shared(problem->hardware) : problem->hardware->shared_bytes;
+    return (int)min_i64(MOST_STAGES, room / stage_bytes(problem->kernel, block));
 }
 
 static int shared_bytes(const Problem *problem, const Block *block)
@@ -114,22 +125,41 @@ static int64_t block_count(const Kernel *kernel, const Block *block)
            block->warps.splits;
 }
 
+/* Of a multiprocessor, for one block. Decoding and multiplying add up, since both keep the FP16 units busy. */
+static double block_microseconds(const Problem *problem, const Block *block)
+{
+    const double decoding = 33, a_turn = 7, eight_inputs = 12; /* in clocks, for 128 codes of a tile, or of a warp */
+    const Hardware *hardware = problem->hardware;
+    const double rate =
+        hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors * (hardware->has_wgmma ? 0.59 : 0.9);
+    const double products = 2.0 * CODE_TILE_ROWS * 128 * block->rows / rate;
+    const double warp = block->warps.tiles * (decoding + products) + a_turn + eight_inputs * block->rows / 8;
+    const double share = code_tile_depth(problem->kernel->attr.encoding.format) / 128.0;
+    return clocks_in_microseconds(problem,
+                                  (double)turn_count(problem->kernel, block) * block->threads / 32 * warp * share);
+}
+
+/* Under dependent launch, blocks go wherever the kernel before them has left room, so two may share a multiprocessor
+ * while another idles. Long ones ask for over half of its shared memory, which keeps them apart. */
+static bool keeps_apart(const Problem *problem, const Block *block)
+{
+    const double long_block = 2;
+    return problem->hardware->has_dependent_launch &&
+           block_count(problem->kernel, block) <= problem->hardware->multiprocessors &&
+           block_microseconds(problem, block) > long_block;
+}
+
 static double estimate(const Problem *problem, const Block *block)
 {
-    const Kernel *kernel = problem->kernel;
-    const Hardware *hardware = problem->hardware;
-    const double turns = (double)turn_count(kernel, block), depth = code_tile_depth(kernel->attr.encoding.format);
-    const double tiles = block->warps.tiles * block->threads / 32.0;
-    const double rate =
-        hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors * (hardware->has_wgmma ? 0.55 : 0.85);
-    const double products = tiles * 2 * CODE_TILE_ROWS * depth * block->rows / rate, decoding = tiles * depth * 0.25;
-    const double turn = 150 + overlapped(products, decoding);
-    const double waves = (double)ceil_div(block_count(kernel, block), hardware->multiprocessors);
-    const double inputs = (double)min_i64(block->rows, row_count(kernel)) * block->warps.warps_k * depth * 2;
-    const double cache =
-        cache_microseconds(problem, 2 * (double)block_count(kernel, block) * turns * (inputs + tiles * TILE_BYTES));
-    return LAUNCH_MICROSECONDS + 1.5 + (block->warps.splits > 1) * 0.7 +
-           overlapped(clocks_in_microseconds(problem, waves * turns * turn), fmax(cache, memory_microseconds(problem)));
+    const double set_up = 1, exchange = 0.5, alone = 1.1;
+    const int64_t blocks = block_count(problem->kernel, block), multiprocessors = problem->hardware->multiprocessors;
+    /* Clusters of over two blocks cannot fill every multiprocessor. */
+    const int64_t usable = block->warps.splits > 2 ? multiprocessors - multiprocessors / 11 : multiprocessors;
+    const bool has_company = fits_twice(problem, block) && blocks > multiprocessors;
+    const double work =
+        (double)ceil_div(blocks, usable) * block_microseconds(problem, block) * (has_company ? 1 : alone);
+    return LAUNCH_MICROSECONDS + set_up + (block->warps.splits > 1) * exchange +
+           overlapped(work, memory_microseconds(problem));
 }
 
 static bool can_run(const Problem *problem, const Block *block)
@@ -143,14 +173,14 @@ static void offer(const Problem *problem, Tactics *tactics)
     const int64_t rows = row_count(problem->kernel);
     for (int setting = 0; setting < COUNT_OF(ARRANGEMENTS) * COUNT_OF(BLOCK_ROWS); setting++) {
         const Block block = block_of(setting);
-        const bool is_general = setting == 1;
+        const bool is_general = setting == GENERAL_SETTING;
         const bool suits_rows = (block.rows >= rows || block.rows >= 32) && (block.rows < 2 * rows || block.rows == 8);
         if (!(suits_rows || is_general) || !can_run(problem, &block))
             continue;
         Tactic *tactic = add_tactic(tactics, setting, estimate(problem, &block), "%dx%d t%dk%d/%d", block.rows,
                                     block.columns, block.warps.tiles, block.warps.warps_k, block.warps.splits);
         tactic->is_general = is_general;
-        tactic->starts_early = 2 * shared_bytes(problem, &block) < problem->hardware->shared_bytes;
+        tactic->starts_early = fits_twice(problem, &block) && !keeps_apart(problem, &block);
     }
 }
 
@@ -183,7 +213,9 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     draft->threads = block.threads;
     draft->blocks = block_count(kernel, &block);
     define(draft, "SHARED_BYTES", draft->shared_bytes = shared_bytes(&problem, &block));
-    define(draft, "BLOCKS_TOGETHER", block.warps.tiles * block.rows > 128 || !tactic->starts_early ? 1 : 2);
+    if (keeps_apart(&problem, &block))
+        draft->shared_bytes = (int)max_i64(draft->shared_bytes, half_of_shared(draft->hardware) + TILE_BYTES);
+    define(draft, "BLOCKS_TOGETHER", 1 + fits_twice(&problem, &block));
     define(draft, "STAGES", stage_count(&problem, &block));
     define_type(draft, "In", kernel->operands[0].type);
     define(draft, "FORMAT", encoding->format);

@@ -20,7 +20,7 @@ constexpr int STEP = 32 * EIGHTS, STEP_PIECES = STEP / 8, TURN_PIECES = WARPS_K 
 constexpr int TILE_BYTES = 1024, PARAMETER_BYTES = ZERO_POINT < 0 ? 8 : 4;
 
 struct Stage {
-    Piece<16> inputs[BLOCK_M][TURN_PIECES];
+    Piece<16> inputs[BLOCK_M * TURN_PIECES];
     Piece<16> codes[TILES][2][THREADS];
     Piece<PARAMETER_BYTES> parameters[TILES][SCALES][THREADS];
 };
@@ -42,73 +42,120 @@ DEVICE u32 swizzled(u32 row, u32 piece)
 
 /* Rows first, so that blocks which share weights run together. */
 struct Share {
-    Index split, row, column;
+    Index split, row, column, first_step;
     u32 warp_n, warp_k;
+    int own_turns; /* in which this warp has a step */
 
     DEVICE Share(const Arguments &args) : split(blockIdx.x % SPLITS), column(blockIdx.x / SPLITS)
     {
         row = peel(column, args.row_tiles) * BLOCK_M;
         column *= BLOCK_N;
+        first_step = split * args.turns * WARPS_K;
         const u32 warp = warp_number();
         warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
-    }
-
-    DEVICE Index first_step(const Arguments &args, int turn) const
-    {
-        return (split * args.turns + turn) * WARPS_K;
+        own_turns = min(args.turns, (args.steps - first_step - Index(warp_k) + WARPS_K - 1) / WARPS_K);
     }
 };
 
 /* ---- Loading. Tiles past the edge repeat the last one, and inputs past the depth read as zero. ---- */
 
-struct Loader {
-    const char *codes[TILES], *parameters[TILES];
+/* Hides where a value came from. The compiler would work addresses out anew in each turn, to save registers, and that
+ * took more instructions than the decoding. */
+DEVICE u32 kept(u32 value)
+{
+    asm volatile("" : "+r"(value));
+    return value;
+}
 
-    DEVICE Loader(const Arguments &args, const Share &share)
+DEVICE const char *kept(const char *address)
+{
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
+/* Each thread copies what it will decode itself. */
+struct WeightLoader {
+    const char *codes[TILES], *parameters[TILES];
+    u32 codes_to, parameters_to;
+    Index place; /* along the depth */
+    int turns_left;
+
+    DEVICE WeightLoader(const Arguments &args, const Share &share)
     {
         const u32 lane = threadIdx.x % 32;
+        const Index step = share.first_step + share.warp_k;
         EACH(i, TILES) {
             const i64 tile = min(Index(share.column / 16 + share.warp_n * TILES + i), args.tiles - 1);
-            codes[i] = args.codes + tile * args.steps * TILE_BYTES + 16 * lane;
-            parameters[i] = args.parameters + (tile * args.blocks * 8 + lane / 4) * PARAMETER_BYTES;
+            codes[i] = kept(args.codes + (tile * args.steps + step) * TILE_BYTES + 16 * lane);
+            parameters[i] = kept(args.parameters + (tile * args.blocks * 8 + lane / 4) * PARAMETER_BYTES);
         }
+        codes_to = kept(AT(stages[0].codes[0][0][threadIdx.x]));
+        parameters_to = kept(AT(stages[0].parameters[0][0][threadIdx.x]));
+        place = step * STEP + lane % 4 * (STEP / 4);
+        turns_left = share.own_turns;
     }
 
-    /* Each thread copies what it will decode itself. */
-    DEVICE void load_weights(const Arguments &args, const Share &share, int turn, u32 stage) const
+    DEVICE void load_next(const Arguments &args, u32 stage)
     {
-        const Index step = share.first_step(args, turn) + share.warp_k;
-        if (turn >= args.turns || step >= args.steps)
+        if (turns_left-- <= 0)
             return;
-        EACH(i, TILES)
+        EACH(i, TILES) {
             EACH(half, 2)
-                start_copy<16, false>(AT(stages[stage].codes[i][half][threadIdx.x]),
-                                      codes[i] + step * TILE_BYTES + half * TILE_BYTES / 2, 16);
+                start_copy<16, false>(codes_to + stage * sizeof(Stage) + (2 * i + half) * THREADS * 16,
+                                      codes[i] + half * TILE_BYTES / 2, 16);
+            codes[i] += WARPS_K * TILE_BYTES;
+        }
         EACH(j, SCALES) {
-            Index block = step * STEP + threadIdx.x % 4 * (STEP / 4) + 16 * j;
+            Index block = place + 16 * j;
             peel(block, args.block);
             EACH(i, TILES)
-                start_copy<PARAMETER_BYTES, true>(AT(stages[stage].parameters[i][j][threadIdx.x]),
-                                                  parameters[i] + block * 8 * PARAMETER_BYTES, PARAMETER_BYTES);
+                start_copy<PARAMETER_BYTES, true>(
+                    parameters_to + stage * sizeof(Stage) + (i * SCALES + j) * THREADS * PARAMETER_BYTES,
+                    parameters[i] + u64(u32(block)) * (8 * PARAMETER_BYTES), PARAMETER_BYTES);
         }
+        place += WARPS_K * STEP;
+    }
+};
+
+/* A thread copies the same piece of a few rows. Rows past the edge are not copied: whatever lies there reaches only
+ * their own sums, which nobody reads. */
+struct InputLoader {
+    static constexpr int ROWS_AT_ONCE = THREADS / TURN_PIECES, COPIES = (BLOCK_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+    static_assert(ROWS_AT_ONCE % 2 == 0); /* so that they are swizzled alike */
+    const char *from;
+    u32 to;
+    int rows_left, turns_left;
+    Index depth_left;
+
+    DEVICE InputLoader(const Arguments &args, const Share &share)
+    {
+        const u32 row = threadIdx.x / TURN_PIECES, piece = threadIdx.x % TURN_PIECES;
+        const Index first = share.first_step * STEP + 8 * piece;
+        from = kept(args.inputs + (i64(share.row + row) * args.pitch + first) * SIZE<In>);
+        to = kept(AT(stages[0].inputs[0]) + 16 * (row * TURN_PIECES + swizzled(row, piece)));
+        rows_left = kept(u32(min(Index(BLOCK_M), args.rows - share.row) - row));
+        depth_left = args.depth - first;
+        turns_left = args.turns;
     }
 
-    /* Rows past the edge are not copied. Whatever lies there reaches only their own sums, which nobody reads. */
-    DEVICE void load_inputs(const Arguments &args, const Share &share, int turn, u32 stage) const
+    DEVICE void copy(const Arguments &args, u32 stage, const char *start, int bytes) const
     {
-        constexpr int ROWS_AT_ONCE = THREADS / TURN_PIECES;
-        if (turn >= args.turns)
+        EACH(i, COPIES)
+            if (i * ROWS_AT_ONCE < rows_left)
+                start_copy<16, false>(to + stage * sizeof(Stage) + i * THREADS * 16,
+                                      start + i64(args.pitch) * (bytes ? i * ROWS_AT_ONCE * SIZE<In> : 0), bytes);
+    }
+
+    DEVICE void load_next(const Arguments &args, u32 stage)
+    {
+        if (turns_left-- <= 0)
             return;
-        const u32 piece = threadIdx.x % TURN_PIECES;
-        const Index first = share.first_step(args, turn) * STEP + 8 * piece;
-        const int count = max(Index(0), min(Index(8), args.depth - first));
-        EACH(i, (BLOCK_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
-            const u32 row = threadIdx.x / TURN_PIECES + i * ROWS_AT_ONCE;
-            const Index at = (share.row + row) * args.pitch + (count ? first : 0);
-            if (row < BLOCK_M && share.row + row < args.rows)
-                start_copy<16, false>(AT(stages[stage].inputs[row][swizzled(row, piece)]),
-                                      args.inputs + i64(at) * SIZE<In>, count * SIZE<In>);
-        }
+        if (depth_left >= 8)
+            copy(args, stage, from, 16);
+        else
+            copy(args, stage, depth_left > 0 ? from : args.inputs, max(depth_left, Index(0)) * SIZE<In>);
+        from += WARPS_K * STEP * SIZE<In>;
+        depth_left -= WARPS_K * STEP;
     }
 };
 
@@ -125,9 +172,21 @@ DEVICE Decoder decoder_of(const Piece<PARAMETER_BYTES> &parameters, int half)
         return {scales, In::narrow(ZERO_POINT, ZERO_POINT)};
 }
 
-DEVICE void multiply_step(const Stage &stage, u32 warp_k, Sums &sums)
+/* Which pieces of a stage's inputs a thread multiplies, in its first row. */
+struct Reader {
+    u32 pieces[EIGHTS];
+
+    DEVICE Reader(const Share &share)
+    {
+        const u32 row = threadIdx.x % 32 / 4, first = share.warp_k * STEP_PIECES + threadIdx.x % 4 * EIGHTS;
+        EACH(eight, EIGHTS)
+            pieces[eight] = kept(row * TURN_PIECES + swizzled(row, first + eight));
+    }
+};
+
+DEVICE void multiply_step(const Reader &reader, u32 number, Sums &sums)
 {
-    const u32 row = threadIdx.x % 32 / 4, first_piece = warp_k * STEP_PIECES + threadIdx.x % 4 * EIGHTS;
+    const Stage &stage = shared->stages[number];
     Piece<16> codes[TILES][2];
     Piece<PARAMETER_BYTES> parameters[TILES][SCALES];
     EACH(i, TILES) {
@@ -145,7 +204,7 @@ DEVICE void multiply_step(const Stage &stage, u32 warp_k, Sums &sums)
                     weights[i][2 * pair + half] = decoder.weights(codes[i][half].words + eight * 4 / EIGHTS, pair);
             }
         EACH(group, GROUPS) {
-            const Piece<16> inputs = stage.inputs[8 * group + row][swizzled(row, first_piece + eight)];
+            const Piece<16> inputs = stage.inputs[8 * group * TURN_PIECES + reader.pieces[eight]];
             EACH(k, 2)
                 EACH(i, TILES)
                     warp_mma(In{}, sums[i][group], weights[i] + 4 * k, inputs.words[2 * k], inputs.words[2 * k + 1]);
@@ -153,18 +212,19 @@ DEVICE void multiply_step(const Stage &stage, u32 warp_k, Sums &sums)
     }
 }
 
-DEVICE void multiply(const Arguments &args, const Share &share, const Loader &loader, Sums &sums)
+DEVICE void multiply(const Arguments &args, const Share &share, WeightLoader &weights, InputLoader &inputs, Sums &sums)
 {
+    const Reader reader(share);
     u32 stage = 0, free = STAGES - 1;
 #pragma unroll 1
     for (int turn = 0; turn < args.turns; turn++) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        loader.load_weights(args, share, turn + STAGES - 1, free);
-        loader.load_inputs(args, share, turn + STAGES - 1, free);
+        weights.load_next(args, free);
+        inputs.load_next(args, free);
         end_copy_group();
-        if (share.first_step(args, turn) + share.warp_k < args.steps)
-            multiply_step(shared->stages[stage], share.warp_k, sums);
+        if (turn < share.own_turns)
+            multiply_step(reader, stage, sums);
         free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
     }
 }
@@ -219,18 +279,19 @@ KERNEL CLUSTER __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_c
 {
     constexpr int OWN_RUNS = (BLOCK_M * BLOCK_N / RUN + THREADS * SPLITS - 1) / (THREADS * SPLITS);
     const Share share(args);
-    const Loader loader(args, share);
+    WeightLoader weights(args, share);
+    InputLoader inputs(args, share);
     allow_next_kernel();
     EACH(turn, STAGES - 1)
-        loader.load_weights(args, share, turn, turn);
+        weights.load_next(args, turn);
     await_last_kernel();
     EACH(turn, STAGES - 1) {
-        loader.load_inputs(args, share, turn, turn);
+        inputs.load_next(args, turn);
         end_copy_group();
     }
     const Fetched first_fetched = OwnRun(args, share, 0).fetched(args, share);
     Sums sums = {};
-    multiply(args, share, loader, sums);
+    multiply(args, share, weights, inputs, sums);
 
     __syncthreads();
     const u32 lane = threadIdx.x % 32;
