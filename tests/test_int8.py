@@ -345,11 +345,14 @@ def test_foreign_files_run_are_flagged_and_are_repaired(form, tmp_path, lower):
     assert rel(referee(onnx.load(path), BATCHES[0]), referee(classifier(), BATCHES[0])) < 0.03
 
 
-def test_asymmetric_operands_are_multiplied_as_narrow_numbers(tmp_path):
-    foreign(tmp_path, **FORMS["uint8"][0])
-    for device, precision in (("--target", "sm_90a"), "fp16"), (("--device", "cpu"), "int8"):
+@pytest.mark.parametrize("form", FORMS)
+def test_foreign_files_are_multiplied_in_int8_with_no_repair(form, tmp_path):
+    foreign(tmp_path, **FORMS[form][0])
+    for device in ("--target", "sm_90a"), ("--target", "sm_75"), ("--device", "cpu"):
         kernels = kiln_json("inspect", tmp_path / "foreign.onnx", *device)["kernels"]
-        assert {kernel["precision"] for kernel in kernels if kernel["kind"] in ("conv", "matmul")} == {precision}
+        products = [kernel for kernel in kernels if kernel["kind"] in ("conv", "matmul")]
+        assert {kernel["precision"] for kernel in products} == {"int8"}
+        assert not any(kernel["family"].startswith("plain") for kernel in products)
 
 
 @pytest.mark.parametrize("settings", [{}, {"quant_format": QuantFormat.QOperator}])
@@ -417,7 +420,13 @@ def test_weights_of_few_bits_run_as_in_onnx_runtime(bits, has_zero_points, depth
 
 
 def test_layers_that_fit_no_8_bit_kernel_are_named(tmp_path, lower):
-    path = save_model(foreign(tmp_path, activation_type=QuantType.QUInt8), tmp_path / "uint8.onnx")
+    model = make_model(
+        """(float[4,32] x) => (float[4,32] y) {
+            q = QuantizeLinear(x, steps)  a = DequantizeLinear(q, steps)  w = DequantizeLinear(codes, step)
+            y = MatMul(a, w) }""",
+        {"steps": np.linspace(0.1, 1, 32, dtype="f4"), "step": floats(0.1), "codes": np.eye(32, dtype=np.int8)},
+    )
+    path = save_model(model, tmp_path / "uneven.onnx")
     assert "fit no 8-bit kernel" in kiln("inspect", path, "--target", "sm_90a").stderr
     assert "fit no 8-bit kernel" not in kiln("inspect", lower("quantize", detector())[1]).stderr
 

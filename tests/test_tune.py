@@ -176,6 +176,11 @@ def test_every_knob_changes_some_plan(tmp_path):
     text = "(float[1,128] x) => (float[1,128] y) { w = DequantizeLinear(codes, step)  y = MatMul(x, w) }"
     stored = {"codes": gaussian(128, 128, scale=20).astype(np.int8), "step": np.float32(0.01)}
     models.append(save_model(make_model(text, stored), tmp_path / "packed.onnx"))
+    text = """(float[64,64] x) => (float[64,64] y) {
+        q = QuantizeLinear(x, step)  a = DequantizeLinear(q, step)  y = Add(a, x) }"""
+    models.append(save_model(make_model(text, {"step": np.float32(0.1)}), tmp_path / "unsigned.onnx"))
+    text = "(float[64,64] x) => (float16[64,64] y) { h = MatMul(x, w)  c = Cast<to=10>(h)  y = MatMul(c, c) }"
+    models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "mixed.onnx"))
 
     def plans(route):
         hopper = ["--target", "sm_90a", "--route", f"-tensor-cores=on {route}"]  # some knobs are Hopper's alone

@@ -42,8 +42,8 @@ void warn_of_slow_layers(Arena *arena, Engine *engine)
     }
     if (count)
         report(&options->device.reporter, KILN_LOG_WARNING,
-               "%d quantized layer(s) fit no 8-bit kernel, which needs symmetric operands and one scale for the "
-               "activation; \"%s\", for one, runs more slowly in %s. kiln repair --data mends that",
+               "%d quantized layer(s) fit no 8-bit kernel, which needs one scale for the activation and "
+               "at most one for each output; \"%s\", for one, runs more slowly in %s. kiln repair --data mends that",
                count, first, type);
     arena_destroy(scratch);
 }

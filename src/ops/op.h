@@ -36,6 +36,7 @@ typedef struct Operator {
     unsigned traits;
     int coordinates;            /* the input that says where it samples; zero for none */
     unsigned own_types;         /* INPUT_BIT() of each whose float type is apart from the others' */
+    int first_parameter;        /* the inputs from this on are widened to FP32 by its lowering; zero for none */
     int fp16_since, bf16_since; /* the first opsets that allow those types, if later than 13 and 16 */
 } Operator;
 

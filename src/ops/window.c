@@ -150,3 +150,15 @@ Window convolution_window(const Op *op, const Prim *x, const Prim *w)
                     x->shape.dims[1], shape_text(&w->shape).chars, groups, w->shape.dims[1] * groups);
     return window;
 }
+
+Prim *window_totals(Program *p, Prim *image, const Shape *filters, const Convolution *steps)
+{
+    const Shape one_for_each_group = shape_with(*filters, 0, steps->groups);
+    Prim *totals = prim_conv(p, image, prim_fill(p, KILN_I8, &one_for_each_group, 1), steps, KILN_I32);
+    if (steps->groups == 1)
+        return totals;
+    const int last = (int)totals->shape.rank - 1;
+    const Shape by_group = shape_insert(totals->shape, last + 1, filters->dims[0] / steps->groups);
+    return reshape_to(p, prim_broadcast(p, unsqueeze(p, totals, last + 1), &by_group),
+                      shape_with(totals->shape, last, filters->dims[0]));
+}

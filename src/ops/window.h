@@ -38,3 +38,7 @@ Prim *window_slide(Program *p, Prim *x, int axis, const Window *window, int i, P
 
 /* Checks x [N, C, spatial...] against the filters w [F, C / groups, taps...], and reads their window. */
 Window convolution_window(const Op *op, const Prim *x, const Prim *w);
+
+/* For INT8 codes with channels last: the INT32 sum of those that each result of a convolution reads. Its last axis has
+ * an extent of 1, unless there are groups. */
+Prim *window_totals(Program *p, Prim *image, const Shape *filters, const Convolution *steps);

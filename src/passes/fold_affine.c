@@ -25,8 +25,8 @@ static bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
                            .operand_type = x->in[0]->type};
         return true;
     }
-    if (is_map(x, SCALAR_CAST) && x->type == KILN_F32 && x->in[0]->type == KILN_I32 && is_contraction(x->in[0])) {
-        *affine = (Affine){x, .operand_type = x->in[0]->in[0]->type};
+    if (is_map(x, SCALAR_CAST) && x->type == KILN_F32 && x->in[0]->type == KILN_I32 && product_behind_sums(x->in[0])) {
+        *affine = (Affine){x, .operand_type = product_behind_sums(x->in[0])->in[0]->type};
         return true;
     }
     if (is_loose_cast(x))

@@ -49,10 +49,10 @@ static Prim *absorbed(Rewriter *r, Prim *given, Prim *factor, int depth)
     Program *p = r->p;
     const Factored x = without_factors(r, (Factored){given, factor}, false);
     Prim *prim = x.values;
-    const Prim *sums = is_map(prim, SCALAR_CAST) ? prim->in[0] : prim;
+    const Prim *sums = product_behind_sums(is_map(prim, SCALAR_CAST) ? prim->in[0] : prim);
     if (use_count(r, prim) > 1 || depth == LONGEST_CHAIN || prim->type == KILN_F64)
         return NULL;
-    if (is_contraction(sums))
+    if (sums)
         return dtype_size(sums->in[0]->type) <= 2 && prim->type == KILN_F32 ? product_of(p, x) : NULL;
     double number;
     if (is_map(prim, SCALAR_MAX) && is_number(p, prim->in[1], &number) && number == 0 && is_positive(p, x.factor)) {
@@ -77,9 +77,14 @@ Prim *fold_factors(Rewriter *r, Prim *prim)
     Program *p = r->p;
     if (!is_quantizer(prim) || r->rounds_every_step)
         return prim;
-    const bool rounds = is_map(prim->in[0], SCALAR_ROUND);
-    Prim *x = rounds ? prim->in[0]->in[0] : prim->in[0], *one = prim_number(p, KILN_F32, 1);
-    if (x->type != KILN_F32 || !x->shape.rank || use_count(r, prim->in[0]) > 1 ||
+    Prim *whole = prim->in[0], *zero_point = NULL;
+    if (is_map(whole, SCALAR_ADD) && is_map(whole->in[0], SCALAR_ROUND) && use_count(r, whole) == 1) {
+        zero_point = whole->in[1];
+        whole = whole->in[0];
+    }
+    const bool rounds = is_map(whole, SCALAR_ROUND);
+    Prim *x = rounds ? whole->in[0] : whole, *one = prim_number(p, KILN_F32, 1);
+    if (x->type != KILN_F32 || !x->shape.rank || use_count(r, whole) > 1 ||
         (!is_map(x, SCALAR_DIV) && !is_map(x, SCALAR_MUL)))
         return prim;
     Prim *folded = absorbed(r, x, one, 0);
@@ -87,5 +92,6 @@ Prim *fold_factors(Rewriter *r, Prim *prim)
     if (!folded && !gathered.was_narrow)
         return prim; /* true FP32 keeps its divisions, so that a quotient which should be whole is */
     folded = folded ? folded : product_of(p, gathered);
-    return prim_cast_by(p, SCALAR_CAST_SATURATE, rounds ? prim_unary(p, SCALAR_ROUND, folded) : folded, prim->type);
+    whole = rounds ? prim_unary(p, SCALAR_ROUND, folded) : folded;
+    return prim_cast_by(p, SCALAR_CAST_SATURATE, scale_and_shift(p, whole, NULL, zero_point), prim->type);
 }

@@ -21,6 +21,7 @@ Rule narrow_to_slices;
 Rule nest_concatenations; /* fuse.c */
 Rule pair_gates;
 Rule quantize_pieces;
+Rule sign_codes;
 Rule simplify;
 Rule sink_views;
 Rule split_reductions;

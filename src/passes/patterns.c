@@ -114,6 +114,13 @@ bool is_positive(Program *p, Prim *constant)
     return is;
 }
 
+const Prim *product_behind_sums(const Prim *sums)
+{
+    while (sums->type == KILN_I32 && (is_map(sums, SCALAR_ADD) || is_map(sums, SCALAR_SUB)))
+        sums = sums->in[0];
+    return is_contraction(sums) ? sums : NULL;
+}
+
 bool is_quantizer(const Prim *prim)
 {
     return is_map(prim, SCALAR_CAST_SATURATE) && dtype_size(prim->type) == 1;

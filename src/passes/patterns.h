@@ -32,6 +32,8 @@ Prim *vector_along(Program *p, Prim *x, int axis);
 Prim *column_constant(Program *p, Prim *x);
 /* For a small float constant: whether all of it is finite and above zero. */
 bool is_positive(Program *p, Prim *constant);
+/* The contraction that `sums` is, perhaps corrected in INT32 for zero points; or null. */
+const Prim *product_behind_sums(const Prim *sums);
 /* The saturating cast to 8 bits in which a quantization ends. */
 bool is_quantizer(const Prim *prim);
 

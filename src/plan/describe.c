@@ -14,7 +14,8 @@ bool step_touches_memory(const Step *step)
 
 bool step_is_column_vector(const Kernel *kernel, const Step *step)
 {
-    bool is_one = step->kind == STEP_LOAD && dtype_is_float(step->type) && step->type != KILN_F64 &&
+    bool is_one = step->kind == STEP_LOAD &&
+                  (dtype_is_float(step->type) ? step->type != KILN_F64 : step->type == KILN_I32) &&
                   step->access.strides[kernel->space.rank - 1];
     for (int axis = 0; axis < kernel->space.rank - 1; axis++)
         is_one &= !step->access.strides[axis];

@@ -107,7 +107,11 @@ static void split_for_view(Fusion *fusion, const Prim *view)
 /* Cheaper to compute again than to store: a widening, or a dequantization. */
 static bool is_nearly_free(const Prim *prim)
 {
-    return is_exact_cast(prim) || (is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant && is_exact_cast(prim->in[0]));
+    if (is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant)
+        prim = prim->in[0];
+    if (is_map(prim, SCALAR_SUB) && prim->in[1]->is_constant)
+        return is_exact_cast(prim->in[0]) && dtype_size(prim->in[0]->in[0]->type) == 1;
+    return is_exact_cast(prim);
 }
 
 static bool is_centring(const Prim *prim)

@@ -114,6 +114,11 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_SWAP_HALVES] = {"swap-halves",
                           {"on", "off"},
                           "Read a rotary embedding's halves through a view, so that it joins the norm before it."},
+    [KNOB_SIGN_CODES] = {"sign-codes", {"on", "off"}, "Store UINT8 activations as INT8, which the products take."},
+    [KNOB_SPLIT_FP32] = {"split-fp32",
+                         {"mixed", "off", "always"},
+                         "Multiply FP32 on tensor cores as high and low TF32 halves, which keep 20 bits: in a plan "
+                         "that has narrower products too, never, or always."},
     [KNOB_KEEP_PACKED] = {"keep-packed",
                           {"on", "off", "everywhere"},
                           "Keep quantized weights packed in a GPU's memory, expand them when loading, or keep them "
@@ -220,7 +225,7 @@ Route route_reference(void)
     route_parse(
         &route,
         "-attention=decomposed -narrow-products=off -fold-affine=off -fold-factors=off -merge-products=off -fuse=off "
-        "-rounding=every -approximate=off -fp8-sums=promoted -keep-packed=off",
+        "-rounding=every -approximate=off -fp8-sums=promoted -keep-packed=off -sign-codes=off -split-fp32=off",
         &unused);
     return route;
 }

@@ -21,6 +21,7 @@ static const Pass PASSES[] = {
     {KNOB_SIMPLIFY, simplify},
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
+    {KNOB_SIGN_CODES, sign_codes},
     {KNOB_NARROW_PRODUCTS, narrow_products},
     {KNOB_INTERLEAVE_PHASES, interleave_phases},
     {KNOB_NARROW_TO_SLICES, narrow_to_slices},
@@ -137,6 +138,14 @@ static void add_wanted_copies(Arena *arena, Plan *plan, const PlanOptions *optio
     }
 }
 
+static bool has_narrow_products(const Plan *plan)
+{
+    for (const Kernel *kernel = plan->kernels.items; kernel < plan->kernels.items + plan->kernels.count; kernel++)
+        if (kernel_flops(kernel) > 0 && dtype_size(kernel->operands[0].type) <= 2)
+            return true;
+    return false;
+}
+
 /* A cache keeps the end of what the last large kernel wrote, so the next one starts there. */
 void alternate_directions(Plan *plan)
 {
@@ -159,6 +168,7 @@ static Status make_kernels(Arena *arena, Arena *scratch, const Program *program,
     Fusion fusion = {arena, scratch, &options->route, plan};
     form_groups(&fusion, program);
     write_kernels(&fusion);
+    plan->has_narrow_products = has_narrow_products(plan);
     add_wanted_copies(arena, plan, options);
     if (route_is(&options->route, KNOB_FUSE, "on")) {
         join_pairs(arena, plan, options->selector);

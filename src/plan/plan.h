@@ -125,6 +125,7 @@ typedef struct Plan {
     VEC(Buffer) buffers;
     int input_count, output_count; /* as in the program. Each is dense, in a buffer of its own. */
     int64_t workspace_bytes;
+    bool has_narrow_products; /* of 16 bits or fewer */
     AttentionNotes attention;
     Arena *arena; /* that it belongs to */
 } Plan;
@@ -168,7 +169,8 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
 bool kernel_has_prologue(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
-/* For a contraction: its STEP_RESULT, and whether a step loads floats up to FP32 that vary only with the last axis. */
+/* For a contraction: its STEP_RESULT, and whether a step loads INT32, or floats up to FP32, that vary only with the
+ * last axis. */
 const Step *kernel_result(const Kernel *kernel);
 bool step_is_column_vector(const Kernel *kernel, const Step *step);
 /* A kernel with reduced axes sweeps each row once for each reduction, and once for all the stores that vary along it.

@@ -64,12 +64,7 @@ Value *probe_thinned(Probe *probe, Value *x, int64_t most)
     return probe_cast(probe, thinned, KILN_F32);
 }
 
-static Value *value_at(const Node *node, int input)
-{
-    return input < 0 ? node_output(node, 0) : node_input(node, input);
-}
-
-static void add_branch_output(Probe *probe, Graph *branch, Value *x)
+void probe_graph_output(Probe *probe, Graph *branch, Value *x)
 {
     const char *name = arena_format(probe->model->arena, "probe%d", probe->model->value_count);
     Value *output = graph_add_operation(probe->model, branch, NULL, "Cast", name, &x, 1);
@@ -77,8 +72,7 @@ static void add_branch_output(Probe *probe, Graph *branch, Value *x)
     PUSH(probe->model->arena, branch->outputs, output);
 }
 
-/* For the output that its graphs were just given. */
-static Value *add_owner_output(Probe *probe, Node *owner, const Graph *inner)
+Value *probe_owner_output(Probe *probe, Node *owner, const Graph *inner)
 {
     const int conditions = node_is(owner, "Loop");
     while (owner->outputs.count < inner->outputs.count - conditions - 1)
@@ -87,39 +81,6 @@ static Value *add_owner_output(Probe *probe, Node *owner, const Graph *inner)
     Value *outer = model_add_value(probe->model, name, KILN_F32);
     node_add_output(probe->model, owner, outer);
     return outer;
-}
-
-/* Each If on the way out gets one more output. Null if the node is not in the graph, nor in its branches. */
-static Value *bring_out(Probe *probe, const Graph *graph, const char *name, int input, Value *stand_in)
-{
-    for (Node *node = graph->first; node; node = node->next) {
-        if (!strcmp(node->name, name))
-            return value_at(node, input);
-        if (!node_has(node, OP_BRANCHES))
-            continue;
-        Graph *branches[] = {node_attribute(node, "then_branch", ATTRIBUTE_GRAPH)->graph,
-                             node_attribute(node, "else_branch", ATTRIBUTE_GRAPH)->graph};
-        for (int i = 0; i < 2; i++) {
-            Value *inner = bring_out(probe, branches[i], name, input, stand_in);
-            if (!inner)
-                continue;
-            add_branch_output(probe, branches[i], inner);
-            add_branch_output(probe, branches[!i], stand_in);
-            return add_owner_output(probe, node, branches[i]);
-        }
-    }
-    return NULL;
-}
-
-Value *probe_reach(Probe *probe, const char *node, int input, Shape stand_in)
-{
-    const Node *in_main_graph = table_get_name(&probe->nodes, node);
-    if (in_main_graph)
-        return value_at(in_main_graph, input);
-    Tensor nans = tensor_create(probe->model->arena, KILN_F32, &stand_in);
-    for (int64_t i = 0; i < shape_count(&stand_in); i++)
-        tensor_set(&nans, i, NAN);
-    return bring_out(probe, probe->model->graph, node, input, probe_constant(probe, &nans));
 }
 
 Value *probe_is_finite(Probe *probe, Value *x)
@@ -202,9 +163,9 @@ static Value *largest_in_branches(Probe *probe, Node *owner, Values *measured)
         if (!inner[i])
             continue;
         const Tensor zeros = tensor_create(probe->model->arena, KILN_F32, &SHAPE(counts[i]));
-        add_branch_output(probe, branches[i], inner[i]);
-        add_branch_output(probe, branches[!i], probe_constant(probe, &zeros));
-        Value *outer = add_owner_output(probe, owner, branches[i]);
+        probe_graph_output(probe, branches[i], inner[i]);
+        probe_graph_output(probe, branches[!i], probe_constant(probe, &zeros));
+        Value *outer = probe_owner_output(probe, owner, branches[i]);
         PUSH(probe->model->arena, parts, outer);
     }
     return joined(probe, &parts);
@@ -228,12 +189,12 @@ static Value *largest_in_body(Probe *probe, Node *owner, Values *measured)
     Value *inner = largest_in_graph(probe, body, measured);
     if (!inner)
         return NULL;
-    add_branch_output(probe, body, inner);
+    probe_graph_output(probe, body, inner);
     extend_list(probe, owner, "scan_output_axes");
     extend_list(probe, owner, "scan_output_directions");
     const int count = measured->count - known;
     const Tensor zeros = tensor_create(probe->model->arena, KILN_F32, &SHAPE(count)); /* for a loop of no turns */
-    Value *turns = probe_add(probe, "Reshape", add_owner_output(probe, owner, body), probe_list(probe, SHAPE(-1)));
+    Value *turns = probe_add(probe, "Reshape", probe_owner_output(probe, owner, body), probe_list(probe, SHAPE(-1)));
     Value *all = joined(probe, &(Values){.items = (Value *[]){turns, probe_constant(probe, &zeros)}, .count = 2});
     Value *by_turn = probe_add(probe, "Reshape", all, probe_list(probe, SHAPE(-1, count)));
     Value *largest = probe_add(probe, "ReduceMax", by_turn, probe_list(probe, SHAPE(0)));

@@ -24,9 +24,9 @@ void probe_output(Probe *probe, Value *x);
 /* At most about `most` of x's elements, evenly spread, as an FP32 vector. */
 Value *probe_thinned(Probe *probe, Value *x, int64_t most);
 enum { ENOUGH_FOR_A_HISTOGRAM = 1 << 20 };
-/* An input of the node of that name, or for -1 its result, as a value of the main graph. If it is in a branch of an If,
- * it comes as FP32, and where the branch is not taken as NaN of the shape `stand_in`. */
-Value *probe_reach(Probe *probe, const char *node, int input, Shape stand_in);
+/* Gives a branch or a body one more output, in FP32. The second then gives its node the output that goes with it. */
+void probe_graph_output(Probe *probe, Graph *branch, Value *x);
+Value *probe_owner_output(Probe *probe, Node *owner, const Graph *inner);
 /* Of an FP32 tensor. */
 Value *probe_is_finite(Probe *probe, Value *x);
 Value *probe_finite_or(Probe *probe, Value *x, float otherwise);

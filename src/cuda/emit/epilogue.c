@@ -176,7 +176,8 @@ void write_epilogue(Draft *draft, int run, int most_tables)
         if (tables[i] < 0)
             continue;
         const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);
-        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s)%s;\n", tables[i], type_name(steps[i].type), address,
+        const DType stored = steps[i].type == KILN_I32 ? KILN_F32 : steps[i].type; /* a table keeps an integer's bits */
+        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s)%s;\n", tables[i], type_name(stored), address,
              add_index(draft, NULL, steps[i].access.strides[kernel->space.rank - 1]),
              i == swish.scale || i == swish.bias ? " / 2" : "");
     }
@@ -213,6 +214,9 @@ void write_epilogue(Draft *draft, int run, int most_tables)
             EMIT(draft,
                  "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(scalar::cast<%s, Sum>(results[e]));\n",
                  type, i, i, steps[i].rounds || sum != KILN_F32 ? type : "Sum", type);
+        else if (tables[i] >= 0 && steps[i].type == KILN_I32)
+            EMIT(draft, "    int v%d[RUN];\n    EACH(e, RUN) v%d[e] = __float_as_int(columns[%d][e]);\n", i, i,
+                 tables[i]);
         else if (tables[i] >= 0)
             EMIT(draft, "    const auto &v%d = columns[%d];\n", i, tables[i]);
         else if (steps[i].kind == STEP_LOAD)

@@ -1,20 +1,34 @@
 #include "cuda/emit/steps.h"
 
 #include <inttypes.h>
+#include <math.h>
 
+static bool is_fp32(const Step *step, ScalarOp op)
+{
+    return step->kind == STEP_SCALAR && step->op == op && step->type == KILN_F32;
+}
+
+/* Once a whole zero point has been added, rounding again changes nothing. */
 int quantized_by(const Kernel *kernel, const Step *store)
 {
-    const Step *cast = &kernel->steps.items[store->in[0]], *round = &kernel->steps.items[cast->in[0]];
-    const bool quantizes = store->type == KILN_I8 && cast->kind == STEP_SCALAR && cast->op == SCALAR_CAST_SATURATE &&
-                           round->kind == STEP_SCALAR && round->op == SCALAR_ROUND && round->type == KILN_F32;
-    return quantizes ? round->in[0] : -1;
+    const Step *steps = kernel->steps.items, *cast = &steps[store->in[0]], *whole = &steps[cast->in[0]];
+    if (store->type != KILN_I8 || cast->kind != STEP_SCALAR || cast->op != SCALAR_CAST_SATURATE)
+        return -1;
+    if (is_fp32(whole, SCALAR_ROUND))
+        return whole->in[0];
+    const Step *zero_point = &steps[whole->in[1]];
+    const bool adds_zero_point = is_fp32(whole, SCALAR_ADD) && is_fp32(&steps[whole->in[0]], SCALAR_ROUND) &&
+                                 zero_point->kind == STEP_NUMBER &&
+                                 zero_point->number.real == floor(zero_point->number.real);
+    return adds_zero_point ? cast->in[0] : -1;
 }
 
 bool ends_by_quantizing(const Kernel *kernel)
 {
     const Step *store = kernel_store(kernel);
     const int last = kernel->steps.count - 1;
-    return last > 2 && store->in[0] == last - 1 && store[-1].in[0] == last - 2 && quantized_by(kernel, store) >= 0;
+    return last > 2 && store->in[0] == last - 1 && store[-1].in[0] == last - 2 && is_fp32(store - 2, SCALAR_ROUND) &&
+           quantized_by(kernel, store) >= 0;
 }
 
 int longest_run_within(const Kernel *kernel, int64_t extent)

@@ -1,5 +1,6 @@
 /* Convolutions on floats. All of them become PRIM_CONV, between transpositions to and from channels-last. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "ops/window.h"
 
@@ -137,21 +138,53 @@ static bool is_by_filter(const Prim *x)
     return true;
 }
 
-/* The same, but a dequantized weight has its codes rearranged and its scales applied last, where narrow-products looks
- * for them. */
+/* Such a constant, for each group, phase and filter of `like`. */
+static Prim *by_phase_filter(Program *p, Prim *x, const Prim *like)
+{
+    const int64_t groups = like->shape.dims[0], filters = x->shape.dims[1], phases = like->shape.dims[1] / filters;
+    x = prim_view(p, x, &SHAPE(groups, phases, filters), &(Access){0, {0, 0, access_dense(&x->shape).strides[1]}});
+    Shape shape = like->shape;
+    for (int axis = 2; axis < shape.rank; axis++)
+        shape.dims[axis] = 1;
+    return prim_constant(p, prim_value(p, reshape_to(p, x, shape)));
+}
+
+static bool are_all_codes(Program *p, Prim *values, DType type)
+{
+    const Tensor *tensor = prim_value(p, values);
+    bool are = true;
+    for (int64_t i = 0; i < shape_count(&tensor->shape); i++) {
+        const double value = tensor_get(tensor, i);
+        are &= value == floor(value) && value >= dtype_lowest(type) && value <= dtype_highest(type);
+    }
+    return are;
+}
+
+/* For `codes - zero points`. The taps that are only padding get their filter's zero point. */
+static Prim *phase_codes_less_zero_points(Program *p, Prim *w, const Window *window)
+{
+    Prim *centered = phase_filters(p, w, window), *zero_points = by_phase_filter(p, w->in[1], centered);
+    const Prim *widened = w->in[0];
+    const DType type = widened->kind == PRIM_MAP && widened->attr.op == SCALAR_CAST ? widened->in[0]->type : w->type;
+    if ((type != KILN_I8 && type != KILN_U8) || !are_all_codes(p, zero_points, type))
+        return centered;
+    return subtract(p, prim_cast(p, prim_cast(p, add(p, centered, zero_points), type), w->type), zero_points);
+}
+
+/* As phase_filters, but a dequantized weight has its codes rearranged and its scales applied last, where
+ * narrow-products looks for them. */
 static Prim *phase_filters_under_scales(Program *p, Prim *w, const Window *window)
 {
     if (w->kind != PRIM_MAP || dtype_size(w->type) == 1)
         return phase_filters(p, w, window);
     if (w->attr.op == SCALAR_CAST)
         return prim_cast(p, phase_filters_under_scales(p, w->in[0], window), w->type);
-    if (w->attr.op != SCALAR_MUL || !is_by_filter(w->in[1]) || window->steps.groups != 1 || !w->shape.dims[1])
+    if ((w->attr.op != SCALAR_MUL && w->attr.op != SCALAR_SUB) || !is_by_filter(w->in[1]) || !dtype_is_float(w->type))
         return phase_filters(p, w, window);
-    Prim *codes = phase_filters_under_scales(p, w->in[0], window), *scales = w->in[1];
-    const int64_t filters = w->shape.dims[1], phases = codes->shape.dims[1] / filters;
-    scales = prim_view(p, scales, &SHAPE(phases, filters), &(Access){0, {0, access_dense(&scales->shape).strides[1]}});
-    const Tensor *repeated = prim_value(p, reshape_to(p, scales, SHAPE(phases * filters)));
-    return multiply(p, codes, along_axis(p, prim_constant(p, repeated), 1, codes->shape.rank));
+    if (w->attr.op == SCALAR_SUB)
+        return phase_codes_less_zero_points(p, w, window);
+    Prim *codes = phase_filters_under_scales(p, w->in[0], window);
+    return multiply(p, codes, by_phase_filter(p, w->in[1], codes));
 }
 
 static void lower_conv_transpose(Op *op)
@@ -233,9 +266,10 @@ static void lower_col2im(Op *op)
 static const Operator operators[] = {
     {"CausalConvWithState", 2, 4, 2, .lower = lower_causal_conv},
     {"Col2Im", 3, 3, 1, .lower = lower_col2im, .note = "Up to five spatial axes."},
-    {"Conv", 2, 3, 1, .lower = lower_conv, .traits = OP_PRODUCT | OP_LAYER | OP_CONVOLVES, .bf16_since = 22},
+    {"Conv", 2, 3, 1, .lower = lower_conv, .traits = OP_PRODUCT | OP_LAYER | OP_CONVOLVES, .bf16_since = 22,
+     .first_parameter = 2},
     {"ConvTranspose", 2, 3, 1, .lower = lower_conv_transpose, .traits = OP_PRODUCT | OP_LAYER | OP_CONVOLVES,
-     .bf16_since = 22, .note = "Up to four spatial axes."},
+     .bf16_since = 22, .note = "Up to four spatial axes.", .first_parameter = 2},
 };
 
 const OperatorFamily convolution_family = {"Convolutions", operators, COUNT_OF(operators)};

@@ -211,7 +211,7 @@ static Prim *integer_conv(Op *op, Prim *image, Prim *image_zero, Prim *filters, 
         y = take_out(p, y, x.zero_point,
                      reshape_to(p, centered_sum(p, w, axes_between(1, rank)), SHAPE(filters->shape.dims[0])));
     if (w.zero_point) {
-        Prim *window_sums = prim_conv(p, x.values, prim_fill(p, KILN_I8, &w.values->shape, 1), &steps, KILN_I32);
+        Prim *window_sums = window_totals(p, x.values, &w.values->shape, &steps);
         y = take_out(p, y, reshape_to(p, w.zero_point, SHAPE(shape_count(&w.zero_point->shape))), window_sums);
     }
     return y;

@@ -2,8 +2,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "precision/probe.h"
 #include "precision/quantize/quantize.h"
+#include "precision/reach.h"
 
 typedef struct Calibration {
     Arena *arena;
@@ -83,6 +83,9 @@ Status calibrate(Model *model, Sites *sites, const Samples *samples, const Engin
     for (Site *site = sites->items; site < sites->items + sites->count; site++) {
         if (!site->is_enabled || site->channel_axis >= 0 || site->range)
             continue;
+        if (site->is_in_loop && site->has_axis)
+            return fail(err, KILN_UNSUPPORTED, "%s is in a loop, where an activation can have only one scale",
+                        site->name);
         if (site->is_probability && !site->has_axis) {
             site->largest = tensor_convert(model->arena, &(Tensor){KILN_F32, SHAPE(1), &(float){1}}, KILN_F32);
             continue;

@@ -4,10 +4,10 @@
 #include <math.h>
 
 #include "base/resources.h"
-#include "precision/probe.h"
 #include "precision/quantize/range_cache.h"
 #include "precision/quantize/smoothing.h"
 #include "precision/quantize/weights.h"
+#include "precision/reach.h"
 
 typedef struct Study {
     Range *range;

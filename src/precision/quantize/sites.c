@@ -12,6 +12,7 @@ typedef struct SiteFinder {
     DType type;
     bool *reaches_product; /* by Value.id */
     const Graph *branch;   /* that is being searched; null for the main graph */
+    bool is_in_loop;
     Sites sites;
 } SiteFinder;
 
@@ -86,7 +87,7 @@ static Site *add_site(SiteFinder *finder, const Node *layer, const char *module_
     const char *path = module_path(arena, layer);
     PUSH(arena, finder->sites,
          (Site){arena_format(arena, "%s%s%s_quantizer", path, *path ? "." : "", role), module_class, layer->name, node,
-                finder->branch, input, -1});
+                finder->branch, input, -1, .is_in_loop = finder->is_in_loop});
     return &finder->sites.items[finder->sites.count - 1];
 }
 
@@ -110,24 +111,41 @@ static const Node *with_bias(const SiteFinder *finder, const Node *product)
 static const char HEAD[] = "it is a head, whose errors no later layer averages out";
 static const char SMALL[] = "it has too few channels to gain speed";
 
-/* Of a layer's weight: where its output channels are. */
+/* Of a layer's weight: where its output channels are. The groups of a transposed convolution share that axis. */
 static int output_axis(const Node *layer)
 {
     return !node_is(layer, "Conv") && !node_int(layer, "transB", 0);
 }
 
-/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. */
+/* A step of the tensor cores is 32 bytes deep, so 16 channels take as long in INT8 as in FP16. A transposed convolution
+ * has filters for each phase, which fill a tile even in groups. */
 static const char *drawback_of(const SiteFinder *finder, const Node *node, const Shape *weight)
 {
     enum { FEW_CHANNELS = 16 };
-    const int64_t depth = weight->dims[!output_axis(node)];
+    const bool is_transposed = node_is(node, "ConvTranspose");
+    const int64_t groups = max_i64(1, node_int(node, "group", 1));
+    const int64_t depth = weight->dims[!output_axis(node)] / (is_transposed ? groups : 1);
     if (finder->type == KILN_E4M3)
         return node_has(node, OP_CONVOLVES) && depth < FEW_CHANNELS ? SMALL : NULL;
-    if (node_int(node, "group", 1) > 1)
+    if (groups > 1 && !is_transposed)
         return "it is a grouped convolution, which gains no speed";
     if (!finder->reaches_product[node->outputs.items[0]->id])
         return HEAD;
     return depth <= FEW_CHANNELS ? SMALL : NULL;
+}
+
+/* What a loop carries reaches a product if it does so in the next turn. Says whether any does. */
+static bool carry_back(const Node *loop, const Graph *body, bool *reaches)
+{
+    const int skipped = node_is(loop, "Loop"); /* the number of the turn */
+    const int64_t carried =
+        min_i64(body->outputs.count, body->inputs.count - skipped - node_int(loop, "num_scan_inputs", 0));
+    bool does = false;
+    for (int i = 0; i < carried; i++) {
+        if (skipped + i < body->inputs.count && reaches[body->inputs.items[skipped + i]->id])
+            does = reaches[body->outputs.items[i]->id] = true;
+    }
+    return does;
 }
 
 /* `is_read` says that a product follows the graph's outputs. */
@@ -139,9 +157,16 @@ static void find_what_reaches_products(const Graph *graph, bool is_read, bool *r
         bool does = node_has(node, OP_PRODUCT);
         for (int i = 0; i < node->outputs.count; i++)
             does |= node->outputs.items[i] && reaches[node->outputs.items[i]->id];
-        for (int i = 0; i < node->attributes.count; i++)
-            if (node->attributes.items[i].graph)
-                find_what_reaches_products(node->attributes.items[i].graph, does, reaches);
+        for (int i = 0; i < node->attributes.count; i++) {
+            const Graph *inner = node->attributes.items[i].graph;
+            if (!inner)
+                continue;
+            find_what_reaches_products(inner, does, reaches);
+            if (node_has(node, OP_LOOPS) && carry_back(node, inner, reaches))
+                find_what_reaches_products(inner, does, reaches);
+            for (int j = 0; j < inner->inputs.count; j++)
+                does |= reaches[inner->inputs.items[j]->id];
+        }
         if (!does)
             continue;
         for (int i = 0; i < node->inputs.count; i++)
@@ -175,11 +200,9 @@ static bool is_shortcut(const SiteFinder *finder, const Node *conv)
 static void add_layer(SiteFinder *finder, const Node *node)
 {
     const Tensor *weight = node->inputs.items[1]->constant;
-    const bool is_conv = node_has(node, OP_CONVOLVES), is_transposed = is_conv && output_axis(node);
+    const bool is_conv = node_has(node, OP_CONVOLVES);
     if (!weight || (is_conv ? weight->shape.rank < 3 : weight->shape.rank != 2) || node->inputs.items[0]->constant ||
         !shape_count(&weight->shape))
-        return;
-    if (is_transposed && node_int(node, "group", 1) > 1) /* then no axis of its weight is its output channels */
         return;
     const char *module_class =
         is_conv ? arena_format(finder->model->arena, "nn.%s%dd", node->op_type, (int)weight->shape.rank - 2)
@@ -274,14 +297,15 @@ static void add_sites(SiteFinder *finder, const Table *blocks, const Node *node)
         add_attention(finder, node, block->scores, block->output);
 }
 
-static void search_graph(SiteFinder *finder, const Table *blocks, const Graph *graph)
+static void search_graph(SiteFinder *finder, const Table *blocks, const Graph *graph, bool is_in_loop)
 {
     for (const Node *node = graph->first; node; node = node->next) {
         finder->branch = graph == finder->model->graph ? NULL : graph;
+        finder->is_in_loop = is_in_loop;
         add_sites(finder, blocks, node);
         for (int i = 0; i < node->attributes.count; i++)
-            if (node->attributes.items[i].graph && node_has(node, OP_BRANCHES))
-                search_graph(finder, blocks, node->attributes.items[i].graph);
+            if (node->attributes.items[i].graph && node_has(node, OP_BRANCHES | OP_LOOPS))
+                search_graph(finder, blocks, node->attributes.items[i].graph, is_in_loop || node_has(node, OP_LOOPS));
     }
 }
 
@@ -293,7 +317,7 @@ Status find_sites(Model *model, DType quantized, const EngineOptions *options, S
     find_what_reaches_products(model->graph, false, finder.reaches_product);
     Table blocks = {0};
     TRY(find_attention(model->arena, model, options, &blocks, err));
-    search_graph(&finder, &blocks, model->graph);
+    search_graph(&finder, &blocks, model->graph, false);
     if (quantized == KILN_I8) {
         forgive_if_nothing_is_left(&finder.sites, SMALL);
         forgive_if_nothing_is_left(&finder.sites, HEAD);

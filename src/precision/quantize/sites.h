@@ -20,12 +20,12 @@ typedef struct Site {
     const char *module_class; /* such as "nn.Linear"; empty for attention */
     const char *layer;        /* the node that it belongs to; a layer's sites are widened together */
     const Node *node;
-    const Graph *branch;  /* of an If, if that is where the node is */
+    const Graph *branch;  /* of an If, or the body of a loop, if that is where the node is */
     int input;            /* of the node, or -1 for its output */
     int channel_axis;     /* of a weight: its output channels. Otherwise -1. */
     const Node *biased;   /* of a layer: the Add of its bias, or else its own node */
     const char *drawback; /* why the default recipe leaves it in float; null if it does not */
-    bool is_probability;
+    bool is_probability, is_in_loop;
     bool is_shortcut; /* an output that waits in memory for a residual Add with a later convolution's */
     enum { SMOOTHED_IF_IT_HELPS, NEVER_SMOOTHED, ALWAYS_SMOOTHED } smoothing; /* a refit cannot choose */
 
@@ -39,7 +39,7 @@ typedef struct Site {
 
 typedef VEC(Site) Sites;
 
-/* In the main graph, and in the branches of Ifs. Weights that are only transposed or cast are first folded into
+/* In the main graph, and in branches and loops. Weights that are only transposed or cast are first folded into
  * initializers. */
 Status find_sites(Model *model, DType quantized, const EngineOptions *options, Sites *sites, Error *err);
 

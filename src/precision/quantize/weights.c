@@ -75,9 +75,11 @@ static WeightWalk start_walk(const Site *site)
 {
     const Shape *shape = &site_value(site, site->node)->constant->shape;
     const int64_t filters = shape->dims[site->channel_axis];
+    const int64_t groups =
+        site->channel_axis ? 1 : node_int(site->node, "group", 1); /* transposed, it has all channels */
     return (WeightWalk){.count = shape_count(shape),
                         .filters = filters,
-                        .group_filters = max_i64(1, filters / max_i64(1, node_int(site->node, "group", 1))),
+                        .group_filters = max_i64(1, filters / max_i64(1, groups)),
                         .group_channels = shape->dims[1 - site->channel_axis],
                         .taps = shape_span(shape, 2, shape->rank),
                         .filters_are_rows = site->channel_axis == 0};

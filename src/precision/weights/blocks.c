@@ -4,7 +4,7 @@
 
 #include "graph/rewrite.h"
 #include "precision/floats/fp32_rules.h"
-#include "precision/probe.h"
+#include "precision/reach.h"
 #include "precision/weights/rounding.h"
 
 /* ---- Which weights ---- */
