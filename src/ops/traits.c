@@ -25,6 +25,12 @@ bool input_has_own_type(const Node *node, int index)
     return index < (int)sizeof mask * CHAR_BIT && mask >> index & 1;
 }
 
+bool input_is_applied_in_fp32(const Node *node, int index)
+{
+    const int first = row_of(node)->first_parameter;
+    return first && index >= first;
+}
+
 int first_opset_with(const Node *node, DType type)
 {
     const Operator *op = row_of(node);

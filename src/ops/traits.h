@@ -52,5 +52,8 @@ bool node_has(const Node *node, unsigned traits);
 bool input_is_coordinates(const Node *node, int index);
 /* Whether an input's type is its own, and need not be that of the node's other floats. */
 bool input_has_own_type(const Node *node, int index);
+/* Whether an input is a bias or the like, which kiln applies in FP32 and takes in any float type, though ONNX may not.
+ */
+bool input_is_applied_in_fp32(const Node *node, int index);
 /* The first opset at which the operator takes FP16 or BF16. Zero if it always has, or NOT_YET. */
 int first_opset_with(const Node *node, DType type);

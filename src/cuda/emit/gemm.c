@@ -13,13 +13,16 @@ bool is_gemm(const Problem *problem)
 
 const char *gemm_refusal(const Problem *problem)
 {
+    return type_refusal(problem) ? type_refusal(problem) : gemm_shape_refusal(problem);
+}
+
+const char *gemm_shape_refusal(const Problem *problem)
+{
     enum { DEEPEST_INT8 = 1 << 17 };
     const Kernel *kernel = problem->kernel;
     const Shape *right = &kernel->operands[1].shape;
     const bool is_convolution = kernel->kind == KERNEL_CONV;
     const int64_t depth = is_convolution ? shape_span(right, 1, right->rank) : from_last(right, 1);
-    if (type_refusal(problem))
-        return type_refusal(problem);
     if (is_convolution && kernel->attr.conv.groups > 1 && !is_packable(problem->plan, kernel))
         return "a convolution with groups needs constant weights";
     if (shape_count(&kernel->space) / from_last(&kernel->space, 0) >= INT32_MAX / 2)

@@ -25,6 +25,8 @@ typedef struct Tile {
 bool is_gemm(const Problem *problem);
 /* Why no tensor cores can take it; null if some can. */
 const char *gemm_refusal(const Problem *problem);
+/* The same, whatever its type. */
+const char *gemm_shape_refusal(const Problem *problem);
 
 Gemm gemm_of(const Problem *problem, int most_tables);
 int64_t tile_count(const Gemm *gemm, const Tile *tile);

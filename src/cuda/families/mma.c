@@ -13,6 +13,22 @@ static const Tile TILES[] = {
     {"128x32", 128, 32, 0.52, .warp_rows = 32, 32},   {"32x64", 32, 64, 0.51, .warp_rows = 16, 32},
 };
 
+/* Whether FP32 operands are each taken as two TF32 halves, which needs three products. */
+static bool splits_operands(const Problem *problem)
+{
+    const Route *route = problem->route;
+    if (problem->kernel->operands[0].type != KILN_F32 || !problem->hardware->has_bf16 ||
+        route_is(route, KNOB_TF32, "on") || route_is(route, KNOB_TENSOR_CORES, "off"))
+        return false;
+    return route_is(route, KNOB_SPLIT_FP32, "always") ||
+           (route_is(route, KNOB_SPLIT_FP32, "mixed") && problem->plan->has_narrow_products);
+}
+
+static const char *refuses(const Problem *problem)
+{
+    return splits_operands(problem) ? gemm_shape_refusal(problem) : gemm_refusal(problem);
+}
+
 static Gemm grouped_gemm(const Problem *problem)
 {
     const Kernel *kernel = problem->kernel;
@@ -27,9 +43,11 @@ static Gemm grouped_gemm(const Problem *problem)
 /* Hopper's rate is that of wgmma. Its mma.sync reaches under half of that, and takes FP8 through FP16. */
 static double share_of_rate(const Problem *problem)
 {
+    const Rates *rates = &problem->hardware->rates;
+    const double of_type = splits_operands(problem) ? rates->tf32 / 3 / rates->fp32 : 1;
     if (!problem->hardware->has_wgmma)
-        return 1;
-    return problem->kernel->operands[0].type == KILN_E4M3 ? 0.243 : 0.455;
+        return of_type;
+    return of_type * (problem->kernel->operands[0].type == KILN_E4M3 ? 0.243 : 0.455);
 }
 
 static double estimate(const Gemm *gemm, const Tile *tile)
@@ -48,7 +66,8 @@ static void offer(const Problem *problem, Tactics *tactics)
 {
     const Gemm gemm = grouped_gemm(problem);
     for (int i = 0; i < COUNT_OF(TILES); i++)
-        add_tactic(tactics, i, estimate(&gemm, &TILES[i]), "%s", TILES[i].name);
+        if (!splits_operands(problem) || TILES[i].warp_rows < 64) /* the halves need registers too */
+            add_tactic(tactics, i, estimate(&gemm, &TILES[i]), "%s", TILES[i].name);
 }
 
 /* ---- Where the operands lie ---- */
@@ -161,11 +180,13 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     define(draft, "WARP_N", tile.warp_columns);
     define(draft, "PREFETCHES", sums * gemm.epilogue.fetched_bytes <= 128);
     define(draft, "REREADS", gemm.taps > 1 && gemm.tap_bytes <= 64);
-    define_type(draft, "In", draft->kernel->operands[0].type);
+    if (splits_operands(&problem))
+        text_format(&draft->constants, "struct SplitF32;\nusing In = SplitF32;\n");
+    else
+        define_type(draft, "In", draft->kernel->operands[0].type);
     add_gemm(draft, &gemm, &tile, ceil_div(bytes, depth));
     add_gathered_operands(draft, &gemm);
     write_epilogue(draft, RUN, MOST_TABLES);
 }
 
-const Family mma_family = {"mma", is_gemm,      gemm_refusal,       product_wants_layout,
-                           offer, write_kernel, .takes_pairs = true};
+const Family mma_family = {"mma", is_gemm, refuses, product_wants_layout, offer, write_kernel, .takes_pairs = true};

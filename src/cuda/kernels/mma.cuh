@@ -91,6 +91,28 @@ DEVICE void warp_mma(F32, float *d, const u32 *a, u32 b0, u32 b1)
     WARP_MMA("k8.row.col.f32.tf32.tf32.f32", "+f", rounded, to_tf32(b0), to_tf32(b1));
 }
 
+/* FP32 as the sum of two TF32 numbers. The instruction's own truncation gives the high one. */
+struct SplitF32 : F32 {
+};
+
+DEVICE u32 low_half(u32 bits)
+{
+    return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000));
+}
+
+/* The product of the low halves is left out, as under 2^-20 of the whole. Tensor cores truncate their sums, which
+ * would add up along the depth, so each step starts from zero. */
+DEVICE void warp_mma(SplitF32, float *sums, const u32 *a, u32 b0, u32 b1)
+{
+    const u32 low[] = {low_half(a[0]), low_half(a[1]), low_half(a[2]), low_half(a[3])};
+    float d[4] = {};
+    WARP_MMA("k8.row.col.f32.tf32.tf32.f32", "+f", low, b0, b1);
+    WARP_MMA("k8.row.col.f32.tf32.tf32.f32", "+f", a, low_half(b0), low_half(b1));
+    WARP_MMA("k8.row.col.f32.tf32.tf32.f32", "+f", a, b0, b1);
+    EACH(i, 4)
+        sums[i] += d[i];
+}
+
 #else /* Turing's instructions are smaller, and have neither BF16 nor TF32. */
 DEVICE void warp_mma(F16, float *d, const u32 *a, u32 b0, u32 b1)
 {

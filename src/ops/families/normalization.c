@@ -205,12 +205,13 @@ static void lower_hardmax(Op *op)
 
 static const Operator operators[] = {
     {"BatchNormalization", 5, 5, 3, .lower = lower_batch_norm, .type = batch_norm_type,
-     .traits = OP_TAKES_TINY_CONSTANTS | OP_ABSORBS_RELU},
-    {"GroupNormalization", 3, 3, 1, .lower = lower_group_norm},
+     .traits = OP_TAKES_TINY_CONSTANTS | OP_ABSORBS_RELU, .first_parameter = 1},
+    {"GroupNormalization", 3, 3, 1, .lower = lower_group_norm, .first_parameter = 1},
     {"Hardmax", 1, 1, 1, .lower = lower_hardmax},
-    {"InstanceNormalization", 3, 3, 1, .lower = lower_instance_norm, .traits = OP_ABSORBS_RELU, .bf16_since = 22},
+    {"InstanceNormalization", 3, 3, 1, .lower = lower_instance_norm, .traits = OP_ABSORBS_RELU, .bf16_since = 22,
+     .first_parameter = 1},
     {"LayerNormalization", 2, 3, 3, .lower = lower_layer_norm, .type = layer_norm_type,
-     .traits = OP_TAKES_TINY_CONSTANTS},
+     .traits = OP_TAKES_TINY_CONSTANTS, .first_parameter = 1},
     {"LogSoftmax", 1, 1, 1, .lower = lower_log_softmax, .traits = OP_BOUNDED},
     {"LpNormalization", 1, 1, 1, .lower = lower_lp_norm, .bf16_since = 22},
     {"LRN", 1, 1, 1, .lower = lower_lrn},

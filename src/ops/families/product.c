@@ -85,7 +85,7 @@ static void lower_det(Op *op)
 
 static const Operator operators[] = {
     {"Det", 1, 1, 1, .lower = lower_det, .traits = OP_ACCUMULATES, .bf16_since = 22},
-    {"Gemm", 2, 3, 1, .lower = lower_gemm, .traits = OP_PRODUCT | OP_LAYER},
+    {"Gemm", 2, 3, 1, .lower = lower_gemm, .traits = OP_PRODUCT | OP_LAYER, .first_parameter = 2},
     {"GroupedMatMul", 3, 4, 1, .lower = lower_grouped_matmul, .note = "Costs as much as choosing every group."},
     {"MatMul", 2, 2, 1, .lower = lower_matmul, .traits = OP_PRODUCT | OP_LAYER},
 };

@@ -123,6 +123,9 @@ static void convert_inputs(const Conversion *conversion, Graph *graph, Table *co
         const bool has_own_type = input_has_own_type(node, i);
         if (has_own_type && input_is_coordinates(node, i)) /* as wide as they were computed */
             continue;
+        if (conversion->how->is_for_engine && input->constant && input->type == KILN_F32 &&
+            input_is_applied_in_fp32(node, i))
+            continue; /* rounding it would cost accuracy, and save nothing */
         const DType wanted = !type || has_own_type ? conversion->types[input->id] : type;
         if (node_is(node, "Attention") && i == MASK && !input->constant && input->type == KILN_F32 &&
             wanted != KILN_F32)

@@ -97,6 +97,22 @@ TEST(products_of_awkward_sizes)
     assert_cases_hold();
 }
 
+/* Held to FP32's limit, which one TF32 product would miss twenty times over. */
+TEST(products_of_split_fp32)
+{
+    FOR(depth, 3, 77, 1500) {
+        Program *p = begin_case("-split-fp32=always", "split product of depth %d", depth);
+        Prim *a = random_input(p, KILN_F32, SHAPE(70, depth));
+        end_case(p, prim_matmul(p, a, random_weight(p, KILN_F32, SHAPE(depth, 45)), KILN_F32), KILN_F32, KERNEL_MATMUL);
+    }
+    Program *p = begin_case("-split-fp32=always", "split convolution");
+    const Convolution steps = {1, {2, 1}, {1, 1}, {1, 1}, {1, 0}};
+    Prim *image = random_input(p, KILN_F32, SHAPE(2, 13, 9, 3));
+    end_case(p, prim_conv(p, image, random_weight(p, KILN_F32, SHAPE(20, 3, 3, 3)), &steps, KILN_F32), KILN_F32,
+             KERNEL_CONV);
+    assert_cases_hold();
+}
+
 TEST(products_of_two_activations)
 {
     FOR(type, KILN_F16, KILN_E4M3, KILN_F32) {
@@ -275,6 +291,7 @@ int run_products_tests(void)
         cmocka_unit_test(small_products_that_split_their_depth),
         cmocka_unit_test(products_whose_weights_stay),
         cmocka_unit_test(products_of_awkward_sizes),
+        cmocka_unit_test(products_of_split_fp32),
         cmocka_unit_test(products_of_two_activations),
         cmocka_unit_test(convolutions),
         cmocka_unit_test(convolutions_on_tensor_cores),
