@@ -1,20 +1,24 @@
 /* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
 #include "primitives/attention.h"
+#include "passes/bands.h"
 #include "passes/passes.h"
+#include "passes/score_terms.h"
 #include "passes/shared_heads.h"
 
-enum { LARGEST_HEAD = 256, LONGEST_CHAIN = 16 };
+enum { LONGEST_CHAIN = 16 };
 
 typedef struct AttentionMatch {
-    const Rewriter *r;
+    Rewriter *r;
     const Prim *softmax; /* its division */
     double output_scale;
     bool nan_rows_are_zero, is_shared;
 
-    /* A score is (keep ? scale * product : 0) + bias. The masks, which may be null, have the shape `scores`. */
+    /* A score is (keep ? capped(scale * product) + terms : 0) + mask. The last two may be null, and have the shape
+     * `scores`. */
     const Prim *product;
-    double scale;
-    Prim *bias, *keep;
+    double scale, cap;
+    Terms terms;
+    Prim *mask, *keep;
     Shape scores;
 } AttentionMatch;
 
@@ -96,11 +100,18 @@ static bool find_softmax(AttentionMatch *match, const Prim *prim)
     return false;
 }
 
+/* The first mask says how the batch is divided into axes. */
+static void note_shape(AttentionMatch *match, const Prim *mask)
+{
+    if (!match->terms.count && !match->keep && last_extent(mask, 1) == last_extent(match->product, 1) &&
+        mask->shape.rank >= 2)
+        match->scores = mask->shape;
+}
+
 static Prim *as_mask(AttentionMatch *match, Prim *mask)
 {
     Program *p = match->r->p;
-    if (!match->bias && !match->keep && last_extent(mask, 1) == last_extent(match->product, 1) && mask->shape.rank >= 2)
-        match->scores = mask->shape;
+    note_shape(match, mask);
     return prim_reshape(p, dtype_is_float(mask->type) ? prim_cast(p, mask, KILN_F32) : mask, &match->scores);
 }
 
@@ -109,10 +120,42 @@ static void add_choice(AttentionMatch *match, Prim *condition, bool is_kept_if_t
     Program *p = match->r->p;
     Prim *kept = as_mask(match, is_kept_if_true ? condition : prim_unary(p, SCALAR_NOT, condition));
     match->keep = match->keep ? prim_binary(p, SCALAR_AND, match->keep, kept) : kept;
-    match->bias =
-        prim_select(p, kept, match->bias ? match->bias : prim_number(p, KILN_F32, 0), as_mask(match, otherwise));
+    match->mask =
+        prim_select(p, kept, match->mask ? match->mask : prim_number(p, KILN_F32, 0), as_mask(match, otherwise));
 }
 
+static void add_addend(AttentionMatch *match, Prim *addend, bool subtracts)
+{
+    Program *p = match->r->p;
+    note_shape(match, addend);
+    if (match->keep)
+        match->mask = prim_binary(p, subtracts ? SCALAR_SUB : SCALAR_ADD, match->mask, as_mask(match, addend));
+    else
+        PUSH(p->arena, match->terms, (Term){addend, subtracts ? -1 : 1});
+}
+
+static void add_factor(AttentionMatch *match, double factor)
+{
+    *(match->cap != 0 ? &match->cap : &match->scale) *= factor;
+    for (int i = 0; i < match->terms.count; i++)
+        match->terms.items[i].factor *= factor;
+    if (match->mask)
+        match->mask = prim_with_number(match->r->p, SCALAR_MUL, match->mask, factor);
+}
+
+/* Only a product itself can be capped. */
+static bool add_cap(AttentionMatch *match)
+{
+    if (match->terms.count || match->keep || match->cap != 0) {
+        *match = (AttentionMatch){match->r,         match->softmax, match->output_scale, match->nan_rows_are_zero,
+                                  match->is_shared, .scale = 1};
+        return false;
+    }
+    match->cap = 1;
+    return true;
+}
+
+/* On failure it leaves the match without a product. */
 static bool find_scores(AttentionMatch *match, const Prim *prim, int depth)
 {
     Program *p = match->r->p;
@@ -126,10 +169,11 @@ static bool find_scores(AttentionMatch *match, const Prim *prim, int depth)
         return false;
     if (changes_only_form(prim))
         return find_scores(match, prim->in[0], depth + 1);
+    if (is_map(prim, SCALAR_TANH))
+        return find_scores(match, prim->in[0], depth + 1) && add_cap(match);
     const Prim *scaled = without_factor(p, prim, &factor);
-    if (scaled && find_scores(match, scaled, depth + 1)) {
-        match->scale *= factor;
-        match->bias = match->bias ? prim_with_number(p, SCALAR_MUL, match->bias, factor) : NULL;
+    if (scaled && factor != 0 && find_scores(match, scaled, depth + 1)) {
+        add_factor(match, factor);
         return true;
     }
     const bool selects = is_map(prim, SCALAR_SELECT), subtracts = is_map(prim, SCALAR_SUB);
@@ -140,12 +184,10 @@ static bool find_scores(AttentionMatch *match, const Prim *prim, int depth)
         if (!find_scores(match, prim->in[selects + i], depth + 1))
             continue;
         Prim *other = prim->in[selects + 1 - i];
-        if (selects) {
+        if (selects)
             add_choice(match, prim->in[0], i == 0, other);
-        } else {
-            other = as_mask(match, subtracts ? prim_unary(p, SCALAR_NEGATE, other) : other);
-            match->bias = match->bias ? prim_binary(p, SCALAR_ADD, match->bias, other) : other;
-        }
+        else
+            add_addend(match, other, subtracts);
         return true;
     }
     return false;
@@ -180,6 +222,18 @@ static Prim *matrices(Program *p, Prim *x, const Shape *scores, double *scale)
     return prim_reshape(p, x, &shape);
 }
 
+/* A tile of queries of the largest heads must fit a GPU's shared memory, beside two of keys and values. */
+static const char *head_obstacle(const AttentionMatch *match, const Prim *output)
+{
+    const int64_t head = max_i64(last_extent(match->product->in[0], 0), last_extent(output, 0));
+    const bool is_narrow = dtype_size(match->product->in[0]->type) <= 2 && dtype_size(output->in[1]->type) <= 2;
+    if (head > 512)
+        return "its heads are larger than 512";
+    if (head > 256 && !(is_narrow && (!match->r->shared_bytes || match->r->shared_bytes >= 160 << 10)))
+        return "heads larger than 256 need 16 bits, and a GPU with 160 KB of shared memory";
+    return NULL;
+}
+
 static const char *obstacle(const AttentionMatch *match, const Prim *output)
 {
     if (!match->product)
@@ -192,9 +246,32 @@ static const char *obstacle(const AttentionMatch *match, const Prim *output)
         return "it is in FP64";
     if (last_extent(output, 1) != last_extent(match->product, 1))
         return "its two products group the queries differently";
-    if (max_i64(last_extent(match->product->in[0], 0), last_extent(output, 0)) > LARGEST_HEAD)
-        return "its heads are larger than 256";
-    return NULL;
+    return head_obstacle(match, output);
+}
+
+/* Fills in every part but the survey. */
+static void find_parts(AttentionMatch *match, Prim **parts, AttentionForm *form)
+{
+    Program *p = match->r->p;
+    SortedTerms sorted = sort_terms(match->r, &match->terms, &match->scores);
+    Masks masks = {sorted.mask, match->keep};
+    if (match->keep && sorted.mask)
+        masks.mask = prim_binary(p, SCALAR_ADD, prim_select(p, match->keep, sorted.mask, prim_number(p, KILN_F32, 0)),
+                                 match->mask);
+    else if (match->keep)
+        masks.mask = match->mask;
+    if (masks.mask && !is_decoding_step(&match->scores))
+        masks = find_band(match->r, masks.mask, masks.keep);
+    if (masks.mask && masks.keep && masks.band && sorted.biases[1]) /* one operand too many */
+        sorted = (SortedTerms){{sum_of_biases(p, sorted.biases[0], sorted.biases[1], &match->scores)}};
+    parts[PART_MASK] = masks.mask;
+    parts[PART_KEEP] = masks.keep;
+    parts[PART_BAND] = masks.band;
+    parts[PART_BIAS] = sorted.biases[0];
+    parts[PART_SECOND_BIAS] = sorted.biases[1];
+    form->outside = masks.outside;
+    form->drops_product = masks.drops_product;
+    form->drops_mask = masks.drops_mask;
 }
 
 static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
@@ -204,18 +281,22 @@ static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
     keys = prim_move_axis(p, keys, (int)keys->shape.rank - 1, (int)keys->shape.rank - 2);
     Prim *in[] = {matrices(p, match->product->in[0], &match->scores, &match->scale),
                   matrices(p, keys, &match->scores, &match->scale),
-                  matrices(p, second_operand(p, output), &match->scores, &match->output_scale), match->bias,
-                  match->keep};
+                  matrices(p, second_operand(p, output), &match->scores, &match->output_scale)};
     *type = in[0]->type;
     for (int i = 1; i < 3; i++)
         if (in[i]->type != *type && dtype_size(in[i]->type) >= dtype_size(*type))
             *type = dtype_size(in[i]->type) == dtype_size(*type) ? KILN_F32 : in[i]->type;
     for (int i = 0; i < 3; i++)
         in[i] = prim_cast(p, in[i], *type);
-    const int count = 3 + !!match->bias + !!match->keep;
-    share_key_heads(p, in, count);
-    Prim *y = prim_attention(p, in[0], in[1], in[2], (Prim *[PART_COUNT]){in[3], in[4]},
-                             (AttentionForm){(float)match->scale, .nan_rows_are_zero = match->nan_rows_are_zero});
+    AttentionOperands operands = {in[0], in[1], in[2]};
+    AttentionForm form = {(float)match->scale, (float)match->cap, .nan_rows_are_zero = match->nan_rows_are_zero};
+    Prim **parts = operands.parts;
+    find_parts(match, parts, &form);
+    share_key_heads(p, &operands);
+    const Shape scores = scores_shape(&operands);
+    if ((parts[PART_MASK] || parts[PART_KEEP] || parts[PART_BAND]) && !is_decoding_step(&match->scores))
+        parts[PART_SURVEY] = prim_survey(p, parts, form, &scores);
+    Prim *y = prim_attention(p, operands.q, operands.k, operands.v, parts, form);
     if (match->output_scale != 1)
         y = prim_with_number(p, SCALAR_MUL, y, match->output_scale);
     return prim_reshape(p, prim_cast(p, y, output->type), &output->shape);

@@ -12,6 +12,7 @@ typedef struct Traces {
     Prim **copies;  /* by old id */
     VEC(Trace) of;  /* by new id */
     bool has_replacements;
+    Table memos;
 } Traces;
 
 static Trace *trace_of(Traces *traces, const Prim *prim)
@@ -24,6 +25,16 @@ static Trace *trace_of(Traces *traces, const Prim *prim)
 int use_count(const Rewriter *r, const Prim *prim)
 {
     return (int)max_i64(1, trace_of(r->traces, prim)->uses);
+}
+
+void **rule_memo(Rewriter *r, uint64_t key)
+{
+    void **memo = (void **)table_get(&r->traces->memos, &key, sizeof key);
+    if (!memo) {
+        memo = NEW(r->traces->scratch, void *);
+        table_set(r->traces->scratch, &r->traces->memos, &key, sizeof key, (void *)memo);
+    }
+    return memo;
 }
 
 Prims original_readers(const Rewriter *r, const Prim *original)

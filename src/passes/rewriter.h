@@ -19,6 +19,7 @@ struct Rewriter {
     bool widens_fp16;             /* as in Hardware */
     int64_t most_recurrent_bytes; /* the same */
     bool has_phases;              /* likewise */
+    int64_t shared_bytes;         /* the same */
     AttentionNotes *notes;
     Arena *notes_arena;
     /* keep-packed will run, so quantized weights must stay as it can find them. */
@@ -36,6 +37,9 @@ bool rule_changes_program(Program *program, Rule *rule, Rewriter r);
 
 /* How often a primitive of the new program will be read. One that a rule has just made counts as read once. */
 int use_count(const Rewriter *r, const Prim *prim);
+
+/* What a rule has noted under a key, for the length of one pass. It starts as null. */
+void **rule_memo(Rewriter *r, uint64_t key);
 
 /* For rules that look ahead: who reads a primitive of the old program (null for an output), and its copy. */
 Prims original_readers(const Rewriter *r, const Prim *original);

@@ -1,56 +1,94 @@
 #include "passes/shared_heads.h"
 
-#include "primitives/in_place.h"
+#include <string.h>
 
-enum { QUERIES, KEYS, VALUES };
 enum { MOST_QUERIES = 16 }; /* a mask is then repeated for the group, and must stay smaller than the cache */
 
-/* [..., heads, keys, size] with only the first head of each group. Null unless it is state, and the others repeat. */
-static Prim *without_repeats(Program *p, Prim *x, int64_t group)
+Shape scores_shape(const AttentionOperands *operands)
 {
-    const int axis = (int)x->shape.rank - 3;
-    Shape fewer = x->shape, apart = {x->shape.rank + 1};
-    fewer.dims[axis] /= group;
-    for (int i = 0; i < apart.rank; i++)
-        apart.dims[i] = i == axis + 1 ? group : fewer.dims[i - (i > axis)];
-    Prim *split = prim_reshape(p, x, &apart);
-    if (split->kind != PRIM_VIEW || split->attr.view.strides[axis + 1] || !is_in_place(split->in[0]))
-        return NULL;
-    return prim_reshape(p, prim_slice(p, split, axis + 1, 0, 1, 1), &fewer);
+    Shape scores = operands->q->shape;
+    scores.dims[scores.rank - 1] = from_last(&operands->k->shape, 1);
+    return scores;
 }
 
-static Prim *as_more_queries(Program *p, Prim *x, int64_t group)
+bool is_decoding_step(const Shape *scores)
 {
-    Shape shape = x->shape;
-    shape.dims[shape.rank - 3] /= group;
-    shape.dims[shape.rank - 2] *= group;
-    return prim_reshape(p, x, &shape);
+    return from_last(scores, 1) <= MOST_QUERIES && from_last(scores, 0) > from_last(scores, 1);
 }
 
-static bool is_view_of_state(const Prim *prim)
+/* x with the axes of `rows` but the last. */
+static Prim *with_rows(Program *p, Prim *x, Shape rows)
 {
-    while (prim->kind == PRIM_VIEW)
-        prim = prim->in[0];
-    return is_in_place(prim);
+    rows.dims[rows.rank - 1] = from_last(&x->shape, 0);
+    return prim_reshape(p, x, &rows);
 }
 
-void share_key_heads(Program *p, Prim **in, int count)
+static void reshape_queries(Program *p, AttentionOperands *operands, const Shape *rows)
 {
-    const Shape *shape = &in[QUERIES]->shape;
-    if (shape->rank < 3 || shape->rank == MAX_RANK || from_last(shape, 1) > MOST_QUERIES || !is_view_of_state(in[KEYS]))
-        return;
-    const int64_t heads = from_last(shape, 2);
-    for (int64_t group = heads; group > 1; group--) {
-        if (heads % group)
+    const Shape old = scores_shape(operands);
+    operands->q = with_rows(p, operands->q, *rows);
+    Shape scores = *rows;
+    scores.dims[scores.rank - 1] = from_last(&old, 0);
+    for (int part = 0; part < PART_COUNT; part++) {
+        Prim *x = operands->parts[part];
+        if (!x)
             continue;
-        Prim *keys = without_repeats(p, in[KEYS], group), *values = without_repeats(p, in[VALUES], group);
-        if (!keys || !values)
-            continue;
-        for (int i = 0; i < count; i++)
-            if (i != KEYS && i != VALUES)
-                in[i] = as_more_queries(p, in[i], group);
-        in[KEYS] = keys;
-        in[VALUES] = values;
-        return;
+        if (part != PART_BIAS && part != PART_SECOND_BIAS)
+            operands->parts[part] = with_rows(p, x, *rows);
+        else if (shape_equal(&x->shape, &old) || !divides_like_scores(&x->shape, &scores))
+            operands->parts[part] = prim_reshape(p, x, &scores);
     }
+}
+
+/* If x is a view of a view, and would be one view with its batch in more axes, gives all operands those. */
+static bool split_batch_for(Program *p, AttentionOperands *operands, const Prim *x)
+{
+    Shape split;
+    if (!x || x->kind != PRIM_VIEW || x->in[0]->kind != PRIM_VIEW ||
+        !split_to_compose(&x->shape, &x->attr.view, x->in[0], &split) || split.rank == x->shape.rank ||
+        from_last(&split, 0) != from_last(&x->shape, 0) || from_last(&split, 1) != from_last(&x->shape, 1))
+        return false;
+    split.dims[split.rank - 2] = from_last(&operands->q->shape, 1);
+    reshape_queries(p, operands, &split);
+    split.dims[split.rank - 2] = from_last(&operands->k->shape, 1);
+    operands->k = with_rows(p, operands->k, split);
+    operands->v = with_rows(p, operands->v, split);
+    return true;
+}
+
+static bool repeats_along(const Prim *x, int axis)
+{
+    return x->kind == PRIM_VIEW && x->shape.dims[axis] > 1 && !x->attr.view.strides[axis];
+}
+
+static Shape without_axis(Shape shape, int axis)
+{
+    memmove(shape.dims + axis, shape.dims + axis + 1, (--shape.rank - axis) * sizeof *shape.dims);
+    shape.dims[shape.rank] = 0;
+    return shape;
+}
+
+static void stack_group(Program *p, AttentionOperands *operands)
+{
+    const int axis = (int)operands->q->shape.rank - 3;
+    if (axis < 0 || !repeats_along(operands->k, axis) || !repeats_along(operands->v, axis))
+        return;
+    Shape rows = without_axis(operands->q->shape, axis);
+    rows.dims[axis] *= operands->q->shape.dims[axis];
+    reshape_queries(p, operands, &rows);
+    rows = without_axis(operands->k->shape, axis);
+    operands->k = with_rows(p, prim_slice(p, operands->k, axis, 0, 1, 1), rows);
+    operands->v = with_rows(p, prim_slice(p, operands->v, axis, 0, 1, 1), rows);
+}
+
+void share_key_heads(Program *p, AttentionOperands *operands)
+{
+    Prim *const *const viewed[] = {&operands->k, &operands->v, &operands->q, &operands->parts[PART_MASK],
+                                   &operands->parts[PART_KEEP]};
+    for (int i = 0; i < COUNT_OF(viewed); i++)
+        while (split_batch_for(p, operands, *viewed[i]))
+            continue;
+    const Shape scores = scores_shape(operands);
+    if (is_decoding_step(&scores))
+        stack_group(p, operands);
 }

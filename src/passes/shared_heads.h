@@ -1,8 +1,17 @@
-/* Grouped-query attention on a cache that is state. Exports repeat each key head for its queries, which would copy the
- * whole cache at every step. For a few queries, the heads of a group can instead be further queries of one head. */
+/* Lets attention read its operands where they lie, above all the keys and values that several query heads share. */
 #pragma once
 
-#include "primitives/program.h"
+#include "passes/patterns.h"
+#include "primitives/attention.h"
 
-/* Regroups the operands of a PRIM_ATTENTION in that way, if it can. The result keeps the order of its elements. */
-void share_key_heads(Program *p, Prim **in, int count);
+typedef struct AttentionOperands {
+    Prim *q, *k, *v, *parts[PART_COUNT];
+} AttentionOperands;
+
+Shape scores_shape(const AttentionOperands *operands);
+/* A few queries against a longer cache, as in decoding. */
+bool is_decoding_step(const Shape *scores);
+
+/* Splits the batch into the axes that the operands' views have, so that a repeated head is a broadcast. In a decoding
+ * step, the heads of a group then become more queries of one head. The result keeps the order of its elements. */
+void share_key_heads(Program *p, AttentionOperands *operands);

@@ -21,12 +21,6 @@ bool is_attention(const Problem *problem)
     return problem->kernel->kind == KERNEL_ATTENTION;
 }
 
-bool has_plain_scores(const Kernel *kernel)
-{
-    const AttentionForm *form = &kernel->attr.attention;
-    return !form->parts && form->cap == 0 && form->scale > 0;
-}
-
 static void emit_rows(Draft *draft, int which, const char *name)
 {
     const Operand *operand = &draft->kernel->operands[which];
@@ -41,7 +35,7 @@ static void emit_rows(Draft *draft, int which, const char *name)
          add_address(draft, NULL, operand->buffer, operand->type, operand->access.offset), offset, size, pitch);
 }
 
-void add_attention(Draft *draft)
+static void add_sizes(Draft *draft, int64_t tile_keys)
 {
     const Kernel *kernel = draft->kernel;
     const Attention attention = attention_of(kernel);
@@ -51,11 +45,15 @@ void add_attention(Draft *draft)
     define(draft, "NAN_ROWS_ARE_ZERO", kernel->attr.attention.nan_rows_are_zero);
     define(draft, "SHARED_BYTES", draft->shared_bytes);
     add_index(draft, "queries", attention.queries);
-    add_index(draft, "keys", attention.keys);
     emit_rows(draft, QUERIES, "query");
     emit_rows(draft, KEYS, "key");
     emit_rows(draft, VALUES, "value");
-    emit_scores(draft);
+    emit_scores(draft, tile_keys);
+}
+
+void add_attention(Draft *draft)
+{
+    add_sizes(draft, 0);
 }
 
 /* ---- On tensor cores ---- */
@@ -64,33 +62,64 @@ const char *attention_refusal(const Problem *problem)
 {
     const Attention attention = attention_of(problem->kernel);
     if (attention.type == KILN_F32)
-        return "attention on tensor cores needs 16 bits or fewer; use --precision fp16";
+        return "it needs 16 bits or fewer; use --precision fp16";
     if (type_refusal(problem))
         return type_refusal(problem);
-    if (attention.depth % 8 || attention.width % 8)
-        return "the head size is not a multiple of 8";
+    if (attention.depth % 8 || attention.width % 8 || max_i64(attention.depth, attention.width) > 256)
+        return "the head size is not a multiple of 8, up to 256";
     return NULL;
 }
 
-bool has_aligned_rows(const Operand *operand, int64_t elements)
+static bool has_aligned_rows(const Operand *operand, int64_t elements)
 {
     const int last = (int)operand->shape.rank - 1;
-    bool aligned = operand->access.strides[last] == 1 && operand->access.offset % elements == 0 &&
-                   operand->shape.dims[last] % elements == 0;
+    const int64_t *strides = operand->access.strides;
+    bool aligned = (strides[last] == 1 || operand->shape.dims[last] == 1) && operand->access.offset % elements == 0;
     for (int axis = 0; axis < last; axis++)
-        aligned &= operand->access.strides[axis] >= 0 && operand->access.strides[axis] % elements == 0;
-    return aligned && operand->access.strides[last - 1] < 1 << 22;
+        aligned &= strides[axis] >= 0 && strides[axis] % elements == 0;
+    return aligned && (strides[last - 1] || operand->shape.dims[last - 1] == 1) && strides[last - 1] < 1 << 21;
 }
 
 bool attention_wants_layout(const Problem *problem, int operand, Access *layout)
 {
-    *layout = access_dense(&problem->kernel->operands[operand].shape);
-    return operand <= VALUES && !has_aligned_rows(&problem->kernel->operands[operand], 8);
+    const Operand *x = &problem->kernel->operands[operand];
+    if (operand > VALUES || has_aligned_rows(x, 16 / dtype_size(x->type)))
+        return false;
+    const int last = (int)x->shape.rank - 1;
+    Shape padded = x->shape;
+    padded.dims[last] = round_up(padded.dims[last], 16 / dtype_size(x->type));
+    for (int axis = 0; axis < last - 1; axis++) /* shared heads stay so */
+        padded.dims[axis] = x->access.strides[axis] ? padded.dims[axis] : 1;
+    *layout = access_dense(&padded);
+    return true;
 }
 
-int64_t even_keys(const Attention *attention, int64_t most)
+int64_t even_keys(const Attention *attention, int64_t most, int64_t unit)
 {
-    return min_i64(most, round_up(ceil_div(attention->keys, ceil_div(attention->keys, most)), 16));
+    return min_i64(most, round_up(ceil_div(attention->keys, ceil_div(attention->keys, most)), unit));
+}
+
+DType weight_type(DType operands)
+{
+    return dtype_size(operands) == 1 ? KILN_F16 : operands;
+}
+
+int64_t common_divisor(int64_t a, int64_t b)
+{
+    return b ? common_divisor(b, a % b) : a;
+}
+
+/* Several slices are whole panels of 64 columns. */
+void slice_width(const Attention *attention, int64_t most, int64_t unit, AttentionTile *tile)
+{
+    tile->slices = ceil_div(attention->width, most);
+    tile->columns = round_up(ceil_div(attention->width, tile->slices), tile->slices > 1 ? 64 : unit);
+}
+
+static bool scales_first(const Kernel *kernel)
+{
+    const AttentionForm *form = &kernel->attr.attention;
+    return attention_part(kernel, PART_BIAS) || form->cap != 0 || !(form->scale > 0);
 }
 
 double attention_microseconds(const Problem *problem, const AttentionTile *tile, double speed)
@@ -102,8 +131,8 @@ double attention_microseconds(const Problem *problem, const AttentionTile *tile,
     const double steps = (double)ceil_div(a.keys, tile->keys);
     const double scores = (double)(min_i64(tile->queries, round_up(a.queries, 64)) * tile->keys); /* of a step */
     const double operations_a_clock = speed * hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors;
-    const double a_score = 2.0 * (double)(a.depth + a.width) / operations_a_clock +
-                           (has_plain_scores(problem->kernel) ? 0 : clocks_a_mask);
+    const double a_score =
+        2.0 * (double)(a.depth + a.width) / operations_a_clock + (scales_first(problem->kernel) ? clocks_a_mask : 0);
     const double busy = (double)ceil_div(tiles, hardware->multiprocessors) * steps * scores * a_score;
     const double waits = (double)ceil_div(tiles, (int64_t)tile->together * hardware->multiprocessors) *
                          (steps * step_clocks + tile_clocks);
@@ -111,30 +140,48 @@ double attention_microseconds(const Problem *problem, const AttentionTile *tile,
            overlapped(clocks_in_microseconds(problem, busy + waits), memory_microseconds(problem));
 }
 
-static bool share_a_factor(int64_t a, int64_t b)
+/* Whether the queries of a head may see different keys. */
+static bool has_uneven_items(const Kernel *kernel)
 {
-    return b ? share_a_factor(b, a % b) : a > 1;
+    const Operand *survey = attention_part(kernel, PART_SURVEY);
+    return survey && survey->access.strides[survey->shape.rank - 2];
 }
 
-void add_attention_tiles(Draft *draft, const AttentionTile *tile)
+/* The most heads that divide the batch evenly, and whose keys and values stay in L2 together. */
+static int64_t section_heads(const Attention *a)
+{
+    const int64_t room = 16 << 20, head_bytes = a->keys * (a->depth + a->width) * dtype_size(a->type);
+    int64_t heads = max_i64(1, min_i64(a->heads, room / head_bytes));
+    while (a->heads % heads)
+        heads--;
+    return heads;
+}
+
+void add_attention_tiles(Draft *draft, const AttentionTile *tile, bool is_general)
 {
     const Kernel *kernel = draft->kernel;
     const Attention attention = attention_of(kernel);
-    const DType half = attention.type == KILN_BF16 ? KILN_BF16 : KILN_F16;
-    const int64_t tiles = ceil_div(attention.queries, tile->queries), items = attention.heads * tiles;
+    const int64_t tiles = ceil_div(attention.queries, tile->queries), items = attention.heads * tiles * tile->slices;
+    const int64_t section = section_heads(&attention);
     draft->blocks = min_i64(items, (int64_t)tile->together * draft->hardware->multiprocessors);
     /* A head's last tile may be nearly empty, and no block should get only those. */
-    if (draft->blocks < items && attention.queries % tile->queries)
-        while (share_a_factor(draft->blocks, tiles))
+    if (draft->blocks < items && attention.queries % tile->queries && !has_uneven_items(kernel))
+        while (common_divisor(draft->blocks, tiles) > 1)
             draft->blocks--;
     define(draft, "QUERIES", tile->queries);
     define(draft, "KEYS", tile->keys);
+    define(draft, "SLICES", tile->slices);
+    define(draft, "COLUMNS", tile->columns);
     define(draft, "BLOCKS_TOGETHER", tile->together);
-    define(draft, "HAS_MASK", !has_plain_scores(kernel));
-    define_type(draft, "Half", half);
-    text_format(&draft->constants, "#define HALF_KIND \"%s\"\n", mma_kind(half));
+    define(draft, "SCALES_FIRST", scales_first(kernel));
+    define(draft, "LONGEST_FIRST", has_uneven_items(kernel));
+    text_format(&draft->constants, "using Weight = %s;\n",
+                tile->weight == KILN_E4M3 ? "SaturatedE4M3" : type_name(tile->weight));
     add_index(draft, "items", items);
     add_mirror(draft, items);
     add_extent(draft, "query_tiles", tiles);
-    write_epilogue(draft, 8, 0);
+    add_extent(draft, "section_heads", section);
+    add_index(draft, "last_section", attention.heads / section - 1);
+    write_epilogue(draft, tile->run ? tile->run : 8, 0);
+    add_sizes(draft, is_general ? 0 : tile->keys);
 }

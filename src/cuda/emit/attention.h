@@ -15,29 +15,35 @@ typedef struct Attention {
 
 Attention attention_of(const Kernel *kernel);
 bool is_attention(const Problem *problem);
-/* Whether a score is only its product, times a positive scale. */
-bool has_plain_scores(const Kernel *kernel);
 /* What every template needs: the sizes, the scale, the operands' rows, and masked_score(args, head, query, key, dot),
  * which gives a score of any form. Call it last. */
 void add_attention(Draft *draft);
 
 /* ---- On tensor cores ---- */
 
-/* Why no tensor cores can take it; null if some can. */
+/* Why a family that needs 16 bits or fewer, and heads of a multiple of 8 up to 256, cannot take it; null if it can. */
 const char *attention_refusal(const Problem *problem);
+/* Rows must be dense, and start at multiples of 16 bytes. */
 bool attention_wants_layout(const Problem *problem, int operand, Access *layout);
-/* Whether each row is dense, and starts and ends at a multiple of that many elements. */
-bool has_aligned_rows(const Operand *operand, int64_t elements);
-/* The keys of a step: as few steps as `most` keys in each allow, as even as they can be. */
-int64_t even_keys(const Attention *attention, int64_t most);
+/* The keys of a step, a multiple of `unit`: as few steps as `most` keys in each allow, as even as they can be. */
+int64_t even_keys(const Attention *attention, int64_t most, int64_t unit);
+/* Of the probabilities, unless a tactic has them in FP8. */
+DType weight_type(DType operands);
+int64_t common_divisor(int64_t a, int64_t b);
 
 /* A block's tile, and how many blocks share a multiprocessor. */
 typedef struct AttentionTile {
     int64_t queries, keys;
     int together;
+    DType weight;
+    int run;
+    int64_t slices, columns; /* of the values' width, and in each slice */
 } AttentionTile;
 
+/* Fills in the slices, of at most `most` columns and a multiple of `unit`. */
+void slice_width(const Attention *attention, int64_t most, int64_t unit, AttentionTile *tile);
 /* `speed` is the share of the tensor cores' FP16 rate that the template reaches. */
 double attention_microseconds(const Problem *problem, const AttentionTile *tile, double speed);
-/* Shares the tiles out among persistent blocks, and writes the epilogue. */
-void add_attention_tiles(Draft *draft, const AttentionTile *tile);
+/* In place of add_attention: all that softmax.cuh needs, for persistent blocks. The text of a general tactic suits
+ * windows of any size. */
+void add_attention_tiles(Draft *draft, const AttentionTile *tile, bool is_general);

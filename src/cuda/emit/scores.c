@@ -1,140 +1,136 @@
 #include "cuda/emit/scores.h"
 
+#include <inttypes.h>
+
+static const char *const PART_NAMES[PART_COUNT] = {"MASK", "KEEP", "BAND", "BIAS", "SECOND_BIAS", "SURVEY"};
+static const char *const PART_TYPES[PART_COUNT] = {"Masks", "Keeps", "Bands", "Biases", "SecondBiases", "Sights"};
+
 const Operand *attention_part(const Kernel *kernel, AttentionPart part)
 {
-    const int which =
-        (kernel->kind == KERNEL_SURVEY ? survey_operand : attention_operand)(&kernel->attr.attention, part);
+    const AttentionForm *form = &kernel->attr.attention;
+    const int which = kernel->kind == KERNEL_SURVEY ? survey_operand(form, part) : attention_operand(form, part);
     return which < 0 ? NULL : &kernel->operands[which];
 }
 
-/* Emits what it takes to spell the offset of element `index` among some axes of an operand. */
-static const char *offset_among(Draft *draft, const Operand *operand, int first, int end, const char *index)
+bool has_masks(const Kernel *kernel)
 {
-    const Operand part = merged_axes(operand, first, end);
-    if (part.shape.rank == 1 && part.access.strides[0] == 1)
-        return index;
-    const char *name = arena_format(draft->arena, "%s%d_", index, (int)(operand - draft->kernel->operands));
-    EMIT(draft, "    Index %s = %s;\n", name, index);
-    return emit_offset(draft, &part, name);
+    return attention_part(kernel, PART_MASK) || attention_part(kernel, PART_KEEP) || attention_part(kernel, PART_BAND);
 }
 
-/* Declares `name`, the address at which a part has the elements of `head` and `query`. */
-static void emit_row(Draft *draft, const char *name, const Operand *operand, int query_axis, int key_axis)
+static int64_t key_count(const Kernel *kernel)
 {
-    const char *head = offset_among(draft, operand, 0, query_axis, "head"),
-               *query = offset_among(draft, operand, query_axis, key_axis, "query");
-    EMIT(draft, "    const char *%s = %s + i64(%s + %s) * %d;\n", name,
-         add_address(draft, NULL, operand->buffer, operand->type, operand->access.offset), head, query,
-         dtype_size(operand->type));
+    return kernel->kind == KERNEL_SURVEY ? kernel->attr.attention.keys : from_last(&kernel->operands[1].shape, 1);
 }
 
-/* The same for a part with the axes of the kernel's space, and returns how far apart the elements of that row lie. */
-static int64_t emit_plain_row(Draft *draft, const char *name, const Operand *operand)
-{
-    const int last = (int)operand->shape.rank - 1;
-    const Operand heads = {.shape = draft->kernel->space, .access = operand->access};
-    Operand merged = merged_axes(&heads, 0, last - 1); /* a survey's operands are broadcast to its space */
-    const char *number = arena_format(draft->arena, "%s_head", name);
-    EMIT(draft, "    Index %s = head;\n", number);
-    const char *head = emit_offset(draft, &merged, number);
-    EMIT(draft, "    const char *%s = %s + i64(%s + query * %s) * %d;\n", name,
-         add_address(draft, NULL, operand->buffer, operand->type, operand->access.offset), head,
-         add_index(draft, NULL, operand->access.strides[last - 1]), dtype_size(operand->type));
-    return operand->access.strides[last];
-}
+/* A part's axes, in three groups. */
+typedef struct PartAxes {
+    Operand heads, queries, keys;
+} PartAxes;
 
-static const char *stride_text(Draft *draft, int64_t stride)
+static PartAxes axes_of(const Kernel *kernel, AttentionPart part)
 {
-    return stride == 1 ? "1" : add_index(draft, NULL, stride);
-}
-
-static void emit_band(Draft *draft, const Operand *band)
-{
-    const AttentionForm *form = &draft->kernel->attr.attention;
-    EMIT(draft, "DEVICE int2 band_of(const Arguments &args, Index head, Index query)\n{\n");
-    const char *step = stride_text(draft, emit_plain_row(draft, "band", band));
-    EMIT(draft, "    return {load<I32>(band, 0), load<I32>(band, %s)};\n}\n\n", step);
-    add_number(draft, "outside", KILN_F32, (Scalar){.real = form->outside});
-}
-
-void emit_masks(Draft *draft)
-{
-    const Kernel *kernel = draft->kernel;
-    const AttentionForm *form = &kernel->attr.attention;
-    const Operand *mask = attention_part(kernel, PART_MASK), *keep = attention_part(kernel, PART_KEEP),
-                  *band = attention_part(kernel, PART_BAND);
-    if (band)
-        emit_band(draft, band);
-    EMIT(draft, "struct Mask {\n    bool keeps;\n    float added;\n};\n\n"
-                "DEVICE Mask mask_at(const Arguments &args, Index head, Index query, Index key)\n{\n"
-                "    Mask mask = {true, -0.0F};\n");
-    if (mask) {
-        const char *step = stride_text(draft, emit_plain_row(draft, "masks", mask));
-        EMIT(draft, "    mask.added = load<%s>(masks, key * %s);\n", type_name(mask->type), step);
-    }
-    if (keep) {
-        const char *step = stride_text(draft, emit_plain_row(draft, "keeps", keep));
-        EMIT(draft, "    mask.keeps = load<Bool>(keeps, key * %s);\n", step);
-    }
-    if (band)
-        EMIT(draft,
-             "    const int2 band = band_of(args, head, query);\n"
-             "    if (key < band.x || key >= band.y)\n        mask = {%s, %sargs.outside};\n",
-             form->drops_product ? "false" : "mask.keeps", form->drops_mask ? "" : "mask.added + ");
-    EMIT(draft, "    return mask;\n}\n\n");
-}
-
-static void emit_biases(Draft *draft)
-{
-    const Kernel *kernel = draft->kernel;
-    const int64_t queries = from_last(&kernel->space, 1), keys = from_last(&kernel->operands[1].shape, 1);
-    EMIT(draft, "DEVICE float bias_at(const Arguments &args, Index head, Index query, Index key)\n{\n"
-                "    float sum = -0.0F;\n");
-    for (int part = PART_BIAS; part <= PART_SECOND_BIAS; part++) {
-        const Operand *bias = attention_part(kernel, part);
-        if (!bias)
-            continue;
-        const int key_axis = axis_spanning(&bias->shape, keys);
-        const char *row = part == PART_BIAS ? "first" : "second";
-        emit_row(draft, row, bias, axis_spanning(&bias->shape, queries * keys), key_axis);
-        const char *key = offset_among(draft, bias, key_axis, (int)bias->shape.rank, "key");
-        EMIT(draft, "    sum += load<%s>(%s, %s);\n", type_name(bias->type), row, key);
-    }
-    EMIT(draft, "    return sum;\n}\n\n");
-}
-
-static void emit_sights(Draft *draft, const Operand *survey)
-{
-    define(draft, "HAS_SURVEY", survey != NULL);
-    add_index(draft, "chunk_shift", chunk_shift(from_last(&draft->kernel->operands[1].shape, 1)));
-    EMIT(draft, "struct alignas(16) Sight {\n    int first, end;\n    u32 seen, marked;\n};\n\n"
-                "DEVICE Sight sight_of(const Arguments &args, Index head, Index query)\n{\n");
-    if (survey) {
-        emit_plain_row(draft, "sight", survey);
-        EMIT(draft, "    return global<Sight>(sight);\n}\n\n");
+    Operand operand = *attention_part(kernel, part);
+    const int rank = (int)operand.shape.rank;
+    int query_axis = rank - 2, key_axis = rank - 1;
+    if (part == PART_BIAS || part == PART_SECOND_BIAS) {
+        query_axis = axis_spanning(&operand.shape, from_last(&kernel->space, 1) * key_count(kernel));
+        key_axis = axis_spanning(&operand.shape, key_count(kernel));
     } else {
-        EMIT(draft, "    return {0, int(args.keys), ~0U, %s};\n}\n\n",
-             draft->kernel->attr.attention.parts & ((1 << PART_BIAS) - 1) ? "~0U" : "0");
+        for (int axis = 0; axis < key_axis; axis++) /* those of a survey are broadcast */
+            operand.shape.dims[axis] = kernel->space.dims[axis];
     }
+    return (PartAxes){merged_axes(&operand, 0, query_axis), merged_axes(&operand, query_axis, key_axis),
+                      merged_axes(&operand, key_axis, rank)};
 }
 
-void emit_scores(Draft *draft)
+/* Whether an even key and the next lie side by side, and can be loaded together. */
+static bool lies_in_pairs(const Operand *operand, const PartAxes *axes)
+{
+    const int inner = (int)axes->keys.shape.rank - 1;
+    if (inner < 0 || axes->keys.access.strides[inner] != 1 || axes->keys.shape.dims[inner] % 2 ||
+        operand->access.offset % 2)
+        return false;
+    int odd_strides = 0;
+    for (int axis = 0; axis < operand->shape.rank; axis++)
+        odd_strides += operand->access.strides[axis] % 2 != 0;
+    return odd_strides == 1;
+}
+
+static bool repeats_in_pairs(const PartAxes *axes)
+{
+    const int inner = (int)axes->keys.shape.rank - 1;
+    return inner >= 0 && !axes->keys.access.strides[inner] && axes->keys.shape.dims[inner] % 2 == 0;
+}
+
+static bool has_whole_tiles(const Kernel *kernel, int64_t tile_keys)
+{
+    return tile_keys && attention_part(kernel, PART_BIAS) && key_count(kernel) % tile_keys == 0;
+}
+
+/* Each lane's keys lie a multiple of 8 apart, and must not carry into the next row of a window sooner than the others'.
+ */
+static bool adds_up(const Operand *keys, int64_t tile_keys)
+{
+    const int64_t side = keys->shape.dims[1];
+    return keys->shape.rank == 1 ||
+           (keys->shape.rank == 2 && side % 8 == 0 && (tile_keys % side == 0 || side % tile_keys == 0));
+}
+
+static void emit_key_offset(Draft *draft, const Operand *keys, bool fixes_windows)
+{
+    EMIT(draft, "    static DEVICE Index offset(const Arguments &args, Index key)\n    {\n    Index sum = 0;\n");
+    for (int axis = (int)keys->shape.rank - 1; axis >= 0; axis--) {
+        const int64_t extent = keys->shape.dims[axis], stride = keys->access.strides[axis];
+        if (!axis)
+            EMIT(draft, "    const Index i0 = key;\n");
+        else if (fixes_windows)
+            EMIT(draft, "    const Index i%d = u32(key) %% %" PRId64 ";\n    key = u32(key) / %" PRId64 ";\n", axis,
+                 extent, extent);
+        else
+            EMIT(draft, "    const Index i%d = peel(key, %s);\n", axis, add_extent(draft, NULL, extent));
+        if (stride)
+            EMIT(draft, "    sum += i%d * %s;\n", axis, stride == 1 ? "1" : add_index(draft, NULL, stride));
+    }
+    EMIT(draft, "    return sum;\n    }\n");
+}
+
+static void emit_part(Draft *draft, AttentionPart part, int64_t tile_keys)
+{
+    const Operand *operand = attention_part(draft->kernel, part);
+    define(draft, arena_format(draft->arena, "HAS_%s", PART_NAMES[part]), operand != NULL);
+    if (!operand) {
+        EMIT(draft, "using %s = void;\n", PART_TYPES[part]);
+        return;
+    }
+    const PartAxes axes = axes_of(draft->kernel, part);
+    EMIT(draft,
+         "struct %s {\n    using Type = %s;\n    static constexpr bool LIES_IN_PAIRS = %d, REPEATS_IN_PAIRS = %d, "
+         "ADDS_UP = %d;\n",
+         PART_TYPES[part], type_name(operand->type), lies_in_pairs(operand, &axes), repeats_in_pairs(&axes),
+         has_whole_tiles(draft->kernel, tile_keys) && adds_up(&axes.keys, tile_keys));
+    EMIT(draft, "    static DEVICE const char *row(const Arguments &args, Index head, Index query)\n    {\n");
+    const char *head = emit_offset(draft, &axes.heads, "head"), *query = emit_offset(draft, &axes.queries, "query");
+    EMIT(draft, "    return %s + i64(%s + %s) * SIZE<Type>;\n    }\n",
+         add_address(draft, NULL, operand->buffer, operand->type, operand->access.offset), head, query);
+    emit_key_offset(draft, &axes.keys, tile_keys > 0);
+    EMIT(draft, "};\n\n");
+}
+
+void emit_scores(Draft *draft, int64_t tile_keys)
 {
     const Kernel *kernel = draft->kernel;
     const AttentionForm *form = &kernel->attr.attention;
-    emit_masks(draft);
-    emit_biases(draft);
-    emit_sights(draft, attention_part(kernel, PART_SURVEY));
+    for (int part = 0; part < PART_COUNT; part++)
+        emit_part(draft, part, tile_keys);
+    define(draft, "HAS_WHOLE_TILES", has_whole_tiles(kernel, tile_keys));
+    define(draft, "HAS_CAP", form->cap != 0);
+    define(draft, "ROUNDS_CAP", dtype_size(kernel->operands[0].type) <= 2);
+    define(draft, "BAND_DROPS_PRODUCT", form->drops_product);
+    define(draft, "BAND_DROPS_MASK", form->drops_mask);
+    add_index(draft, "keys", key_count(kernel));
+    add_index(draft, "chunk_shift", chunk_shift(key_count(kernel)));
     add_number(draft, "scale", KILN_F32, (Scalar){.real = form->scale});
-    EMIT(draft, "DEVICE float capped(const Arguments &args, float dot)\n{\n");
-    if (form->cap != 0)
-        EMIT(draft, "    return %s * %s(dot * args.scale);\n}\n\n",
-             add_number(draft, "cap", KILN_F32, (Scalar){.real = form->cap}),
-             kernel->operands[0].type == KILN_F32 ? "tanhf" : "scalar::quick_tanh");
-    else
-        EMIT(draft, "    return dot * args.scale;\n}\n\n");
-    EMIT(draft, "DEVICE float masked_score(const Arguments &args, Index head, Index query, Index key, float dot)\n{\n"
-                "    const Mask mask = mask_at(args, head, query, key);\n"
-                "    const float product = capped(args, dot) + bias_at(args, head, query, key);\n"
-                "    return __fadd_rn(mask.keeps ? product : 0, mask.added);\n}\n\n");
+    add_number(draft, "cap", KILN_F32, (Scalar){.real = form->cap});
+    add_number(draft, "outside", KILN_F32, (Scalar){.real = form->outside});
+    EMIT(draft, "#include \"scores.cuh\"\n\n");
 }

@@ -6,13 +6,9 @@
 
 /* Of attention or a survey. Null if it has no such part. */
 const Operand *attention_part(const Kernel *kernel, AttentionPart part);
+/* Whether it has a mask, a keep or a band. */
+bool has_masks(const Kernel *kernel);
 
-/* For attention or a survey: mask_at(args, head, query, key), which gives a Mask. */
-void emit_masks(Draft *draft);
-
-/* That, and for attention:
- *   capped(args, dot)                          the scaled product, under its cap
- *   bias_at(args, head, query, key)            the sum of the biases
- *   masked_score(args, head, query, key, dot)  all of those together
- *   sight_of(args, head, query)                what the survey says, if HAS_SURVEY */
-void emit_scores(Draft *draft);
+/* Includes scores.cuh, after all that it needs. With `tile_keys`, the keys of a step, biases are read more quickly,
+ * since the text may then depend on the sizes. With 0 it suits any. */
+void emit_scores(Draft *draft, int64_t tile_keys);

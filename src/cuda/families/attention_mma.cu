@@ -2,12 +2,13 @@
  * head at a time, a warp 16 of them. The next keys load meanwhile. A block of 128 stays, and loads its next queries
  * too.
  *
- * Generated: what softmax.cuh lists, query_row, key_row and value_row (addresses), and
- *   COPY    bytes in one copy: 16, or 8 where the rows are not aligned */
+ * Generated: what softmax.cuh lists, query_row, key_row and value_row (addresses). */
 #include "mma.cuh"
 #include "softmax.cuh"
 
 constexpr int THREADS = 2 * QUERIES, DEPTH_PANELS = (DEPTH_STEPS + 3) / 4;
+constexpr int WIDTH_PANELS = (COLUMNS * SIZE<Weight> + 127) / 128, COPY = 16; /* in bytes */
+constexpr bool WIDENS = SIZE<In> == 1;
 
 /* A panel is 128 bytes of each row, swizzled. */
 struct Shared {
@@ -45,30 +46,31 @@ template <int ROWS, int BYTES, class Visit> DEVICE void for_own_pieces(Visit vis
                 visit(row + i * DOWN, (piece + j * ACROSS) * COPY);
 }
 
-/* Rows from `count` on, and bytes from `USED` on, become zero. */
-template <int ROWS, int BYTES, int USED, bool SWIZZLES>
-DEVICE void load_tile(u32 to, const char *from, Index pitch, Index count)
+/* Rows from `count` on, and bytes from `used` on, become zero. */
+template <int ROWS, int BYTES, bool SWIZZLES>
+DEVICE void load_tile(u32 to, const char *from, Index pitch, Index count, int used)
 {
     for_own_pieces<ROWS, BYTES>([&](u32 row, u32 byte) {
-        const bool exists = row < count && (USED == BYTES || byte < USED);
+        const bool exists = row < count && (used >= BYTES || byte < used);
         const u32 target = to + (SWIZZLES ? swizzled<ROWS>(row, byte) : row * BYTES + byte);
         const char *source = from + (exists ? row * pitch + byte : 0);
-        start_copy<COPY, false>(target, source, exists ? COPY : 0);
+        start_copy<COPY, false>(target, source, !exists ? 0 : used % COPY ? min(COPY, used - int(byte)) : COPY);
     });
 }
 
-DEVICE void load_step(const Arguments &args, Index number, Index first_key, u32 item_parity, u32 parity)
+DEVICE void load_step(const Arguments &args, const Step &step, u32 item_parity, u32 parity)
 {
-    const Item item(args, number);
     constexpr int BYTES = DEPTH_STEPS * 32, USED = DEPTH * SIZE<In>;
-    if (first_key == 0)
-        load_tile<QUERIES, BYTES, USED, true>(AT(queries[item_parity]), query_row(args, item.head, item.first_query),
-                                              args.query_pitch, args.queries - item.first_query);
-    load_tile<KEYS, BYTES, USED, true>(AT(keys[parity]), key_row(args, item.head, first_key), args.key_pitch,
-                                       args.keys - first_key);
-    load_tile<VALUES, WIDTH_PANELS * 64 * SIZE<In>, WIDTH * SIZE<In>, !WIDENS>(
+    const Index first_key = step.first_key(), skipped = step.slice() * COLUMNS * SIZE<In>;
+    if (step.flags & IS_FIRST)
+        load_tile<QUERIES, BYTES, true>(AT(queries[item_parity]), query_row(args, step.head, step.first_query),
+                                        args.query_pitch, args.queries - step.first_query, USED);
+    load_tile<KEYS, BYTES, true>(AT(keys[parity]), key_row(args, step.head, first_key), args.key_pitch,
+                                 args.keys - first_key, USED);
+    load_tile<VALUES, WIDTH_PANELS *(WIDENS ? 64 : 128), !WIDENS>(
         WIDENS ? u32(__cvta_generic_to_shared(NARROW_VALUES)) : AT(values[parity]),
-        value_row(args, item.head, first_key), args.value_pitch, min(Index(KEYS), args.keys - first_key));
+        value_row(args, step.head, first_key) + skipped, args.value_pitch, args.keys - first_key,
+        WIDTH * SIZE<In> - skipped);
 }
 
 /* Each thread widens what it loaded itself, so no barrier is needed first. */
@@ -87,7 +89,7 @@ DEVICE void widen_values(u32 parity)
 
 /* ---- One step ---- */
 
-DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
+DEVICE void multiply_keys(Scores &scores, u32 queries, u32 keys)
 {
     const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
     EACH(i, KEYS / 2)
@@ -103,18 +105,23 @@ DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 queries, u32 keys)
     }
 }
 
-DEVICE void multiply_values(Running &running, const u32 (&weights)[VALUES / 4], u32 values, bool adds)
+DEVICE void multiply_values(Sums &sums, const Weights &weights, u32 parity)
 {
     const u32 lane = threadIdx.x % 32;
-    EACH(i, 32 * WIDTH_PANELS)
-        running.sums[i / 32][i % 32] = adds ? running.sums[i / 32][i % 32] : 0;
-    EACH(k, VALUES / 16) {
-        EACH(pair, (WIDTH + 15) / 16) {
+    EACH(k, VALUE_STEPS) {
+        EACH(pair, COLUMNS / 16) {
             u32 b[4];
-            load_fragments<true>(b, values + swizzled<VALUES>(16 * k + lane % 16, 32 * pair + lane / 16 * 16));
+            if constexpr (SIZE<Weight> == 2) {
+                load_fragments<true>(b, AT(values[parity]) +
+                                            swizzled<VALUES>(16 * k + lane % 16, 32 * pair + lane / 16 * 16));
+            } else { /* ldmatrix cannot transpose TF32 */
+                EACH(i, 4)
+                    b[i] = *(const u32 *)(shared->values[parity][0] +
+                                          swizzled<VALUES>(8 * k + lane % 4 * 2 + i % 2,
+                                                           64 * pair + i / 2 * 32 + lane / 4 * 4));
+            }
             EACH(j, 2)
-                warp_mma(Half{}, &running.sums[pair / 4][pair % 4 * 8 + 4 * j], &weights[4 * k], b[2 * j],
-                         b[2 * j + 1]);
+                warp_mma(Weight{}, &sums[8 * pair + 4 * j], &weights[4 * k], b[2 * j], b[2 * j + 1]);
         }
     }
 }
@@ -124,35 +131,36 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
     const u32 warp = warp_number();
     allow_next_kernel();
     await_last_kernel();
-    load_step(args, blockIdx.x, 0, 0, 0);
+    KeyWalk walk(args);
+    load_step(args, walk.step, 0, 0);
     Running running = {};
-    u32 parity = 0, item_parity = 0;
-    for (Index number = blockIdx.x; number < args.items; number += gridDim.x, item_parity ^= 1) {
-        const Item item(args, number);
-        auto query = [&] { return item.first_query + 16 * warp + thread_afresh() % 32 / 4; };
-        const bool has_queries = item.first_query + warp / 4 * 64 < args.queries;
+    Sums sums = {};
 #pragma unroll 1
-        for (Index first_key = 0; first_key < args.keys; first_key += KEYS, parity ^= 1) {
-            end_copy_group();
-            await_copies<0>();
-            if constexpr (WIDENS)
-                widen_values(parity);
-            __syncthreads();
-            const bool is_last = first_key + KEYS >= args.keys;
-            if (!is_last || number + gridDim.x < args.items)
-                load_step(args, number + is_last * gridDim.x, is_last ? 0 : first_key + KEYS, item_parity ^ 1,
-                          parity ^ 1);
-            if (!has_queries)
-                continue;
-            float scores[KEYS / 2];
-            u32 weights[VALUES / 4];
-            multiply_keys(scores, AT(queries[item_parity]) + warp / 4 * 64 * 128, AT(keys[parity]));
-            mask(args, scores, item.head, query(), first_key);
-            exponentiate(args, running, scores, weights, args.queries - item.first_query - 16 * Index(warp),
-                         first_key == 0);
-            multiply_values(running, weights, AT(values[parity]), first_key != 0);
-        }
-        if (has_queries)
-            conclude<true>(args, running, item.head, query());
+    for (u32 parity = 0; !(walk.step.flags & IS_DONE); parity ^= 1) {
+        const Step step = walk.step;
+        const u32 item_parity = walk.round % 2;
+        walk.advance(args);
+        end_copy_group();
+        await_copies<0>();
+        if constexpr (WIDENS)
+            widen_values(parity);
+        __syncthreads();
+        if (!(walk.step.flags & IS_DONE))
+            load_step(args, walk.step, item_parity ^ 1, parity ^ 1);
+        if (step.first_query + 16 * warp >= args.queries)
+            continue;
+        Scores scores;
+        Weights weights;
+        multiply_keys(scores, AT(queries[item_parity]) + warp / 4 * 64 * 128, AT(keys[parity]));
+        const Decay decay = exponentiate(args, running, scores, step, load_edges(args, step), warp);
+        pack(weights, scores);
+        if (step.flags & IS_FIRST)
+            EACH(i, COLUMNS / 2)
+                sums[i] = 0;
+        else
+            apply(decay, sums);
+        multiply_values(sums, weights, parity);
+        if (step.flags & IS_LAST)
+            conclude<true>(args, sums, running.total, step, warp);
     }
 }

@@ -27,7 +27,6 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
 {
     (void)tactic;
     const Kernel *kernel = draft->kernel;
-    const int64_t keys = kernel->attr.attention.keys;
     draft->template = "survey.cu";
     draft->blocks = ceil_div(row_count(kernel), ROWS);
     define(draft, "THREADS", draft->threads = THREADS);
@@ -35,9 +34,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     add_address(draft, "result", kernel->result.buffer, kernel->result.type, 0);
     add_index(draft, "rows", row_count(kernel));
     add_extent(draft, "queries", from_last(&kernel->space, 1));
-    add_index(draft, "keys", keys);
-    add_index(draft, "chunk_shift", chunk_shift(keys));
-    emit_masks(draft);
+    emit_scores(draft, 0);
 }
 
 const Family survey_family = {"survey", applies, .offer = offer, .write = write_kernel};

@@ -1,24 +1,27 @@
 /* The running softmax of fused attention, on the sums of either generation of tensor cores.
  *
- * Generated: the epilogue (see cuda/emit/epilogue.h), masked_score, and
- *   In, Half       the operands' type, and that of the probabilities. FP8 values are widened to it in shared memory.
+ * Generated: the epilogue (see cuda/emit/epilogue.h), what key_walk.cuh lists, and
+ *   In, Weight     the operands' type, and that of the probabilities
  *   DEPTH, WIDTH   the head sizes of Q and K, and of V
- *   QUERIES, KEYS  how many a block takes at a time
- *   HAS_MASK       scores go through masked_score; otherwise they are only scaled, by a positive number */
+ *   COLUMNS        of the sums, which hold one slice of the width
+ *   SCALES_FIRST   every score is scaled, capped and biased before the softmax. Otherwise only a marked step's are,
+ *                  and the others' scale, which is positive, is part of the exponential. */
 #include "fragments.cuh"
+#include "key_walk.cuh"
 
-constexpr int VALUES = (KEYS + 15) / 16 * 16; /* the second product takes 16 keys at a time; spare ones weigh nothing */
-constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, WIDTH_PANELS = (WIDTH + 63) / 64;
-constexpr bool WIDENS = SIZE<In> == 1;
+/* The second product takes 32 bytes of weights at a time. Spare ones weigh nothing. */
+constexpr int KEYS_AT_ONCE = 32 / SIZE<Weight>, VALUE_STEPS = (KEYS + KEYS_AT_ONCE - 1) / KEYS_AT_ONCE,
+              VALUES = VALUE_STEPS * KEYS_AT_ONCE;
+constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, SPANS = (COLUMNS + SPAN - 1) / SPAN;
+constexpr float LARGEST = 3.4028234664e38F;
 
-struct Item {
-    Index head, first_query;
+/* A weight is exp(score - base), and the base moves only when a score passes it by SLACK, which soon becomes rare. In
+ * FP8 the weights are raised by 2^LIFT, so that small ones survive. */
+constexpr float SLACK = SIZE<Weight> == 1 ? 1.2F : 5.5F, LIFT = SIZE<Weight> == 1 ? 7 : 0;
 
-    DEVICE Item(const Arguments &args, Index number) : head(mirrored(number, args.mirror))
-    {
-        first_query = peel(head, args.query_tiles) * QUERIES;
-    }
-};
+using Scores = float[KEYS / 2];
+using Weights = u32[4 * VALUE_STEPS];
+using Sums = float[SPANS * SPAN / 2];
 
 /* Registers are scarce, and the compiler would keep everything that follows from the thread's number in them. */
 DEVICE u32 thread_afresh()
@@ -28,17 +31,67 @@ DEVICE u32 thread_afresh()
     return thread;
 }
 
-/* A thread has two rows. `highest` is the same in the four lanes that share one; `total` is this lane's part. */
+/* A thread has two rows, the second 8 after this one. Rows past the last may hold anything. */
+DEVICE Index own_query(const Step &step)
+{
+    const u32 thread = thread_afresh();
+    return step.first_query + thread / 32 * 16 + thread % 32 / 4;
+}
+
+/* `base` is the same in the four lanes that share a row, and `total` is this lane's part. */
 struct Running {
-    float sums[WIDTH_PANELS][32], highest[2], total[2];
+    float base[2], total[2];
 };
 
-DEVICE void mask(const Arguments &args, float (&scores)[KEYS / 2], Index head, Index query, Index first_key)
+/* What the sums so far must be multiplied by, if the bases have moved. */
+struct Decay {
+    bool is_due;
+    float factor[2];
+};
+
+/* ---- Masks ---- */
+
+/* The first key that each of a thread's rows sees, and the one after the last. */
+struct Edges {
+    int first[2], end[2];
+};
+
+/* Call it well before it is needed. */
+DEVICE Edges load_edges(const Arguments &args, const Step &step)
 {
-    const Index key = first_key + thread_afresh() % 4 * 2;
-    EACH(i, HAS_MASK * KEYS / 2)
-        scores[i] = masked_score(args, head, min(query + i / 2 % 2 * 8, args.queries - 1),
-                                 min(key + i / 4 * 8 + i % 2, args.keys - 1), scores[i]);
+    Edges edges = {};
+    if (HAS_SURVEY && step.flags & IS_EDGE) {
+        EACH(r, 2) {
+            const Sight sight = sight_of(args, step.head, min(own_query(step) + 8 * r, args.queries - 1));
+            edges.first[r] = sight.first, edges.end[r] = sight.end;
+        }
+    }
+    return edges;
+}
+
+/* A bit for each of a thread's scores in a row, set for the keys before `end`, which counts from the thread's first. */
+DEVICE auto bits_before(int end)
+{
+    const int count = min(max(0, (end >> 3) * 2 + min(end & 7, 2)), KEYS / 4);
+    if constexpr (KEYS <= 128)
+        return __funnelshift_lc(~0U, 0, count);
+    else
+        return count == 64 ? ~0ULL : (1ULL << count) - 1;
+}
+
+DEVICE void hide_past_edges(Scores &scores, const Edges &edges, int key)
+{
+    EACH(r, 2) {
+        const auto seen = bits_before(edges.end[r] - key) & ~bits_before(edges.first[r] - key);
+        EACH(i, KEYS / 4) {
+            float &score = scores[i / 2 * 4 + 2 * r + i % 2];
+            score = seen >> i & 1 ? score : -INFINITY;
+        }
+    }
+}
+
+DEVICE void hide_past_last_key(const Arguments &args, Scores &scores, Index first_key, Index key)
+{
     _Pragma("unroll") for (int j = KEYS / 8 - 1; j >= 0; j--)
     {
         if (first_key + 8 * j + 8 <= args.keys)
@@ -48,61 +101,153 @@ DEVICE void mask(const Arguments &args, float (&scores)[KEYS / 2], Index head, I
     }
 }
 
-/* A mask of the lowest float would overflow if it were scaled before the largest score is taken off. */
-DEVICE float weight_of(const Arguments &args, float score, float highest)
+/* Returns whether the scores have been scaled. */
+DEVICE bool mask(const Arguments &args, Scores &scores, const Step &step, const Edges &edges)
 {
-    const float slope = args.scale * scalar::LOG2_E;
-    return scalar::quick_exp2(HAS_MASK ? (score - highest) * scalar::LOG2_E : fmaf(score, slope, -highest * slope));
+    const Index key = step.first_key() + thread_afresh() % 4 * 2;
+    const bool is_marked = HAS_MASKS && step.flags & IS_MARKED;
+    auto for_pairs = [&](auto change) {
+        const Index query = own_query(step);
+        EACH(i, KEYS / 4)
+            change(&scores[2 * i], min(query + i % 2 * 8, args.queries - 1), i / 2 * 8);
+    };
+    if constexpr (SCALES_FIRST)
+        for_pairs(
+            [&](float *pair, Index query, int ahead) { add_biases<2>(pair, args, step.head, query, key, ahead); });
+    if (is_marked) {
+        for_pairs([&](float *pair, Index query, int ahead) {
+            if constexpr (!SCALES_FIRST)
+                add_biases<2>(pair, args, step.head, query, key, ahead);
+            add_masks<2>(pair, args, step.head, query, key, ahead);
+        });
+    }
+    if constexpr (!HAS_SURVEY && !HAS_WHOLE_TILES)
+        hide_past_last_key(args, scores, step.first_key(), key);
+    if (HAS_SURVEY && step.flags & IS_EDGE)
+        hide_past_edges(scores, edges, key);
+    return SCALES_FIRST || is_marked;
 }
 
-/* `queries_left` counts from the warp's first. A class token often leaves it few or none, and rows that do not exist
- * may hold anything. Packing inside the branch would make ptxas spill. */
-DEVICE void exponentiate(const Arguments &args, Running &running, float (&scores)[KEYS / 2], u32 (&weights)[VALUES / 4],
-                         Index queries_left, bool is_first)
+/* ---- One step ---- */
+
+DEVICE Decay move_bases(Running &running, const Scores &scores, float slope)
 {
+    float highest[2];
+    EACH(r, 2) {
+        float high[2] = {scores[2 * r], scores[2 * r + 1]};
+        _Pragma("unroll") for (int i = 2; i < KEYS / 4; i++) high[i % 2] =
+            fmaxf(high[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
+        highest[r] = fmaxf(high[0], high[1]) * slope;
+    }
+    Decay decay = {__any_sync(~0U, highest[0] > running.base[0] + SLACK || highest[1] > running.base[1] + SLACK) != 0,
+                   {1, 1}};
+    if (!decay.is_due)
+        return decay;
+    EACH(r, 2) {
+        float base = fmaxf(highest[r], running.base[r]);
+        EACH(bit, 2)
+            base = fmaxf(base, __shfl_xor_sync(~0U, base, 1 << bit));
+        decay.factor[r] = scalar::quick_exp2((running.base[r] - base) * scalar::LOG2_E);
+        running.base[r] = base;
+        running.total[r] *= decay.factor[r];
+    }
+    return decay;
+}
+
+/* Turns a step's products into weights, still in FP32. A class token often leaves a warp few queries or none. */
+DEVICE Decay exponentiate(const Arguments &args, Running &running, Scores &scores, const Step &step, const Edges &edges,
+                          u32 warp)
+{
+    const Index queries_left = args.queries - Index(step.first_query + 16 * warp);
+    if (queries_left <= 0)
+        return {};
+    if (step.flags & IS_FIRST)
+        running = {{-LARGEST, -LARGEST}};
+    const bool is_scaled = mask(args, scores, step, edges);
+    const float slope = is_scaled ? 1 : args.scale;
+    const Decay decay = move_bases(running, scores, slope);
+    /* A mask of the lowest float would overflow if it were scaled before the base is taken off. */
+    if (is_scaled)
+        EACH(i, KEYS / 2)
+            scores[i] -= running.base[i / 2 % 2];
+    EACH(r, 2) {
+        if (r && queries_left <= 8)
+            break;
+        const float offset = is_scaled ? LIFT : fminf(fmaf(running.base[r], -scalar::LOG2_E, LIFT), LARGEST);
+        float sums[2] = {running.total[r], -0.0F};
+        EACH(i, KEYS / 4) {
+            float &score = scores[i / 2 * 4 + 2 * r + i % 2];
+            score = scalar::quick_exp2(fmaf(score, slope * scalar::LOG2_E, offset));
+            sums[i % 2] += score;
+        }
+        running.total[r] = sums[0] + sums[1];
+    }
+    return decay;
+}
+
+/* As the left operand of a product. That of FP8 or TF32 then has its keys in another order, which the values follow:
+ * 0 1 8 9 2 3 10 11 and so on, or 0 2 4 6 1 3 5 7. */
+template <class T = Weight> DEVICE void pack(Weights &weights, const Scores &scores)
+{
+    auto pair = [&](int i) -> u32 {
+        if constexpr (SIZE<T> <= 2)
+            return i < KEYS / 4 ? T::narrow(scores[2 * i], scores[2 * i + 1]) : 0;
+        else
+            return 0;
+    };
+    EACH(i, 4 * VALUE_STEPS) {
+        if constexpr (SIZE<T> == 1)
+            weights[i] = __byte_perm(pair(i / 2 * 4 + i % 2), pair(i / 2 * 4 + i % 2 + 2), 0x5410);
+        else if constexpr (SIZE<T> == 2)
+            weights[i] = pair(i);
+        else
+            weights[i] = __float_as_uint(scores[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    }
+}
+
+DEVICE void apply(const Decay &decay, Sums &sums)
+{
+    if (decay.is_due)
+        EACH(i, COLUMNS / 2)
+            sums[i] *= decay.factor[i / 2 % 2];
+}
+
+/* Stores the item of which `step` is one. */
+template <bool SHUFFLES>
+DEVICE void conclude(const Arguments &args, const Sums &sums, const float (&totals)[2], const Step &step, u32 warp)
+{
+    const Index queries_left = args.queries - Index(step.first_query + 16 * warp);
+    const u32 lane = thread_afresh() % 4;
+    const Index first_column = step.slice() * COLUMNS + (RUN == 4 ? lane % 2 * 8 + lane / 2 * 4 : lane * RUN);
     EACH(r, 2) {
         if (queries_left <= 8 * r)
             break;
-        auto score = [&](int i) -> float & { return scores[i / 2 * 4 + 2 * r + i % 2]; };
-        float high[2] = {is_first ? -INFINITY : running.highest[r], -INFINITY};
-        EACH(i, KEYS / 4)
-            high[i % 2] = fmaxf(high[i % 2], score(i));
-        float highest = fmaxf(high[0], high[1]);
-        EACH(bit, 2)
-            highest = fmaxf(highest, __shfl_xor_sync(~0U, highest, 1 << bit));
-        const float base = highest == -INFINITY ? 0 : highest, decay = weight_of(args, running.highest[r], base);
-        running.highest[r] = highest;
-        running.total[r] = is_first ? 0 : running.total[r] * decay;
-        EACH(i, KEYS / 4)
-            running.total[r] += score(i) = weight_of(args, score(i), base);
-        if (!is_first)
-            EACH(i, 16 * WIDTH_PANELS)
-                running.sums[i / 16][i % 16 / 2 * 4 + 2 * r + i % 2] *= decay;
-    }
-    EACH(i, VALUES / 4)
-        weights[i] = i < KEYS / 4 ? Half::narrow(scores[2 * i], scores[2 * i + 1]) : 0;
-}
-
-template <bool SHUFFLES> DEVICE void conclude(const Arguments &args, Running &running, Index head, Index first_query)
-{
-    constexpr int RUNS = (WIDTH + SPAN - 1) / SPAN;
-    const Index first_column = thread_afresh() % 4 * RUN;
-    EACH(r, 2) {
-        float total = running.total[r], results[RUNS][RUN];
+        float total = totals[r];
         EACH(bit, 2)
             total += __shfl_xor_sync(~0U, total, 1 << bit);
-        EACH(run, RUNS)
-            take_run<SHUFFLES>(results[run], running.sums[run / 2], run % 2, r);
         const float share = scalar::quick_reciprocal(total);
-        const Index query = first_query + 8 * r, row = head * args.queries + query;
+        const Index query = own_query(step) + 8 * r, row = Index(step.head) * args.queries + query;
+        float results[SPANS][RUN];
+        EACH(span, SPANS) {
+            take_run<SHUFFLES && RUN == 8>(results[span], sums, span, r);
+            if constexpr (RUN == 4) {
+                const bool is_upper = threadIdx.x & 1;
+                EACH(i, 2) {
+                    float &low = results[span][i], &high = results[span][i + 2];
+                    const float traded = __shfl_xor_sync(~0U, is_upper ? low : high, 1);
+                    low = is_upper ? traded : low;
+                    high = is_upper ? high : traded;
+                }
+            }
+        }
         if (query >= args.queries)
             continue;
-        EACH(run, RUNS) {
-            const Index column = first_column + SPAN * run;
+        EACH(span, SPANS) {
+            const Index column = first_column + SPAN * span;
             EACH(i, RUN)
-                results[run][i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[run][i] * share;
+                results[span][i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[span][i] * share;
             if (column < WIDTH)
-                finish(args, row, column, results[run], {}, fetch(args, row, column));
+                finish(args, row, column, results[span], {}, fetch(args, row, column));
         }
     }
 }

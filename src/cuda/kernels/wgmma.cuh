@@ -131,11 +131,13 @@ template <int STILL_RUNNING> DEVICE void mma_wait()
 #define MMA(n) MMA_OF_WIDTH(n)
 // clang-format on
 
+#ifdef MMA_N
 /* 64 rows by MMA_N columns by 32 bytes of depth, 16 rows to a warp. With `adds` zero it overwrites the sums. */
 DEVICE void mma(Held<Sum> (&d)[MMA_N / 2], u64 a, u64 b, u32 adds)
 {
     MMA(MMA_N);
 }
+#endif
 
 /* The same for a kernel with products of several widths. */
 template <int N> DEVICE void mma_of_width(Held<Sum> *d, u64 a, u64 b, u32 adds)
