@@ -103,7 +103,7 @@ def test_attention_fuses(spelling, plan_of):
 
 
 def test_attention_says_why_it_did_not_fuse(plan_of):
-    [block] = plan_of(attention_model(f"{SCORES}  a = Tanh(s)  p = Softmax(a)  y = MatMul(p, v)"))["attention"]
+    [block] = plan_of(attention_model(f"{SCORES}  a = Relu(s)  p = Softmax(a)  y = MatMul(p, v)"))["attention"]
     assert (block["fused"], block["node"]) == (False, "p")
     assert "scores" in block["reason"]
 

@@ -1,5 +1,7 @@
 /* Finds softmax(scores) * V however it is spelled, and makes it one primitive. */
 #include "primitives/attention.h"
+#include <math.h>
+
 #include "passes/bands.h"
 #include "passes/passes.h"
 #include "passes/score_terms.h"
@@ -11,7 +13,8 @@ typedef struct AttentionMatch {
     Rewriter *r;
     const Prim *softmax; /* its division */
     double output_scale;
-    bool nan_rows_are_zero, is_shared;
+    uint8_t zero_rows;
+    bool is_shared;
 
     /* A score is (keep ? capped(scale * product) + terms : 0) + mask. The last two may be null, and have the shape
      * `scores`. */
@@ -76,6 +79,22 @@ static const Prim *guarded_against_nan(Program *p, const Prim *prim)
     return NULL;
 }
 
+/* Whether `prim` is "0 where the largest score is minus infinity, and else their softmax", as in the Attention
+ * operator.
+ */
+static bool zeroes_hidden_rows(Program *p, const Prim *prim)
+{
+    double number;
+    if (!is_map(prim, SCALAR_SELECT) || !is_softmax(prim->in[2]) || !is_number(p, prim->in[1], &number) || number != 0)
+        return false;
+    const Prim *largest = prim->in[2]->in[0]->in[0]->in[1], *test = prim->in[0];
+    if (test->kind != PRIM_VIEW || !access_equal(&test->attr.view, &largest->attr.view))
+        return false;
+    test = test->in[0];
+    return is_map(test, SCALAR_EQUAL) && test->in[0] == largest->in[0] && is_number(p, test->in[1], &number) &&
+           number == -INFINITY;
+}
+
 /* A Q and DQ on the probabilities are looked through, since the fused kernel keeps those wider. */
 static bool find_softmax(AttentionMatch *match, const Prim *prim)
 {
@@ -89,11 +108,14 @@ static bool find_softmax(AttentionMatch *match, const Prim *prim)
         }
         const Prim *guards = guarded_against_nan(p, prim);
         double factor = 1;
-        if (guards || changes_only_form(prim))
-            prim = prim->in[guards ? 2 : 0];
+        const bool hides = zeroes_hidden_rows(p, prim);
+        if (guards || hides || changes_only_form(prim))
+            prim = prim->in[guards || hides ? 2 : 0];
         else if (!(prim = without_factor(p, prim, &factor)))
             return false;
-        match->nan_rows_are_zero |= guards != NULL;
+        match->zero_rows = (uint8_t)max_i64(match->zero_rows, guards  ? ZERO_NAN_ROWS
+                                                              : hides ? ZERO_HIDDEN_ROWS
+                                                                      : ZERO_NO_ROWS);
         match->output_scale *= factor;
         read_twice = guards ? guards : read_twice;
     }
@@ -147,8 +169,8 @@ static void add_factor(AttentionMatch *match, double factor)
 static bool add_cap(AttentionMatch *match)
 {
     if (match->terms.count || match->keep || match->cap != 0) {
-        *match = (AttentionMatch){match->r,         match->softmax, match->output_scale, match->nan_rows_are_zero,
-                                  match->is_shared, .scale = 1};
+        *match = (AttentionMatch){match->r,         match->softmax,   match->output_scale,
+                                  match->zero_rows, match->is_shared, .scale = 1};
         return false;
     }
     match->cap = 1;
@@ -289,7 +311,7 @@ static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
     for (int i = 0; i < 3; i++)
         in[i] = prim_cast(p, in[i], *type);
     AttentionOperands operands = {in[0], in[1], in[2]};
-    AttentionForm form = {(float)match->scale, (float)match->cap, .nan_rows_are_zero = match->nan_rows_are_zero};
+    AttentionForm form = {(float)match->scale, (float)match->cap, .zero_rows = match->zero_rows};
     Prim **parts = operands.parts;
     find_parts(match, parts, &form);
     share_key_heads(p, &operands);

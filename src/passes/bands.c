@@ -16,6 +16,7 @@ typedef struct RunTable {
 /* What it folds has the scores' rank, and an extent of 1 wherever it does not vary. Numbers have rank 0. */
 typedef struct Folder {
     Program *p;
+    Arena *lasting;
     Shape scores;
     Prim *bounds[MOST_EDGES]; /* whole numbers in FP64, which does not wrap */
     int edge_count;
@@ -36,7 +37,7 @@ static bool varies_with(const Folder *f, const Reading *x, int from_end)
     return x->access.strides[f->scores.rank - 1 - from_end] != 0;
 }
 
-static Reading under_views(const Folder *f, Reading x)
+static Reading through_views(const Folder *f, Reading x)
 {
     while (x.prim->kind == PRIM_VIEW &&
            access_compose(&f->scores, &x.access, &x.prim->shape, &x.prim->attr.view, &x.access))
@@ -46,7 +47,7 @@ static Reading under_views(const Folder *f, Reading x)
 
 static Reading operand_of(const Folder *f, const Reading *map, int which)
 {
-    return under_views(f, (Reading){map->prim->in[which], map->access});
+    return through_views(f, (Reading){map->prim->in[which], map->access});
 }
 
 static bool is_per_score(const Prim *x)
@@ -209,8 +210,16 @@ static bool find_runs(const Tensor *table, const char *within, const char *beyon
     return true;
 }
 
-static RunTable read_table(Program *p, const Prim *source)
+/* Later passes borrow a constant's tensor, so it must outlast this program. */
+static Prim *lasting_constant(const Folder *f, Tensor tensor)
 {
+    tensor.data = arena_copy(f->lasting, tensor.data, tensor_bytes(&tensor));
+    return prim_weight(f->p, &tensor, hash_bytes(tensor.data, tensor_bytes(&tensor), 0));
+}
+
+static RunTable read_table(const Folder *f, const Prim *source)
+{
+    Program *p = f->p;
     Arena *scratch = arena_create(p->arena);
     const Tensor table = constant_evaluate(scratch, source);
     const size_t size = dtype_size(table.type);
@@ -224,7 +233,7 @@ static RunTable read_table(Program *p, const Prim *source)
     const char *values[] = {one, other};
     for (int i = 0; i < 2; i++) {
         if (find_runs(&table, values[i], values[1 - i], firsts.data, ends.data)) {
-            runs = (RunTable){source, prim_constant(p, &firsts), prim_constant(p, &ends),
+            runs = (RunTable){source, lasting_constant(f, firsts), lasting_constant(f, ends),
                               element_of(p, &table, values[i]), element_of(p, &table, values[1 - i])};
             break;
         }
@@ -250,7 +259,7 @@ static Prim *fold_table(Folder *f, Prim *source)
     if (at == MOST_TABLES)
         return source;
     if (at == f->table_count)
-        f->tables[f->table_count++] = read_table(f->p, source);
+        f->tables[f->table_count++] = read_table(f, source);
     const RunTable *table = &f->tables[at];
     if (!table->first)
         return source;
@@ -328,10 +337,10 @@ static Masks fold_masks(Folder *f, const Masks *whole, uint32_t below)
     const Access dense = access_dense(&f->scores);
     f->below = below;
     f->visits = 0;
-    Prim *mask = fold(f, under_views(f, (Reading){whole->mask, dense}));
+    Prim *mask = fold(f, through_views(f, (Reading){whole->mask, dense}));
     while (is_exact_cast(mask) && dtype_is_float(mask->in[0]->type))
         mask = mask->in[0];
-    Prim *keep = whole->keep ? fold(f, under_views(f, (Reading){whole->keep, dense})) : NULL;
+    Prim *keep = whole->keep ? fold(f, through_views(f, (Reading){whole->keep, dense})) : NULL;
     return (Masks){mask, keep && equals(keep, 1) ? NULL : keep};
 }
 
@@ -395,9 +404,9 @@ static bool stands_alone(const Masks *ways, uint32_t count, uint32_t inside)
     return true;
 }
 
-static Masks search(Program *p, const Masks *whole)
+static Masks search(Program *p, Arena *lasting, const Masks *whole)
 {
-    Folder f = {p, whole->mask->shape};
+    Folder f = {p, lasting, whole->mask->shape};
     Masks ways[1 << MOST_EDGES];
     for (uint32_t way = 0; way < 1U << f.edge_count; way++) /* the count grows as edges are met */
         ways[way] = fold_masks(&f, whole, way);
@@ -420,7 +429,7 @@ Masks find_band(Rewriter *r, Prim *mask, Prim *keep)
 {
     void **memo = rule_memo(r, hash_number(mask->fingerprint, keep ? keep->fingerprint : 0));
     if (!*memo) {
-        const Masks found = search(r->p, &(Masks){mask, keep});
+        const Masks found = search(r->p, r->notes_arena, &(Masks){mask, keep});
         *memo = arena_copy(r->p->arena, &found, sizeof found);
     }
     return *(const Masks *)*memo;

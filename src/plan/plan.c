@@ -81,7 +81,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
                          .pairs_columns = options->selector->hardware.pairs_columns &&
                                           route_is(&options->route, KNOB_FUSE, "on") &&
                                           !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
-.shared_bytes = options->selector->hardware.shared_bytes,
+                         .shared_bytes = options->selector->hardware.shared_bytes,
                          .notes = &plan->attention,
                          .notes_arena = arena};
     allow_packing(&rewriter, &options->selector->hardware, &options->route);

@@ -142,15 +142,19 @@ void routine_survey(Arena *scratch, const PrimAttributes *attr, const Tensor *in
 
 /* ---- Attention, which ignores the survey and so can test what trusts it ---- */
 
-static void softmax_in_place(double *scores, int64_t count, bool nan_is_zero)
+static void softmax_in_place(double *scores, int64_t count, int zero_rows)
 {
     double highest = -INFINITY, sum = 0;
-    for (int64_t i = 0; i < count; i++)
+    bool is_hidden = true;
+    for (int64_t i = 0; i < count; i++) {
         highest = fmax(highest, scores[i]);
+        is_hidden &= scores[i] == -INFINITY;
+    }
     for (int64_t i = 0; i < count; i++)
         sum += scores[i] = exp(scores[i] - highest);
+    const bool is_zero = zero_rows == ZERO_NAN_ROWS ? isnan(sum) : zero_rows == ZERO_HIDDEN_ROWS && is_hidden;
     for (int64_t i = 0; i < count; i++)
-        scores[i] = nan_is_zero && isnan(sum) ? 0 : scores[i] / sum;
+        scores[i] = is_zero ? 0 : scores[i] / sum;
 }
 
 static double product_of(const AttentionForm *form, const Tensor *parts, double dot, int64_t at)
@@ -185,7 +189,7 @@ void routine_attention(Arena *scratch, const PrimAttributes *attr, const Tensor 
             if (added_to(&masks, j) != 0)
                 scores[j] = (float)(scores[j] + added_to(&masks, j));
         }
-        softmax_in_place(scores, keys, form->nan_rows_are_zero);
+        softmax_in_place(scores, keys, form->zero_rows);
         for (int64_t j = 0; j < keys; j++)
             for (int64_t e = 0; e < width; e++)
                 sums[row * width + e] += scores[j] * v[(first_key + j) * width + e];

@@ -146,7 +146,8 @@ static void print_attributes(Text *text, const Prim *prim)
         text_format(text, " gates=%d", (int)attr->recur.cell);
         break;
     case PRIM_ATTENTION:
-        text_format(text, " scale=%g%s", attr->attention.scale, attr->attention.nan_rows_are_zero ? " nan=0" : "");
+        text_format(text, " scale=%g%s", attr->attention.scale,
+                    (const char *[]){"", " hidden=0", " nan=0"}[attr->attention.zero_rows]);
         print_attention_parts(&attr->attention, text);
         break;
     case PRIM_SURVEY:

@@ -95,15 +95,18 @@ typedef struct Convolution {
 /* What a convolution's windows and filters give, before any phases are interleaved: [N, places..., phases * F]. */
 Shape places_of(const Convolution *conv, const Shape *result);
 
+/* Which rows give zeros where the softmax would give NaN: those whose scores are all minus infinity, or any. */
+enum { ZERO_NO_ROWS, ZERO_HIDDEN_ROWS, ZERO_NAN_ROWS };
+
 /* Of PRIM_ATTENTION and PRIM_SURVEY. It has no padding. */
 typedef struct AttentionForm {
     float scale;
     float cap;                      /* 0 for none */
     float outside;                  /* is added to the scores outside the band, */
     bool drops_product, drops_mask; /* and there takes the place of these */
-    bool nan_rows_are_zero;         /* where the softmax would give NaN, as it does when every key is masked */
-    uint8_t parts;                  /* bit i says that it has AttentionPart i */
-    int64_t keys;                   /* of a survey */
+    uint8_t zero_rows;
+    uint8_t parts; /* bit i says that it has AttentionPart i */
+    int64_t keys;  /* of a survey */
 } AttentionForm;
 
 /* What one block of a GPU can sort, and the longest piece from which it can select that many. */

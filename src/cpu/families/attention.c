@@ -1,4 +1,5 @@
 /* Attention, with the scores of one band of queries at a time. */
+#include <math.h>
 #include <string.h>
 
 #include "cpu/bands.h"
@@ -92,6 +93,16 @@ static void mask_row(const Kernel *kernel, const Run *run, float *scores, int64_
     add_to(scores, room + range.first, count);
 }
 
+static void weigh_row(float *scores, int64_t count, int zero_rows)
+{
+    int64_t hidden = 0;
+    while (hidden < count && scores[hidden] == -INFINITY)
+        hidden++;
+    const bool is_nan = !vector_softmax(scores, count);
+    if (zero_rows == ZERO_NAN_ROWS ? is_nan : zero_rows == ZERO_HIDDEN_ROWS && hidden == count)
+        memset(scores, 0, count * sizeof *scores);
+}
+
 static bool attend_band(const Task *task, const Run *run, int64_t first_row, int64_t count)
 {
     const Kernel *kernel = task->kernel;
@@ -109,8 +120,7 @@ static bool attend_band(const Task *task, const Run *run, int64_t first_row, int
         return false;
     for (int64_t row = 0; row < count; row++) {
         mask_row(kernel, run, scores + row * keys, first_row + row, range, room);
-        if (!vector_softmax(scores + row * keys, keys) && kernel->attr.attention.nan_rows_are_zero)
-            memset(scores + row * keys, 0, keys * sizeof *scores);
+        weigh_row(scores + row * keys, keys, kernel->attr.attention.zero_rows);
     }
     const bool succeeded = multiply_matrices(sums, (Matrix){scores, 'N', keys}, v, count, width, keys, 1);
     steps_run_range(task->steps, run, sums, first_row * width, (first_row + count) * width);

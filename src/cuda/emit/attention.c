@@ -42,7 +42,6 @@ static void add_sizes(Draft *draft, int64_t tile_keys)
     define_type(draft, "In", attention.type);
     define(draft, "DEPTH", attention.depth);
     define(draft, "WIDTH", attention.width);
-    define(draft, "NAN_ROWS_ARE_ZERO", kernel->attr.attention.nan_rows_are_zero);
     define(draft, "SHARED_BYTES", draft->shared_bytes);
     add_index(draft, "queries", attention.queries);
     emit_rows(draft, QUERIES, "query");

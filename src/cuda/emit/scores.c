@@ -123,6 +123,8 @@ void emit_scores(Draft *draft, int64_t tile_keys)
     for (int part = 0; part < PART_COUNT; part++)
         emit_part(draft, part, tile_keys);
     define(draft, "HAS_WHOLE_TILES", has_whole_tiles(kernel, tile_keys));
+    define(draft, "ZEROES_HIDDEN_ROWS", form->zero_rows == ZERO_HIDDEN_ROWS);
+    define(draft, "ZEROES_NAN_ROWS", form->zero_rows == ZERO_NAN_ROWS);
     define(draft, "HAS_CAP", form->cap != 0);
     define(draft, "ROUNDS_CAP", dtype_size(kernel->operands[0].type) <= 2);
     define(draft, "BAND_DROPS_PRODUCT", form->drops_product);

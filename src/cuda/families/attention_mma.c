@@ -1,7 +1,6 @@
 /* Fused attention on the tensor cores of every GPU, with mma.sync. */
 #include "cuda/emit/attention.h"
 #include "cuda/emit/tensor_cores.h"
-#include <stdlib.h>
 
 enum { PANEL = 128, LEAST_KEYS = 16, WIDEST_SLICE = 256 };
 enum { TALL = 128, SHORT = 64 }; /* the queries of a tile. Only a tall one loads the next queries ahead. */
@@ -61,8 +60,6 @@ static void offer_tile(const Problem *problem, Tactics *tactics, int setting)
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const Attention attention = attention_of(problem->kernel);
-    if (getenv("XT") && attention.type != KILN_F32 && problem->hardware->has_wgmma)
-        return;
     const int most = max_i64(attention.depth, attention.width) <= 64 ? 80 : 32;
     for (int keys = most; keys >= LEAST_KEYS; keys -= LEAST_KEYS) {
         offer_tile(problem, tactics, -keys);

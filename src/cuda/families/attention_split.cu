@@ -277,7 +277,7 @@ DEVICE void conclude(const Arguments &args, const Tile &tile, u32 run, Share all
     const Index row = tile.first_head * args.queries + tile.first_row + run / ROW_RUNS, column = run % ROW_RUNS * RUN;
     const float share = scalar::quick_reciprocal(all.total);
     EACH(e, RUN)
-        all.sums[e] = NAN_ROWS_ARE_ZERO && !(all.total > 0) ? 0 : all.sums[e] * share;
+        all.sums[e] = is_zero_row(all.total) ? 0 : all.sums[e] * share;
     finish(args, row, column, all.sums, {}, fetch(args, row, column));
 }
 

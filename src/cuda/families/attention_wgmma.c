@@ -1,6 +1,4 @@
 /* Fused attention on Hopper's tensor cores. */
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cuda/emit/attention.h"
@@ -64,24 +62,58 @@ static void offer_schedule(const Problem *problem, Tactics *tactics, Schedule sc
 {
     const Attention attention = attention_of(problem->kernel);
     const AttentionTile tile = tile_of(&attention, schedule);
-    if (rings_of(problem, &tile, schedule.stages).stages < 2)
-        return;
     int setting;
     memcpy(&setting, &schedule, sizeof setting);
-    add_tactic(tactics, setting, attention_microseconds(problem, &tile, 0.54), "%dx%d%s%s%s%s s%d r%d",
-               (int)tile.queries, (int)tile.keys, tile.together > 1 ? "x2" : "", schedule.overlaps ? "o" : "",
-               schedule.takes_turns ? "t" : "", schedule.has_fp8_weights ? "e" : "", schedule.stages, tile.run);
+    const double speed = schedule.takes_turns ? 0.66 : schedule.overlaps ? 0.6 : 0.54;
+    const bool fixes_sizes = attention_part(problem->kernel, PART_BIAS) && !schedule.is_general;
+    Tactic *tactic =
+        add_tactic(tactics, setting, attention_microseconds(problem, &tile, speed) * (fixes_sizes ? 0.8 : 1),
+                   "%dx%d%s%s", (int)tile.queries, (int)tile.keys,
+                   schedule.takes_turns ? " turns"
+                   : schedule.overlaps  ? " overlap"
+                                        : "",
+                   fixes_sizes ? " fixed" : "");
+    tactic->is_general |= schedule.is_general;
 }
 
+/* The longest step for which a schedule has the registers and the shared memory; 0 if none is worth having. */
+static int64_t most_keys(const Problem *problem, Schedule schedule)
+{
+    enum { LEAST_KEYS = 32, MOST_KEYS = 128 };
+    const Attention attention = attention_of(problem->kernel);
+    const Team *team = &TEAMS[schedule.team];
+    const int registers = team->registers ? team->registers : 255 / team->together;
+    const int spare =
+        attention_part(problem->kernel, PART_BIAS) || attention_part(problem->kernel, PART_MASK) ? 30 : 28;
+    for (int keys = MOST_KEYS; keys >= LEAST_KEYS; keys -= 8) {
+        schedule.key_eighths = keys / 8;
+        const AttentionTile tile = tile_of(&attention, schedule);
+        const int64_t held = (tile.columns + keys) / 2 + (schedule.overlaps ? round_up(keys, 16) / 4 : 0);
+        if (held + spare <= registers && rings_of(problem, &tile, schedule.stages).stages >= 2)
+            return keys;
+    }
+    return 0;
+}
+
+/* Each has even steps, or the longest, whose code suits any length. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
-    const char *list = getenv("XT") ? getenv("XT") : "1,128,3,3 1,64,3,3 1,32,1,3";
-    int team, keys, flags, stages, used;
-    while (sscanf(list, "%d,%d,%d,%d%n", &team, &keys, &flags, &stages, &used) == 4) {
-        offer_schedule(
-            problem, tactics,
-            (Schedule){team, keys / 8, flags & 1, flags >> 1 & 1, flags >> 2 & 1, false, flags >> 3, stages});
-        list += used;
+    static const Schedule schedules[] = {
+        {2, 0, true, true, .stages = 3}, {1, 0, true, true, .stages = 3}, {3, .stages = 3}, {5, .stages = 4},
+        {4, 0, true, .stages = 4},       {0, 0, true, .stages = 3}};
+    const Attention attention = attention_of(problem->kernel);
+    bool has_general = false;
+    for (int i = 0; i < COUNT_OF(schedules); i++) {
+        Schedule schedule = schedules[i];
+        const int64_t most = most_keys(problem, schedule);
+        if (!most)
+            continue;
+        schedule.key_eighths = even_keys(&attention, most, 16) / 8;
+        offer_schedule(problem, tactics, schedule);
+        schedule.key_eighths = most / 8;
+        schedule.is_general = !has_general;
+        has_general = true;
+        offer_schedule(problem, tactics, schedule);
     }
 }
 

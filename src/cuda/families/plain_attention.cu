@@ -67,7 +67,7 @@ KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
             totals[q] += __shfl_xor_sync(~0U, totals[q], 1 << bit);
         EACH(c, COLUMNS) {
             const Index query = first_query + own + q, row = head * args.queries + query, column = 32 * c + lane;
-            const float result[] = {NAN_ROWS_ARE_ZERO && !(totals[q] > 0) ? 0 : sums[q][c] / totals[q]};
+            const float result[] = {is_zero_row(totals[q]) ? 0 : sums[q][c] / totals[q]};
             if (query < args.queries && column < WIDTH)
                 finish(args, row, column, result, {}, fetch(args, row, column));
         }

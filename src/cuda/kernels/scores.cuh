@@ -1,6 +1,7 @@
 /* From the product of a query and a key to its score, as primitives/attention.h defines it.
  *
- * Generated: args.keys, .chunk_shift, .scale, .cap and .outside; HAS_CAP, BAND_DROPS_PRODUCT and BAND_DROPS_MASK;
+ * Generated: args.keys, .chunk_shift, .scale, .cap and .outside; HAS_CAP, BAND_DROPS_PRODUCT, BAND_DROPS_MASK,
+ * ZEROES_HIDDEN_ROWS and ZEROES_NAN_ROWS, as the form has them;
  *   HAS_WHOLE_TILES  no key is past the last
  *   ROUNDS_CAP       the quick tanh will do
  * and for each part HAS_MASK, HAS_BIAS and so on, with a struct (Masks, Biases...) that says where its elements lie:
@@ -96,6 +97,12 @@ DEVICE float masked_score(const Arguments &args, Index head, Index query, Index 
     add_biases<1>(&product, args, head, query, key);
     add_masks<1>(&product, args, head, query, key);
     return product;
+}
+
+/* By the sum of its weights. */
+DEVICE bool is_zero_row(float total)
+{
+    return ZEROES_NAN_ROWS ? !(total > 0) : ZEROES_HIDDEN_ROWS && total == 0;
 }
 
 struct alignas(16) Sight {

@@ -245,7 +245,7 @@ DEVICE void conclude(const Arguments &args, const Sums &sums, const float (&tota
         EACH(span, SPANS) {
             const Index column = first_column + SPAN * span;
             EACH(i, RUN)
-                results[span][i] = NAN_ROWS_ARE_ZERO && !(total > 0) ? 0 : results[span][i] * share;
+                results[span][i] = is_zero_row(total) ? 0 : results[span][i] * share;
             if (column < WIDTH)
                 finish(args, row, column, results[span], {}, fetch(args, row, column));
         }

@@ -67,14 +67,6 @@ static Prim *attention_bias(Op *op, DType type, int64_t queries, int64_t keys)
     return bias;
 }
 
-/* Without a mask, a query sees the first key, or in a window its own. */
-static bool may_hide_all_keys(Op *op, int64_t queries, int64_t keys)
-{
-    const int64_t past = op_input(op, PAST_KEY) ? op->in[PAST_KEY]->shape.dims[2] : 0;
-    return op_input(op, MASK) || op_input(op, VALID_LENGTHS) ||
-           (node_int(op->node, "left_window_size", -1) >= 0 && past + queries > keys);
-}
-
 static Prim *with_past(Op *op, int index, int past, int present)
 {
     Prim *x = input_with_heads(op, index, "kv_num_heads");
@@ -104,13 +96,11 @@ static void lower_attention(Op *op)
     stages[1] = cap > 0 ? scale_by(p, prim_unary(p, SCALAR_TANH, scale_by(p, stages[0], 1 / cap)), cap) : stages[0];
     stages[2] = bias ? add(p, stages[1], prim_broadcast(p, bias, &stages[1]->shape)) : stages[1];
     stages[3] = softmax(p, stages[2], 3);
-    Prim *y = matrix_product(p, prim_cast(p, stages[3], v->type), v, wide_type(v->type));
-    if (bias && may_hide_all_keys(op, q->shape.dims[2], k->shape.dims[2])) {
-        Prim *best = prim_reduce(p, SCALAR_MAX, bias, 1U << (bias->shape.rank - 1));
-        Prim *sees_any = prim_unary(p, SCALAR_NOT, prim_with_number(p, SCALAR_EQUAL, best, -INFINITY));
-        y = keep_where(p, sees_any, y, 0);
-        stages[3] = keep_where(p, sees_any, stages[3], 0);
+    if (bias) {
+        Prim *sees_none = prim_with_number(p, SCALAR_EQUAL, prim_reduce(p, SCALAR_MAX, stages[2], 1U << 3), -INFINITY);
+        stages[3] = prim_select(p, sees_none, prim_number(p, wide, 0), stages[3]);
     }
+    Prim *y = matrix_product(p, prim_cast(p, stages[3], v->type), v, wide_type(v->type));
     y = prim_cast(p, y, q->type);
     op_output(op, 0, op->in[QUERY]->shape.rank == 3 ? join_heads(p, y) : y);
     op_output(op, 3, prim_cast(p, stages[normal_axis(node_int(op->node, "qk_matmul_output_mode", 0), 4)], q->type));

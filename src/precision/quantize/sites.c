@@ -225,23 +225,36 @@ static bool multiplies_activations(const Node *node)
     return node_is(node, "MatMul") && !node->inputs.items[0]->constant && !node->inputs.items[1]->constant;
 }
 
-static void add_attention(SiteFinder *finder, const Node *layer, const Node *scores, const Node *output)
-{
-    if (is_dequantized(scores->inputs.items[0]))
-        return;
-    add_site(finder, layer, "", "q_bmm", scores, 0);
-    add_site(finder, layer, "", "k_bmm", scores, 1);
-    add_site(finder, layer, "", "v_bmm", output, output == scores ? 2 : 1);
-    /* As in ModelOpt, the probabilities are out of reach inside a fused attention call, which a NaN guard betrays. */
-    if (output != scores && !node_is(output->inputs.items[0]->producer, "Where"))
-        add_site(finder, layer, "", "softmax", output, 0)->is_probability = true;
-    add_site(finder, layer, "", "bmm2_output", output, -1);
-}
-
 /* A block that is spelled out has its two products among the nodes that its kernel covers. */
 typedef struct AttentionBlock {
     const Node *scores, *softmax, *output;
+    const char *drawback;
 } AttentionBlock;
+
+static void add_attention(SiteFinder *finder, const Node *layer, const AttentionBlock *block)
+{
+    const Node *scores = block->scores, *output = block->output;
+    if (is_dequantized(scores->inputs.items[0]))
+        return;
+    add_site(finder, layer, "", "q_bmm", scores, 0)->drawback = block->drawback;
+    add_site(finder, layer, "", "k_bmm", scores, 1)->drawback = block->drawback;
+    add_site(finder, layer, "", "v_bmm", output, output == scores ? 2 : 1)->drawback = block->drawback;
+    /* As in ModelOpt, the probabilities are out of reach inside a fused attention call, which a NaN guard betrays. */
+    if (output != scores && !node_is(output->inputs.items[0]->producer, "Where")) {
+        Site *site = add_site(finder, layer, "", "softmax", output, 0);
+        site->is_probability = true;
+        site->drawback = block->drawback;
+    }
+    add_site(finder, layer, "", "bmm2_output", output, -1)->drawback = block->drawback;
+}
+
+/* Rows of 8 bits would have to be copied to where they are aligned to 16 bytes. */
+static const char *attention_drawback(const Kernel *kernel)
+{
+    const bool is_aligned =
+        from_last(&kernel->operands[0].shape, 0) % 16 == 0 && from_last(&kernel->space, 0) % 16 == 0;
+    return is_aligned ? NULL : "its head size is no multiple of 16, so 8 bits gain no speed";
+}
 
 /* The compiler's own pass says what is attention, so 8 bits go exactly where the fused kernel can take them. The result
  * goes from the name of each node in a block to that block. */
@@ -249,7 +262,7 @@ static Status find_attention(Arena *arena, const Model *model, const EngineOptio
 {
     int products = 0;
     for (const Node *node = model->graph->first; node; node = node->next)
-        products += multiplies_activations(node);
+        products += multiplies_activations(node) + 2 * node_is(node, "Attention");
     if (products < 2)
         return KILN_OK;
     Arena *scratch = arena_create(arena);
@@ -263,6 +276,7 @@ static Status find_attention(Arena *arena, const Model *model, const EngineOptio
             if (kernel->kind != KERNEL_ATTENTION)
                 continue;
             AttentionBlock *block = NEW(arena, AttentionBlock);
+            block->drawback = attention_drawback(kernel);
             for (int j = 0; j < kernel->nodes.count; j++)
                 table_set_name(arena, blocks, kernel->nodes.items[j], block);
         }
@@ -290,11 +304,11 @@ static void add_sites(SiteFinder *finder, const Table *blocks, const Node *node)
         add_site(finder, node, "nn.LayerNorm", "input", node, 0);
         add_site(finder, node, "nn.LayerNorm", "output", node, -1);
     }
-    if (node_is(node, "Attention") && !node_input(node, 4))
-        add_attention(finder, node, node, node);
     const AttentionBlock *block = table_get_name(blocks, node->name);
+    if (node_is(node, "Attention") && !node_input(node, 4))
+        add_attention(finder, node, &(AttentionBlock){node, node, node, block ? block->drawback : NULL});
     if (block && block->scores && node == (block->softmax ? block->softmax : block->scores))
-        add_attention(finder, node, block->scores, block->output);
+        add_attention(finder, node, block);
 }
 
 static void search_graph(SiteFinder *finder, const Table *blocks, const Graph *graph, bool is_in_loop)

@@ -73,7 +73,8 @@ static void add_parts(Program *p, Mask mask, const Shape *scores, Prim **parts, 
     case CAUSAL:
     case CAPPED:
         parts[PART_BAND] = band_of(p, scores, -1e5, -1);
-        *form = (AttentionForm){form->scale, mask == CAPPED ? 3 : 0, -INFINITY, .nan_rows_are_zero = true};
+        *form = (AttentionForm){form->scale, mask == CAPPED ? 3 : 0, -INFINITY,
+                                .zero_rows = mask == CAPPED ? ZERO_HIDDEN_ROWS : ZERO_NAN_ROWS};
         break;
     case SLIDING:
         parts[PART_BAND] = band_of(p, scores, -40, 3);

@@ -186,7 +186,8 @@ static void cached_attention(const char *route, DType type, Cache c, Hiding hidi
         Prim *mask = keep_where(p, is_within(p, diagonal_numbers(p, &scores), first, last), zero, -INFINITY);
         parts[PART_MASK] = prim_broadcast(p, mask, &scores);
     }
-    AttentionForm form = {(float)(1.5 / sqrt(c.depth)), .nan_rows_are_zero = hiding == FIRST_ROW_EMPTY};
+    AttentionForm form = {(float)(1.5 / sqrt(c.depth)),
+                          .zero_rows = hiding == FIRST_ROW_EMPTY ? ZERO_NAN_ROWS : ZERO_NO_ROWS};
     if (parts[PART_MASK] && hiding != BIASED)
         parts[PART_SURVEY] = prim_survey(p, parts, form, &scores);
     Prim *y = prim_attention(p, q, prim_broadcast(p, k, &SHAPE(c.heads, c.group, c.keys, c.depth)),
