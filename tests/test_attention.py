@@ -1,4 +1,4 @@
-"""Attention's masks, biases and heads as people spell them: what the plan stores, and that the result is the model's."""
+"""Masks, biases and heads as people spell them: what the plan stores, and that the result is the model's own."""
 
 import re
 
@@ -36,6 +36,7 @@ WEIGHTS = {
 }  # fmt: skip
 RANGES = "r = Range(start, length, step)  i = Unsqueeze(r, one)  j = Unsqueeze(r, zero) "
 PADS = "u = Unsqueeze(padding, inner)  real = Cast<to=9>(u)  f = Cast<to=1>(u)  pads = Sub(unit, f) "
+SLIDING = "a = LessOrEqual(j, i)  b = Sub(i, window)  c = Greater(j, b)  d = And(a, c) "
 ADDED = " m = Where(sees, nothing, lowest)  x = Add(s, m)"
 
 STRUCTURED = {
@@ -49,11 +50,10 @@ STRUCTURED = {
     "Trilu": "e = Expand(never, square)  m = Trilu<upper=1>(e, step)  x = Add(s, m)",
     "Trilu of ones": "e = Expand(unit, square)  l = Trilu<upper=0>(e)  h = Equal(l, nothing)  x = Where(h, lowest, s)",
     "a constant": "x = Add(s, banded)",
-    "a constant that replaces, then padding": PADS + "w = Where(lower, s, lowest)  m = Mul(pads, lowest)  x = Add(w, m)",
+    "Where, then padding": PADS + "w = Where(lower, s, lowest)  m = Mul(pads, lowest)  x = Add(w, m)",
     "a sum of two": PADS + "c = Where(lower, nothing, lowest)  d = Mul(pads, lowest)  m = Add(c, d)  x = Add(s, m)",
-    "a product of two": PADS + "c = Cast<to=1>(lower)  d = Mul(c, f)  e = Sub(unit, d)  m = Mul(e, large)  x = Add(s, m)",
-    "sliding, and padding": RANGES + PADS + "a = LessOrEqual(j, i)  b = Sub(i, window)  c = Greater(j, b)  "
-    "d = And(a, c)  sees = And(d, real)" + ADDED,
+    "a product": PADS + "c = Cast<to=1>(lower)  d = Mul(c, f)  e = Sub(unit, d)  m = Mul(e, large)  x = Add(s, m)",
+    "sliding, and padding": RANGES + PADS + SLIDING + "sees = And(d, real)" + ADDED,
     "a distance": RANGES + "a = Sub(i, j)  b = Abs(a)  sees = LessOrEqual(b, window)" + ADDED,
     "too great a distance": RANGES + "a = Sub(i, j)  b = Abs(a)  h = Greater(b, window)  x = Where(h, never, s)",
     "an offset for each sequence": RANGES + "n = ReduceSum(padding, one)  o = Unsqueeze(n, inner)  a = Add(i, o)  "
@@ -125,6 +125,14 @@ def test_any_other_mask_is_stored(spelling, plan_of):
     model = block(UNSTRUCTURED[spelling])
     assert not stores_no_scores(plan_of(model))
     assert_matches_referee(model, inputs())
+
+
+@pytest.mark.parametrize("spelling", ["sliding, and padding", "Where, then padding", "a cap"])
+def test_decomposed_attention_has_aligned_rows(spelling, tmp_path):
+    model, route = block(STRUCTURED[spelling]), "--route=-attention=decomposed"
+    plan = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), route)
+    assert [kernel["shape"][-1] for kernel in plan["kernels"] if kernel["kind"] == "matmul"] == [208, SIZE]
+    assert_matches_referee(model, inputs(), route)
 
 
 def test_a_small_mask_does_not_hide_a_large_score():

@@ -53,13 +53,6 @@ static Prim *without_factor(Program *p, const Prim *prim, double *factor)
     return prim->in[0];
 }
 
-static bool is_softmax(const Prim *prim)
-{
-    const uint32_t last = 1U << prim->shape.rank >> 1;
-    return is_against_row(prim, SCALAR_DIV, SCALAR_ADD, last) && is_map(prim->in[0], SCALAR_EXP) &&
-           is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX, last);
-}
-
 static const Prim *earlier_form(const Prim *prim)
 {
     return changes_only_form(prim) ? prim->in[0] : NULL;

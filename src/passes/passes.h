@@ -19,6 +19,7 @@ Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_slices;
 Rule nest_concatenations; /* fuse.c */
+Rule pad_keys;
 Rule pair_gates;
 Rule quantize_pieces;
 Rule sign_codes;

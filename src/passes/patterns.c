@@ -82,6 +82,13 @@ bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction, uint32_t 
            row->attr.reduce.axes == axes && access_equal(&prim->in[1]->attr.view, &once);
 }
 
+bool is_softmax(const Prim *prim)
+{
+    const uint32_t last = 1U << prim->shape.rank >> 1;
+    return is_against_row(prim, SCALAR_DIV, SCALAR_ADD, last) && is_map(prim->in[0], SCALAR_EXP) &&
+           is_against_row(prim->in[0]->in[0], SCALAR_SUB, SCALAR_MAX, last);
+}
+
 bool is_number(Program *p, Prim *prim, double *number)
 {
     Scalar value;

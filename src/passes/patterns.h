@@ -23,6 +23,8 @@ bool is_computed_in_fp32(DType type);
 bool is_loose_cast(const Prim *prim);
 /* Whether `prim` is `x op reduction(x)`, over these axes. */
 bool is_against_row(const Prim *prim, ScalarOp op, ScalarOp reduction, uint32_t axes);
+/* The division in which a softmax along the last axis ends. */
+bool is_softmax(const Prim *prim);
 /* For floats: whether it is one number throughout. */
 bool is_number(Program *p, Prim *prim, double *number);
 /* The values of a tensor that varies along one axis at most, as a vector. Null if it may vary along another. */

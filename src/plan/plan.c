@@ -27,6 +27,7 @@ static const Pass PASSES[] = {
     {KNOB_NARROW_TO_SLICES, narrow_to_slices},
     {KNOB_DOT_PRODUCTS, dot_products},
     {KNOB_GATHER_ROWS, gather_rows},
+    {KNOB_ATTENTION, pad_keys},
     {KNOB_SINK_VIEWS, sink_views},
     {KNOB_ENLARGE_LAST, enlarge_last},
     {KNOB_CHAIN_PRODUCTS, chain_products},
