@@ -1,7 +1,7 @@
 # Loops with conditions become vector code only if floats cannot trap.
 set_source_files_properties(src/cpu/vectors.c src/cpu/families/depthwise.c src/cpu/families/integers.c
                             src/cpu/bytes.c src/cpu/shortcuts.c src/cpu/weight_sums.c src/base/dtype.c
-                            src/primitives/blocks.c src/cpu/families/recurrent.c
+                            src/primitives/blocks.c src/cpu/families/recurrent.c src/cpu/sampling.c
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
 # Clang warns of each "omp simd" loop that it leaves scalar, which is still right.
 if(CMAKE_C_COMPILER_ID MATCHES Clang)

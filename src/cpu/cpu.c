@@ -125,7 +125,7 @@ static const Need *find_needs(Arena *arena, const Executable *executable)
                 needs[kernel->operands[i].buffer] = NEEDED_ALIGNED;
         for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
             if (step_touches_memory(step) && needs[step->buffer] != NEEDED_ALIGNED)
-                needs[step->buffer] = step->kind == STEP_GATHER ? NEEDED_ANYHOW : NEEDED_ALIGNED;
+                needs[step->buffer] = step->kind == STEP_GATHER && !step_samples(step) ? NEEDED_ANYHOW : NEEDED_ALIGNED;
     }
     return needs;
 }

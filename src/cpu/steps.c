@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/resources.h"
+#include "cpu/sampling.h"
 #include "cpu/shortcuts.h"
 #include "cpu/vectors.h"
 #include "primitives/blocks.h"
@@ -267,6 +268,19 @@ static const void *convert(const Worker *worker, int i, const void *from, DType 
     return slot(worker, i);
 }
 
+static const void *sample(const Worker *worker, int i, const Tile *tile, const float *y, const float *x)
+{
+    const Step *step = &worker->steps->items[i];
+    const TilePlace place = place_of(worker->steps, i, tile);
+    float *out = (float *)slot(worker, i);
+    for (int64_t row = 0, at = 0; row < tile->rows; row++, at += tile->columns) {
+        const int64_t first = (place.start + row * place.row_stride) * dtype_size(step->type);
+        sample_row(step, worker->run->addresses[step->buffer] + first, place.column_stride, y + at, x + at, out + at,
+                   tile->columns);
+    }
+    return step->rounds ? convert(worker, i, out, step->type, step->type, tile->rows * tile->columns) : out;
+}
+
 static const void *apply(const Worker *worker, int i, const void *const *in, const Tile *tile)
 {
     const Steps *steps = worker->steps;
@@ -323,8 +337,12 @@ static void run_step(const Worker *worker, int i, const Tile *tile)
                 convert(worker, i, worker->values[i], step->type, step->type, tile->rows * tile->columns);
         break;
     case STEP_GATHER:
-        gather(worker, i, tile, in[0]);
+        if (step_samples(step))
+            worker->values[i] = sample(worker, i, tile, in[0], in[1]);
+        else
+            gather(worker, i, tile, in[0]);
         break;
+
     case STEP_SCALAR:
         worker->values[i] = apply(worker, i, in, tile);
         break;

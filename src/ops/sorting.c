@@ -18,13 +18,14 @@ static int64_t balanced_piece(int64_t length, int64_t count)
 /* `run` is the last round's count, or zero. */
 static Sorting next_round(int64_t length, int64_t count, int64_t run, bool descends)
 {
-    enum { MOST_MERGED = 8 };
     Sorting sort = {.descends = descends};
     if (count <= MOST_SORTED) {
         sort.piece = length <= MOST_SELECTED_FROM ? length : balanced_piece(length, count);
+        /* Runs of an odd length spread their best elements over the threads of the next round. */
+        count |= sort.piece < length && count < MOST_SORTED;
     } else if (run) {
         sort.run = run;
-        sort.piece = run * min_i64(ceil_div(length, run), MOST_MERGED);
+        sort.piece = run * min_i64(ceil_div(length, run), MOST_SORTED_RUNS);
     } else {
         sort.piece = MOST_SORTED;
     }

@@ -1,11 +1,7 @@
 /* Gathers the constant arithmetic after a product into one scale and one bias. */
-#include "passes/passes.h"
+#include "passes/fold_affine.h"
 
-/* sums * scale + bias, in FP32. The last two are vectors, or null. */
-typedef struct Affine {
-    Prim *sums, *scale, *bias;
-    DType operand_type;
-} Affine;
+#include "passes/passes.h"
 
 static void affine_apply(Program *p, Affine *affine, ScalarOp op, Prim *constant)
 {
@@ -15,7 +11,7 @@ static void affine_apply(Program *p, Affine *affine, ScalarOp op, Prim *constant
         affine->bias = prim_binary(p, op, affine->bias ? affine->bias : prim_number(p, KILN_F32, 0), constant);
 }
 
-static bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
+bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
 {
     Program *p = r->p;
     if ((!is_last && use_count(r, x) > 1) || x->is_constant || !dtype_is_float(x->type) || x->type == KILN_F64)

@@ -15,13 +15,16 @@ Rule keep_packed;
 Rule gate_weights;
 Rule gather_rows;
 Rule interleave_phases;
+Rule merge_branches;
 Rule merge_products;
 Rule narrow_products;
+Rule narrow_to_gathers;
 Rule narrow_to_slices;
 Rule nest_concatenations; /* fuse.c */
 Rule pad_keys;
 Rule pair_gates;
 Rule quantize_pieces;
+Rule sample_in_place;
 Rule sign_codes;
 Rule simplify;
 Rule sink_views;

@@ -42,10 +42,10 @@ Prims original_readers(const Rewriter *r, const Prim *original)
     return r->traces->readers[original->id];
 }
 
-/* A contraction that the rule has just made, or else whatever computes its result. */
+/* The last contraction that the rule has made, or else whatever computes its result. */
 static Prim *choose_replacement(const Program *p, int first_new, Prim *result)
 {
-    for (int id = first_new; id < p->prims.count; id++)
+    for (int id = p->prims.count - 1; id >= first_new; id--)
         if (is_contraction(p->prims.items[id]))
             return p->prims.items[id];
     while (result->kind == PRIM_VIEW)

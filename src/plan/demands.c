@@ -137,20 +137,6 @@ Group *uncut(Group *group)
     return group;
 }
 
-const Prim *piece_read(const Shape *space, const Access *access, const Prim *concat, Access *in_piece)
-{
-    const int axis = concat->attr.axis;
-    const int64_t index =
-        access->offset / shape_span(&concat->shape, axis + 1, concat->shape.rank) % concat->shape.dims[axis];
-    Prim *const *piece = concat->in;
-    int64_t start = 0;
-    for (; start + (*piece)->shape.dims[axis] <= index; piece++)
-        start += (*piece)->shape.dims[axis];
-    Access shifted = access_dense(&(*piece)->shape);
-    shifted.offset = -start * shifted.strides[axis];
-    return access_compose(space, access, &concat->shape, &shifted, in_piece) ? *piece : NULL;
-}
-
 /* Reshapes a group's space so that one axis is the concatenation's, and returns that axis; or -1. */
 static int isolate_axis(const Demand *wanted, const Prim *concat, Shape *reshaped)
 {

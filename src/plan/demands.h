@@ -57,7 +57,5 @@ bool take_on_rows(Group *group, const Prim *reduce, const Access *access);
 
 /* Cuts a group along the concatenation that it reads, if it can, and gives each cut's demand on its piece. */
 bool cut_along(Arena *arena, const Demand *wanted, const Prim *concat, Demand *on_pieces);
-/* For an access that stays within one piece of a concatenation: that piece, and the access to it. Null on failure. */
-const Prim *piece_read(const Shape *space, const Access *access, const Prim *concat, Access *in_piece);
 /* The group that it was cut from in the first place, or itself. */
 Group *uncut(Group *group);

@@ -12,6 +12,11 @@ bool step_touches_memory(const Step *step)
     return step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_STORE;
 }
 
+bool step_samples(const Step *step)
+{
+    return step->kind == STEP_GATHER && step->in_count == 2;
+}
+
 bool step_is_column_vector(const Kernel *kernel, const Step *step)
 {
     bool is_one = step->kind == STEP_LOAD &&
@@ -96,6 +101,9 @@ bool kernel_transposes(const Kernel *kernel)
 
 bool kernel_reduces_across(const Kernel *kernel)
 {
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step_samples(step) && !step->per_row)
+            return step->access.strides[kernel->space.rank - kernel->reduced_rank - 1] == 1;
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
         if (step->kind == STEP_LOAD && !step->per_row)
             return step->access.strides[kernel->space.rank - kernel->reduced_rank - 1] == 1;

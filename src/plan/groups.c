@@ -91,7 +91,10 @@ static void split_for_view(Fusion *fusion, const Prim *view)
          wanted++) {
         Group *group = wanted->group;
         Shape split;
-        if (!group->size || group->is_operand || group->cuts || reads_through(wanted, view, &view->attr.view, 0) ||
+        /* A mere copy is better left to whatever computes the value, unless that can become part of it. */
+        const bool takes_base = group->computes_root && base->kind == PRIM_MAP && !fusion->decisions[base->id].anchor;
+        if ((!group->size && !takes_base) || group->is_operand || group->cuts ||
+            reads_through(wanted, view, &view->attr.view, 0) ||
             !split_to_compose(&group->space, &wanted->access, view, &split))
             continue;
         if (group->anchor && !splits_only_rows(group->anchor, &split))
@@ -144,7 +147,24 @@ static bool takes_in(Fusion *fusion, const Prim *prim, const Demand *wanted)
         return take_on_rows(group, row_source, &wanted->access);
     if (repeats && repeats != group->reduced_axes)
         return false;
+    /* An epilogue also runs on the padding of its tiles, which has no planes. */
+    if (prim->kind == PRIM_SAMPLE)
+        return !group->anchor && reads_through(wanted, prim, &prim->attr.view, 0);
     return prim->kind == PRIM_MAP || (prim->kind == PRIM_GATHER && reads_through(wanted, prim, &prim->attr.view, 0));
+}
+
+/* Where an operand's two views do not compose, one must be stored. The outer is the better if it undoes the inner's
+ * transposition, since the copy and its reader then both go along rows. */
+static bool is_better_stored(const Decision *decision, const Prim *view)
+{
+    const Prim *inner = view->in[0];
+    const Demand *wanted = decision->demands.items;
+    if (inner->kind != PRIM_VIEW || view->is_constant || decision->demands.count > 1 || !wanted->group->is_operand ||
+        !view->shape.rank || shape_count(&view->shape) != shape_count(&inner->shape))
+        return false;
+    const int64_t first = view->attr.view.offset, stride = view->attr.view.strides[view->shape.rank - 1];
+    const int64_t start = access_offset(&inner->attr.view, &inner->shape, first);
+    return stride > 1 && access_offset(&inner->attr.view, &inner->shape, first + stride) == start + 1;
 }
 
 static bool computes_in_place(Fusion *fusion, const Prim *prim)
@@ -158,8 +178,10 @@ static bool computes_in_place(Fusion *fusion, const Prim *prim)
         else
             is_possible &= has_room(wanted);
     }
-    if (prim->kind == PRIM_VIEW || !is_possible)
-        return is_possible;
+    if (!is_possible)
+        return false;
+    if (prim->kind == PRIM_VIEW)
+        return !is_better_stored(decision, prim);
     if (prim->is_constant)
         return is_single_number(prim) || is_outer_sum(prim);
     const Group *group = first->group;
@@ -216,7 +238,7 @@ static void demand_operands(Fusion *fusion, const Prim *prim, Group *group, cons
         demand(fusion, prim->in[0], group, &inner);
     } else {
         for (int i = 0; i < prim->in_count; i++) {
-            if (prim->kind == PRIM_MAP || (prim->kind == PRIM_GATHER && i == 1))
+            if (prim->kind == PRIM_MAP || ((prim->kind == PRIM_GATHER || prim->kind == PRIM_SAMPLE) && i > 0))
                 demand(fusion, prim->in[i], group, access);
             else if (prim->kind != PRIM_SCATTER || i > 0)
                 new_group(fusion, (Group){.root = prim->in[i],

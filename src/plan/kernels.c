@@ -135,6 +135,14 @@ static int compute(KernelWriter *writer, const Prim *prim, const Access *access)
                       .access = composed(space, access, prim, &prim->attr.view),
                       .number.integer = known_alignment(prim->in[1]),
                       .count = shape_count(&prim->in[0]->shape)};
+    } else if (prim->kind == PRIM_SAMPLE) {
+        step.kind = STEP_GATHER;
+        for (; step.in_count < 2; step.in_count++)
+            step.in[step.in_count] = step_for(writer, prim->in[step.in_count + 1], access);
+        step.buffer = operand_for(writer, prim->in[0]).buffer;
+        step.access = composed(space, access, prim, &prim->attr.view);
+        step.plane = prim->attr.sample.plane;
+        step.count = shape_count(&prim->in[0]->shape);
     } else {
         step.kind = STEP_RESULT;
         take_operands(writer, prim);
@@ -235,7 +243,7 @@ static void write_kernel(KernelWriter *writer)
     const Prim *root = group->root;
     Kernel *kernel = writer->kernel;
     const bool has_steps = root->kind == PRIM_VIEW || root->kind == PRIM_MAP || root->kind == PRIM_REDUCE ||
-                           root->kind == PRIM_GATHER || is_contraction(root);
+                           root->kind == PRIM_GATHER || root->kind == PRIM_SAMPLE || is_contraction(root);
     if (group->computes_root && !has_steps) {
         take_operands(writer, root);
         cover(writer, root);

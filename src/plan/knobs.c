@@ -134,6 +134,13 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_GATE_WEIGHTS] = {"gate-weights",
                            {"on", "off"},
                            "Put the scales of a squeeze-and-excite block into the next layer's weights."},
+    [KNOB_NARROW_TO_GATHERS] = {"narrow-to-gathers",
+                                {"on", "off"},
+                                "Compute layers only for the rows that are then gathered."},
+    [KNOB_MERGE_BRANCHES] = {"merge-branches", {"on", "off"}, "Make one layer of two whose results are added.", 1 << 1},
+    [KNOB_SAMPLE_IN_PLACE] = {"sample-in-place",
+                              {"on", "off"},
+                              "Sample images where they lie, and sum a few samples in the same kernel."},
 };
 
 const KnobInfo *knob_info(Knob knob)
@@ -225,7 +232,8 @@ Route route_reference(void)
     route_parse(
         &route,
         "-attention=decomposed -narrow-products=off -fold-affine=off -fold-factors=off -merge-products=off -fuse=off "
-        "-rounding=every -approximate=off -fp8-sums=promoted -keep-packed=off -sign-codes=off -split-fp32=off",
+        "-rounding=every -approximate=off -fp8-sums=promoted -keep-packed=off -sign-codes=off -split-fp32=off "
+        "-merge-branches=off",
         &unused);
     return route;
 }

@@ -30,8 +30,10 @@ typedef struct Operand {
 } Operand;
 
 typedef enum StepKind {
-    STEP_LOAD,   /* buffer[access] */
-    STEP_GATHER, /* buffer[access + in[0]], or zero outside the buffer. in[0] is a multiple of `number`. */
+    STEP_LOAD, /* buffer[access] */
+    /* buffer[access + in[0]], or zero outside the buffer. in[0] is a multiple of `number`. With two inputs it samples
+       instead: they are a place in the `plane` that starts at buffer[access]. */
+    STEP_GATHER,
     STEP_NUMBER, /* `number` */
     STEP_RESULT, /* this point's result of the kernel's product, convolution or attention, not yet rounded */
     STEP_SCALAR, /* `op` on in[0], in[1], in[2] */
@@ -56,6 +58,7 @@ typedef struct Step {
     Access access; /* over the kernel's space */
     Scalar number;
     int64_t count; /* of the elements that a gather chooses from */
+    Plane plane;
 } Step;
 
 typedef enum KernelKind {
@@ -169,6 +172,7 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
 bool kernel_has_prologue(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
+bool step_samples(const Step *step);
 /* For a contraction: its STEP_RESULT, and whether a step loads INT32, or floats up to FP32, that vary only with the
  * last axis. */
 const Step *kernel_result(const Kernel *kernel);

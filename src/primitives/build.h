@@ -61,6 +61,8 @@ Prim *prim_reduce(Program *p, ScalarOp op, Prim *x, uint32_t axes);
 Prim *prim_scan(Program *p, ScalarOp op, Prim *x);
 /* `offsets` is broadcast to `shape`. */
 Prim *prim_gather(Program *p, Prim *data, Prim *offsets, const Shape *shape, const Access *access);
+/* The coordinates are broadcast to `shape`. */
+Prim *prim_sample(Program *p, Prim *data, Prim *y, Prim *x, const Shape *shape, const Access *access, Plane plane);
 /* Sums and products of floats narrower than FP32 are taken in FP32, and rounded once. */
 Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *updates);
 Prim *prim_scatter_in_place(Program *p, Prim *target, Prim *offsets, Prim *updates);

@@ -107,6 +107,18 @@ Prim *prim_gather(Program *p, Prim *data, Prim *offsets, const Shape *shape, con
     return prim_finish_draft(p, &draft);
 }
 
+Prim *prim_sample(Program *p, Prim *data, Prim *y, Prim *x, const Shape *shape, const Access *access, Plane plane)
+{
+    Prim *in[] = {data, NULL, NULL};
+    in[1] = prim_broadcast(p, y, shape);
+    in[2] = prim_broadcast(p, x, shape);
+    Prim draft = prim_draft(PRIM_SAMPLE, in, 3);
+    prim_set_shape(&draft, shape);
+    prim_set_access(&draft, access);
+    draft.attr.sample.plane = plane;
+    return prim_from_draft(p, &draft);
+}
+
 Prim *prim_scatter(Program *p, ScalarOp op, Prim *data, Prim *offsets, Prim *updates)
 {
     Prim *in[] = {data, offsets, updates};

@@ -143,7 +143,7 @@ static void evaluate_dense(Evaluation *e, Arena *scratch, const Prim *prim, cons
         [PRIM_REDUCE] = routine_reduce,     [PRIM_SCAN] = routine_scan,           [PRIM_GATHER] = routine_gather,
         [PRIM_MATMUL] = routine_matmul,     [PRIM_CONV] = routine_conv,           [PRIM_ARGSORT] = routine_argsort,
         [PRIM_SUPPRESS] = routine_suppress, [PRIM_ATTENTION] = routine_attention, [PRIM_SURVEY] = routine_survey,
-        [PRIM_RECUR] = routine_recur,
+        [PRIM_RECUR] = routine_recur,       [PRIM_SAMPLE] = routine_sample,
     };
     Tensor in[MAX_OPERANDS] = {0};
     for (int i = 0; i < prim->in_count; i++)

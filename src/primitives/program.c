@@ -112,6 +112,7 @@ static void print_attributes(Text *text, const Prim *prim)
         break;
     case PRIM_VIEW:
     case PRIM_GATHER:
+    case PRIM_SAMPLE:
         text_format(text, " offset=%" PRId64, attr->view.offset);
         print_numbers(text, "strides", attr->view.strides, prim->shape.rank);
         break;

@@ -6,6 +6,7 @@
 #include "base/containers.h"
 #include "base/tensor.h"
 #include "primitives/encoding.h"
+#include "primitives/planes.h"
 #include "primitives/recurrence.h"
 #include "primitives/scalar.h"
 
@@ -28,6 +29,9 @@ typedef enum PrimKind {
     /* (data, offsets): offsets is INT64 with the result's shape. The result at index i is data's element number
      * attr.view(i) + offsets[i], or zero if data has no such element. */
     PRIM_GATHER,
+    /* (data, y, x): data has floats up to FP32, and the coordinates are FP32 with the result's shape. The result at
+     * index i is the bilinear interpolation at (y[i], x[i]) of the plane that starts at element number attr.view(i). */
+    PRIM_SAMPLE,
     /* (data, offsets, updates): a copy of data whose element number offsets[i] is combined with updates[i] by
      * `attr.op`: ADD, MUL, MIN, MAX, or CAST to replace it; of several replacements any may win. Offsets outside data
      * are skipped. With `attr.scatter.is_in_place` it is no copy: data is changed where it lies, as by PRIM_WRITE.
@@ -109,8 +113,8 @@ typedef struct AttentionForm {
     int64_t keys;  /* of a survey */
 } AttentionForm;
 
-/* What one block of a GPU can sort, and the longest piece from which it can select that many. */
-enum { MOST_SORTED = 2048, MOST_SELECTED_FROM = 32768 };
+/* What one block of a GPU can sort, the longest piece from which it can select that many, and the runs of a piece. */
+enum { MOST_SORTED = 2048, MOST_SELECTED_FROM = 32768, MOST_SORTED_RUNS = 8 };
 
 typedef struct Sorting {
     int64_t piece, count;
@@ -127,6 +131,10 @@ typedef union PrimAttributes {
     Encoding encoding;
     int input;
     Access view;
+    struct {
+        Access view; /* the same as `view` above */
+        Plane plane;
+    } sample;
     ScalarOp op;
     struct {
         ScalarOp op;
@@ -189,6 +197,14 @@ bool prim_can_be_constant(const Prim *prim);
 const char *prim_kind_name(PrimKind kind);
 /* Whether a primitive of that kind is constant where its operands are. */
 bool prim_kind_folds(PrimKind kind);
+
+/* All that a PRIM_SAMPLE may read of its data: its own axes, and then the plane's two. */
+typedef struct Planes {
+    Shape shape;
+    Access access;
+} Planes;
+
+Planes planes_of(const Prim *sample);
 
 /* These skip any name that the primitive has already. Names are compared by pointer. */
 void prim_add_origin(Program *program, Prim *prim, const char *origin);

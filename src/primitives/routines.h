@@ -9,6 +9,7 @@ typedef void Routine(Arena *scratch, const PrimAttributes *attr, const Tensor *i
 
 Routine routine_reduce, routine_scan, routine_gather, routine_matmul, routine_conv, routine_suppress;
 Routine routine_argsort; /* in sorting.c */
+Routine routine_sample;  /* in planes.c */
 Routine routine_recur;   /* in recurrence.c */
 
 /* `in` is (offsets, updates), and `out` already holds the data. */

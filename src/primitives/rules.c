@@ -101,8 +101,8 @@ static Status infer_argsort(Prim *prim, Error *err)
     const Prim *x = prim->in[0];
     const Sorting *sort = &prim->attr.sort;
     REQUIRE(x->shape.rank > 0, "cannot sort a tensor of rank 0");
-    const bool fits =
-        sort->run ? sort->piece % sort->run == 0 : sort->piece <= MOST_SELECTED_FROM && sort->count <= MOST_SORTED;
+    const bool fits = sort->run ? sort->piece % sort->run == 0 && sort->piece / sort->run <= MOST_SORTED_RUNS
+                                : sort->piece <= MOST_SELECTED_FROM && sort->count <= MOST_SORTED;
     REQUIRE(fits && sort->count > 0 && sort->count <= sort->piece, "cannot sort %" PRId64 " of %" PRId64 " at once",
             sort->count, sort->piece);
     const int64_t length = from_last(&x->shape, 0);
@@ -127,6 +127,21 @@ static Status infer_indexed(Prim *prim, Error *err)
     REQUIRE(shape_equal(&offsets->shape, &updates->shape), "indices of shape %s do not fit updates of shape %s",
             SHAPE_OF(offsets), SHAPE_OF(updates));
     return require_one_type("a scatter", data, updates, err);
+}
+
+static Status infer_sample(Prim *prim, Error *err)
+{
+    const Prim *data = prim->in[0], *y = prim->in[1], *x = prim->in[2];
+    REQUIRE(is_narrow_float(data->type) && y->type == KILN_F32 && x->type == KILN_F32 &&
+                shape_equal(&y->shape, &x->shape) && y->shape.rank + 2 <= MAX_RANK,
+            "cannot sample %s at %s %s", dtype_name(data->type), dtype_name(y->type), SHAPE_OF(y));
+    prim->type = data->type;
+    prim->shape = y->shape;
+    const Planes planes = planes_of(prim);
+    REQUIRE(!shape_count(&prim->shape) || !shape_count(&data->shape) ||
+                access_stays_inside(&planes.access, &planes.shape, shape_count(&data->shape)),
+            "a sampled plane reaches outside a tensor of shape %s", SHAPE_OF(data));
+    return KILN_OK;
 }
 
 static Status infer_concat(Prim *prim, Error *err)
@@ -388,6 +403,7 @@ static const struct {
     [PRIM_REDUCE] = {"reduce", 1, 1, infer_reduce},
     [PRIM_SCAN] = {"scan", 1, 1, infer_scan},
     [PRIM_GATHER] = {"gather", 2, 2, infer_indexed},
+    [PRIM_SAMPLE] = {"sample", 3, 3, infer_sample},
     [PRIM_SCATTER] = {"scatter", 3, 3, infer_indexed},
     [PRIM_CONCAT] = {"concat", 1, INT32_MAX, infer_concat},
     [PRIM_MATMUL] = {"matmul", 2, 2, infer_matmul},

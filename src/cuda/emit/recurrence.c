@@ -21,7 +21,7 @@ static int64_t count_clusters(const Kernel *kernel, Crew crew)
 
 double recurrence_microseconds(const Problem *problem, Crew crew, double clocks)
 {
-    const double exchange_clocks = crew.blocks > 1 ? 400 : 60, loading_microseconds = 2;
+    const double exchange_clocks = crew.blocks > 1 ? 150 : 60, loading_microseconds = 2;
     const Kernel *kernel = problem->kernel;
     /* A cluster lies in one group of multiprocessors, so large ones leave some of each group idle. */
     const int usable = problem->hardware->multiprocessors * (crew.blocks > 2 ? 7 : 8) / 8;
@@ -67,6 +67,7 @@ void write_recurrence(Draft *draft, Crew crew)
     const RecurrenceSizes n = kernel_recurrence_sizes(kernel);
     const DType type = kernel->result.type;
     draft->blocks = count_clusters(kernel, crew) * crew.blocks;
+    draft->starts_late = true; /* or its blocks would crowd onto the first multiprocessors to come free */
     draft->shared_bytes = crew.shared_bytes;
     define(draft, "THREADS", draft->threads = crew.threads);
     text_format(&draft->constants, "#define CLUSTER %d\n", crew.blocks);
@@ -80,7 +81,6 @@ void write_recurrence(Draft *draft, Crew crew)
     define(draft, "MULTIPLIES_TWICE", multiplies_twice(recurrence));
     define(draft, "FORGETS_BY_INPUT", recurrence->forgets_by_input);
     define(draft, "IS_QUICK", dtype_size(type) <= 2 && !route_is(draft->route, KNOB_APPROXIMATE, "off"));
-    define(draft, "WEIGHTS_ARE_CONSTANT", operand_is_constant(draft->plan, &kernel->operands[RECUR_WEIGHTS]));
     for (int i = 0; i < RECUR_OPERAND_COUNT; i++) {
         const Operand *operand = &kernel->operands[i];
         add_address(draft, names[i], operand->buffer, operand->type, 0);

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 static bool is_fp32(const Step *step, ScalarOp op)
 {
@@ -166,13 +167,13 @@ static void add_arguments(StepWriter *writer, int step)
         return;
     const int64_t stride = access->strides[last];
     const char *outer = offset_text(draft, &writer->axes, 0, last, access->strides);
-    writer->addresses[step] =
-        add_address(draft, NULL, at->buffer, at->type, at->kind == STEP_GATHER ? 0 : access->offset);
+    const bool is_bounded = at->kind == STEP_GATHER && !step_samples(at);
+    writer->addresses[step] = add_address(draft, NULL, at->buffer, at->type, is_bounded ? 0 : access->offset);
     writer->strides[step] = stride == 0 ? "0" : stride == 1 ? "1" : add_index(draft, NULL, stride);
     writer->offsets[step] = stride ? arena_format(draft->arena, "%s + i%d * %" PRId64 " * %s", outer, last,
                                                   writer->last_step, writer->strides[step])
                                    : outer;
-    if (at->kind == STEP_GATHER) {
+    if (is_bounded) {
         const char *start = add_number(draft, NULL, KILN_I64, (Scalar){.integer = access->offset});
         writer->offsets[step] = arena_format(draft->arena, "%s + %s", writer->offsets[step], start);
         writer->numbers[step] = add_index(draft, NULL, at->count);
@@ -216,7 +217,7 @@ static bool is_uniform(const StepWriter *writer, int step)
 bool gathers_runs(const StepWriter *writer, int step)
 {
     const Step *at = step_at(writer, step);
-    if (at->kind != STEP_GATHER || is_single(writer, at) || writer->is_ragged || writer->run == 1)
+    if (at->kind != STEP_GATHER || step_samples(at) || is_single(writer, at) || writer->is_ragged || writer->run == 1)
         return false;
     const Access *access = &writer->accesses[step];
     const int last = (int)writer->axes.shape.rank - 1;
@@ -333,12 +334,48 @@ static void emit_interleaved_store(StepWriter *writer, int step, int other)
          writer->offsets[even], even, odd);
 }
 
+static const char *plane_axis_text(Draft *draft, const Plane *plane, int axis)
+{
+    const char *extent = add_index(draft, NULL, plane->extents[axis]);
+    const char *stride = add_index(draft, NULL, plane->strides[axis]);
+    const char *scale = add_number(draft, NULL, KILN_F32, (Scalar){.real = plane_scale(plane, axis)});
+    const char *shift = add_number(draft, NULL, KILN_F32, (Scalar){.real = plane_shift(plane, axis)});
+    return arena_format(draft->arena, "{%s, %s, %s, %s}", extent, stride, scale, shift);
+}
+
+/* A run of channels at one place is a single load for each corner. */
+static void emit_sample(StepWriter *writer, int step)
+{
+    Draft *draft = writer->draft;
+    const Step *at = step_at(writer, step);
+    const char *type = type_name(at->type), *width = width_of(writer, at);
+    const bool is_run = is_vector(writer, step) && (at->plane.strides[0] | at->plane.strides[1]) % writer->run == 0 &&
+                        is_uniform(writer, at->in[0]) && is_uniform(writer, at->in[1]);
+    if (!strstr(draft->constants.chars, "sampling.cuh"))
+        text_format(&draft->constants, "#include \"sampling.cuh\"\n");
+    add_arguments(writer, step);
+    EMIT(draft, "    float v%d[%s];\n    EACH(e, %s) sample_run<%s, %s>(v%d + e, %s, %s + (e < %s ? e : 0) * %s", step,
+         width, is_run ? "1" : width, type, is_run ? width : "1", step, writer->addresses[step], writer->offsets[step],
+         writer->count, writer->strides[step]);
+    for (int axis = 0; axis < 2; axis++)
+        EMIT(draft, ", %s", plane_axis_text(draft, &at->plane, axis));
+    for (int axis = 0; axis < 2; axis++)
+        EMIT(draft, ", %s", value_text(writer, at->in[axis]));
+    EMIT(draft, ");\n");
+    if (at->rounds)
+        EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", width, step, type, step);
+}
+
 void emit_step(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
     const Step *at = step_at(writer, step);
     if (at->kind == STEP_NUMBER)
         return;
+    if (step_samples(at)) {
+        emit_sample(writer, step);
+        return;
+    }
     if (at->kind == STEP_LOAD) {
         EMIT(draft, "    const auto v%d = %s;\n", step, load_text(writer, step));
         writer->is_packed[step] = at->type == KILN_I8 && writer->run >= 4 && draft->kernel->kind == KERNEL_MAP;

@@ -1,11 +1,10 @@
 /* Merges the sorted runs of each piece of a row. A thread finds the rank of one element, by bisecting each other run.
- * Generated: what keys.cuh needs, THREADS, args.first, .result, .total, .length, .piece, .run, .count and .width
- * (of a row of the result). */
+ * Generated: what keys.cuh needs, THREADS, MOST_RUNS, args.first, .result, .total, .length, .piece, .run, .count and
+ * .width (of a row of the result). */
 #include "keys.cuh"
 
 KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
 {
-    constexpr int TOGETHER = 4; /* runs whose loads overlap */
     const Index at = Index(blockIdx.x) * THREADS + threadIdx.x;
     allow_next_kernel();
     await_last_kernel();
@@ -16,21 +15,18 @@ KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
     const Index own_run = at - index % args.run;
     const Key key = load_key(args.first, at);
     Index rank = at - own_run;
-    for (Index first = start; first < end; first += TOGETHER * args.run) {
+    Index ahead[MOST_RUNS] = {};
+    for (Index step = Index(1) << (63 - __clzll(args.run)); step; step /= 2) {
+        EACH(i, MOST_RUNS) {
+            const Index run = min(i64(start) + i64(i) * args.run, i64(end)), probe = run + ahead[i] + step - 1;
+            const bool exists = run != own_run && probe < min(run + args.run, end);
+            const Key other = load_key(args.first, exists ? probe : at);
+            const Index passed = exists && (other < key || (other == key && probe < at)) ? step : 0;
+            ahead[i] += passed;
+            rank += passed;
+        }
         if (rank >= args.count)
             return;
-        Index ahead[TOGETHER] = {};
-        for (Index step = Index(1) << (63 - __clzll(args.run)); step; step /= 2) {
-            EACH(i, TOGETHER) {
-                const Index run = first + i * args.run, probe = run + ahead[i] + step - 1;
-                const bool exists = run != own_run && probe < min(run + args.run, end);
-                const Key other = load_key(args.first, exists ? probe : at);
-                ahead[i] += exists && (other < key || (other == key && probe < at)) ? step : 0;
-            }
-        }
-        EACH(i, TOGETHER)
-            rank += ahead[i];
     }
-    if (rank < args.count)
-        store<I64>(args.result, row * args.width + piece * args.count + rank, index);
+    store<I64>(args.result, row * args.width + piece * args.count + rank, index);
 }

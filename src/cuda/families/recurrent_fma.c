@@ -4,7 +4,7 @@
 
 #include "cuda/emit/recurrence.h"
 
-enum { LANES = 8, MOST_TEAMS = 64, MOST_ROWS = 4 };
+enum { LANES = 8, MOST_TEAMS = 64, MOST_ROWS = 8 };
 
 typedef struct Layout {
     Crew crew;
@@ -14,7 +14,7 @@ typedef struct Layout {
 /* False if the states alone are too large. */
 static bool lay_out(const Problem *problem, int blocks, int rows, Layout *layout)
 {
-    enum { BARRIER_BYTES = 32, TEAMS_A_WARP = 32 / LANES };
+    enum { BARRIER_BYTES = 16, TEAMS_A_WARP = 32 / LANES };
     const Kernel *kernel = problem->kernel;
     const int64_t size = kernel_recurrence_sizes(kernel).size, element = dtype_size(kernel->result.type);
     const int64_t depth = ceil_div(size, LANES), units = ceil_div(depth * LANES, blocks);
@@ -41,7 +41,7 @@ static double step_clocks(const Kernel *kernel, const Layout *layout)
     const double issue = ceil(warps / 4) * (layout->depth * (gates * (rows + (element < 4)) + 2) + 70 * gates);
     const double reads = warps * (layout->depth * rows / 2 + layout->kept * gates * element / 4);
     const double from_cache = fmax(warps * far * gates * 4, 300 * ceil(far / 8));
-    return layout->turns * (450 + fmax(issue, reads) + from_cache);
+    return layout->turns * (450 + 1.5 * fmax(issue, reads) + 1.5 * from_cache);
 }
 
 /* A tactic is the size of a cluster, and how many rows it takes. */

@@ -7,7 +7,10 @@
 constexpr int TEAMS = THREADS / LANES, DEPTH = (UNITS + LANES - 1) / LANES;
 constexpr int PADDED = CLUSTER * TURNS * TEAMS;
 
-template <class Value, int N> struct alignas(N == 3 ? sizeof(Value) : N * sizeof(Value)) Several {
+template <class Value, int N>
+struct alignas(N == 3                   ? sizeof(Value)
+               : N * sizeof(Value) < 16 ? N * sizeof(Value)
+                                        : 16) Several {
     Value items[N];
 };
 
@@ -83,16 +86,14 @@ DEVICE void send(const Factors &factors, int turn, Real factor)
 
 KERNEL IN_CLUSTERS __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ Arguments args)
 {
-    extern __shared__ __align__(32) char room[];
+    extern __shared__ __align__(16) char room[];
     const Share share = {args};
     const int lane = threadIdx.x % LANES;
     Factors factors = {room};
-    const Weights weights = {share, (Gates *)(room + Factors::ROOM + 16) + threadIdx.x};
-    if (!WEIGHTS_ARE_CONSTANT)
-        await_last_kernel();
+    const Weights weights = {share, (Gates *)(room + Factors::ROOM) + threadIdx.x};
+    await_last_kernel();
     weights.load();
     factors.open();
-    await_last_kernel();
 
     Cell cells[TURNS];
     EACH_TURN {

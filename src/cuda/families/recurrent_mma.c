@@ -48,7 +48,7 @@ static double step_clocks(const Layout *layout)
     const int warps = layout->crew.threads / 32;
     const double turns = ceil(warps / 4.0), products = turns * layout->tiles * layout->slices * 8;
     const double reads = warps * (2.0 * layout->slices + 4.0 * (layout->slices - layout->kept) * layout->tiles);
-    return 200 + fmax(products, reads) + turns * layout->tiles * 70;
+    return 1.5 * fmax(products, reads) + 60 + turns * 340;
 }
 
 /* A tactic is the size of a cluster. */
@@ -59,9 +59,9 @@ static void offer(const Problem *problem, Tactics *tactics)
         if (lay_out(problem, blocks, &layout))
             add_tactic(tactics, blocks, recurrence_microseconds(problem, layout.crew, step_clocks(&layout)),
                        "clusters of %d", blocks);
-        if (blocks >= 4 && lay_out(problem, blocks, &layout))
+        if (blocks == 8 && lay_out(problem, blocks, &layout))
             add_tactic(tactics, blocks + 16, recurrence_microseconds(problem, layout.crew, step_clocks(&layout)),
-                       "rows to %d", blocks);
+                       "chains %d", blocks);
     }
 }
 
@@ -73,7 +73,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     draft->template = "recurrent_mma.cu";
     define(draft, "PADDED", layout.padded);
     define(draft, "KEPT", layout.kept);
-    define(draft, "SENDS_ROWS", tactic->setting > 16);
+    define(draft, "CHAINS", tactic->setting > 16 ? 4 : 2);
     write_recurrence(draft, layout.crew);
 }
 

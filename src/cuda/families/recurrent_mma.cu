@@ -1,7 +1,7 @@
 /* A recurrence whose weights stay on the chip, as the left operand of mma.sync. A warp has all the gates of 8 units,
  * two gates to a tile, and the columns are 8 rows of the batch. So each thread ends with all the sums of its two cells.
- * Generated: what cells.cuh needs, PADDED (units), and KEPT (how many slices of 16 weights a row has in registers; the
- * rest are in shared memory). */
+ * Generated: what cells.cuh needs, PADDED (units), CHAINS (2 or 4), and KEPT (how many slices of 16 weights a row has
+ * in registers; the rest are in shared memory). */
 using Sum = F32; /* These two are for mma.cuh. */
 constexpr int RUN = 8;
 #include "cells.cuh"
@@ -49,11 +49,11 @@ struct Weights {
                 kept[slice][tile] = fragment(share, unit, slice, tile);
     }
 
-    /* Fills in the gates of the tiles from FIRST up to END. Even and odd slices are summed apart, to overlap more. */
+    /* Fills in the gates of the tiles from FIRST up to END. Slices go to several sums in turn, to overlap more. */
     template <int FIRST, int END> DEVICE void multiply(Real (&sums)[2][GATES], const Factors &factors) const
     {
         const u32 from = __cvta_generic_to_shared(factors.received()) + threadIdx.x % 32 * 16;
-        float parts[2][TILES][4] = {};
+        float parts[CHAINS][TILES][4] = {};
         EACH(pair, SLICES / 2) {
             u32 b[4];
             load_fragments<true>(b, from + pair * 32 * 16);
@@ -61,30 +61,26 @@ struct Weights {
                 const int slice = 2 * pair + odd;
                 EACH(i, END - FIRST) {
                     const Piece<16> a = slice < KEPT ? kept[slice % KEPT][FIRST + i] : other(slice, FIRST + i);
-                    warp_mma(T{}, parts[odd][FIRST + i], a.words, b[2 * odd], b[2 * odd + 1]);
+                    warp_mma(T{}, parts[slice % CHAINS][FIRST + i], a.words, b[2 * odd], b[2 * odd + 1]);
                 }
             }
         }
-        EACH(gate, GATES)
-            EACH(e, 2)
-                if (gate / 2 >= FIRST && gate / 2 < END)
-                    sums[e][gate] = parts[0][gate / 2][gate % 2 * 2 + e] + parts[1][gate / 2][gate % 2 * 2 + e];
+        EACH(gate, GATES) {
+            if (gate / 2 < FIRST || gate / 2 >= END)
+                continue;
+            EACH(e, 2) {
+                auto part = [&](int chain) { return parts[chain][gate / 2][gate % 2 * 2 + e]; };
+                sums[e][gate] = CHAINS == 2 ? part(0) + part(1) : (part(0) + part(1)) + (part(2) + part(3));
+            }
+        }
     }
 };
 
 DEVICE void send(const Factors &factors, int unit, Real first, Real second)
 {
     const u32 pair = T::narrow(first, second), lane = threadIdx.x % 32;
-    if constexpr (SENDS_ROWS) {
-        Piece<16> all;
-        EACH(i, 4)
-            all.words[i] = __shfl_sync(~0U, pair, i, 4);
-        EACH(i, CLUSTER / 4)
-            factors.send_to(4 * i + lane % 4, unit * 16, all);
-    } else {
-        EACH(block, CLUSTER)
-            factors.send_to((block + blockIdx.x) % CLUSTER, unit * 16 + lane % 4 * 4, pair);
-    }
+    EACH(block, CLUSTER)
+        factors.send_to((block + blockIdx.x) % CLUSTER, unit * 16 + lane % 4 * 4, pair);
 }
 
 KERNEL IN_CLUSTERS __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ Arguments args)
@@ -95,11 +91,9 @@ KERNEL IN_CLUSTERS __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ 
     Factors factors = {room};
     Weights weights;
     weights.others = (Piece<16> *)(room + Factors::ROOM) + threadIdx.x;
-    if (!WEIGHTS_ARE_CONSTANT)
-        await_last_kernel();
+    await_last_kernel();
     weights.load(share, unit);
     factors.open();
-    await_last_kernel();
 
     Cell cells[2];
     u16 coming[2][GATES]; /* the next step's inputs */

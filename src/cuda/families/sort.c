@@ -4,7 +4,7 @@
 #include "cuda/emit/costs.h"
 #include "cuda/emit/dense.h"
 
-enum { MOST_ITEMS = 32, MERGING_THREADS = 128 };
+enum { MERGING_THREADS = 128 };
 
 static int64_t row_length(const Kernel *kernel)
 {
@@ -34,34 +34,43 @@ static int64_t count_pieces(const Kernel *kernel)
            ceil_div(row_length(kernel), kernel->attr.sort.piece);
 }
 
-/* How many candidates a block sorts. A few to spare let its selection stop after fewer digits. */
-static int64_t room_for(const Sorting *sort, int threads)
+typedef struct Block {
+    int threads, items;
+} Block;
+
+/* The last takes any piece. */
+static const Block BLOCKS[] = {{64, 8},    {256, 8},   {256, 16},  {1024, 4},
+                               {1024, 10}, {1024, 16}, {1024, 24}, {1024, MOST_SELECTED_FROM / 1024}};
+
+static double selection_microseconds(const Problem *problem, Block block)
 {
-    const int64_t wanted = min_i64(sort->piece, sort->count + sort->count / 8 + 16);
-    int64_t room = 2;
-    while (room < min_i64(wanted, 2 * (int64_t)threads))
-        room *= 2;
-    return room;
+    const Sorting *sort = &problem->kernel->attr.sort;
+    const bool sorts_all = sort->piece <= min_i64(2 * (int64_t)block.threads, max_i64(128, 2 * sort->count));
+    const double sorted = fmax(64, sorts_all ? (double)sort->piece : 1.25 * (double)sort->count);
+    const double merges = ceil(log2(sorted)), stages = merges * (merges + 1) / 2;
+    const double digits = sorts_all ? 0 : ceil(20 / log2(2.0 * block.threads));
+    const double a_key = sorts_all ? 0 : 4 * sort->count > 3 * (int64_t)block.threads ? 18 + 10 * digits : 18;
+    const double instructions = block.threads * (60 + 60 * digits + a_key * block.items) + exp2(merges) * 8 * stages;
+    const double alone = clocks_in_microseconds(problem, 2000 + 50 * stages + 500 * digits + instructions / 128);
+    const double all = issue_microseconds(problem, (double)count_pieces(problem->kernel), 2 * instructions);
+    return LAUNCH_MICROSECONDS + overlapped(alone, all);
 }
 
-/* A tactic is the size of a block. The largest takes any piece. */
+/* Of blocks with as many threads, only the one with the fewest items that suffice. */
 static void offer_selection(const Problem *problem, Tactics *tactics)
 {
     const Sorting *sort = &problem->kernel->attr.sort;
-    for (int threads = 64; threads <= MOST_SORTED / 2; threads *= 4) {
-        const bool is_largest = threads == MOST_SORTED / 2;
-        const int64_t room = room_for(sort, threads), items = ceil_div(sort->piece, threads);
-        if (room < sort->count || items > MOST_ITEMS)
+    int offered_threads = 0;
+    for (int i = 0; i < COUNT_OF(BLOCKS); i++) {
+        const Block block = BLOCKS[i];
+        const bool is_general = i == COUNT_OF(BLOCKS) - 1;
+        const bool fits =
+            sort->count <= 2 * (int64_t)block.threads && sort->piece <= (int64_t)block.threads * block.items;
+        if (!is_general && (!fits || block.threads == offered_threads))
             continue;
-        const double merges = log2((double)room), stages = merges * (merges + 1) / 2;
-        const double digits = sort->piece > room ? ceil(20 / log2(2.0 * threads)) : 0;
-        const double instructions = 12 * stages + digits * 60 + (digits ? (double)items * (15 + 6 * digits) : 0);
-        const double alone =
-            clocks_in_microseconds(problem, 1000 + 70 * stages + 400 * digits + instructions * threads / 128);
-        const double all =
-            issue_microseconds(problem, (double)count_pieces(problem->kernel) * threads, 2 * instructions);
-        add_tactic(tactics, threads, LAUNCH_MICROSECONDS + overlapped(alone, all), "%d threads", threads)->is_general =
-            is_largest;
+        offered_threads = block.threads;
+        add_tactic(tactics, i, selection_microseconds(problem, block), "%d threads of %d", block.threads, block.items)
+            ->is_general = is_general;
     }
 }
 
@@ -70,10 +79,9 @@ static void write_selection(Draft *draft, const Tactic *tactic)
     const Kernel *kernel = draft->kernel;
     draft->template = "select.cu";
     draft->blocks = count_pieces(kernel);
-    add_sorting(draft, tactic->setting);
-    define(draft, "ITEMS", MOST_ITEMS);
+    add_sorting(draft, BLOCKS[tactic->setting].threads);
+    define(draft, "ITEMS", BLOCKS[tactic->setting].items);
     add_extent(draft, "pieces", ceil_div(row_length(kernel), kernel->attr.sort.piece));
-    add_index(draft, "room", room_for(&kernel->attr.sort, tactic->setting));
 }
 
 const Family select_family = {"select", selects, .offer = offer_selection, .write = write_selection};
@@ -90,7 +98,7 @@ static void offer_merge(const Problem *problem, Tactics *tactics)
     const Sorting *sort = &problem->kernel->attr.sort;
     const double probes = (double)ceil_div(sort->piece, sort->run) * log2((double)sort->run);
     const double all =
-        issue_microseconds(problem, (double)shape_count(&problem->kernel->operands[0].shape), 20 * probes);
+        issue_microseconds(problem, (double)shape_count(&problem->kernel->operands[0].shape), 30 * probes);
     add_tactic(tactics, 0, LAUNCH_MICROSECONDS + overlapped(all, clocks_in_microseconds(problem, 80 * probes)),
                "by rank");
 }
@@ -102,6 +110,7 @@ static void write_merge(Draft *draft, const Tactic *tactic)
     draft->template = "merge.cu";
     draft->blocks = ceil_div(total, MERGING_THREADS);
     add_sorting(draft, MERGING_THREADS);
+    define(draft, "MOST_RUNS", MOST_SORTED_RUNS);
     add_index(draft, "total", total);
     add_index(draft, "run", draft->kernel->attr.sort.run);
 }

@@ -1,7 +1,7 @@
 /* Non-maximum suppression of boxes that are sorted already. */
 #include "cuda/emit/dense.h"
 
-enum { THREADS = 256 };
+enum { THREADS = 1024 };
 
 static bool applies(const Problem *problem)
 {

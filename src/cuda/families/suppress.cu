@@ -13,6 +13,18 @@ DEVICE bool overlaps(float4 a, float4 b, float most)
     return common > 0 && common / (area(a) + area(b) - common) > most;
 }
 
+/* From `first` on, or else the length. Each warp looks for itself; the others strike out only later boxes meanwhile. */
+DEVICE i64 next_kept(const char *is_kept, i64 first, i64 length)
+{
+    for (; first < length; first += 32) {
+        const i64 own = first + threadIdx.x % 32;
+        const u32 found = __ballot_sync(~0U, own < length && is_kept[own]);
+        if (found)
+            return first + __ffs(found) - 1;
+    }
+    return length;
+}
+
 KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
 {
     const i64 length = args.length, group = blockIdx.x * length;
@@ -24,12 +36,12 @@ KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
         is_kept[i] = args.second[group + i];
     __syncthreads();
     i64 best = 0;
-    for (i64 kept = 0; best < length && kept < args.limit; best++) {
-        if (!is_kept[best])
-            continue;
-        kept++;
+    for (i64 kept = 0; kept < args.limit; kept++, best++) {
+        best = next_kept(is_kept, best, length);
+        if (best == length)
+            break;
         for (i64 i = best + 1 + threadIdx.x; i < length; i += THREADS)
-            if (overlaps(boxes[best], boxes[i], args.overlap))
+            if (is_kept[i] && overlaps(boxes[best], boxes[i], args.overlap))
                 is_kept[i] = false;
         __syncthreads();
     }

@@ -183,11 +183,8 @@ template <int BYTES> struct Exchange {
         const u32 *words = (const u32 *)&word;
         if constexpr (sizeof word == 4)
             PTX(SEND ".b32 [%0], %2, [%1];", "r"(to), "r"(signal), "r"(words[0]));
-        else if constexpr (sizeof word == 8)
-            PTX(SEND ".v2.b32 [%0], {%2, %3}, [%1];", "r"(to), "r"(signal), "r"(words[0]), "r"(words[1]));
         else
-            PTX(SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];", "r"(to), "r"(signal), "r"(words[0]), "r"(words[1]),
-                "r"(words[2]), "r"(words[3]));
+            PTX(SEND ".v2.b32 [%0], {%2, %3}, [%1];", "r"(to), "r"(signal), "r"(words[0]), "r"(words[1]));
 #else
         *(Word *)own = word;
 #endif

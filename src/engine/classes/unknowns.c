@@ -160,7 +160,8 @@ static Prim *compute_on_device(const Copy *copy, const Prim *image, Prim **in)
 /* Such an operand is stored whole, which must not happen to a constant that is only repeated. */
 static bool is_read_whole(const Prim *reader, int operand)
 {
-    return reader->kind == PRIM_GATHER ? operand == 0 : reader->kind == PRIM_SCATTER && operand > 0;
+    const bool gathers = reader->kind == PRIM_GATHER || reader->kind == PRIM_SAMPLE;
+    return gathers ? operand == 0 : reader->kind == PRIM_SCATTER && operand > 0;
 }
 
 static Prim *copy_prim(const Copy *copy, Treatment treatment, const Prim *image, Prim **in)

@@ -73,6 +73,25 @@ static Prim *image_offsets(Program *p, const Prim *image, Prim *numbers)
                         shape_span(&image->shape, 1, image->shape.rank));
 }
 
+/* The usual case is one primitive: bilinear, in an image of [N, height, width, C]. */
+static bool is_plane(const Prim *image, const Prim *places)
+{
+    return image->shape.rank == 4 && wide_type(image->type) == KILN_F32 && places->type == KILN_F32;
+}
+
+/* The image is the first axis of `space`, and the channels are its last, or with `parts` its last two. */
+static Prim *sample_planes(Program *p, Prim *image, Prim *const *places, Shape space, int64_t parts,
+                           Coordinates coordinates)
+{
+    const int64_t *dims = image->shape.dims, last = space.rank - 1;
+    const Plane plane = {{dims[1], dims[2]}, {dims[2] * dims[3], dims[3]}, coordinates};
+    Access access = {0, {shape_span(&image->shape, 1, 4)}};
+    access.strides[last - 1] = parts > 1 ? dims[3] / parts : 0;
+    access.strides[last] = 1;
+    Prim *y = unsqueeze(p, places[0], (int)last);
+    return prim_sample(p, image, y, unsqueeze(p, places[1], (int)last), &space, &access, plane);
+}
+
 /* ---- GridSample and AffineGrid ---- */
 
 typedef enum Border { ZEROS, REPEAT, REFLECT } Border;
@@ -85,6 +104,12 @@ static Prim *bring_inside(Program *p, Prim *place, double extent, Border border,
         place = shift_by(p, prim_binary(p, SCALAR_MIN, folded, subtract_from(p, 2 * span, folded)), low);
     }
     return border == ZEROS ? place : clamp(p, place, 0, extent - 1);
+}
+
+static Prim *in_pixels(Program *p, Prim *coordinate, double extent, bool aligns_corners)
+{
+    Prim *place = scale_by(p, shift_by(p, coordinate, 1), (aligns_corners ? extent - 1 : extent) / 2);
+    return shift_by(p, place, aligns_corners ? 0 : -0.5);
 }
 
 static void lower_grid_sample(Op *op)
@@ -100,11 +125,22 @@ static void lower_grid_sample(Op *op)
     Prim *grid = widen(p, expect_float(op_input_of_rank(op, 1, last + 1, last + 1), "grid"));
     expect_shape(grid, "grid", shape_with(shape_with(grid->shape, 0, x->shape.dims[0]), last, last - 1));
     Sampler sampler = {channels_last(p, x), .channels = x->shape.dims[1], .combine = SCALAR_ADD};
+    if (mode == LINEAR && is_plane(x, grid)) {
+        Prim *places[2];
+        for (int i = 0; i < 2; i++) {
+            const double extent = (double)x->shape.dims[i + 2];
+            places[i] = pick(p, grid, last, 1 - i);
+            if (border != ZEROS)
+                places[i] = bring_inside(p, in_pixels(p, places[i], extent, aligns), extent, border, aligns);
+        }
+        const Coordinates coordinates = border != ZEROS ? IN_PIXELS : aligns ? BETWEEN_CENTRES : BETWEEN_EDGES;
+        const Shape space = checked_shape(shape_with(grid->shape, last, sampler.channels));
+        op_output(op, 0, channels_first(p, sample_planes(p, sampler.image, places, space, 1, coordinates)));
+        return;
+    }
     for (int i = 0; i < last - 1; i++) {
         const double extent = (double)x->shape.dims[i + 2];
-        Prim *place =
-            scale_by(p, shift_by(p, pick(p, grid, last, last - 2 - i), 1), (aligns ? extent - 1 : extent) / 2);
-        place = shift_by(p, place, aligns ? 0 : -0.5);
+        Prim *place = in_pixels(p, pick(p, grid, last, last - 2 - i), extent, aligns);
         AxisTaps *taps = &sampler.axes[i];
         if (mode == CUBIC) {
             *taps = cubic_taps(p, place);
@@ -256,22 +292,31 @@ static void lower_deform_conv(Op *op)
                        .channels = divide_evenly(x->shape.dims[1], "the channels", parts, "offset_group"),
                        .combine = SCALAR_ADD};
     const int order[] = {0, 3, 2, 1};
+    Prim *moved[MAX_SPATIAL_RANK];
     for (int i = 0; i < rank; i++) {
         Prim *place = add(p, window_coordinate(p, shifts->type, &window.out, i, window.steps.strides[i], 1),
                           window_coordinate(p, shifts->type, &window.taps, i, window.steps.dilations[i], 2));
         place = shift_by(p, place, (double)-window.steps.pads_before[i]);
-        sampler.axes[i] = linear_taps(p, add(p, place, prim_transpose(p, pick(p, shifts, 3, i), order)));
+        moved[i] = add(p, place, prim_transpose(p, pick(p, shifts, 3, i), order));
+        sampler.axes[i] = linear_taps(p, moved[i]);
     }
     Prim *mask = op_input(op, 4)
                      ? prim_transpose(p, reshape_to(p, widen(p, op->in[4]), SHAPE(batch, parts, taps, places)), order)
                      : NULL;
-    Prim *starts = add(p, image_offsets(p, x, index_along(p, batch, 0, 4)),
-                       with_integer(p, SCALAR_MUL, index_along(p, parts, 3, 4), sampler.channels));
-    Prim *columns =
-        reshape_to(p, sample_from(p, &sampler, 0, starts, mask), SHAPE(batch * places, taps, groups, w->shape.dims[1]));
+    Prim *columns;
+    if (is_plane(x, shifts)) {
+        const Shape space = checked_shape(SHAPE(batch, places, taps, parts, sampler.channels));
+        columns = widen(p, sample_planes(p, sampler.image, moved, space, parts, IN_PIXELS));
+        columns = mask ? multiply(p, columns, unsqueeze(p, mask, 4)) : columns;
+    } else {
+        Prim *starts = with_integer(p, SCALAR_MUL, index_along(p, parts, 3, 4), sampler.channels);
+        columns = sample_from(p, &sampler, 0, add(p, image_offsets(p, x, index_along(p, batch, 0, 4)), starts), mask);
+    }
+    columns = reshape_to(p, prim_cast(p, columns, x->type), SHAPE(batch * places, taps, groups, w->shape.dims[1]));
     columns = reshape_to(p, prim_move_axis(p, columns, 2, 0), SHAPE(groups, batch * places, depth));
-    w = swap_last_axes(p, reshape_to(p, channels_last(p, widen(p, w)), SHAPE(groups, filters / groups, depth)));
-    Prim *y = reshape_to(p, prim_move_axis(p, matrix_product(p, columns, w, w->type), 0, 1),
+    w = swap_last_axes(
+        p, reshape_to(p, channels_last(p, prim_cast(p, w, x->type)), SHAPE(groups, filters / groups, depth)));
+    Prim *y = reshape_to(p, prim_move_axis(p, matrix_product(p, columns, w, wide_type(x->type)), 0, 1),
                          shape_around(batch, window.out, filters));
     if (op_input(op, 3))
         y = add(p, y, widen(p, expect_shape(op->in[3], "the bias", SHAPE(filters))));

@@ -20,6 +20,33 @@ TEST(gathers_and_scatters_stay_inside)
     assert_cases_hold();
 }
 
+/* A third of the places are outside the image. */
+static Prim *sampled(Program *p, DType type, int64_t channels, Coordinates coordinates)
+{
+    const Plane plane = {{5, 7}, {7 * channels, channels}, coordinates};
+    Prim *image = random_input(p, type, SHAPE(2, 5, 7, channels)), *places[2];
+    for (int axis = 0; axis < 2; axis++)
+        places[axis] = scale_by(p, random_input(p, KILN_F32, SHAPE(2, 24, 3, 1)), coordinates == IN_PIXELS ? 4 : 1);
+    return prim_sample(p, image, places[0], places[1], &SHAPE(2, 24, 3, channels),
+                       &(Access){0, {35 * channels, 0, 0, 1}}, plane);
+}
+
+TEST(samples_alone_and_summed)
+{
+    FOR(channels, 1, 6, 16) {
+        const DType type = channels == 1 ? KILN_F32 : KILN_F16;
+        Program *p = begin_case("", "samples of %d channels", channels);
+        end_case(p, sampled(p, type, channels, channels % 3), type, KERNEL_MAP);
+    }
+    FOR(axes, 1 << 2, 1 << 1 | 1 << 2) {
+        Program *p = begin_case("", "samples summed over the axes %#x", axes);
+        Prim *terms =
+            multiply(p, sampled(p, KILN_F16, 16, BETWEEN_EDGES), random_input(p, KILN_F16, SHAPE(2, 24, 3, 1)));
+        end_case(p, sum_over(p, terms, axes), KILN_F16, axes == 1 << 2 ? KERNEL_MAP : KERNEL_REDUCE);
+    }
+    assert_cases_hold();
+}
+
 TEST(scans_and_suppression)
 {
     FOR(length, 2, 31, 3001) {
@@ -67,6 +94,7 @@ int run_indexing_tests(void)
 {
     const struct CMUnitTest indexing[] = {
         cmocka_unit_test(gathers_and_scatters_stay_inside),
+        cmocka_unit_test(samples_alone_and_summed),
         cmocka_unit_test(sorts_and_selections),
         cmocka_unit_test(scans_and_suppression),
     };
