@@ -127,7 +127,9 @@ def test_any_other_mask_is_stored(spelling, plan_of):
     assert_matches_referee(model, inputs())
 
 
-@pytest.mark.parametrize("spelling", ["sliding, and padding", "Where, then padding", "a cap"])
+@pytest.mark.parametrize(
+    "spelling", ["padding by a small number", "sliding, and padding", "Where, then padding", "a cap"]
+)
 def test_decomposed_attention_has_aligned_rows(spelling, tmp_path):
     model, route = block(STRUCTURED[spelling]), "--route=-attention=decomposed"
     plan = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), route)

@@ -12,7 +12,8 @@ typedef struct Padding {
     bool has_softmax, has_product;
 } Padding;
 
-static Prim *padded_with(Program *p, Prim *x, int axis, int64_t extent, double value)
+/* With zeros, or with more of the same if it only repeats along that axis. */
+static Prim *lengthened(Program *p, Prim *x, int axis, int64_t extent)
 {
     Shape whole = x->shape;
     whole.dims[axis] = extent;
@@ -21,14 +22,14 @@ static Prim *padded_with(Program *p, Prim *x, int axis, int64_t extent, double v
         return prim_broadcast(p, compact, &whole);
     Shape rest = compact->shape;
     rest.dims[axis] = extent - x->shape.dims[axis];
-    return prim_broadcast(p, prim_concat(p, (Prim *[]){compact, prim_fill(p, x->type, &rest, value)}, 2, axis), &whole);
+    return prim_broadcast(p, prim_concat(p, (Prim *[]){compact, prim_fill(p, x->type, &rest, 0)}, 2, axis), &whole);
 }
 
 /* It is padded with the keys before its last axis, as it lies if it comes from a projection. */
 static Prim *padded_keys(Program *p, Prim *transposed, int64_t extent)
 {
     const int last = (int)transposed->shape.rank - 1;
-    return prim_move_axis(p, padded_with(p, prim_move_axis(p, transposed, last, last - 1), last - 1, extent, 0), last,
+    return prim_move_axis(p, lengthened(p, prim_move_axis(p, transposed, last, last - 1), last - 1, extent), last,
                           last - 1);
 }
 
@@ -42,10 +43,9 @@ static Prim *padded_softmax(Padding *padding, const Prim *softmax, int depth)
     Prim *scores = with_more_keys(padding, softmax->in[0]->in[0]->in[0], depth);
     if (!scores)
         return NULL;
-    Prim *hidden =
-        padded_with(p, prim_fill(p, scores->type, &SHAPE(padding->keys), 0), 0, padding->padded_keys, -INFINITY);
-    Prim *is_real = prim_binary(p, SCALAR_EQUAL, hidden, prim_number(p, scores->type, 0));
-    scores = prim_select(p, is_real, scores, hidden);
+    Prim *is_real = prim_binary(p, SCALAR_LESS, prim_iota(p, &SHAPE(padding->padded_keys), 0),
+                                prim_integer(p, KILN_I64, padding->keys));
+    scores = prim_select(p, is_real, scores, prim_number(p, scores->type, -INFINITY));
     Prim *weights =
         prim_unary(p, SCALAR_EXP, prim_binary(p, SCALAR_SUB, scores, prim_reduce(p, SCALAR_MAX, scores, last)));
     return prim_binary(p, SCALAR_DIV, weights, prim_reduce(p, SCALAR_ADD, weights, last));
@@ -58,7 +58,7 @@ static Prim *with_more_keys(Padding *padding, Prim *x, int depth)
     const int last = (int)x->shape.rank - 1;
     const bool is_spread = x->kind == PRIM_VIEW && shape_count(&x->in[0]->shape) < shape_count(&x->shape);
     if (x->is_constant || x->kind == PRIM_INPUT || (is_spread && x->attr.view.strides[last]))
-        return padded_with(p, x, last, padding->padded_keys, 0);
+        return lengthened(p, x, last, padding->padded_keys);
     if (depth == DEEPEST ||
         (!padding->has_softmax && use_count(padding->r, x) > 1 && !padding->r->decomposes_attention))
         return NULL;
@@ -111,6 +111,6 @@ Prim *pad_keys(Rewriter *r, Prim *prim)
     Prim *weights = with_more_keys(&padding, prim->in[0], 0);
     if (!weights || !padding.has_product)
         return prim;
-    Prim *values = padded_with(r->p, prim->in[1], (int)prim->in[1]->shape.rank - 2, padding.padded_keys, 0);
+    Prim *values = lengthened(r->p, prim->in[1], (int)prim->in[1]->shape.rank - 2, padding.padded_keys);
     return prim_matmul(r->p, weights, values, prim->type);
 }
