@@ -3,7 +3,7 @@
  * on the swapped view, so that the norm and the rotation are one kernel. */
 #include "passes/passes.h"
 
-enum { DEEPEST = 6 };
+enum { DEEPEST = 8 };
 
 /* The two halves of a concatenation, as one tensor that has an axis of 2 before the joined one. */
 typedef struct Zipper {
@@ -13,15 +13,20 @@ typedef struct Zipper {
     bool follows_norm; /* some swapped view reads one */
 } Zipper;
 
-/* Whether maps make it from a value that is spread along its last axis, as a row's factor is. */
+/* A view that spreads a computed value along its last axis, as a row's factor is spread. */
+static bool is_spread(const Prim *prim)
+{
+    return prim->kind == PRIM_VIEW && from_last(&prim->shape, 0) > 1 && !prim->attr.view.strides[prim->shape.rank - 1];
+}
+
+/* Whether maps and views make it from such a value. */
 static bool is_norm_tail(const Prim *prim, int depth)
 {
-    if (prim->is_constant || !prim->shape.rank)
+    if (prim->is_constant || !prim->shape.rank || depth == DEEPEST ||
+        (prim->kind != PRIM_MAP && prim->kind != PRIM_VIEW))
         return false;
-    if (prim->kind == PRIM_VIEW)
-        return from_last(&prim->shape, 0) > 1 && !prim->attr.view.strides[prim->shape.rank - 1];
-    if (prim->kind != PRIM_MAP || depth == DEEPEST)
-        return false;
+    if (is_spread(prim))
+        return true;
     for (int i = 0; i < prim->in_count; i++)
         if (is_norm_tail(prim->in[i], depth + 1))
             return true;
@@ -30,9 +35,13 @@ static bool is_norm_tail(const Prim *prim, int depth)
 
 static Prim *view_under_norm(Zipper *zipper, Prim *x, const Access *access)
 {
-    if (x->kind != PRIM_MAP || !is_norm_tail(x, 0))
+    Access inner;
+    if (!is_norm_tail(x, 0) || is_spread(x) ||
+        (x->kind == PRIM_VIEW && !access_compose(&zipper->shape, access, &x->shape, &x->attr.view, &inner)))
         return prim_view(zipper->p, x, &zipper->shape, access);
-    Prim *in[3];
+    if (x->kind == PRIM_VIEW)
+        return view_under_norm(zipper, x->in[0], &inner);
+    Prim *in[3] = {0};
     for (int i = 0; i < x->in_count; i++)
         in[i] = view_under_norm(zipper, x->in[i], access);
     zipper->follows_norm = true;
@@ -124,15 +133,24 @@ static Prim *zip(Zipper *zipper, Prim *a, Prim *b, int depth)
     return both ? both : zip_operands(zipper, a, b, true, depth);
 }
 
+/* A piece of a stack, without the axis that it was given for that. */
+static Prim *unstacked(Prim *piece)
+{
+    return is_reshape(piece) && piece->in[0]->shape.rank == piece->shape.rank - 1 ? piece->in[0] : piece;
+}
+
 Prim *swap_halves(Rewriter *r, Prim *prim)
 {
-    if (prim->kind != PRIM_CONCAT || prim->in_count != 2 || prim->attr.axis != prim->shape.rank - 1 ||
-        prim->shape.rank >= MAX_MODEL_RANK || !dtype_is_float(prim->type) || from_last(&prim->shape, 0) == 2 ||
-        !shape_equal(&prim->in[0]->shape, &prim->in[1]->shape))
+    if (prim->kind != PRIM_CONCAT || prim->in_count != 2 || prim->shape.rank >= MAX_MODEL_RANK ||
+        !dtype_is_float(prim->type))
         return prim;
-    Zipper zipper = {r->p, prim->attr.axis, prim->in[0]->shape};
-    zipper.shape.dims[zipper.shape.rank++] = zipper.shape.dims[zipper.axis];
+    Prim *a = unstacked(prim->in[0]), *b = unstacked(prim->in[1]);
+    const int64_t length = shape_span(&prim->in[0]->shape, prim->attr.axis, prim->shape.rank);
+    if (length == 1 || !shape_equal(&a->shape, &b->shape) || from_last(&a->shape, 0) != length)
+        return prim;
+    Zipper zipper = {r->p, (int)a->shape.rank - 1, a->shape};
+    zipper.shape.dims[zipper.shape.rank++] = length;
     zipper.shape.dims[zipper.axis] = 2;
-    Prim *both = zip(&zipper, prim->in[0], prim->in[1], 0);
+    Prim *both = zip(&zipper, a, b, 0);
     return both && zipper.follows_norm ? prim_reshape(r->p, both, &prim->shape) : prim;
 }
