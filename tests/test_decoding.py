@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kit import assert_close, gaussian, ints, kiln_json, make_model, referee, run, save_model
+from kit import assert_close, gaussian, ints, kiln, kiln_json, make_model, referee, run, save_batches, save_model
 
 WIDTH, HEADS, KEY_HEADS, SIZE, HIDDEN, PAST = 64, 4, 2, 32, 96, 70
 
@@ -99,3 +99,26 @@ def test_a_prompts_gate_is_one_product(tmp_path):
     kernels = kernels_of(tmp_path, *layer(40, has_head_norm=True))
     assert [kernel["kind"] for kernel in kernels[-3:]] == ["reduce", "matmul", "matmul"]
     assert sum(kernel["kind"] == "matmul" for kernel in kernels) == 4
+
+
+def test_a_step_skips_the_empty_part_of_a_fixed_cache(tmp_path):
+    cache, new = "float16[1,2,1024,16]", "float16[1,2,1,16]"
+    text = f"""(float16[1,4,1,16] q, {new} k, {new} v, int64[1] at, {cache} past_k, {cache} past_v)
+        => (float16[1,4,1,16] y, {cache} present_k, {cache} present_v) {{
+        present_k = TensorScatter(past_k, k, at)  present_v = TensorScatter(past_v, v, at)
+        is_filled = LessOrEqual(places, at)  y = Attention(q, present_k, present_v, is_filled) }}"""
+    model = make_model(text, {"places": np.arange(1024).reshape(1, 1024)}, opset=24)
+    shapes = {"q": (1, 4, 1, 16), "k": (1, 2, 1, 16), "v": (1, 2, 1, 16), "past_k": (1, 2, 1024, 16)}
+    inputs = {name: gaussian(*shape, seed=seed).astype("f2") for seed, (name, shape) in enumerate(shapes.items())}
+    inputs |= {"past_v": -inputs["past_k"], "at": ints(37)}
+    assert [kernel["family"] for kernel in kernels_of(tmp_path, model, inputs)[-2:]] == ["survey", "attention-split"]
+
+
+def test_fp8_leaves_attention_over_a_cache_in_16_bits(tmp_path):
+    model, inputs = layer(1)
+    data = save_batches([inputs | {"x": inputs["x"] * np.float16(1 + i / 8)} for i in range(8)], tmp_path / "data")
+    path, lowered = save_model(model, tmp_path / "layer.onnx"), tmp_path / "fp8.onnx"
+    kiln("quantize", path, "--precision", "fp8", "--rest", "fp16", "--data", data, "--max-error", "none", "-o", lowered)
+    kernels = kiln_json("inspect", lowered, "--target", "sm_90a")["kernels"]
+    assert [kernel["precision"] for kernel in kernels if kernel["flops"]] == ["fp8", "fp16", "fp8", "fp8", "fp8"]
+    assert len(kernels) == 6

@@ -289,6 +289,16 @@ static void find_parts(AttentionMatch *match, Prim **parts, AttentionForm *form)
     form->drops_mask = masks.drops_mask;
 }
 
+/* A long cache of a fixed size, which a scatter fills, so that a step may see little of it. */
+static bool is_roomy_cache(const Prim *keys)
+{
+    enum { LONG_CACHE = 1024 };
+    const int64_t length = from_last(&keys->shape, 1);
+    while (keys->kind == PRIM_VIEW)
+        keys = keys->in[0];
+    return keys->kind == PRIM_SCATTER && length >= LONG_CACHE;
+}
+
 static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
 {
     Program *p = match->r->p;
@@ -307,9 +317,12 @@ static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)
     AttentionForm form = {(float)match->scale, (float)match->cap, .zero_rows = match->zero_rows};
     Prim **parts = operands.parts;
     find_parts(match, parts, &form);
-    share_key_heads(p, &operands);
+    /* A GPU's kernel for few queries stacks the heads itself, which spares copies of the masks and of the result. */
+    const bool splits_keys = match->r->shared_bytes && dtype_size(*type) == 2;
+    share_key_heads(p, &operands, !splits_keys);
     const Shape scores = scores_shape(&operands);
-    if ((parts[PART_MASK] || parts[PART_KEEP] || parts[PART_BAND]) && !is_decoding_step(&match->scores))
+    const bool may_skip_keys = !is_decoding_step(&match->scores) || (splits_keys && is_roomy_cache(operands.k));
+    if ((parts[PART_MASK] || parts[PART_KEEP] || parts[PART_BAND]) && may_skip_keys)
         parts[PART_SURVEY] = prim_survey(p, parts, form, &scores);
     Prim *y = prim_attention(p, operands.q, operands.k, operands.v, parts, form);
     if (match->output_scale != 1)

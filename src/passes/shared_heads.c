@@ -81,7 +81,7 @@ static void stack_group(Program *p, AttentionOperands *operands)
     operands->v = with_rows(p, prim_slice(p, operands->v, axis, 0, 1, 1), rows);
 }
 
-void share_key_heads(Program *p, AttentionOperands *operands)
+void share_key_heads(Program *p, AttentionOperands *operands, bool stacks)
 {
     Prim *const *const viewed[] = {&operands->k, &operands->v, &operands->q, &operands->parts[PART_MASK],
                                    &operands->parts[PART_KEEP]};
@@ -89,6 +89,6 @@ void share_key_heads(Program *p, AttentionOperands *operands)
         while (split_batch_for(p, operands, *viewed[i]))
             continue;
     const Shape scores = scores_shape(operands);
-    if (is_decoding_step(&scores))
+    if (stacks && is_decoding_step(&scores))
         stack_group(p, operands);
 }

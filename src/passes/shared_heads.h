@@ -12,6 +12,7 @@ Shape scores_shape(const AttentionOperands *operands);
 /* A few queries against a longer cache, as in decoding. */
 bool is_decoding_step(const Shape *scores);
 
-/* Splits the batch into the axes that the operands' views have, so that a repeated head is a broadcast. In a decoding
- * step, the heads of a group then become more queries of one head. The result keeps the order of its elements. */
-void share_key_heads(Program *p, AttentionOperands *operands);
+/* Splits the batch into the axes that the operands' views have, so that a repeated head is a broadcast. With `stacks`,
+ * in a decoding step the heads of a group then become more queries of one head. The result keeps the order of its
+ * elements. */
+void share_key_heads(Program *p, AttentionOperands *operands, bool stacks);

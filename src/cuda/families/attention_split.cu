@@ -96,7 +96,7 @@ DEVICE void load_values(const Arguments &args, const Tile &tile, Index first, Pi
 /* Into L2. That is safe even for the keys that the kernel before has yet to write. */
 DEVICE void fetch_ahead(const Arguments &args, const Tile &tile, Index first)
 {
-    constexpr int TURNS = 4;
+    constexpr int TURNS = HAS_SURVEY ? 1 : 4; /* it is not yet known which keys are hidden */
     const bool is_value = threadIdx.x % 32 >= KEYS;
     EACH(turn, TURNS) {
         const Index key = first + turn * KEYS * WARPS * SPLITS + threadIdx.x % KEYS;

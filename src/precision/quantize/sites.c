@@ -248,9 +248,13 @@ static void add_attention(SiteFinder *finder, const Node *layer, const Attention
     add_site(finder, layer, "", "bmm2_output", output, -1)->drawback = block->drawback;
 }
 
-/* Rows of 8 bits would have to be copied to where they are aligned to 16 bytes. */
-static const char *attention_drawback(const Kernel *kernel)
+/* A cache is kept in 16 bits or more. Rows of 8 bits would have to be copied to where they are aligned to 16 bytes. */
+static const char *attention_drawback(const Plan *plan, const Kernel *kernel)
 {
+    const Operand *keys = &kernel->operands[1];
+    const BufferKind kind = plan->buffers.items[keys->buffer].kind;
+    if ((kind == BUFFER_INPUT || kind == BUFFER_OUTPUT) && from_last(&keys->shape, 1) > from_last(&kernel->space, 1))
+        return "it reads a cache, all of which would be quantized again at each step";
     const bool is_aligned =
         from_last(&kernel->operands[0].shape, 0) % 16 == 0 && from_last(&kernel->space, 0) % 16 == 0;
     return is_aligned ? NULL : "its head size is no multiple of 16, so 8 bits gain no speed";
@@ -276,7 +280,7 @@ static Status find_attention(Arena *arena, const Model *model, const EngineOptio
             if (kernel->kind != KERNEL_ATTENTION)
                 continue;
             AttentionBlock *block = NEW(arena, AttentionBlock);
-            block->drawback = attention_drawback(kernel);
+            block->drawback = attention_drawback(outline.plans.items[i], kernel);
             for (int j = 0; j < kernel->nodes.count; j++)
                 table_set_name(arena, blocks, kernel->nodes.items[j], block);
         }
