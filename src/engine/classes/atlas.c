@@ -168,17 +168,39 @@ static void log_outcome(Arena *scratch, const Subject *subject, const Box *box, 
         report(reporter, KILN_LOG_DEBUG, "the extents %s are not one class: %s", text.chars, outcome->reason);
 }
 
+typedef struct Trial {
+    Arena *arena, *scratch;
+    Learner *learner;
+    const Box *box;
+    Outcome outcome;
+} Trial;
+
+static Status learn_and_judge(void *state, Error *err)
+{
+    (void)err;
+    Trial *trial = state;
+    trial->outcome = learn_class(trial->arena, trial->learner, trial->box);
+    const char *reason =
+        trial->outcome.learned ? objection(trial->scratch, trial->learner, trial->outcome.learned) : NULL;
+    if (reason)
+        trial->outcome = (Outcome){LESSON_NOTHING, reason};
+    return KILN_OK;
+}
+
+/* A shape that cannot be planned is no fault until it is run. */
 static Outcome try_box(Arena *arena, Arena *scratch, Learner *learner, const Box *box)
 {
-    Arena *own = arena_create(arena), *trial = arena_create(scratch);
-    Outcome outcome = learn_class(own, learner, box);
-    const char *reason = outcome.learned ? objection(trial, learner, outcome.learned) : NULL;
-    if (reason)
-        outcome = (Outcome){LESSON_NOTHING, reason};
-    arena_destroy(trial);
-    if (!outcome.learned)
-        arena_destroy(own);
-    return outcome;
+    Trial trial = {arena_create(arena), arena_create(scratch), learner, box};
+    Error err;
+    const Status status = guarded(learn_and_judge, &trial, &err);
+    if (status == KILN_NO_MEMORY)
+        raise_error(status, "%s", err.message);
+    if (status != KILN_OK)
+        trial.outcome = (Outcome){LESSON_NOTHING, arena_string(scratch, err.message)};
+    arena_destroy(trial.scratch);
+    if (!trial.outcome.learned)
+        arena_destroy(trial.arena);
+    return trial.outcome;
 }
 
 const Atlas *atlas_create(Arena *arena, const Subject *subject, const Selector *selector, const DeviceOptions *options)

@@ -185,18 +185,23 @@ static Outcome choose_pattern_and_grid(Attempt *attempt, Grid *grid)
     return outcome;
 }
 
-/* The pattern's neighbour in each direction, and then the pattern. With them, no extent is a multiple of anything at
- * every point, unless it is one throughout the box. */
+/* The corners of a unit cube, the last of which is the pattern. A product of extents that is a multiple of some number
+ * at all of those is one throughout the box. */
 static void add_tests(const Attempt *attempt, Formulas *formulas)
 {
-    for (int d = 0; d < MOST_DIRECTIONS; d++) {
-        Point neighbour = attempt->pattern.point;
-        if (attempt->box->count[d] <= formulas->grid.degrees[d] + 1)
+    const Box *box = attempt->box;
+    uint32_t sampled = 0; /* the directions that have points between the grid's nodes */
+    for (int d = 0; d < MOST_DIRECTIONS; d++)
+        sampled |= (uint32_t)(box->count[d] > formulas->grid.degrees[d] + 1) << d;
+    for (int64_t corner = sampled; corner >= 0; corner--) {
+        if (corner & ~sampled)
             continue;
-        neighbour.at[d] += neighbour.at[d] + 1 < attempt->box->count[d] ? 1 : -1;
-        PUSH(attempt->arena, formulas->points, neighbour);
+        Point point = attempt->pattern.point;
+        for (int d = 0; d < MOST_DIRECTIONS; d++)
+            if (corner >> d & 1)
+                point.at[d] += point.at[d] + 1 < box->count[d] ? 1 : -1;
+        PUSH(attempt->arena, formulas->points, point);
     }
-    PUSH(attempt->arena, formulas->points, attempt->pattern.point);
 }
 
 /* ---- Plans ---- */
