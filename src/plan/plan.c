@@ -164,12 +164,21 @@ void alternate_directions(Plan *plan)
     }
 }
 
-static Status make_kernels(Arena *arena, Arena *scratch, const Program *program, const PlanOptions *options, Plan *plan,
-                           Error *err)
+Status plan_rewrite(Arena *arena, const Program **program, const PlanOptions *options, Plan **plan, Error *err)
 {
+    Arena *scratch = arena_create(arena);
+    *plan = NEW(arena, Plan);
+    **plan = (Plan){.arena = arena};
+    const Status status = run_passes(arena, scratch, program, options, *plan, err);
+    arena_destroy(scratch);
+    return status;
+}
+
+void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
+{
+    Arena *arena = plan->arena, *scratch = arena_create(arena);
     plan->input_count = program->inputs.count;
     plan->output_count = program->outputs.count;
-    TRY(run_passes(arena, scratch, &program, options, plan, err));
     Fusion fusion = {arena, scratch, &options->route, plan};
     form_groups(&fusion, program);
     write_kernels(&fusion);
@@ -182,17 +191,7 @@ static Status make_kernels(Arena *arena, Arena *scratch, const Program *program,
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }
-    return KILN_OK;
-}
-
-Status plan_fuse(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err)
-{
-    Arena *scratch = arena_create(arena);
-    *plan = NEW(arena, Plan);
-    **plan = (Plan){.arena = arena};
-    const Status status = make_kernels(arena, scratch, program, options, *plan, err);
     arena_destroy(scratch);
-    return status;
 }
 
 static Status finish_plan(Arena *arena, Arena *scratch, const PlanOptions *options, Plan *plan, Error *err)
@@ -212,7 +211,8 @@ static Status finish_plan(Arena *arena, Arena *scratch, const PlanOptions *optio
 
 Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err)
 {
-    TRY(plan_fuse(arena, program, options, plan, err));
+    TRY(plan_rewrite(arena, &program, options, plan, err));
+    plan_fuse(*plan, program, options);
     Arena *scratch = arena_create(arena);
     const Status status = finish_plan(arena, scratch, options, *plan, err);
     arena_destroy(scratch);

@@ -142,8 +142,10 @@ typedef struct PlanOptions {
 /* The plan, in `arena`, borrows constants from the program. Like any allocation, it may raise. */
 Status plan_create(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err);
 
-/* Its first half, which gives the kernels and buffers. They have no places, directions, twins or tactics yet. */
-Status plan_fuse(Arena *arena, const Program *program, const PlanOptions *options, Plan **plan, Error *err);
+/* Its first two steps. One runs the passes, and starts a plan. The other gives that its kernels and buffers, which have
+ * no places, directions, twins or tactics yet. */
+Status plan_rewrite(Arena *arena, const Program **program, const PlanOptions *options, Plan **plan, Error *err);
+void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options);
 /* Sets each kernel's `goes_backward`. Twins go the same way. */
 void alternate_directions(Plan *plan);
 

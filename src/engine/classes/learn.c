@@ -11,8 +11,10 @@ typedef struct Attempt {
     Learner *learner;
     const Box *box;
     Lowered pattern;
-    const Treatment *treatments;
-    uint64_t form; /* of the pattern's plan, once there is one */
+    /* These are filled in as it goes on. The passes may make constants that vary too, so those are treated in turn. */
+    const Treatment *treatments, *later_treatments;
+    const Program *rewritten; /* the pattern, after the passes */
+    uint64_t form;            /* of the pattern's plan */
     /* Of the numbers along one direction, while that is probed: */
     const Formulas *line;
     const Fit *line_fit;
@@ -32,14 +34,40 @@ static bool lower_point(Arena *arena, Attempt *attempt, const Point *point, cons
     return is_alike;
 }
 
-static bool plan_point(Arena *arena, Attempt *attempt, const Lowered *lowered, SampledPlan *planned)
+static PlanOptions plan_options(const Attempt *attempt)
 {
-    const Selector *selector = attempt->learner->selector;
-    const Program *program =
+    return (PlanOptions){*attempt->learner->selector->route, attempt->learner->selector};
+}
+
+/* False unless it is like the pattern after the passes too. The first to come is the pattern. */
+static bool rewrite_point(Arena *arena, Attempt *attempt, const Lowered *lowered, Lowered *rewritten,
+                          SampledPlan *planned)
+{
+    *planned = (SampledPlan){0};
+    const Program *before =
         with_unknowns(arena, attempt->pattern.segment.program, attempt->treatments, lowered, &planned->unknowns);
-    attempt->learner->work += (int64_t)PLANNING_WORK * program->prims.count;
-    return plan_fuse(arena, program, &(PlanOptions){*selector->route, selector}, &planned->plan, &(Error){0}) ==
-           KILN_OK;
+    attempt->learner->work += (int64_t)PLANNING_WORK * before->prims.count;
+    const PlanOptions options = plan_options(attempt);
+    const Program *after = before;
+    if (plan_rewrite(arena, &after, &options, &planned->plan, &(Error){0}) != KILN_OK)
+        return false;
+    *rewritten = (Lowered){lowered->point, lowered->shapes, before, {(Program *)after}};
+    if (!attempt->rewritten)
+        attempt->rewritten = after;
+    return find_port_images(arena, attempt->rewritten, after, &rewritten->images);
+}
+
+/* False unless its plan has the pattern's form. The first to come is the pattern. */
+static bool fuse_point(Attempt *attempt, const Lowered *rewritten, SampledPlan *planned)
+{
+    const PlanOptions options = plan_options(attempt);
+    plan_fuse(planned->plan,
+              with_unknowns(planned->plan->arena, attempt->rewritten, attempt->later_treatments, rewritten,
+                            &planned->unknowns),
+              &options);
+    if (!attempt->form)
+        attempt->form = plan_form(planned->plan);
+    return plan_form(planned->plan) == attempt->form;
 }
 
 /* ---- Where the form changes ---- */
@@ -48,15 +76,18 @@ static bool plan_point(Arena *arena, Attempt *attempt, const Lowered *lowered, S
 static bool agrees(Attempt *attempt, const Point *point)
 {
     Arena *scratch = arena_create(attempt->scratch);
-    Lowered lowered;
+    Lowered lowered, rewritten;
     SampledPlan planned;
     bool is_same = lower_point(scratch, attempt, point, &attempt->pattern, &lowered);
     if (is_same && attempt->line) {
         const Numbers numbers = list_numbers(scratch, &lowered.images, NULL);
         is_same = fit_predicts(attempt->line_fit, formulas_evaluate(scratch, attempt->line, point), &numbers);
     }
-    if (is_same && attempt->treatments)
-        is_same = plan_point(scratch, attempt, &lowered, &planned) && plan_form(planned.plan) == attempt->form;
+    if (is_same && attempt->treatments) {
+        is_same = rewrite_point(scratch, attempt, &lowered, &rewritten, &planned);
+        if (is_same && attempt->later_treatments)
+            is_same = fuse_point(attempt, &rewritten, &planned);
+    }
     arena_destroy(scratch);
     return is_same;
 }
@@ -224,24 +255,32 @@ static int widest_direction(const Box *box)
     return widest;
 }
 
-/* From the last, so the pattern and its neighbours come first. */
-static Outcome plan_points(Attempt *attempt, const Formulas *formulas, const Lowerings *lowerings, SampledPlan *plans)
+/* For a point of the formulas that does not agree. */
+static Outcome avoid(Attempt *attempt, const Formulas *formulas, int number)
 {
-    for (int i = lowerings->count - 1; i >= 0; i--) {
-        const Lowered *lowered = &lowerings->items[i];
-        const bool is_pattern = lowered == lowerings->pattern;
-        const bool is_planned = plan_point(is_pattern ? attempt->arena : attempt->scratch, attempt, lowered, &plans[i]);
-        if (is_pattern && !is_planned)
-            return nothing("it cannot be planned");
-        if (is_pattern)
-            attempt->form = plan_form(plans[i].plan);
-        if (is_planned && plan_form(plans[i].plan) == attempt->form)
-            continue;
-        const Outcome cut = cut_before(attempt, &lowered->point);
-        if (i >= formulas->grid_size && cut.lesson == LESSON_CUT && attempt->box->count[cut.direction] > 32)
-            return try_aligned(attempt->box, cut.direction, "neighbouring shapes have plans of two forms");
-        return cut;
-    }
+    const Outcome cut = cut_before(attempt, &formulas->points.items[number]);
+    if (number >= formulas->grid_size && cut.lesson == LESSON_CUT && attempt->box->count[cut.direction] > 32)
+        return try_aligned(attempt->box, cut.direction, "neighbouring shapes have plans of two forms");
+    return cut;
+}
+
+/* From the last, so the pattern and its neighbours come first. */
+static Outcome plan_points(Attempt *attempt, Formulas *formulas, const Lowerings *lowerings, SampledPlan *plans)
+{
+    const int last = lowerings->count - 1;
+    Lowerings rewritten = {NEW_ARRAY(attempt->scratch, Lowered, lowerings->count), lowerings->count};
+    rewritten.pattern = &rewritten.items[last];
+    if (!rewrite_point(attempt->arena, attempt, lowerings->pattern, &rewritten.items[last], &plans[last]))
+        return nothing("it cannot be planned");
+    for (int i = last - 1; i >= 0; i--)
+        if (!rewrite_point(attempt->scratch, attempt, &lowerings->items[i], &rewritten.items[i], &plans[i]))
+            return avoid(attempt, formulas, i);
+    attempt->later_treatments = choose_treatments(attempt->arena, &rewritten, NULL, formulas);
+    if (!attempt->later_treatments)
+        return nothing("a pass makes a constant that follows no rule");
+    for (int i = last; i >= 0; i--)
+        if (!fuse_point(attempt, &rewritten.items[i], &plans[i]))
+            return avoid(attempt, formulas, i);
     return (Outcome){LESSON_CLASS};
 }
 

@@ -82,3 +82,19 @@ Numbers list_numbers(Arena *arena, const Images *images, const bool *varies)
     }
     return (Numbers){numbers, (int)count};
 }
+
+static Prims ports_of(Arena *arena, const Program *program)
+{
+    Prims ports = {0};
+    for (int i = 0; i < program->inputs.count; i++)
+        PUSH(arena, ports, program->inputs.items[i]);
+    for (int i = 0; i < program->outputs.count; i++)
+        PUSH(arena, ports, program->outputs.items[i]);
+    return ports;
+}
+
+bool find_port_images(Arena *arena, const Program *pattern, const Program *program, Images *images)
+{
+    const Prims pattern_ports = ports_of(arena, pattern), ports = ports_of(arena, program);
+    return find_images(arena, pattern, &pattern_ports, &ports, images);
+}

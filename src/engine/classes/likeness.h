@@ -14,6 +14,8 @@ typedef struct Images {
 
 /* The two lists of roots go in pairs. False if the programs are not alike. */
 bool find_images(Arena *arena, const Program *pattern, const Prims *pattern_roots, const Prims *roots, Images *images);
+/* With the inputs and outputs as roots. */
+bool find_port_images(Arena *arena, const Program *pattern, const Program *program, Images *images);
 
 /* Sets the flag, by id, of each constant whose image has another shape or other contents. */
 void note_varying(const Program *pattern, const Images *images, bool *varies);

@@ -46,16 +46,6 @@ bool lower_at(Arena *arena, const Subject *subject, const Shape *shapes, Tensor 
     return status == KILN_OK && segment->ending == ENDS_GRAPH;
 }
 
-static Prims ports_of(Arena *arena, const Program *program)
-{
-    Prims ports = {0};
-    for (int i = 0; i < program->inputs.count; i++)
-        PUSH(arena, ports, program->inputs.items[i]);
-    for (int i = 0; i < program->outputs.count; i++)
-        PUSH(arena, ports, program->outputs.items[i]);
-    return ports;
-}
-
 static bool have_same_ports(const Segment *a, const Segment *b)
 {
     if (a->inputs.count != b->inputs.count)
@@ -80,7 +70,6 @@ bool lower_like(Arena *arena, const Subject *subject, const Box *box, const Poin
     if (subject->states->count)
         update_state_in_place(arena, subject->states, &(SegmentStart){subject->schedule}, segment);
     const Segment *other = pattern ? &pattern->segment : segment;
-    const Prims pattern_ports = ports_of(arena, other->program), ports = ports_of(arena, segment->program);
     return have_same_ports(other, segment) &&
-           find_images(arena, other->program, &pattern_ports, &ports, &lowered->images);
+           find_port_images(arena, other->program, segment->program, &lowered->images);
 }

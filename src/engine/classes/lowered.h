@@ -34,9 +34,9 @@ bool lower_at(Arena *arena, const Subject *subject, const Shape *shapes, Tensor 
 typedef struct Lowered {
     Point point;
     const Shape *shapes;
-    const Program *as_lowered;
-    Segment segment; /* whose program updates the state in place */
-    Images images;   /* of that program's primitives in the pattern, which is another of these */
+    const Program *as_lowered; /* before kiln's own rewrites, which are */
+    Segment segment;           /* the state's updates in place, or later the passes */
+    Images images;             /* of that program's primitives in the pattern, which is another of these */
 } Lowered;
 
 typedef struct Lowerings {

@@ -57,7 +57,7 @@ static bool is_always_uniform(const Choosing *choosing, const Prim *prim, Scalar
     return true;
 }
 
-/* -1 unless the copy that updates the state in place has made it. That is kiln's own arithmetic on extents. */
+/* -1 unless a rewrite has made it. That is kiln's own arithmetic on extents, and not the model's. */
 static int formula_of_integer(const Choosing *choosing, const Prim *constant)
 {
     const Lowerings *lowerings = choosing->lowerings;
@@ -74,7 +74,7 @@ static Treatment treatment_of(const Choosing *choosing, const Prim *prim)
 {
     if (!choosing->varies[prim->id] || only_repeats(choosing, prim))
         return (Treatment){ROLE_COPIED};
-    const int id = guarded_constant(choosing->guard, choosing->lowerings, prim);
+    const int id = choosing->guard ? guarded_constant(choosing->guard, choosing->lowerings, prim) : -1;
     Scalar value = {0};
     if (id >= 0 && !choosing->is_in_index[prim->id] && is_always_uniform(choosing, prim, &value)) {
         PUSH(choosing->arena, choosing->guard->uniforms, (Uniform){id, value});
@@ -194,7 +194,6 @@ Program *with_unknowns(Arena *arena, const Program *pattern, const Treatment *tr
     const Images *images = &lowered->images;
     const Copy copy = {program_create(arena), unknowns};
     copy.p->keeps_iotas = true;
-    *unknowns = (Unknowns){0};
     Prim **copies = NEW_ARRAY(arena, Prim *, images->count);
     for (int i = 0; i < pattern->inputs.count; i++) {
         const int id = pattern->inputs.items[i]->id;

@@ -12,7 +12,7 @@ typedef enum Role {
     ROLE_COMPUTED, /* from an operand that is unknown */
     ROLE_RANGE,    /* the start of one long enough for the whole class */
     ROLE_GIVEN,    /* a stored constant, whose contents the guard finds */
-    ROLE_COUNTED,  /* an integer that the state's layout has added, and that has a formula */
+    ROLE_COUNTED,  /* an integer that kiln's own rewrites have added, and that has a formula */
 } Role;
 
 /* What becomes of one primitive of the pattern. */
@@ -22,7 +22,8 @@ typedef struct Treatment {
     Scalar value; /* that is uniform; or the length of the range */
 } Treatment;
 
-/* By id. It adds to the guard and the formulas. Null if some constant's contents could not be found for a new shape. */
+/* By id. It adds to the formulas, and to the guard, which is null after the passes. Null if some constant's contents
+ * could not be found for a new shape. */
 const Treatment *choose_treatments(Arena *arena, const Lowerings *lowerings, ShapeGuard *guard, Formulas *formulas);
 
 typedef struct Unknown {
@@ -32,6 +33,6 @@ typedef struct Unknown {
 
 typedef VEC(Unknown) Unknowns;
 
-/* The unknowns follow the program's own inputs. */
+/* The unknowns follow the program's own inputs, and are added to the list. */
 Program *with_unknowns(Arena *arena, const Program *pattern, const Treatment *treatments, const Lowered *lowered,
                        Unknowns *unknowns);
