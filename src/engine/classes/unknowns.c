@@ -87,7 +87,7 @@ static Treatment treatment_of(const Choosing *choosing, const Prim *prim)
     int64_t longest = 0;
     for (int i = 0; i < choosing->lowerings->count; i++)
         longest = max_i64(longest, image_at(choosing, i, prim)->shape.dims[0]);
-    return (Treatment){ROLE_RANGE, .value.integer = longest};
+    return (Treatment){ROLE_RANGE, .value.integer = longest + 1}; /* so that it is sliced at every shape */
 }
 
 const Treatment *choose_treatments(Arena *arena, const Lowerings *lowerings, ShapeGuard *guard, Formulas *formulas)
