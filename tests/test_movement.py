@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kit import assert_matches_referee, floats, gaussian, ints, kiln_json, make_model, save_model
+from kit import assert_matches_referee, floats, gaussian, ints, kiln, kiln_json, make_model, referee, rel, run, save_model
 
 
 @pytest.fixture
@@ -105,3 +105,52 @@ def test_a_convolution_stores_a_residual_and_its_activation(kinds_of):
     text = f"""(float[2,8,30] x) => (float[2,8,30] y) {{
         a = {conv}(x, w)  b = LeakyRelu(a)  c = {conv}(b, w)  y = Add(a, c) }}"""
     assert kinds_of(text, {"w": gaussian(8, 8, 3)}) == ["conv", "conv"]
+
+def halves(*shape, **how):
+    return gaussian(*shape, **how).astype(np.float16)
+
+
+def normalized_block(shift=0.0, outlier=1.0, spread=1.0, gain=1.0):
+    """A layer, a norm and a layer in FP16, and the exact result."""
+    text = """(float16[N,64] x) => (float16[N,48] y) { a = MatMul(x, v)  b = Add(a, shift)
+        n = LayerNormalization<epsilon=1e-12>(b, gain, bias)  c = MatMul(n, w)  y = Add(c, last) }"""
+    weights = {"v": halves(64, 96, scale=spread / 8), "shift": np.full(96, shift, np.float16), "last": halves(48)}
+    weights |= {"gain": halves(96, scale=gain), "bias": halves(96, seed=1, scale=gain), "w": halves(96, 48, scale=0.1)}
+    weights["v"][:, 5] *= np.float16(outlier)
+    weights["gain"][5] /= np.float16(outlier)
+    x, wide = halves(40, 64), {name: array.astype(np.float64) for name, array in weights.items()}
+    b = x @ wide["v"] + wide["shift"]
+    n = (b - b.mean(1, keepdims=True)) / np.sqrt(b.var(1, keepdims=True) + 1e-12)
+    return make_model(text, weights), x, (n * wide["gain"] + wide["bias"]) @ wide["w"] + wide["last"]
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"shift": 60}, {"outlier": 500}, {"shift": 3, "spread": 0}, {"spread": 0}, {"gain": 1e-4}], ids=str
+)
+def test_a_folded_norm_is_about_as_accurate_as_a_kernel_of_its_own(how):
+    model, x, exact = normalized_block(**how)
+    folded, apart = (rel(run(model, {"x": x}, f"--route=-fold-norms={on}")["y"], exact) for on in ["on", "off"])
+    assert folded < (2 if "shift" in how else 1.25) * apart
+
+
+@pytest.mark.parametrize("target, kinds", [("sm_90a", ["matmul"] * 2), ("sm_86", ["matmul", "reduce", "matmul"])])
+def test_a_folded_norm_stores_at_most_its_statistics(target, kinds, tmp_path):
+    path = save_model(normalized_block()[0], tmp_path / "model.onnx")
+    kernels = kiln_json("inspect", path, "--target", target, "--shapes", "x:400x64")["kernels"]
+    assert [kernel["kind"] for kernel in kernels] == kinds
+    assert all(kernel["precision"] == "fp32" for kernel in kernels if kernel["kind"] == "reduce")
+
+
+def test_the_halves_of_a_layer_are_quantized_in_its_epilogue(tmp_path):
+    text = """(float[N,32,6,5] x) => (float[N,32,6,5] y) { a = Conv(x, first)  s = Sigmoid(a)  b = Mul(a, s)
+        c, d = Split<axis=1, num_outputs=2>(b)  e = Conv(d, second)  f = Add(d, e)  g = Concat<axis=1>(c, d, f)
+        h = Conv(g, third)  i = Relu(h)  y = Conv(i, second) }"""
+    shapes = {"first": (64, 32), "second": (32, 32), "third": (32, 96)}
+    model = make_model(text, {name: gaussian(*shape, 1, 1, scale=0.2) for name, shape in shapes.items()}, opset=18)
+    inputs, engine = {"x": gaussian(8, 32, 6, 5)}, tmp_path / "model.kiln"
+    np.savez(tmp_path / "data.npz", **inputs)
+    lowering = ["--precision", "int8", "--data", tmp_path / "data.npz", "--max-error", "none"]
+    kiln("build", save_model(model, tmp_path / "model.onnx"), *lowering, "-o", engine)
+    kinds = [kernel["kind"] for kernel in kiln_json("inspect", engine, "--target", "sm_90a")["kernels"]]
+    assert kinds[kinds.index("matmul") :][:4] == ["matmul"] * 4
+    assert rel(run(engine, inputs)["y"], referee(model, inputs)["y"]) < 0.04

@@ -12,14 +12,23 @@ static bool is_quantized_layer(const Node *node)
            node_has(node->inputs.items[1]->producer, OP_DEQUANTIZES);
 }
 
+/* A kernel also covers the layer before it, if it reads that through a view. */
+static bool covers_any(const Kernel *kernel, const Table *nodes)
+{
+    for (int i = 0; i < kernel->nodes.count; i++)
+        if (table_get_name(nodes, kernel->nodes.items[i]))
+            return true;
+    return false;
+}
+
 void warn_of_slow_layers(Arena *arena, Engine *engine)
 {
     const EngineOptions *options = engine_options(engine);
     Arena *scratch = arena_create(arena);
-    Table quantized = {0};
+    Table quantized = {0}, unquantized = {0};
     for (Node *node = engine_model(engine)->graph->first; node; node = node->next)
-        if (is_quantized_layer(node))
-            table_set_name(scratch, &quantized, node->name, node);
+        if (is_quantized_layer(node) || node_has(node, OP_PRODUCT))
+            table_set_name(scratch, is_quantized_layer(node) ? &quantized : &unquantized, node->name, node);
     Outline outline = {0};
     if (quantized.count && !route_is(&options->device.route, KNOB_NARROW_PRODUCTS, "off"))
         (void)engine_outline(scratch, engine, options->shapes.opt, &outline, &(Error){0});
@@ -30,7 +39,7 @@ void warn_of_slow_layers(Arena *arena, Engine *engine)
         for (const Kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
             const bool is_wide = (kernel->kind == KERNEL_MATMUL || kernel->kind == KERNEL_CONV) &&
                                  dtype_size(kernel->operands[0].type) > 1;
-            if (!is_wide)
+            if (!is_wide || covers_any(kernel, &unquantized))
                 continue;
             for (int j = 0; j < kernel->nodes.count; j++) {
                 if (table_get_name(&quantized, kernel->nodes.items[j]) && !count++) {

@@ -20,12 +20,12 @@ static bool pays(const Prim *first, const Prim *second)
 
 Prim *chain_products(Rewriter *r, Prim *prim)
 {
-    if (!multiplies_by_weights(prim) || r->rounds_every_step || !is_computed_in_fp32(prim->in[0]->type))
+    if (!is_float_layer(prim) || r->rounds_every_step)
         return prim;
     Program *p = r->p;
     const int64_t between = prim->in[1]->shape.dims[0];
     Prim *first = prim->in[0], *bias = NULL;
-    for (; use_count(r, first) == 1 && !multiplies_by_weights(first); first = first->in[0]) {
+    for (; use_count(r, first) == 1 && !is_float_layer(first); first = first->in[0]) {
         if (is_map(first, SCALAR_ADD) && !bias && column_constant(p, first->in[1]))
             bias = column_constant(p, first->in[1]);
         else if (!is_loose_cast(first) && !(is_reshape(first) && keeps_last_axis(first, between)))

@@ -93,12 +93,12 @@ static Prim *enlarged_like(Program *p, const Prim *x, const Prim *image, Prim *r
 
 Prim *enlarge_last(Rewriter *r, Prim *prim)
 {
-    if (!multiplies_by_weights(prim) || r->rounds_every_step)
+    if (!is_float_layer(prim) || r->rounds_every_step)
         return prim;
     Program *p = r->p;
     Prim *x = prim->in[0];
     const int last = (int)x->shape.rank - 1;
-    if (!is_computed_in_fp32(x->type) || use_count(r, x) > 1)
+    if (use_count(r, x) > 1)
         return prim;
     const bool is_joined = x->kind == PRIM_CONCAT && x->attr.axis == last;
     Prim **pieces = is_joined ? x->in : &x;

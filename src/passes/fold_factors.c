@@ -33,12 +33,12 @@ static Prim *product_of(Program *p, Factored x)
     return prim_binary(p, SCALAR_MUL, prim_cast(p, x.values, KILN_F32), factor);
 }
 
-/* A dequantized residual is scaled once, from its codes. */
-static Prim *scaled_residual(Rewriter *r, Prim *x, Prim *factor)
+/* What was dequantized is scaled once, from its codes, even if others read it too. */
+static Prim *scaled_from_codes(Rewriter *r, Factored x)
 {
-    Factored codes = without_factors(r, (Factored){x, factor}, true);
+    Factored codes = without_factors(r, x, true);
     if (!is_exact_cast(codes.values) || dtype_size(codes.values->in[0]->type) != 1)
-        return product_of(r->p, (Factored){x, factor});
+        return product_of(r->p, x);
     codes.values = codes.values->in[0];
     return product_of(r->p, codes);
 }
@@ -67,7 +67,7 @@ static Prim *absorbed(Rewriter *r, Prim *given, Prim *factor, int depth)
         if (inner)
             return prim_binary(p, SCALAR_ADD, inner,
                                other->is_constant ? product_of(p, (Factored){other, x.factor})
-                                                  : scaled_residual(r, other, x.factor));
+                                                  : scaled_from_codes(r, (Factored){other, x.factor}));
     }
     return NULL;
 }
@@ -91,7 +91,7 @@ Prim *fold_factors(Rewriter *r, Prim *prim)
     const Factored gathered = without_factors(r, (Factored){x, one}, false);
     if (!folded && !gathered.was_narrow)
         return prim; /* true FP32 keeps its divisions, so that a quotient which should be whole is */
-    folded = folded ? folded : product_of(p, gathered);
+    folded = folded ? folded : scaled_from_codes(r, gathered);
     whole = rounds ? prim_unary(p, SCALAR_ROUND, folded) : folded;
     return prim_cast_by(p, SCALAR_CAST_SATURATE, scale_and_shift(p, whole, NULL, zero_point), prim->type);
 }

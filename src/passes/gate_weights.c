@@ -25,15 +25,14 @@ static bool is_same_for_all_pixels(const Prim *x)
 
 Prim *gate_weights(Rewriter *r, Prim *prim)
 {
-    if (!multiplies_by_weights(prim) || r->rounds_every_step)
+    if (!is_float_layer(prim) || r->rounds_every_step)
         return prim;
     Program *p = r->p;
     const Prim *scaled = prim->in[0];
     const Shape *shape = &scaled->shape;
     const int last = (int)shape->rank - 1;
     const int64_t pixels = shape_span(shape, 1, last), filters = prim->shape.dims[last];
-    if (!is_map(scaled, SCALAR_MUL) || use_count(r, scaled) > 1 || !is_computed_in_fp32(scaled->type) ||
-        pixels < FEWEST_PIXELS || 2 * pixels < 3 * filters)
+    if (!is_map(scaled, SCALAR_MUL) || use_count(r, scaled) > 1 || pixels < FEWEST_PIXELS || 2 * pixels < 3 * filters)
         return prim;
     const int which = is_same_for_all_pixels(scaled->in[0]) ? 0 : 1;
     if (!is_same_for_all_pixels(scaled->in[which]) || !is_gate(scaled->in[which]))

@@ -51,6 +51,20 @@ bool multiplies_by_weights(const Prim *prim)
     return prim->kind == PRIM_MATMUL && !prim->is_constant && prim->in[1]->is_constant && prim->in[1]->shape.rank == 2;
 }
 
+static bool comes_from_codes(const Prim *constant, int depth)
+{
+    enum { DEEPEST = 12 };
+    bool does = dtype_size(constant->type) == 1;
+    for (int i = 0; i < constant->in_count; i++)
+        does = does || (depth < DEEPEST && comes_from_codes(constant->in[i], depth + 1));
+    return does;
+}
+
+bool is_float_layer(const Prim *prim)
+{
+    return multiplies_by_weights(prim) && is_computed_in_fp32(prim->in[0]->type) && !comes_from_codes(prim->in[1], 0);
+}
+
 bool is_exact_cast(const Prim *prim)
 {
     if (!is_map(prim, SCALAR_CAST) && !is_map(prim, SCALAR_CAST_STRICT))

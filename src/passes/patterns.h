@@ -15,6 +15,8 @@ bool is_reshape(const Prim *prim);
 bool keeps_last_axis(const Prim *prim, int64_t width);
 /* A matrix product by one constant matrix. */
 bool multiplies_by_weights(const Prim *prim);
+/* The same, by floats that were never quantized, and so may be changed. */
+bool is_float_layer(const Prim *prim);
 /* A cast that keeps every value. */
 bool is_exact_cast(const Prim *prim);
 /* FP32, FP16 or BF16. */

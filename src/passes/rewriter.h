@@ -17,6 +17,7 @@ struct Rewriter {
     bool decomposes_attention;    /* it is noted, but left as it is */
     bool pairs_columns;           /* as in Hardware, if the route lets it */
     bool widens_fp16;             /* as in Hardware */
+    bool has_clusters;            /* the same */
     int64_t most_recurrent_bytes; /* the same */
     bool has_phases;              /* likewise */
     int64_t shared_bytes;         /* the same */

@@ -61,3 +61,76 @@ Prim *norm_of_other_rows(Program *p, Prim *norm, const Prim *input, Prim *rows)
     return norm->kind == PRIM_REDUCE ? prim_reduce(p, norm->attr.reduce.op, in[0], 1U << last)
                                      : prim_rebuild(p, norm, in);
 }
+
+/* ---- LayerNorm, step by step ---- */
+
+static const Prim *under_casts(const Prim *x)
+{
+    while (is_loose_cast(x))
+        x = x->in[0];
+    return x;
+}
+
+static bool is_literal(const Prim *x, double number)
+{
+    x = under_views(x);
+    return x->kind == PRIM_CONSTANT && shape_count(&x->shape) == 1 && tensor_get(x->value, 0) == number;
+}
+
+/* What it is the mean of, or null. */
+static const Prim *averaged(const Prim *mean)
+{
+    mean = under_casts(mean);
+    const Prim *sum = is_map(mean, SCALAR_DIV) ? mean->in[0] : mean;
+    const bool is_mean = sum != mean && reduces_rows(sum) && sum->attr.reduce.op == SCALAR_ADD &&
+                         is_literal(mean->in[1], (double)from_last(&sum->in[0]->shape, 0));
+    return is_mean ? under_casts(sum->in[0]) : NULL;
+}
+
+/* Steps under `x op constant`, if it is that and the constant varies only along the last axis. */
+static const Prim *take_constant(const Prim **x, ScalarOp op)
+{
+    const Prim *map = under_casts(*x);
+    if (!is_map(map, op))
+        return NULL;
+    const int which = map->in[0]->is_constant ? 0 : 1;
+    const Prim *constant = map->in[which];
+    bool suits = constant->is_constant;
+    for (int axis = 0; axis < map->shape.rank - 1; axis++)
+        suits &= map->shape.dims[axis] == 1 || (constant->kind == PRIM_VIEW && !constant->attr.view.strides[axis]);
+    if (!suits)
+        return NULL;
+    *x = map->in[1 - which];
+    return constant;
+}
+
+/* What a value is divided by in each row, or null. */
+static const Prim *row_divisor(const Prim *map)
+{
+    if ((!is_map(map, SCALAR_MUL) && !is_map(map, SCALAR_DIV)) || !spreads_along_rows(map->in[1]))
+        return NULL;
+    const Prim *row = under_casts(map->in[1]->in[0]);
+    if (is_map(map, SCALAR_DIV))
+        return row;
+    return is_map(row, SCALAR_DIV) && is_literal(row->in[0], 1) ? under_casts(row->in[1]) : NULL;
+}
+
+bool match_layer_norm(const Prim *prim, LayerNorm *norm)
+{
+    norm->bias = take_constant(&prim, SCALAR_ADD);
+    norm->gain = take_constant(&prim, SCALAR_MUL);
+    norm->standardized = under_casts(prim);
+    const Prim *deviation = row_divisor(norm->standardized);
+    if (!deviation || !is_map(deviation, SCALAR_SQRT))
+        return false;
+    const Prim *variance = deviation->in[0], *centred = under_casts(norm->standardized->in[0]);
+    norm->epsilon = take_constant(&variance, SCALAR_ADD);
+    const Prim *square = averaged(variance);
+    if (!norm->epsilon || !square || !is_map(square, SCALAR_MUL) || square->in[0] != square->in[1] ||
+        under_casts(square->in[0]) != centred || !is_map(centred, SCALAR_SUB) || !spreads_along_rows(centred->in[1]))
+        return false;
+    norm->x = centred->in[0];
+    while (is_exact_cast(norm->x))
+        norm->x = norm->x->in[0];
+    return averaged(centred->in[1]->in[0]) == under_casts(norm->x);
+}

@@ -105,6 +105,20 @@ static bool sums_deviations(Program *p, const Prim *reduce, uint32_t axes, Devia
     return is_one;
 }
 
+static bool has_few_digits(const Prim *x)
+{
+    x = under_views(x);
+    return is_exact_cast(x) && dtype_size(x->in[0]->type) <= 2;
+}
+
+/* The sum of squares less what the mean accounts for. In FP32 that loses less than rounding to 16 bits already has. */
+static Prim *squares_in_one_pass(Program *p, Prim *x, Prim *sums, Prim *means)
+{
+    Prim *squares = prim_reduce(p, SCALAR_ADD, prim_binary(p, SCALAR_MUL, x, x), sums->attr.reduce.axes);
+    return prim_with_number(p, SCALAR_MAX, prim_binary(p, SCALAR_SUB, squares, prim_binary(p, SCALAR_MUL, sums, means)),
+                            0);
+}
+
 /* A piece's squares about the centre are those about its own mean, plus n (mean - centre)^2. So one kernel gives both
  * moments of each piece, and the tensor is read once, with no loss to a large mean. */
 static Prim *squares_of_pieces(Program *p, const Deviation *deviation, const Split *split)
@@ -113,7 +127,9 @@ static Prim *squares_of_pieces(Program *p, const Deviation *deviation, const Spl
     Prim *sums = prim_reduce(p, SCALAR_ADD, x, split->first_axes << 1);
     const int64_t length = shape_count(&x->shape) / shape_count(&sums->shape);
     Prim *means = prim_with_number(p, SCALAR_DIV, sums, (double)length);
-    Prim *own = prim_reduce(p, SCALAR_ADD, squared_difference(p, x, means), split->first_axes << 1);
+    Prim *own = has_few_digits(deviation->x)
+                    ? squares_in_one_pass(p, x, sums, means)
+                    : prim_reduce(p, SCALAR_ADD, squared_difference(p, x, means), split->first_axes << 1);
     /* Spelled with the sums, which are stored anyway, and not with the means. */
     const Access dense = access_dense(&centres->shape);
     Prim *centre = prim_with_number(p, SCALAR_MUL, prim_view(p, centres, &sums->shape, &dense), (double)length);
@@ -142,10 +158,37 @@ static Prim *reduce_in_pieces(Program *p, const Prim *reduce, const Split *split
     return prim_cast(p, total, reduce->type);
 }
 
-Prim *split_reductions(Rewriter *r, Prim *prim)
+/* Neighbouring axes of a tensor in its own order can be cut as one. */
+static Prim *with_axes_merged(Program *p, Prim *reduce)
 {
-    if (prim->kind != PRIM_REDUCE || prim->shape.rank > MAX_MODEL_RANK)
-        return prim;
+    Prim *x = reduce->in[0];
+    const uint32_t given = reduce->attr.reduce.axes;
+    if (x->kind == PRIM_VIEW && !is_reshape(x))
+        return reduce;
+    Shape shape = {0};
+    uint32_t axes = 0;
+    for (int axis = 0; axis < x->shape.rank; axis++) {
+        if (!(axis > 0 && (given >> (axis - 1) & 3) == 3))
+            shape.dims[shape.rank++] = 1;
+        shape.dims[shape.rank - 1] *= x->shape.dims[axis];
+        axes |= (given >> axis & 1) << (shape.rank - 1);
+    }
+    return prim_reduce(p, reduce->attr.reduce.op, prim_reshape(p, x, &shape), axes);
+}
+
+/* One kernel does such a group norm, with a cluster for each group. It wastes part of what it loads. */
+static bool fits_clusters(const Prim *reduce, int64_t stretch)
+{
+    enum { SHORTEST_STRETCH = 8, LONGEST_ROW = 1 << 16, FEWEST_ROWS = 16, MOST_ELEMENTS = 3 << 20 };
+    const int64_t count = shape_count(&reduce->in[0]->shape), rows = shape_count(&reduce->shape);
+    return stretch >= SHORTEST_STRETCH && count <= MOST_ELEMENTS && rows >= FEWEST_ROWS && count / rows <= LONGEST_ROW;
+}
+
+Prim *split_reductions(Rewriter *r, Prim *given)
+{
+    if (given->kind != PRIM_REDUCE || given->shape.rank > MAX_MODEL_RANK)
+        return given;
+    Prim *prim = with_axes_merged(r->p, given);
     const Prim *x = prim->in[0];
     Split split = {.first_axes = without_stretches(prim), .all_axes = prim->attr.reduce.axes};
     int innermost = 0;
@@ -160,11 +203,12 @@ Prim *split_reductions(Rewriter *r, Prim *prim)
     const bool is_apart = lies_apart(x, innermost);
     const int64_t teams = shape_count(&prim->shape) / (is_apart ? ROWS_SIDE_BY_SIDE : 1);
     /* Short stretches waste most of what they load, however many rows there are. */
-    if (length < (is_apart ? LONG_APART : LONG_TOGETHER) || (teams >= ENOUGH_TEAMS && stretch == 1))
-        return prim;
+    if (length < (is_apart ? LONG_APART : LONG_TOGETHER) || (teams >= ENOUGH_TEAMS && stretch == 1) ||
+        (r->has_clusters && fits_clusters(prim, stretch)))
+        return given;
     const int64_t wanted = is_apart ? min_i64(length / PIECE_APART, MOST_PIECES_APART) : length / PIECE_TOGETHER;
     split.axis = axis_to_cut(&x->shape, split.first_axes, wanted);
     split.pieces = count_pieces(x->shape.dims[split.axis], min_i64(wanted, x->shape.dims[split.axis]));
     split.each = x->shape.dims[split.axis] / split.pieces;
-    return reduce_in_pieces(r->p, prim, &split);
+    return prim_reshape(r->p, reduce_in_pieces(r->p, prim, &split), &given->shape);
 }

@@ -9,7 +9,8 @@
 
 bool step_touches_memory(const Step *step)
 {
-    return step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_STORE;
+    return step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_STORE ||
+           step->kind == STEP_MOMENTS || step->kind == STEP_TOTAL;
 }
 
 bool step_samples(const Step *step)
@@ -114,7 +115,7 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
 {
     BufferNumbers targets = {0};
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        if (step->kind == STEP_STORE)
+        if (step->kind == STEP_STORE || step->kind == STEP_MOMENTS)
             PUSH(arena, targets, step->buffer);
     if (!targets.count)
         PUSH(arena, targets, kernel->result.buffer);
@@ -124,6 +125,14 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
 bool kernel_has_prologue(const Kernel *kernel)
 {
     return kernel->parts.count && kernel->operand_count;
+}
+
+bool kernel_has_moments(const Kernel *kernel)
+{
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (kernel->steps.items[i].kind == STEP_MOMENTS || kernel->steps.items[i].kind == STEP_TOTAL)
+            return true;
+    return false;
 }
 
 bool kernel_has_pairs(const Kernel *kernel)
@@ -303,7 +312,8 @@ static void print_place(Text *text, int buffer, const Access *access, int64_t ra
 
 static void describe_part(Arena *scratch, const Kernel *kernel, json_t *lines)
 {
-    static const char *const kinds[] = {"load", "gather", "number", "result", "", "reduce ", "store", "pair"};
+    static const char *const kinds[] = {"load",    "gather", "number", "result",  "",
+                                        "reduce ", "store",  "pair",   "moments", "total"};
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++) {
         Text text = text_create(scratch);
         text_format(&text, "operand %s%s", dtype_name(operand->type), shape_text(&operand->shape).chars);

@@ -53,9 +53,9 @@ struct Family {
     void (*write)(Draft *draft, const Tactic *tactic);
     /* The value of the knob -schedule that pins it, if any does. */
     const char *schedule;
-    /* It is not asked about kernels that have these, unless it says so: a prologue, a STEP_PAIR, parts with reductions.
-     */
-    bool takes_prologue, takes_pairs, takes_parts;
+    /* It is not asked about kernels that have these, unless it says so: a prologue, a STEP_PAIR, parts with reductions,
+     * moments. */
+    bool takes_prologue, takes_pairs, takes_parts, takes_moments;
 };
 
 bool family_is_fallback(const Family *family);

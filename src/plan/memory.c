@@ -56,7 +56,7 @@ static void check_reads(const Plan *plan, const bool *is_placed, const Kernel *k
     for (int i = 0; i < kernel->operand_count; i++)
         expect_written(plan, is_placed, kernel->operands[i].buffer);
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        if (step->kind == STEP_LOAD || step->kind == STEP_GATHER)
+        if (step->kind == STEP_LOAD || step->kind == STEP_GATHER || step->kind == STEP_TOTAL)
             expect_written(plan, is_placed, step->buffer);
 }
 

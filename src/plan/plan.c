@@ -6,6 +6,7 @@
 #include "plan/epilogues.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
+#include "plan/moments.h"
 #include "plan/neighbours.h"
 #include "plan/selector.h"
 #include "plan/siblings.h"
@@ -39,8 +40,10 @@ static const Pass PASSES[] = {
     {KNOB_FOLD_AFFINE, fold_affine},
     {KNOB_FOLD_FACTORS, fold_factors},
     {KNOB_MERGE_BRANCHES, merge_branches},
+    {KNOB_JOIN_QUANTIZERS, join_quantizers},
     {KNOB_PAIR_GATES, pair_gates},
     {KNOB_MERGE_PRODUCTS, merge_products},
+    {KNOB_FOLD_NORMS, fold_norms},
     {KNOB_SWAP_HALVES, swap_halves},
     {KNOB_SAMPLE_IN_PLACE, sample_in_place},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
@@ -79,6 +82,7 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     TRY(save_program(scratch, *program, 0, "lower", options, err));
     Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                          .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
+                         .has_clusters = options->selector->hardware.has_wgmma,
                          .widens_fp16 = options->selector->hardware.widens_fp16,
                          .has_phases = options->selector->hardware.has_phases,
                          .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
@@ -188,6 +192,8 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         join_pairs(arena, plan, options->selector);
         join_prologues(arena, plan, options->selector);
         extend_epilogues(arena, scratch, plan);
+        join_reductions(arena, plan);
+        spread_moments(arena, scratch, plan, options->selector);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }

@@ -10,7 +10,7 @@
 /* A fault buffer has no elements: it is where a step that checks an index writes its IndexFault. */
 typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_WORKSPACE, BUFFER_FAULT } BufferKind;
 
-enum { BUFFER_ALIGNMENT = 256 };
+enum { BUFFER_ALIGNMENT = 256, MOMENT_SPAN = 32 };
 
 typedef struct Buffer {
     BufferKind kind;
@@ -42,6 +42,11 @@ typedef enum StepKind {
     /* In a product's epilogue: in[0] at column 2c + `number`, rounded to `type`. From the first of these on, the steps
        are at each pair c of columns, and load nothing. */
     STEP_PAIR,
+    /* In a product's epilogue: stores the sum of in[0], and of its squares, over each MOMENT_SPAN columns. The buffer
+       is FP32 [`count` spans, rows, 2], and the access gives the row. */
+    STEP_MOMENTS,
+    /* In a later one: moment `number` of such a buffer, added up over the spans. */
+    STEP_TOTAL,
 } StepKind;
 
 /* One instruction of the scalar code that a kernel runs at each point of its space. `in` holds earlier steps.
@@ -57,7 +62,7 @@ typedef struct Step {
     int buffer;
     Access access; /* over the kernel's space */
     Scalar number;
-    int64_t count; /* of the elements that a gather chooses from */
+    int64_t count; /* of the elements that a gather chooses from, or of spans */
     Plane plane;
 } Step;
 
@@ -173,6 +178,8 @@ int kernel_part_count(const Kernel *kernel);
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
 bool kernel_has_prologue(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);
+/* A STEP_MOMENTS or a STEP_TOTAL. */
+bool kernel_has_moments(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
 bool step_samples(const Step *step);
 /* For a contraction: its STEP_RESULT, and whether a step loads INT32, or floats up to FP32, that vary only with the

@@ -23,7 +23,8 @@ static bool applies(const Family *family, const Problem *problem)
     const Kernel *kernel = problem->kernel;
     const bool has_reduced_parts = kernel->kind == KERNEL_REDUCE && kernel->parts.count;
     return (family->takes_prologue || !kernel_has_prologue(kernel)) && (family->takes_parts || !has_reduced_parts) &&
-           family->applies(problem) && (family->takes_pairs || !kernel_has_pairs(kernel));
+           family->applies(problem) && (family->takes_pairs || !kernel_has_pairs(kernel)) &&
+           (family->takes_moments || !kernel_has_moments(kernel));
 }
 
 static bool takes(const Family *family, const Problem *problem)

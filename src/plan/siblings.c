@@ -112,6 +112,40 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
     return joined;
 }
 
+static bool stores_only_totals(const Kernel *kernel)
+{
+    bool does = kernel->kind == KERNEL_REDUCE && !kernel->parts.count;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        does &= step->kind != STEP_STORE || step->per_row;
+    return does;
+}
+
+/* Such as the sums and the squares of one tensor, which are then read once. */
+static bool reduce_together(const Kernel *first, const Kernel *second)
+{
+    return stores_only_totals(first) && stores_only_totals(second) && shape_equal(&first->space, &second->space) &&
+           first->reduced_rank == second->reduced_rank && reads_any(second, first, STEP_LOAD) &&
+           !reads_any(second, first, STEP_STORE) &&
+           kernel_store_count(first) + kernel_store_count(second) <= MOST_STORES &&
+           count_arguments(first) + count_arguments(second) <= MOST_ARGUMENTS;
+}
+
+void join_reductions(Arena *arena, Plan *plan)
+{
+    Kernel *kernels = plan->kernels.items;
+    const int count = plan->kernels.count;
+    plan->kernels.count = 0;
+    for (int k = 0; k < count; k++) {
+        const int last = plan->kernels.count - 1;
+        if (last >= 0 && reduce_together(&kernels[last], &kernels[k])) {
+            append_steps(arena, &kernels[last], &kernels[k], 0);
+            append_nodes(arena, &kernels[last].nodes, &kernels[k].nodes);
+        } else {
+            kernels[plan->kernels.count++] = kernels[k];
+        }
+    }
+}
+
 void join_siblings(Arena *arena, Plan *plan)
 {
     Kernel *kernels = plan->kernels.items;

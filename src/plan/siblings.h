@@ -5,6 +5,8 @@
 
 /* Before the buffers are placed. */
 void join_siblings(Arena *arena, Plan *plan);
+/* Makes one kernel of neighbours that reduce the same rows. */
+void join_reductions(Arena *arena, Plan *plan);
 
 /* ---- For others that join kernels ---- */
 

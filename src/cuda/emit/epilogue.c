@@ -2,12 +2,16 @@
 
 #include <string.h>
 
-#include "cuda/emit/steps.h"
+#include "cuda/emit/row_steps.h"
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables)
 {
-    EpilogueNeeds needs = {0};
+    const RowSteps rows = find_row_steps(kernel);
+    EpilogueNeeds needs = {.row_tables = rows.count};
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
+        if (is_row_step(&rows, (int)(step - kernel->steps.items)))
+            continue;
+        needs.operations += step->kind == STEP_MOMENTS ? 3 : 0;
         if (step_is_column_vector(kernel, step) && needs.tables < most_tables)
             needs.tables++;
         else if (step->kind == STEP_LOAD)
@@ -156,7 +160,7 @@ static void emit_pairs(StepWriter writer, int first)
     EMIT(draft, "    }\n");
 }
 
-void write_epilogue(Draft *draft, int run, int most_tables)
+static void write_functions(Draft *draft, int run, int most_tables, const RowSteps *rows)
 {
     const Kernel *kernel = draft->kernel;
     const Step *steps = kernel->steps.items;
@@ -185,24 +189,34 @@ void write_epilogue(Draft *draft, int run, int most_tables)
     define(draft, "TABLES", table_count);
     define(draft, "TABLE_ROOM", max_i64(table_count, 1));
 
-    EMIT(draft, "}\n\nstruct Fetched {\n");
+    EMIT(draft, "}\n\n");
+    if (rows)
+        emit_row_functions(writer, rows);
+
+    EMIT(draft, "struct Fetched {\n");
     for (int i = 0; i < kernel->steps.count; i++)
-        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0 && !is_row_step(rows, i))
             EMIT(draft, "    Run<%s, RUN> v%d;\n", type_name(steps[i].type), i);
+    if (rows)
+        EMIT(draft, "    float rows[ROW_ROOM];\n");
     EMIT(draft, "};\n\nDEVICE Fetched fetch(const Arguments &args, Index row, Index column)\n{\n");
     if (has_phases)
         EMIT(draft, "    find_place(args, row, column);\n");
     emit_position(&writer);
     EMIT(draft, "    return {\n");
     for (int i = 0; i < kernel->steps.count; i++)
-        if (steps[i].kind == STEP_LOAD && tables[i] < 0)
+        if (steps[i].kind == STEP_LOAD && tables[i] < 0 && !is_row_step(rows, i))
             EMIT(draft, "        %s,\n", load_text(&writer, i));
 
-    EMIT(draft, "    };\n}\n\nDEVICE void finish(const Arguments &args, Index row, Index column, const Held<Sum> "
-                "(&results)[RUN],\n"
-                "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n");
+    EMIT(draft,
+         "    };\n}\n\nDEVICE %s finish(const Arguments &args, Index row, Index column, const Held<Sum> "
+         "(&results)[RUN],\n"
+         "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n",
+         rows ? "Moments" : "void");
+    if (rows)
+        EMIT(draft, "    Moments moments = {};\n");
     if (has_phases)
-        EMIT(draft, "    if (!find_place(args, row, column))\n        return;\n");
+        EMIT(draft, "    if (!find_place(args, row, column))\n        return%s;\n", rows ? " moments" : "");
     emit_position(&writer);
     for (int i = 0; i < kernel->steps.count; i++) {
         const char *type = type_name(steps[i].type);
@@ -210,7 +224,11 @@ void write_epilogue(Draft *draft, int run, int most_tables)
             emit_pairs(writer, i);
             break;
         }
-        if (steps[i].kind == STEP_RESULT)
+        if (is_row_step(rows, i))
+            emit_row_value(draft, rows, i);
+        else if (steps[i].kind == STEP_MOMENTS)
+            EMIT(draft, "    EACH(e, RUN) moments.add(%s);\n", value_text(&writer, steps[i].in[0]));
+        else if (steps[i].kind == STEP_RESULT)
             EMIT(draft,
                  "    Held<%s> v%d[RUN];\n    EACH(e, RUN) v%d[e] = rounded<%s>(scalar::cast<%s, Sum>(results[e]));\n",
                  type, i, i, steps[i].rounds || sum != KILN_F32 ? type : "Sum", type);
@@ -227,5 +245,16 @@ void write_epilogue(Draft *draft, int run, int most_tables)
         else
             emit_step(&writer, i);
     }
-    EMIT(draft, "}\n\n");
+    EMIT(draft, "%s}\n\n", rows ? "    return moments;\n" : "");
+}
+
+void write_epilogue(Draft *draft, int run, int most_tables)
+{
+    write_functions(draft, run, most_tables, NULL);
+}
+
+void write_epilogue_with_rows(Draft *draft, int run, int most_tables)
+{
+    const RowSteps rows = find_row_steps(draft->kernel);
+    write_functions(draft, run, most_tables, &rows);
 }

@@ -9,10 +9,14 @@
  *   finish(args, row, column, results, columns, fetched)  does the rest, and stores the run
  * Rows and columns are those of kernel_sums. It also defines Sum, TABLES and TABLE_ROOM, which is at least 1. */
 void write_epilogue(Draft *draft, int run, int most_tables);
+/* The same, and what depends on the row alone is done once for each row of a tile (see row_steps.h):
+ *   read_rows(args, row, values)  the ROW_TABLES floats that the template puts in each Fetched's `rows`
+ *   store_moments(args, row, column, moments, is_inside)  takes what finish returns. The whole warp must call it. */
+void write_epilogue_with_rows(Draft *draft, int run, int most_tables);
 
 typedef struct EpilogueNeeds {
     int tables, fetched_bytes; /* the second is for each point */
-    int operations;
+    int operations, row_tables;
 } EpilogueNeeds;
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables);

@@ -50,13 +50,14 @@ static bool may_approximate(const Draft *draft)
         return false;
     const Step *steps = kernel->steps.items;
     bool *is_needed = NEW_ARRAY(draft->arena, bool, kernel->steps.count), is_smooth = true;
+    bool *is_stored_code = NEW_ARRAY(draft->arena, bool, kernel->steps.count);
     for (int i = kernel->steps.count - 1; i >= 0; i--) {
         const Step *step = &steps[i];
         if (step->kind == STEP_STORE && quantized_by(kernel, step) >= 0) {
-            is_needed[quantized_by(kernel, step)] = true;
+            is_needed[quantized_by(kernel, step)] = is_stored_code[step->in[0]] = true;
             continue;
         }
-        if (step->kind != STEP_STORE && !is_needed[i])
+        if (step->kind != STEP_STORE && (!is_needed[i] || is_stored_code[i]))
             continue;
         for (int j = 0; j < step->in_count; j++)
             is_needed[step->in[j]] = true;

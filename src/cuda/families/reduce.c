@@ -198,7 +198,7 @@ static void offer(const Problem *problem, Tactics *tactics)
 typedef struct RowWriter {
     StepWriter steps;
     int first_reduced, end_reduced; /* axes */
-    bool *is_held;                  /* by step */
+    bool *is_held, *is_done;        /* by step */
 } RowWriter;
 
 static void begin_turn(RowWriter *writer)
@@ -236,28 +236,72 @@ static void emit_stores(RowWriter *writer, const bool *takes_part)
     EMIT(draft, "    }\n");
 }
 
-static void emit_reduction(RowWriter *writer, int step, const bool *takes_part)
+static const char *combiner_of(Draft *draft, const Step *reduce)
+{
+    return arena_format(draft->arena, "%s<%s>", scalar_function(draft, reduce->op), type_name(reduce->type));
+}
+
+static void emit_accumulation(RowWriter *writer, int step)
 {
     Draft *draft = writer->steps.draft;
     const Step *reduce = &draft->kernel->steps.items[step];
-    const char *type = type_name(reduce->type), *totals = writer->steps.runs_across_rows ? "RUN" : "1",
-               *combine = arena_format(draft->arena, "%s<%s>", scalar_function(draft, reduce->op), type);
-    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type, step, totals, totals, step,
-         add_number(draft, NULL, reduce->type, scalar_identity(reduce->op, reduce->type)));
-    begin_sweep(writer, takes_part);
-    const char *value = value_text(&writer->steps, reduce->in[0]);
+    const char *combine = combiner_of(draft, reduce), *value = value_text(&writer->steps, reduce->in[0]);
     if (writer->steps.runs_across_rows) {
-        EMIT(draft, "    EACH(e, RUN) v%d[e] = is_inside ? %s(v%d[e], %s) : v%d[e];\n    }\n", step, combine, step,
-             value, step);
-        EMIT(draft, "    team.all_of_run<Held<%s>, %s>(v%d);\n", type, combine, step);
-    } else {
-        EMIT(draft, "    Held<%s> part;\n    EACH(e, RUN) part = e ? %s(part, %s) : %s;\n", type, combine, value,
-             value);
-        EMIT(draft, "    v%d[0] = is_inside ? %s(v%d[0], part) : v%d[0];\n    }\n", step, combine, step, step);
-        EMIT(draft, "    v%d[0] = team.all<Held<%s>, %s, %d>(v%d[0]);\n", step, type, combine, step, step);
+        EMIT(draft, "    EACH(e, RUN) v%d[e] = is_inside ? %s(v%d[e], %s) : v%d[e];\n", step, combine, step, value,
+             step);
+        return;
     }
+    EMIT(draft, "    Held<%s> part%d;\n    EACH(e, RUN) part%d = e ? %s(part%d, %s) : %s;\n", type_name(reduce->type),
+         step, step, combine, step, value, value);
+    EMIT(draft, "    v%d[0] = is_inside ? %s(v%d[0], part%d) : v%d[0];\n", step, combine, step, step, step);
+}
+
+static void emit_team_total(RowWriter *writer, int step)
+{
+    Draft *draft = writer->steps.draft;
+    const Step *reduce = &draft->kernel->steps.items[step];
+    const char *type = type_name(reduce->type), *combine = combiner_of(draft, reduce);
+    if (writer->steps.runs_across_rows)
+        EMIT(draft, "    team.all_of_run<Held<%s>, %s>(v%d);\n", type, combine, step);
+    else
+        EMIT(draft, "    v%d[0] = team.all<Held<%s>, %s, %d>(v%d[0]);\n", step, type, combine, step, step);
     if (reduce->rounds)
-        EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", totals, step, type, step);
+        EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", writer->steps.runs_across_rows ? "RUN" : "1",
+             step, type, step);
+}
+
+/* The reduction at `first`, and in the same sweep those later ones that need no other result of the row's. */
+static void emit_reductions(RowWriter *writer, int first)
+{
+    Draft *draft = writer->steps.draft;
+    const Step *steps = draft->kernel->steps.items;
+    const int count = draft->kernel->steps.count;
+    bool *takes_part = NEW_ARRAY(draft->arena, bool, count);
+    VEC(int) reductions = {0};
+    for (int step = first; step < count; step++) {
+        if (steps[step].kind != STEP_REDUCE || writer->is_done[step])
+            continue;
+        const bool *needed = sweep_at(draft->arena, draft->kernel, step);
+        bool is_ready = true;
+        for (int i = first; i < step; i++)
+            is_ready &= !needed[i] || !steps[i].per_row || steps[i].kind == STEP_NUMBER;
+        if (!is_ready)
+            continue;
+        for (int i = 0; i < step; i++)
+            takes_part[i] |= needed[i];
+        PUSH(draft->arena, reductions, step);
+        writer->is_done[step] = true;
+        const char *totals = writer->steps.runs_across_rows ? "RUN" : "1";
+        EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(steps[step].type), step, totals,
+             totals, step,
+             add_number(draft, NULL, steps[step].type, scalar_identity(steps[step].op, steps[step].type)));
+    }
+    begin_sweep(writer, takes_part);
+    for (int i = 0; i < reductions.count; i++)
+        emit_accumulation(writer, reductions.items[i]);
+    EMIT(draft, "    }\n");
+    for (int i = 0; i < reductions.count; i++)
+        emit_team_total(writer, reductions.items[i]);
 }
 
 static void emit_held(RowWriter *writer, int step, const char *text)
@@ -281,8 +325,10 @@ static void emit_row(RowWriter *writer, const Teams *teams)
             emit_held(writer, i, load_text(&writer->steps, i));
     for (int i = 0; i < kernel->steps.count; i++) {
         const bool *takes_part = sweep_at(draft->arena, kernel, i);
+        if (writer->is_done[i])
+            continue;
         if (steps[i].kind == STEP_REDUCE)
-            emit_reduction(writer, i, takes_part);
+            emit_reductions(writer, i);
         else if (takes_part)
             emit_stores(writer, takes_part);
         else if (steps[i].per_row)
@@ -299,7 +345,8 @@ static void write_teams(Draft *draft, Teams teams, int teams_a_block)
     if (runs_across_rows)
         draft->kernel = with_runs_along(draft->arena, draft->kernel, kept - 1, teams.run);
     const Kernel *kernel = draft->kernel;
-    RowWriter writer = {step_writer(draft, teams.run), kept, rank, NEW_ARRAY(draft->arena, bool, kernel->steps.count)};
+    RowWriter writer = {step_writer(draft, teams.run), kept, rank, NEW_ARRAY(draft->arena, bool, kernel->steps.count),
+                        NEW_ARRAY(draft->arena, bool, kernel->steps.count)};
     writer.steps.runs_across_rows = runs_across_rows;
     const int64_t rows = shape_span(&kernel->space, 0, kept);
     draft->template = "reduce.cu";

@@ -5,6 +5,7 @@
 #include "cuda/emit/costs.h"
 #include "cuda/emit/gemm.h"
 #include "cuda/emit/operands.h"
+#include "cuda/emit/row_steps.h"
 #include "cuda/emit/tensor_cores.h"
 
 enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, HALF_SHARED = 112 << 10 }; /* in bytes */
@@ -12,7 +13,7 @@ enum { RUN = 8, MOST_TABLES = 4 };
 
 static bool applies(const Problem *problem)
 {
-    return may_use_wgmma(problem) && is_gemm(problem);
+    return may_use_wgmma(problem) && is_gemm(problem) && !has_stray_total(problem->kernel);
 }
 
 static const char *refuses(const Problem *problem)
@@ -219,7 +220,9 @@ static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t
     const int depth = stage_depth(gemm), groups = group_count(tile);
     const int stage_bytes = (tile->rows + (tile->residents ? 0 : tile->columns)) * depth;
     const int64_t tables = (groups == 2 ? 4 : groups) * max_i64(gemm->epilogue.tables, 1);
-    const int64_t other_bytes = resident_bytes(gemm, tile) + tables * tile->columns * (int)sizeof(float) + 1024;
+    const int64_t row_values = (groups == 1 ? 1 : 2L * groups) * gemm->epilogue.row_tables * group_rows(tile);
+    const int64_t other_bytes =
+        resident_bytes(gemm, tile) + (tables * tile->columns + row_values) * (int)sizeof(float) + 1024;
     const int64_t room = (leaves_room(gemm, tile) ? HALF_SHARED : draft->hardware->shared_bytes) - other_bytes;
     int64_t stages = min_i64((tile->residents ? 16 : 8) * FULL_DEPTH / depth, room / stage_bytes);
     if (tile->splits == 1 && steps <= 4)
@@ -279,7 +282,7 @@ static void write_tile(Draft *draft, const Tile *tile)
     add_gemm(draft, gemm, tile, steps);
     add_index(draft, "tiles", tiles);
     write_ring(draft, gemm, tile, steps);
-    write_epilogue(draft, run_for(draft, gemm, tile), MOST_TABLES);
+    write_epilogue_with_rows(draft, run_for(draft, gemm, tile), MOST_TABLES);
 }
 
 /* ---- The families ---- */
@@ -335,10 +338,23 @@ const Family wgmma_persistent_family = {"wgmma-persistent",
                                         offer_persistent,
                                         write_persistent,
                                         .schedule = "persistent",
-                                        .takes_pairs = true};
-const Family wgmma_resident_family = {
-    "wgmma-resident",   applies, refuses, product_wants_layout, offer_resident, write_resident, .schedule = "resident",
-    .takes_pairs = true};
-const Family wgmma_small_family = {
-    "wgmma-small",      applies, refuses, product_wants_layout, offer_small, write_small, .schedule = "small",
-    .takes_pairs = true};
+                                        .takes_pairs = true,
+                                        .takes_moments = true};
+const Family wgmma_resident_family = {"wgmma-resident",
+                                      applies,
+                                      refuses,
+                                      product_wants_layout,
+                                      offer_resident,
+                                      write_resident,
+                                      .schedule = "resident",
+                                      .takes_pairs = true,
+                                      .takes_moments = true};
+const Family wgmma_small_family = {"wgmma-small",
+                                   applies,
+                                   refuses,
+                                   product_wants_layout,
+                                   offer_small,
+                                   write_small,
+                                   .schedule = "small",
+                                   .takes_pairs = true,
+                                   .takes_moments = true};

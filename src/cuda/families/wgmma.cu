@@ -121,6 +121,39 @@ struct Columns {
     }
 };
 
+/* The same for its rows, such as the factors of a norm. */
+struct Rows {
+    static constexpr int SHARES = (TM + 127) / 128;
+    float values[SHARES][ROW_ROOM];
+
+    DEVICE void read(const Arguments &args, const Tile &tile, u32 group)
+    {
+        EACH(i, SHARES) {
+            const Index own = threadIdx.x % 128 + 128 * i, row = tile.row + (TAKES_TURNS ? 0 : group * TM) + own;
+            if (ROW_TABLES && own < TM)
+                read_rows(args, tile.batch * args.rows + min(row, args.rows - 1), values[i]);
+        }
+    }
+    DEVICE void share(u32 group, u32 turn) const
+    {
+        EACH(i, SHARES)
+            EACH(table, ROW_TABLES)
+                if (threadIdx.x % 128 + 128 * i < TM)
+                    shared->row_tables[group][turn][table * TM + threadIdx.x % 128 + 128 * i] = values[i][table];
+        if (ROW_TABLES)
+            PTX("bar.sync %0, 128;", "r"(group + 1));
+    }
+};
+
+/* Volatile for the same reason as read_table. */
+DEVICE Fetched with_row(Fetched fetched, u32 group, u32 turn, int r)
+{
+    const volatile float *values = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    EACH(table, ROW_TABLES)
+        fetched.rows[table] = values[table * TM + r / 2 * 64 + r % 2 * 8];
+    return fetched;
+}
+
 DEVICE void read_tables(float (&columns)[TABLE_ROOM][RUN], u32 group, u32 turn, int run)
 {
     EACH(table, TABLES)
@@ -149,6 +182,8 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
         const Part part(args, tile, warp);
         if (!IS_RESIDENT)
             own.read(args, tile);
+        Rows own_rows;
+        own_rows.read(args, tile, group);
         Fetched fetched[RUNS][ROWS];
         EACH(run, PREFETCHES * RUNS)
             EACH(r, ROWS)
@@ -162,6 +197,7 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
 
         if (!IS_RESIDENT)
             own.share(group, parity);
+        own_rows.share(group, parity);
         /* Without a branch for each run, the arithmetic of several can overlap. */
         auto finish_tile = [&](bool is_whole) {
             EACH(run, RUNS) {
@@ -170,9 +206,13 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
                 EACH(r, ROWS) {
                     Held<Sum> results[RUN];
                     take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
-                    if (is_whole || part.has(r, run))
-                        finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
-                               PREFETCHES ? fetched[run][r] : part.fetch_run(r, run));
+                    const bool is_inside = is_whole || part.has(r, run);
+                    Moments moments = {};
+                    if (is_inside)
+                        moments =
+                            finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
+                                   with_row(PREFETCHES ? fetched[run][r] : part.fetch_run(r, run), group, parity, r));
+                    store_moments(args, part.batch_row + part.row(r), part.column(run), moments, is_inside);
                 }
             }
         };
@@ -218,6 +258,8 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
     await_last_kernel();
     Columns own;
     own.read(args, tile);
+    Rows own_rows;
+    own_rows.read(args, tile, 0);
     Fetched fetched[OWN_RUNS];
     EACH(i, OWN_RUNS)
         fetched[i] = part.fetch_run((split + SPLITS * i) % ROWS, (split + SPLITS * i) / ROWS);
@@ -227,10 +269,11 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
     multiply(sums, ring, args.steps, 0);
     trade_sums(sums, split);
     own.share(0, 0);
+    own_rows.share(0, 0);
     barrier_wait(AT(gathered), 0);
     EACH(i, OWN_RUNS) {
         const u32 r = (split + SPLITS * i) % ROWS, run = (split + SPLITS * i) / ROWS;
-        if (run >= RUNS || !part.has(r, run))
+        if (run >= RUNS)
             continue;
         float columns[TABLE_ROOM][RUN];
         Held<Sum> results[RUN] = {};
@@ -240,7 +283,11 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
             EACH(e, 4)
                 results[j % FOURS * 4 + e] += Sum::widen(piece.words[e]);
         }
-        finish(args, part.batch_row + part.row(r), part.column(run), results, columns, fetched[i]);
+        Moments moments = {};
+        if (part.has(r, run))
+            moments = finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
+                             with_row(fetched[i], 0, 0, r));
+        store_moments(args, part.batch_row + part.row(r), part.column(run), moments, part.has(r, run));
     }
 }
 

@@ -9,6 +9,7 @@ struct Shared {
     char stages[STAGES][A_BYTES + (IS_RESIDENT ? 0 : B_BYTES)];
     char weights[IS_RESIDENT ? RESIDENT_STEPS * B_BYTES : 16];
     float tables[GROUPS][GROUPS == 1 || IS_RESIDENT ? 1 : 2][TABLE_ROOM][TN]; /* by warpgroup, and by tile in turn */
+    float row_tables[GROUPS][GROUPS == 1 ? 1 : 2][ROW_TABLES ? ROW_TABLES * TM : 2];
     u64 full[STAGES], empty[STAGES], turn[GROUPS], gathered;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

@@ -7,16 +7,10 @@ constexpr int TEAMS = THREADS / LANES;
 
 /* Visits a lane's runs. With TURNS, it unrolls and has no branch: a run past the end is the last one over again. */
 #define EACH_TURN(runs)                                                                                              \
-    _Pragma("unroll (TURNS ? TURNS : 2)") for (Index turn = 0, run = team.lane; TURNS ? turn < TURNS : run < (runs); \
+    _Pragma("unroll (TURNS ? TURNS : 4)") for (Index turn = 0, run = team.lane; TURNS ? turn < TURNS : run < (runs); \
                                                turn++, run += BLOCKS * LANES)
 
-/* All of a kernel's reductions share it. As a template, it takes no memory in kernels that have no use for it. */
-template <int BYTES> DEVICE char *room_for_runs()
-{
-    __shared__ __align__(16) char room[THREADS * RUN * BYTES];
-    return room;
-}
-
+/* Those who ask with the same arguments share it. */
 template <class Value, int STEP, int COUNT> DEVICE Value *room_for_parts()
 {
     __shared__ Value room[COUNT];
@@ -70,19 +64,22 @@ struct Team {
         return total;
     }
 
-    /* The same for a run of rows. One thread adds up the lanes of each row. */
+    /* The same for a run of rows. A warp adds up its own lanes, and then one thread the warps of each row. */
     template <class Value, Value (*combine)(Value, Value)> DEVICE void all_of_run(Value (&totals)[RUN]) const
     {
-        if constexpr (LANES > 1) {
-            constexpr int ROWS = TEAMS * RUN;
-            Value *parts = (Value *)room_for_runs<sizeof(u32)>();
+        constexpr int IN_WARP = TEAMS < 32 ? 32 / TEAMS : 1, PARTS = LANES / IN_WARP, ROWS = TEAMS * RUN;
+        _Pragma("unroll") for (int bit = TEAMS; bit < 32; bit *= 2) EACH(e, RUN) totals[e] =
+            combine(totals[e], __shfl_xor_sync(~0U, totals[e], bit));
+        if constexpr (PARTS > 1) {
+            Value *parts = (Value *)room_for_parts<u32, -2, PARTS * ROWS>();
             __syncthreads();
             EACH(e, RUN)
-                parts[lane * ROWS + e * TEAMS + number] = totals[e];
+                if (lane % IN_WARP == 0)
+                    parts[lane / IN_WARP * ROWS + e * TEAMS + number] = totals[e];
             __syncthreads();
             for (int row = threadIdx.x; row < ROWS; row += THREADS) {
                 Value total = parts[row];
-                for (int part = 1; part < LANES; part++)
+                for (int part = 1; part < PARTS; part++)
                     total = combine(total, parts[part * ROWS + row]);
                 parts[row] = total;
             }

@@ -1,4 +1,6 @@
 /* Kernels that spare a trip through memory: group norms, gathers of rows, and epilogues with several stores. */
+#include <math.h>
+
 #include "kernels.h"
 
 static Prim *swish(Program *p, Prim *x)
@@ -82,13 +84,43 @@ TEST(epilogues_with_several_stores)
     assert_cases_hold();
 }
 
+static Prim *projected(Program *p, Prim *x, int64_t columns)
+{
+    const int64_t depth = from_last(&x->shape, 0);
+    Prim *weights = scale_by(p, random_weight(p, KILN_F16, SHAPE(depth, columns)), 1 / sqrt((double)depth));
+    return prim_matmul(p, x, weights, KILN_F16);
+}
+
+static Prim *layer_norm(Program *p, Prim *x)
+{
+    const Shape columns = SHAPE(from_last(&x->shape, 0));
+    Prim *y = multiply(p, standardized(p, widen(p, x), 2), random_weight(p, KILN_F32, columns));
+    return prim_cast(p, add(p, y, random_weight(p, KILN_F32, columns)), KILN_F16);
+}
+
+/* In the second case, the product under test both reads and leaves moments. */
+TEST(norms_folded_into_products)
+{
+    FOR(width, 96, on_a_gpu(768, 256)) {
+        Program *p = begin_case("", "a norm of %d before a layer", width);
+        Prim *x = shift_by(p, layer(p, SHAPE(on_a_gpu(20011, 203), 64), width), 2);
+        end_case(p, projected(p, layer_norm(p, x), 72), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case("", "a norm of %d that is a residual too", width);
+        Prim *norm = layer_norm(p, layer(p, SHAPE(203, 64), width));
+        x = add(p, projected(p, prim_unary(p, SCALAR_TANH, projected(p, norm, 256)), width), norm);
+        test_earlier_kernel(1);
+        end_case(p, projected(p, layer_norm(p, x), 40), KILN_F16, KERNEL_MATMUL);
+    }
+    assert_cases_hold();
+}
+
 int run_movement_tests(void)
 {
     const struct CMUnitTest movement[] = {
-        cmocka_unit_test(maps_that_repeat_loads_down_rows),
-        cmocka_unit_test(group_norms_in_clusters),
-        cmocka_unit_test(rows_that_are_rolled_and_padded),
-        cmocka_unit_test(epilogues_with_several_stores),
+        cmocka_unit_test(maps_that_repeat_loads_down_rows), cmocka_unit_test(group_norms_in_clusters),
+        cmocka_unit_test(rows_that_are_rolled_and_padded),  cmocka_unit_test(epilogues_with_several_stores),
+        cmocka_unit_test(norms_folded_into_products),
     };
     return cmocka_run_group_tests(movement, NULL, NULL);
 }

@@ -1,0 +1,42 @@
+/* The moments that one product leaves for the norm that is folded into the next: [spans of 32 columns, rows] of them.
+ */
+#pragma once
+
+#include "base.cuh"
+
+struct alignas(8) Moments {
+    float sum, squares;
+
+    DEVICE void add(float value)
+    {
+        sum += value;
+        squares = fmaf(value, value, squares);
+    }
+};
+
+/* Four lanes have the runs of a span. The even ones add up the sums, and the odd ones the squares. */
+DEVICE void store_span(char *base, Index rows, Index row, Index column, Moments moments, bool is_inside)
+{
+    const bool is_odd = threadIdx.x % 2;
+    float total = is_odd ? moments.squares : moments.sum;
+    total += __shfl_xor_sync(~0U, is_odd ? moments.sum : moments.squares, 1);
+    total += __shfl_xor_sync(~0U, total, 2);
+    if (is_inside && threadIdx.x % 4 < 2)
+        store<F32>(base, (u32(column) / 32 * rows + row) * 2 + is_odd, total);
+}
+
+DEVICE Moments load_totals(const char *base, Index rows, Index row, Index spans)
+{
+    constexpr int IN_FLIGHT = 16;
+    Moments totals = {};
+#pragma unroll 1
+    for (Index first = 0; first < spans; first += IN_FLIGHT) {
+        Moments parts[IN_FLIGHT] = {};
+        EACH(i, IN_FLIGHT)
+            if (first + i < spans)
+                parts[i] = global<Moments>(base + i64((first + i) * rows + row) * sizeof(Moments));
+        EACH(i, IN_FLIGHT)
+            totals = {totals.sum + parts[i].sum, totals.squares + parts[i].squares};
+    }
+    return totals;
+}

@@ -1,0 +1,174 @@
+/* A layer after a LayerNorm can read the norm's input instead. The gains go into the weights, and with each column's
+ * mean taken out of those, so does the centring. One factor for each row is left, for the epilogue.
+ *
+ * Rounding the new weights lets a part of each row's mean through, about as much as rounding the row itself to 16 bits
+ * already has. That is also why one pass gives the variance well enough. So wider or exact inputs keep their norms. */
+#include <math.h>
+
+#include "passes/passes.h"
+#include "passes/row_norms.h"
+
+/* With fewer, the norm is a prologue. The weights are the same either way, so an engine keeps one copy of them. */
+enum { FEWEST_ROWS = 32 };
+
+/* ---- Which norms. All these primitives are of the old program. ---- */
+
+static bool only_regroups_rows(const Prim *prim)
+{
+    return is_reshape(prim) && prim->shape.rank && keeps_last_axis(prim, from_last(&prim->shape, 0));
+}
+
+static const Prim *under_reshapes(const Prim *prim)
+{
+    while (only_regroups_rows(prim))
+        prim = prim->in[0];
+    return prim;
+}
+
+static bool adds_to_a_product(const Prim *sum, const Prim *residual)
+{
+    const Prim *other = is_map(sum, SCALAR_ADD) ? sum->in[sum->in[0] == residual] : sum;
+    while (is_loose_cast(other) || (other->kind == PRIM_MAP && other->in_count == 2 && other->in[1]->is_constant))
+        other = other->in[0];
+    return is_map(sum, SCALAR_ADD) && other->kind == PRIM_MATMUL;
+}
+
+typedef struct Readers {
+    int layers, residuals, others;
+} Readers;
+
+static void count_readers(const Rewriter *r, const Prim *prim, Readers *counts)
+{
+    const Prims readers = original_readers(r, prim);
+    for (int i = 0; i < readers.count; i++) {
+        const Prim *reader = readers.items[i];
+        if (reader && only_regroups_rows(reader))
+            count_readers(r, reader, counts);
+        else if (reader && is_float_layer(reader))
+            counts->layers++;
+        else if (reader && adds_to_a_product(reader, prim))
+            counts->residuals++;
+        else
+            counts->others++;
+    }
+}
+
+/* Others would take the weights out of the range in which FP16 is precise. */
+static bool are_usual_gains(Rewriter *r, const Prim *gains)
+{
+    const double furthest = 32;
+    const Tensor *values = prim_value(r->p, column_constant(r->p, rewritten(r, gains)));
+    double mean = 0;
+    for (int64_t i = 0; i < values->shape.dims[0]; i++)
+        mean += fabs(tensor_get(values, i)) / (double)values->shape.dims[0];
+    return mean >= 1 / furthest && mean <= furthest;
+}
+
+/* Nothing may need the norm in memory. A residual sum computes it again, in its product's epilogue. */
+static bool is_foldable(Rewriter *r, const Prim *prim, LayerNorm *norm)
+{
+    if (dtype_size(prim->type) != 2 || prim->kind != PRIM_MAP || !match_layer_norm(prim, norm) ||
+        norm->x->type != prim->type)
+        return false;
+    const Prim *source = norm->x;
+    while (source->kind == PRIM_VIEW && keeps_last_axis(source, from_last(&source->shape, 0)) &&
+           shape_count(&source->shape) == shape_count(&source->in[0]->shape))
+        source = source->in[0];
+    Readers readers = {0};
+    count_readers(r, prim, &readers);
+    const bool was_rounded = source->kind == PRIM_MAP || is_contraction(source);
+    return was_rounded && readers.layers && readers.residuals <= 1 && !readers.others &&
+           (!norm->gain || are_usual_gains(r, norm->gain));
+}
+
+/* ---- The new form ---- */
+
+typedef struct Statistics {
+    Prim *x, *mean, *factor; /* in FP32 */
+} Statistics;
+
+static bool has_many_rows(const LayerNorm *norm)
+{
+    return shape_count(&norm->x->shape) / from_last(&norm->x->shape, 0) >= FEWEST_ROWS;
+}
+
+static Prim *row_mean(Program *p, Prim *x)
+{
+    Prim *sum = prim_reduce(p, SCALAR_ADD, x, 1U << (x->shape.rank - 1));
+    return prim_with_number(p, SCALAR_MUL, sum, 1 / (double)from_last(&x->shape, 0));
+}
+
+/* A row that varies by no more than its last bit counts as constant, and so gives the bias alone. */
+static Statistics statistics_of(Rewriter *r, const LayerNorm *norm)
+{
+    const double last_bit_squared = 0x1p-20;
+    Program *p = r->p;
+    Prim *x = prim_cast(p, rewritten(r, norm->x), KILN_F32), *mean = row_mean(p, x);
+    Prim *mean_squared = prim_binary(p, SCALAR_MUL, mean, mean);
+    Prim *variance = prim_binary(p, SCALAR_SUB, row_mean(p, prim_binary(p, SCALAR_MUL, x, x)), mean_squared);
+    Prim *guarded = prim_binary(p, SCALAR_ADD, variance, prim_cast(p, rewritten(r, norm->epsilon), KILN_F32));
+    Prim *factor = prim_binary(p, SCALAR_DIV, prim_number(p, KILN_F32, 1), prim_unary(p, SCALAR_SQRT, guarded));
+    Prim *is_constant =
+        prim_binary(p, SCALAR_LESS, variance, prim_with_number(p, SCALAR_MUL, mean_squared, last_bit_squared));
+    return (Statistics){x, mean, prim_select(p, is_constant, prim_number(p, KILN_F32, 0), factor)};
+}
+
+static Prim *columns_of(Rewriter *r, const Prim *constant)
+{
+    return constant ? column_constant(r->p, rewritten(r, constant)) : NULL;
+}
+
+static Prim *from_statistics(Rewriter *r, const LayerNorm *norm)
+{
+    Program *p = r->p;
+    const Statistics rows = statistics_of(r, norm);
+    Prim *standardized = prim_binary(p, SCALAR_MUL, prim_binary(p, SCALAR_SUB, rows.x, rows.mean), rows.factor);
+    Prim *y = scale_and_shift(p, standardized, columns_of(r, norm->gain), columns_of(r, norm->bias));
+    return prim_cast(p, y, norm->x->type);
+}
+
+/* In FP32. `bias` is the layer's own, or null. */
+static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm, Prim *bias)
+{
+    Program *p = r->p;
+    Prim *given = prim_cast(p, prim_move_axis(p, rewritten(r, layer->in[1]), 1, 0), KILN_F32);
+    Prim *weights = scale_and_shift(p, given, columns_of(r, norm->gain), NULL);
+    weights = prim_binary(p, SCALAR_SUB, weights, row_mean(p, weights));
+    weights = prim_move_axis(p, prim_cast(p, weights, norm->x->type), 0, 1);
+    if (norm->bias) {
+        Prim *shift = prim_reduce(p, SCALAR_ADD, prim_binary(p, SCALAR_MUL, given, columns_of(r, norm->bias)), 2);
+        bias = scale_and_shift(p, prim_reshape(p, shift, &SHAPE(given->shape.dims[0])), NULL, bias);
+    }
+    Prim *x = prim_cast(p, rewritten(r, has_many_rows(norm) ? norm->x : norm->standardized), norm->x->type);
+    Prim *sums = prim_matmul(p, prim_reshape(p, x, &layer->in[0]->shape), weights, KILN_F32);
+    if (!has_many_rows(norm))
+        return scale_and_shift(p, sums, NULL, bias);
+    Shape rows = layer->shape;
+    rows.dims[rows.rank - 1] = 1;
+    return scale_and_shift(p, sums, prim_reshape(p, statistics_of(r, norm).factor, &rows), bias);
+}
+
+/* The bias that fold-affine has left after a layer, if it has no scale. */
+static const Prim *bias_step(Rewriter *r, const Prim *layer)
+{
+    const Prims readers = original_readers(r, layer);
+    const Prim *sum = readers.count == 1 ? readers.items[0] : NULL;
+    const bool is_bias = sum && is_map(sum, SCALAR_ADD) && sum->type == KILN_F32 && sum->in[1]->is_constant;
+    return is_bias && columns_of(r, sum->in[1]) ? sum : NULL;
+}
+
+Prim *fold_norms(Rewriter *r, Prim *prim)
+{
+    const Prim *last = r->original, *layer = is_map(last, SCALAR_ADD) ? last->in[0] : last;
+    LayerNorm norm;
+    if (r->rounds_every_step)
+        return prim;
+    if (is_foldable(r, last, &norm))
+        return has_many_rows(&norm) ? from_statistics(r, &norm) : prim;
+    if (!is_float_layer(layer) || !is_foldable(r, under_reshapes(layer->in[0]), &norm))
+        return prim;
+    const Prim *sum = bias_step(r, layer);
+    if (last != (sum ? sum : layer))
+        return prim;
+    return prim_cast(r->p, folded_layer(r, layer, &norm, sum ? columns_of(r, sum->in[1]) : NULL), prim->type);
+}
