@@ -16,9 +16,24 @@ static bool has_separate_windows(const Prim *conv)
                         shape_span(x, 1, x->rank - 1) == shape_span(&conv->shape, 1, x->rank - 1));
 }
 
+/* An image that others read too would be copied, to bring each window's pixels together. A convolution reads wide
+ * pixels as quickly where they lie. */
+static bool is_better_in_place(const Rewriter *r, const Prim *conv)
+{
+    enum { WIDE_PIXEL = 64, LONGEST_STRIDE = 8 };
+    const Prim *x = conv->in[0], *image = under_views(x);
+    const int last = (int)x->shape.rank - 1;
+    bool is = shape_span(&conv->in[1]->shape, 1, last) > 1 && use_count(r, image) > 1 && dtype_size(x->type) <= 2 &&
+              x->shape.dims[last] * dtype_size(x->type) >= WIDE_PIXEL &&
+              (x->kind != PRIM_VIEW || x->attr.view.strides[last] == 1);
+    for (int i = 0; i < last - 1; i++)
+        is &= conv->attr.conv.strides[i] <= LONGEST_STRIDE;
+    return is;
+}
+
 Prim *conv_as_matmul(Rewriter *r, Prim *prim)
 {
-    if (prim->kind != PRIM_CONV || !has_separate_windows(prim))
+    if (prim->kind != PRIM_CONV || !has_separate_windows(prim) || is_better_in_place(r, prim))
         return prim;
     Program *p = r->p;
     Prim *x = prim->in[0], *w = prim->in[1];

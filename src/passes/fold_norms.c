@@ -13,11 +13,6 @@ enum { FEWEST_ROWS = 32 };
 
 /* ---- Which norms. All these primitives are of the old program. ---- */
 
-static bool only_regroups_rows(const Prim *prim)
-{
-    return is_reshape(prim) && prim->shape.rank && keeps_last_axis(prim, from_last(&prim->shape, 0));
-}
-
 static const Prim *under_reshapes(const Prim *prim)
 {
     while (only_regroups_rows(prim))
@@ -53,11 +48,16 @@ static void count_readers(const Rewriter *r, const Prim *prim, Readers *counts)
     }
 }
 
+static Prim *columns_of(Rewriter *r, const Prim *constant)
+{
+    return constant ? column_constant(r->p, rewritten(r, constant)) : NULL;
+}
+
 /* Others would take the weights out of the range in which FP16 is precise. */
 static bool are_usual_gains(Rewriter *r, const Prim *gains)
 {
     const double furthest = 32;
-    const Tensor *values = prim_value(r->p, column_constant(r->p, rewritten(r, gains)));
+    const Tensor *values = prim_value(r->p, columns_of(r, gains));
     double mean = 0;
     for (int64_t i = 0; i < values->shape.dims[0]; i++)
         mean += fabs(tensor_get(values, i)) / (double)values->shape.dims[0];
@@ -106,16 +106,11 @@ static Statistics statistics_of(Rewriter *r, const LayerNorm *norm)
     Prim *x = prim_cast(p, rewritten(r, norm->x), KILN_F32), *mean = row_mean(p, x);
     Prim *mean_squared = prim_binary(p, SCALAR_MUL, mean, mean);
     Prim *variance = prim_binary(p, SCALAR_SUB, row_mean(p, prim_binary(p, SCALAR_MUL, x, x)), mean_squared);
-    Prim *guarded = prim_binary(p, SCALAR_ADD, variance, prim_cast(p, rewritten(r, norm->epsilon), KILN_F32));
+    Prim *guarded = prim_binary(p, SCALAR_ADD, variance, columns_of(r, norm->epsilon));
     Prim *factor = prim_binary(p, SCALAR_DIV, prim_number(p, KILN_F32, 1), prim_unary(p, SCALAR_SQRT, guarded));
     Prim *is_constant =
         prim_binary(p, SCALAR_LESS, variance, prim_with_number(p, SCALAR_MUL, mean_squared, last_bit_squared));
     return (Statistics){x, mean, prim_select(p, is_constant, prim_number(p, KILN_F32, 0), factor)};
-}
-
-static Prim *columns_of(Rewriter *r, const Prim *constant)
-{
-    return constant ? column_constant(r->p, rewritten(r, constant)) : NULL;
 }
 
 static Prim *from_statistics(Rewriter *r, const LayerNorm *norm)
@@ -164,7 +159,7 @@ Prim *fold_norms(Rewriter *r, Prim *prim)
     if (r->rounds_every_step)
         return prim;
     if (is_foldable(r, last, &norm))
-        return has_many_rows(&norm) ? from_statistics(r, &norm) : prim;
+        return has_many_rows(&norm) ? prim_reshape(r->p, from_statistics(r, &norm), &prim->shape) : prim;
     if (!is_float_layer(layer) || !is_foldable(r, under_reshapes(layer->in[0]), &norm))
         return prim;
     const Prim *sum = bias_step(r, layer);

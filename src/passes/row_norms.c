@@ -9,7 +9,9 @@ static bool spreads_along_rows(const Prim *x)
         return false;
     Shape rows = x->shape;
     rows.dims[rows.rank - 1] = 1;
-    return shape_equal(&x->in[0]->shape, &rows) && access_is_dense(&x->attr.view, &rows);
+    const Shape *from = &x->in[0]->shape;
+    return from->rank && from_last(from, 0) == 1 && shape_count(from) == shape_count(&rows) &&
+           access_is_dense(&x->attr.view, &rows);
 }
 
 static bool reduces_rows(const Prim *x)
@@ -64,9 +66,15 @@ Prim *norm_of_other_rows(Program *p, Prim *norm, const Prim *input, Prim *rows)
 
 /* ---- LayerNorm, step by step ---- */
 
-static const Prim *under_casts(const Prim *x)
+bool only_regroups_rows(const Prim *x)
 {
-    while (is_loose_cast(x))
+    return is_reshape(x) && x->shape.rank && x->in[0]->shape.rank &&
+           from_last(&x->shape, 0) == from_last(&x->in[0]->shape, 0);
+}
+
+static const Prim *same_rows(const Prim *x)
+{
+    while (is_loose_cast(x) || only_regroups_rows(x))
         x = x->in[0];
     return x;
 }
@@ -80,17 +88,17 @@ static bool is_literal(const Prim *x, double number)
 /* What it is the mean of, or null. */
 static const Prim *averaged(const Prim *mean)
 {
-    mean = under_casts(mean);
+    mean = same_rows(mean);
     const Prim *sum = is_map(mean, SCALAR_DIV) ? mean->in[0] : mean;
     const bool is_mean = sum != mean && reduces_rows(sum) && sum->attr.reduce.op == SCALAR_ADD &&
                          is_literal(mean->in[1], (double)from_last(&sum->in[0]->shape, 0));
-    return is_mean ? under_casts(sum->in[0]) : NULL;
+    return is_mean ? same_rows(sum->in[0]) : NULL;
 }
 
 /* Steps under `x op constant`, if it is that and the constant varies only along the last axis. */
 static const Prim *take_constant(const Prim **x, ScalarOp op)
 {
-    const Prim *map = under_casts(*x);
+    const Prim *map = same_rows(*x);
     if (!is_map(map, op))
         return NULL;
     const int which = map->in[0]->is_constant ? 0 : 1;
@@ -109,28 +117,28 @@ static const Prim *row_divisor(const Prim *map)
 {
     if ((!is_map(map, SCALAR_MUL) && !is_map(map, SCALAR_DIV)) || !spreads_along_rows(map->in[1]))
         return NULL;
-    const Prim *row = under_casts(map->in[1]->in[0]);
+    const Prim *row = same_rows(map->in[1]->in[0]);
     if (is_map(map, SCALAR_DIV))
         return row;
-    return is_map(row, SCALAR_DIV) && is_literal(row->in[0], 1) ? under_casts(row->in[1]) : NULL;
+    return is_map(row, SCALAR_DIV) && is_literal(row->in[0], 1) ? same_rows(row->in[1]) : NULL;
 }
 
 bool match_layer_norm(const Prim *prim, LayerNorm *norm)
 {
     norm->bias = take_constant(&prim, SCALAR_ADD);
     norm->gain = take_constant(&prim, SCALAR_MUL);
-    norm->standardized = under_casts(prim);
+    norm->standardized = same_rows(prim);
     const Prim *deviation = row_divisor(norm->standardized);
     if (!deviation || !is_map(deviation, SCALAR_SQRT))
         return false;
-    const Prim *variance = deviation->in[0], *centred = under_casts(norm->standardized->in[0]);
+    const Prim *variance = deviation->in[0], *centred = same_rows(norm->standardized->in[0]);
     norm->epsilon = take_constant(&variance, SCALAR_ADD);
     const Prim *square = averaged(variance);
     if (!norm->epsilon || !square || !is_map(square, SCALAR_MUL) || square->in[0] != square->in[1] ||
-        under_casts(square->in[0]) != centred || !is_map(centred, SCALAR_SUB) || !spreads_along_rows(centred->in[1]))
+        same_rows(square->in[0]) != centred || !is_map(centred, SCALAR_SUB) || !spreads_along_rows(centred->in[1]))
         return false;
     norm->x = centred->in[0];
-    while (is_exact_cast(norm->x))
+    while (is_exact_cast(norm->x) || only_regroups_rows(norm->x))
         norm->x = norm->x->in[0];
-    return averaged(centred->in[1]->in[0]) == under_casts(norm->x);
+    return averaged(centred->in[1]->in[0]) == same_rows(norm->x);
 }

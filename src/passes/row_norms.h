@@ -9,7 +9,10 @@ typedef struct LayerNorm {
     const Prim *epsilon, *gain, *bias; /* constants, of which the last two may be null */
 } LayerNorm;
 
-/* It builds nothing, so it may look at the primitives of any program. Loose casts may come between the steps. */
+/* A reshape that keeps the last axis. */
+bool only_regroups_rows(const Prim *x);
+/* It builds nothing, so it may look at the primitives of any program. Loose casts and such reshapes may come between
+ * the steps. */
 bool match_layer_norm(const Prim *prim, LayerNorm *norm);
 
 /* If each row of `norm`, along its last axis, is that row of one tensor, normalized and then mapped with constants of

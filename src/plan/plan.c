@@ -194,6 +194,7 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         extend_epilogues(arena, scratch, plan);
         join_reductions(arena, plan);
         spread_moments(arena, scratch, plan, options->selector);
+        hoist_tiny_maps(scratch, plan);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }

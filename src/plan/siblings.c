@@ -2,6 +2,8 @@
  * which loads what they share once. Any others become parts of one kernel. */
 #include "plan/siblings.h"
 
+#include <string.h>
+
 enum { MOST_STORES = 4 }; /* of a joined list, each of which takes registers */
 
 static bool is_joinable(const Kernel *kernel)
@@ -110,6 +112,40 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
     if (joined.parts.count == 1)
         return (Kernel){KERNEL_MAP, siblings->space, .steps = joined.steps, .nodes = joined.nodes};
     return joined;
+}
+
+/* Its time is all its launch. State is written in order, so what does that stays where it is. */
+static bool is_tiny_map(const Plan *plan, const Kernel *kernel)
+{
+    enum { MOST_POINTS = 1 << 12 };
+    bool is = is_joinable(kernel) && shape_count(&kernel->space) <= MOST_POINTS;
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        is &= step->kind != STEP_STORE || plan->buffers.items[step->buffer].kind != BUFFER_INPUT;
+    return is;
+}
+
+void hoist_tiny_maps(Arena *scratch, Plan *plan)
+{
+    Kernel *kernels = plan->kernels.items;
+    int *writers = NEW_ARRAY(scratch, int, plan->buffers.count); /* how many tiny maps had stayed by then */
+    int stayed = 0, end = 0;                                     /* of the last of them, and those that joined it */
+    for (int k = 0; k < plan->kernels.count; k++) {
+        const Kernel kernel = kernels[k];
+        const bool is_tiny = is_tiny_map(plan, &kernel);
+        bool moves = is_tiny && stayed;
+        for (const Step *step = kernel.steps.items; step < kernel.steps.items + kernel.steps.count; step++)
+            moves = moves && (!step_touches_memory(step) || writers[step->buffer] < stayed);
+        if (moves) {
+            memmove(kernels + end + 1, kernels + end, (k - end) * sizeof kernel);
+            kernels[end++] = kernel;
+        } else if (is_tiny) {
+            stayed++;
+            end = k + 1;
+        }
+        const BufferNumbers targets = kernel_targets(scratch, &kernel);
+        for (int i = 0; i < targets.count; i++)
+            writers[targets.items[i]] = stayed;
+    }
 }
 
 static bool stores_only_totals(const Kernel *kernel)

@@ -5,6 +5,8 @@
 
 /* Before the buffers are placed. */
 void join_siblings(Arena *arena, Plan *plan);
+/* Moves each tiny map up beside the one before it, if it needs nothing that is written from there on. */
+void hoist_tiny_maps(Arena *scratch, Plan *plan);
 /* Makes one kernel of neighbours that reduce the same rows. */
 void join_reductions(Arena *arena, Plan *plan);
 
