@@ -3,7 +3,19 @@
 import numpy as np
 import pytest
 
-from kit import assert_matches_referee, floats, gaussian, ints, kiln, kiln_json, make_model, referee, rel, run, save_model
+from kit import (
+    assert_matches_referee,
+    floats,
+    gaussian,
+    ints,
+    kiln,
+    kiln_json,
+    make_model,
+    referee,
+    rel,
+    run,
+    save_model,
+)
 
 
 @pytest.fixture
@@ -105,6 +117,7 @@ def test_a_convolution_stores_a_residual_and_its_activation(kinds_of):
     text = f"""(float[2,8,30] x) => (float[2,8,30] y) {{
         a = {conv}(x, w)  b = LeakyRelu(a)  c = {conv}(b, w)  y = Add(a, c) }}"""
     assert kinds_of(text, {"w": gaussian(8, 8, 3)}) == ["conv", "conv"]
+
 
 def halves(*shape, **how):
     return gaussian(*shape, **how).astype(np.float16)

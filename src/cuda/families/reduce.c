@@ -121,6 +121,15 @@ static int usual_lanes(const Kernel *kernel)
                         power_of_two_above(length / IN_REGISTERS, MOST_LANES));
 }
 
+/* Loads of single elements across the rows keep too few bytes in flight, and short stretches use part of each line. */
+static double waste(const Kernel *kernel, const Teams *teams)
+{
+    if (teams->is_across)
+        return teams->run == 1 ? 1.7 : 1;
+    return kernel->reduced_rank > 1 && row_length(kernel) > LONG_ROW ? 1.4 + 12.0 / (double)from_last(&kernel->space, 0)
+                                                                     : 1;
+}
+
 static double estimate(Arena *arena, const Problem *problem, int setting)
 {
     const double clocks_an_instruction = 7; /* of a warp that has its multiprocessor to itself */
@@ -140,7 +149,7 @@ static double estimate(Arena *arena, const Problem *problem, int setting)
     const double meetings = teams.blocks > 1 ? 0.25 * reductions : 0;
     const double work = issue_microseconds(problem, (double)threads, instructions) +
                         clocks_in_microseconds(problem, clocks_an_instruction * instructions);
-    return LAUNCH_MICROSECONDS + meetings + overlapped(work, memory_microseconds(problem));
+    return LAUNCH_MICROSECONDS + meetings + overlapped(work, memory_microseconds(problem) * waste(kernel, &teams));
 }
 
 /* About eight turns for each lane, or fewer if the device would be idle. */
