@@ -1,5 +1,5 @@
 /* Keeps quantized weights as packed codes on the device. A product of few rows reads those as they are. For any other,
- * maps expand them into the workspace at each run, and a gather decodes only what it picks. All three share one copy.
+ * they are expanded into the workspace at each run, and a gather decodes only what it picks. All three share one copy.
  */
 #include "ops/algebra.h"
 #include "ops/compose.h"
@@ -141,15 +141,20 @@ static Prim *expand(Program *p, const PackedWeights *weights)
 
 /* ---- Products ---- */
 
-/* With more rows, the ordinary kernels gain more than it costs to expand the weights. */
-static bool is_for_packed_kernel(const Rewriter *r, const Prim *product, const Encoding *encoding)
+/* Whether the device's own kernels decode these weights. Otherwise maps do. */
+static bool has_families_for(const Rewriter *r, DType type, const Encoding *encoding)
 {
-    enum { MOST_ROWS = 256, BLOCK_UNIT = 16 };
-    const DType type = product->in[0]->type;
-    const bool has_family =
+    enum { BLOCK_UNIT = 16 };
+    const bool takes_type =
         type == KILN_F16 ? r->multiplies_packed_fp16 : type == KILN_BF16 && r->multiplies_packed_bf16;
-    return has_family && product->in[1]->shape.rank == 2 && encoding->block % BLOCK_UNIT == 0 &&
-           shape_span(&product->shape, 0, product->shape.rank - 1) <= MOST_ROWS;
+    return takes_type && encoding->block % BLOCK_UNIT == 0;
+}
+
+/* With more rows, the ordinary kernels gain more than it costs to expand the weights. */
+static bool has_few_rows(const Prim *product)
+{
+    enum { MOST_ROWS = 256 };
+    return product->in[1]->shape.rank == 2 && shape_span(&product->shape, 0, product->shape.rank - 1) <= MOST_ROWS;
 }
 
 /* For each of a product's batches and columns. */
@@ -170,11 +175,14 @@ static Prim *packed_product(Rewriter *r, Prim *prim)
         return prim;
     const DType type = weights.factors ? KILN_F32 : prim->type;
     Prim *sums;
-    if (is_for_packed_kernel(r, prim, &weights.encoding)) {
+    const bool has_families = has_families_for(r, a->type, &weights.encoding);
+    if (has_families && has_few_rows(prim)) {
         sums = prim_packed_matmul(p, (Prim *[]){a, weights.codes, weights.parameters}, &weights.encoding,
                                   from_last(&prim->shape, 0), type);
     } else {
-        Prim *padded = prim_cast(p, expand(p, &weights), a->type);
+        Prim *padded = has_families ? prim_unpack(p, weights.codes, weights.parameters, &weights.encoding)
+                                    : prim_cast(p, expand(p, &weights), a->type);
+        prim_add_origins(p, padded, &prim->origins);
         const Shape with_padded_depth = shape_with(rows->shape, (int)rows->shape.rank - 1, padded->shape.dims[1]);
         const Access access = access_dense(&with_padded_depth);
         sums = prim_matmul(p, a, swap_last_axes(p, prim_view(p, padded, &rows->shape, &access)), type);

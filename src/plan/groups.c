@@ -257,7 +257,7 @@ static bool suits(const Fusion *fusion, const Prim *prim, const Demand *copy, co
     const int64_t room = fusion->plan->buffers.items[copy->group->place.buffer].count, last = prim->shape.rank - 1;
     const bool has_steps = prim->kind != PRIM_SCAN && prim->kind != PRIM_SCATTER && prim->kind != PRIM_ARGSORT &&
                            prim->kind != PRIM_SUPPRESS && prim->kind != PRIM_SURVEY && prim->kind != PRIM_CUSTOM &&
-                           prim->kind != PRIM_RECUR;
+                           prim->kind != PRIM_RECUR && prim->kind != PRIM_UNPACK;
     const bool fits =
         has_steps ? last < 0 || destination->strides[last] <= 1 : is_whole(&prim->shape, destination, room);
     if (!fits || (copy->group->place.is_overwritten && decision->demands.count > 1))

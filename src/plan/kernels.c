@@ -58,7 +58,8 @@ static void take_operands(KernelWriter *writer, const Prim *prim)
                                        [PRIM_SURVEY] = KERNEL_SURVEY,
                                        [PRIM_CUSTOM] = KERNEL_CUSTOM,
                                        [PRIM_RECUR] = KERNEL_RECUR,
-                                       [PRIM_PACKED_MATMUL] = KERNEL_PACKED_MATMUL};
+                                       [PRIM_PACKED_MATMUL] = KERNEL_PACKED_MATMUL,
+                                       [PRIM_UNPACK] = KERNEL_UNPACK};
     Kernel *kernel = writer->kernel;
     kernel->kind = kinds[prim->kind];
     kernel->attr = prim->attr;

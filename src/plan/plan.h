@@ -89,6 +89,8 @@ typedef enum KernelKind {
     KERNEL_RECUR,
     /* As KERNEL_MATMUL, with the operands of a PRIM_PACKED_MATMUL. */
     KERNEL_PACKED_MATMUL,
+    /* It has no steps, like a scan. */
+    KERNEL_UNPACK,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */

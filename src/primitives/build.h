@@ -84,6 +84,7 @@ Prim *prim_recur(Program *p, const Recurrence *recurrence, Prim *const *in);
 Prim *prim_pack(Program *p, Prim *codes, CodeFormat format);
 Prim *prim_resident(Program *p, Prim *constant);
 Prim *prim_packed_matmul(Program *p, Prim *const *in, const Encoding *encoding, int64_t columns, DType type);
+Prim *prim_unpack(Program *p, Prim *codes, Prim *parameters, const Encoding *encoding);
 /* Borrows the call. `identity` stands for all that it computes with, beside the operands. */
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
                   const Shape *shape);

@@ -306,6 +306,14 @@ Prim *prim_packed_matmul(Program *p, Prim *const *in, const Encoding *encoding, 
     return prim_from_draft(p, &draft);
 }
 
+Prim *prim_unpack(Program *p, Prim *codes, Prim *parameters, const Encoding *encoding)
+{
+    Prim *in[] = {codes, parameters};
+    Prim draft = prim_draft(PRIM_UNPACK, in, 2);
+    draft.attr.encoding = *encoding;
+    return prim_from_draft(p, &draft);
+}
+
 Prim *prim_custom(Program *p, const CustomCall *call, uint64_t identity, Prim *const *in, int count, DType type,
                   const Shape *shape)
 {

@@ -133,6 +133,7 @@ static void print_attributes(Text *text, const Prim *prim)
         print_convolution(text, &attr->conv, prim->shape.rank - 2);
         break;
     case PRIM_PACKED_MATMUL:
+    case PRIM_UNPACK:
         text_format(text, " bits=%d block=%" PRId64, code_bits(attr->encoding.format), attr->encoding.block);
         break;
     case PRIM_ARGSORT:

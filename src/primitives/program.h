@@ -71,7 +71,7 @@ typedef enum PrimKind {
      * target is an input, or another such change of one, and nothing may read the elements that it loses. As an output
      * it has no memory but the input's. No lowering makes it. */
     PRIM_WRITE,
-    /* These three are made by the pass keep-packed. encoding.h has the layouts.
+    /* These four are made by the pass keep-packed. encoding.h has the layouts.
      * (codes): a matrix of constant codes, packed in `attr.encoding.format`. */
     PRIM_PACK,
     /* (x): the constant x, but not counted as one. So what is made from it is computed at each run, and not kept. */
@@ -80,6 +80,8 @@ typedef enum PrimKind {
      * weights that `attr.encoding` makes of them, rounded to that type. The result is [rows..., N], as for PRIM_MATMUL.
      */
     PRIM_PACKED_MATMUL,
+    /* (packed codes, parameters): those weights themselves, as [rows, depth] with their padding. */
+    PRIM_UNPACK,
 } PrimKind;
 
 enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2, MAX_PHASED_RANK = 3 };

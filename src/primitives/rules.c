@@ -390,6 +390,17 @@ static Status infer_packed_matmul(Prim *prim, Error *err)
     return require_one_type("a packed product", a, prim->in[2], err);
 }
 
+static Status infer_unpack(Prim *prim, Error *err)
+{
+    const Prim *codes = prim->in[0];
+    REQUIRE(codes->type == KILN_U32 && codes->shape.rank == 4, "cannot unpack %s%s", dtype_name(codes->type),
+            SHAPE_OF(codes));
+    prim->type = prim->in[1]->type;
+    prim->shape = SHAPE(codes->shape.dims[0] * CODE_TILE_ROWS,
+                        codes->shape.dims[1] * code_tile_depth(prim->attr.encoding.format));
+    return KILN_OK;
+}
+
 static const struct {
     const char *name;
     int fewest_operands, most_operands;
@@ -418,6 +429,7 @@ static const struct {
     [PRIM_PACK] = {"pack", 1, 1, infer_pack},
     [PRIM_RESIDENT] = {"resident", 1, 1, infer_resident},
     [PRIM_PACKED_MATMUL] = {"packed_matmul", 3, 3, infer_packed_matmul},
+    [PRIM_UNPACK] = {"unpack", 2, 2, infer_unpack},
 };
 
 const char *prim_kind_name(PrimKind kind)

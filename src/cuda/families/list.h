@@ -11,6 +11,7 @@ FAMILY(wgmma_strips)
 FAMILY(mma)
 FAMILY(plain_product)
 FAMILY(packed)
+FAMILY(unpack)
 
 FAMILY(attention_split)
 FAMILY(attention_wgmma)

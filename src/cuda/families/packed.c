@@ -1,5 +1,6 @@
 /* Products of few rows by weights that stay packed, on the tensor cores of every GPU. */
 
+#include "cuda/emit/codes.h"
 #include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
 
@@ -58,11 +59,6 @@ static bool wants_layout(const Problem *problem, int operand, Access *layout)
     *layout = access_dense(&padded);
     return inputs->access.strides[last] != 1 || inputs->access.offset % alignment || rows.shape.rank > 1 ||
            rows.access.strides[0] % alignment;
-}
-
-static bool has_zero_points(const Kernel *kernel)
-{
-    return from_last(&kernel->operands[2].shape, 1) == 2;
 }
 
 /* How many blocks a thread's piece of codes may meet. */
@@ -189,18 +185,15 @@ static void offer(const Problem *problem, Tactics *tactics)
 static void add_operands(Draft *draft)
 {
     const Kernel *kernel = draft->kernel;
-    const Operand *inputs = &kernel->operands[0], *codes = &kernel->operands[1], *parameters = &kernel->operands[2];
+    const Operand *inputs = &kernel->operands[0], *codes = &kernel->operands[1];
+    add_codes(draft);
     add_address(draft, "inputs", inputs->buffer, inputs->type, inputs->access.offset);
-    add_address(draft, "codes", codes->buffer, codes->type, codes->access.offset);
-    add_address(draft, "parameters", parameters->buffer, parameters->type, parameters->access.offset);
     add_index(draft, "rows", row_count(kernel));
     add_index(draft, "columns", from_last(&kernel->space, 0));
     add_index(draft, "depth", from_last(&inputs->shape, 0));
     add_index(draft, "pitch", input_rows(kernel).access.strides[0]);
     add_index(draft, "tiles", codes->shape.dims[0]);
     add_index(draft, "steps", codes->shape.dims[1]);
-    add_index(draft, "blocks", parameters->shape.dims[1]);
-    add_extent(draft, "block", kernel->attr.encoding.block);
 }
 
 static void write_kernel(Draft *draft, const Tactic *tactic)
@@ -217,9 +210,6 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
         draft->shared_bytes = (int)max_i64(draft->shared_bytes, half_of_shared(draft->hardware) + TILE_BYTES);
     define(draft, "BLOCKS_TOGETHER", 1 + fits_twice(&problem, &block));
     define(draft, "STAGES", stage_count(&problem, &block));
-    define_type(draft, "In", kernel->operands[0].type);
-    define(draft, "FORMAT", encoding->format);
-    define(draft, "ZERO_POINT", has_zero_points(kernel) ? -1 : encoding->zero_point);
     define(draft, "SCALES", scales_a_piece(encoding));
     define(draft, "BLOCK_M", block.rows);
     define(draft, "TILES", block.warps.tiles);

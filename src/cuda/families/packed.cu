@@ -2,9 +2,7 @@
  * decoded in registers, straight into the wide side of mma.sync, and the rows are its narrow side. A sum does not mind
  * its order, so a thread takes 16 neighbouring bytes of codes, and the inputs that go with them.
  *
- * Generated: the epilogue (see cuda/emit/epilogue.h), and
- *   In, FORMAT           the type of the inputs and parameters, and the format of the codes
- *   ZERO_POINT           of every block, or -1 if each has its own
+ * Generated: the epilogue (see cuda/emit/epilogue.h), what packed_codes.cuh needs, and
  *   SCALES               how many blocks a thread's 16 bytes of codes may meet: 1 or 2
  *   BLOCK_M              rows of a block, and of each of its warps
  *   TILES                of 16 columns, for each warp
@@ -15,9 +13,7 @@
 #include "packed_codes.cuh"
 
 constexpr int WARPS = WARPS_N * WARPS_K, THREADS = 32 * WARPS, BLOCK_N = 16 * TILES * WARPS_N, GROUPS = BLOCK_M / 8;
-constexpr int EIGHTS = FORMAT == CODES_UINT4 || FORMAT == CODES_E2M1 ? 4 : 2; /* of codes, in 16 bytes */
-constexpr int STEP = 32 * EIGHTS, STEP_PIECES = STEP / 8, TURN_PIECES = WARPS_K * STEP_PIECES;
-constexpr int TILE_BYTES = 1024, PARAMETER_BYTES = ZERO_POINT < 0 ? 8 : 4;
+constexpr int STEP_PIECES = STEP / 8, TURN_PIECES = WARPS_K * STEP_PIECES;
 
 struct Stage {
     Piece<16> inputs[BLOCK_M * TURN_PIECES];
@@ -162,15 +158,6 @@ struct InputLoader {
 /* ---- Multiplying ---- */
 
 using Sums = float[TILES][GROUPS][4];
-
-DEVICE Decoder decoder_of(const Piece<PARAMETER_BYTES> &parameters, int half)
-{
-    const u32 twice = half ? 0x3232 : 0x1010, scales = __byte_perm(parameters.words[0], 0, twice);
-    if constexpr (ZERO_POINT < 0)
-        return {scales, __byte_perm(parameters.words[PARAMETER_BYTES / 4 - 1], 0, twice)};
-    else
-        return {scales, In::narrow(ZERO_POINT, ZERO_POINT)};
-}
 
 /* Which pieces of a stage's inputs a thread multiplies, in its first row. */
 struct Reader {

@@ -1,9 +1,15 @@
 /* From packed codes to pairs of 16-bit weights, mostly by bit logic: an integer put into the mantissa of a power of two
- * needs only a subtraction to become a float. primitives/encoding.h has the formats. */
+ * needs only a subtraction to become a float. primitives/encoding.h has the formats.
+ *
+ * Generated: In, the type of the weights and their parameters; FORMAT; and the ZERO_POINT of every block, or -1 if each
+ * has its own. */
 #pragma once
 
 enum { CODES_UINT4, CODES_UINT8, CODES_E2M1, CODES_E4M3 };
 
+constexpr int EIGHTS = FORMAT == CODES_UINT4 || FORMAT == CODES_E2M1 ? 4 : 2; /* of codes, in 16 bytes */
+constexpr int STEP = 32 * EIGHTS, TILE_BYTES = 1024;                          /* a tile's depth, and its size */
+constexpr int PARAMETER_BYTES = ZERO_POINT < 0 ? 8 : 4;                       /* of a block of two rows */
 constexpr bool IS_HALF = IS_SAME<In, F16>;
 constexpr u32 PAIR = 0x00010001, NEGATIVE_ZEROS = 0x8000 * PAIR, ONES = (IS_HALF ? 0x3c00 : 0x3f80) * PAIR;
 constexpr u32 MAGIC = (IS_HALF ? 0x6400 : 0x4300) * PAIR; /* 1024 or 128, whose last bit counts 1 */
@@ -91,3 +97,13 @@ struct Decoder {
         return IS_HALF ? halves : upper_halves(F16::widen(halves), F16::widen(halves >> 16));
     }
 };
+
+/* For row r of a tile, or with `half` for r + 8. */
+DEVICE Decoder decoder_of(const Piece<PARAMETER_BYTES> &parameters, int half)
+{
+    const u32 twice = half ? 0x3232 : 0x1010, scales = __byte_perm(parameters.words[0], 0, twice);
+    if constexpr (ZERO_POINT < 0)
+        return {scales, __byte_perm(parameters.words[PARAMETER_BYTES / 4 - 1], 0, twice)};
+    else
+        return {scales, In::narrow(ZERO_POINT, ZERO_POINT)};
+}

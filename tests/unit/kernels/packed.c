@@ -118,7 +118,8 @@ TEST(packed_weights_that_are_expanded)
 {
     for (int i = 0; i < COUNT_OF(FORMATS); i++)
         product("-tensor-cores=off", FORMATS[i], i % 2 ? KILN_F16 : KILN_F32, 3, 77, 500 + i, KERNEL_MATMUL);
-    product("", FORMATS[0], KILN_BF16, 1100, 77, 250, KERNEL_MATMUL);
+    FOR(i, 0, 2, 4, 5)
+        product("", FORMATS[i], i ? KILN_F16 : KILN_BF16, 300, 77, 250, KERNEL_UNPACK);
     product("", (Format){KILN_U4, 20, .has_zero_points = true}, KILN_F16, 3, 77, 250, KERNEL_MATMUL);
     assert_cases_hold();
 }
