@@ -45,7 +45,10 @@ static Prim *padded_softmax(Padding *padding, const Prim *softmax, int depth)
         return NULL;
     Prim *is_real = prim_binary(p, SCALAR_LESS, prim_iota(p, &SHAPE(padding->padded_keys), 0),
                                 prim_integer(p, KILN_I64, padding->keys));
-    scores = prim_select(p, is_real, scores, prim_number(p, scores->type, -INFINITY));
+    Prim *narrow = scores; /* which is what gets stored */
+    while (is_exact_cast(narrow) && dtype_is_float(narrow->in[0]->type) && dtype_size(narrow->in[0]->type) > 1)
+        narrow = narrow->in[0];
+    scores = prim_cast(p, prim_select(p, is_real, narrow, prim_number(p, narrow->type, -INFINITY)), scores->type);
     Prim *weights =
         prim_unary(p, SCALAR_EXP, prim_binary(p, SCALAR_SUB, scores, prim_reduce(p, SCALAR_MAX, scores, last)));
     return prim_binary(p, SCALAR_DIV, weights, prim_reduce(p, SCALAR_ADD, weights, last));
