@@ -66,10 +66,11 @@ static Prim *with_more_keys(Padding *padding, Prim *x, int depth)
         (!padding->has_softmax && use_count(padding->r, x) > 1 && !padding->r->decomposes_attention))
         return NULL;
     if (is_softmax(x))
-        return padded_softmax(padding, x, depth + 1);
+        return in_place_of(padding->r, x, padded_softmax(padding, x, depth + 1));
     if (x->kind == PRIM_MATMUL) {
         padding->has_product = true;
-        return prim_matmul(p, x->in[0], padded_keys(p, x->in[1], padding->padded_keys), x->type);
+        return in_place_of(padding->r, x,
+                           prim_matmul(p, x->in[0], padded_keys(p, x->in[1], padding->padded_keys), x->type));
     }
     if (x->kind != PRIM_MAP && !(is_reshape(x) && from_last(&x->in[0]->shape, 0) == padding->keys))
         return NULL;

@@ -27,6 +27,12 @@ int use_count(const Rewriter *r, const Prim *prim)
     return (int)max_i64(1, trace_of(r->traces, prim)->uses);
 }
 
+Prim *in_place_of(Rewriter *r, const Prim *old, Prim *made)
+{
+    trace_of(r->traces, old)->replacement = made;
+    return made;
+}
+
 void **rule_memo(Rewriter *r, uint64_t key)
 {
     void **memo = (void **)table_get(&r->traces->memos, &key, sizeof key);

@@ -39,6 +39,9 @@ bool rule_changes_program(Program *program, Rule *rule, Rewriter r);
 /* How often a primitive of the new program will be read. One that a rule has just made counts as read once. */
 int use_count(const Rewriter *r, const Prim *prim);
 
+/* For a rule that makes several contractions: `made`, which it returns, takes the origins of `old` if that dies. */
+Prim *in_place_of(Rewriter *r, const Prim *old, Prim *made);
+
 /* What a rule has noted under a key, for the length of one pass. It starts as null. */
 void **rule_memo(Rewriter *r, uint64_t key);
 
