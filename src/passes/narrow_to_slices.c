@@ -1,5 +1,7 @@
 /* Drops work whose result is never read. Where only a slice of a tensor is used, such as a class token, whatever is
  * computed for that tensor alone is computed for the slice alone. */
+#include <string.h>
+
 #include "passes/passes.h"
 
 enum { MOST_PRIMS = 256 };
@@ -44,7 +46,8 @@ static bool has_other_axes(const Prim *attention)
 {
     for (int i = 3; i < attention->in_count; i++) {
         const Shape *shape = &attention->in[i]->shape;
-        if (shape->rank != attention->shape.rank || from_last(shape, 1) != from_last(&attention->shape, 1))
+        if (shape->rank != attention->shape.rank ||
+            memcmp(shape->dims, attention->shape.dims, (shape->rank - 1) * sizeof *shape->dims) != 0)
             return true;
     }
     return false;
