@@ -71,6 +71,16 @@ def convolutional():
     return make_model(text, weights | {"scales": floats(1, 1, 2, 2)})
 
 
+def recurrent():
+    """It ends with the best scores of a whole sequence, which may be many."""
+    text = """(float[B,S,16] x) => (float[B,5] best, float[1,B,32] last) {
+        t = Transpose<perm=[1,0,2]>(x)  y, last = LSTM<hidden_size=32>(t, w, r)  s = Squeeze(y, one)
+        b = Transpose<perm=[1,0,2]>(s)  scores = MatMul(b, labels)  all = Flatten(scores)  best, at = TopK(all, k) }"""
+    shapes = {"w": (1, 128, 16), "r": (1, 128, 32), "labels": (32, 256)}
+    weights = {name: gaussian(*shape, scale=0.2) for name, shape in shapes.items()}
+    return make_model(text, weights | {"one": ints(1), "k": ints(5)})
+
+
 def texts(batch, length, masked_length=None):
     """Each row has padding of its own."""
     random, whole = np.random.default_rng([batch, length]), masked_length or length
@@ -85,6 +95,10 @@ def decoding_step(batch, length, past):
 
 def images(batch, height, width):
     return {"x": gaussian(batch, 3, height, width)}
+
+
+def recordings(batch, length):
+    return {"x": gaussian(batch, length, 16)}
 
 
 @dataclass
@@ -117,6 +131,7 @@ SUBJECTS = {
     "encoder": Subject(encoder, texts, (1, 1), (32, 512)),
     "decoder": Subject(decoder, decoding_step, (1, 1, 0), (4, 64, 256)),
     "convolutional": Subject(convolutional, images, (1, 16, 16), (4, 160, 160)),
+    "recurrent": Subject(recurrent, recordings, (1, 1), (24, 300)),
 }
 
 MEMORY_PROBE = """

@@ -7,6 +7,7 @@ from kit import (
     assert_close,
     assert_matches_referee,
     gaussian,
+    ints,
     kiln,
     kiln_json,
     make_model,
@@ -55,6 +56,7 @@ def kinds(model, folder, *options):
 
 
 BOTH = 'direction="bidirectional"'
+UNROLLED = ("--route", "-unroll-recurrences=always")
 LAYERS = [
     ("RNN", 'direction="reverse"'),
     ("RNN", f'{BOTH}, activations=["Relu", "Softsign"]'),
@@ -73,6 +75,45 @@ def test_a_layer_over_one_step_and_over_several(operator, attributes):
     batches = [batch_for(model, steps, batch) for steps, batch in ((1, 3), (7, 19), (2, 1))]
     for batch, actual in zip(batches, run_batches(model, batches), strict=True):
         assert_close(actual, referee(model, batch))
+    assert_matches_referee(model, batches[1], *UNROLLED)
+
+
+def batch_first(size, steps, batch):
+    """Two layers, as PyTorch exports them."""
+    weights = {"joined": ints(0, 0, -1)}
+    for name, depth in (("1", DEPTH), ("2", 2 * size)):
+        weights[f"w{name}"] = gaussian(2, 4 * size, depth, scale=depth**-0.5)
+        weights[f"r{name}"] = gaussian(2, 4 * size, size, scale=size**-0.5, seed=depth)
+    return make_model(
+        f"""(float[{batch},{steps},{DEPTH}] x) => (float[{batch},{steps},{2 * size}] y, float[2,{batch},{size}] c) {{
+            t = Transpose<perm=[1,0,2]>(x)  a = LSTM<hidden_size={size}, {BOTH}>(t, w1, r1)
+            u = Transpose<perm=[0,2,1,3]>(a)  v = Reshape(u, joined)
+            b, h, c = LSTM<hidden_size={size}, {BOTH}>(v, w2, r2)
+            p = Transpose<perm=[0,2,1,3]>(b)  q = Reshape(p, joined)  y = Transpose<perm=[1,0,2]>(q) }}""",
+        weights,
+    )
+
+
+def test_layers_with_the_batch_first_copy_nothing_between_them(tmp_path):
+    assert [kind for kind, _, _ in kinds(batch_first(8, 6, 3), tmp_path)] == ["matmul", "recur"] * 2 + ["map"]
+    assert_matches_referee(batch_first(8, 6, 3), {"x": gaussian(3, 6, DEPTH)}, *UNROLLED)
+
+
+def test_every_length_and_batch_of_a_stream_of_requests():
+    model = batch_first(8, "T", "N")
+    sizes = [(batch, steps) for batch in (3, 1, 4, 9) for steps in (2, 5, 6, 7, 1, 8, 30, 17)]
+    batches = [{"x": gaussian(*size, DEPTH)} for size in sizes]
+    for batch, actual in zip(batches, run_batches(model, batches), strict=True):
+        assert_close(actual, referee(model, batch))
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 2), (3, 0)])
+def test_no_steps_or_no_sequences(steps, batch):
+    first = gaussian(2, batch, 11)
+    inputs = {"x": gaussian(steps, batch, DEPTH), "lengths": np.zeros(batch, np.int32), "h": first}
+    outputs = run(recurrent("GRU", BOTH), inputs)
+    assert outputs["y"].shape == (steps, 2, batch, 11)
+    np.testing.assert_array_equal(outputs["last_h"], first)
 
 
 def test_a_long_recording_has_the_plan_of_a_short_one(tmp_path):
@@ -111,4 +152,3 @@ def test_weights_too_large_for_a_cluster_are_multiplied_a_step_at_a_time(tmp_pat
     model = recurrent("LSTM", BOTH, size=640, steps=3, batch=2)
     assert "recur" not in [kind for kind, _, _ in kinds(model, tmp_path)]
     assert "recur" in [kind for kind, _, _ in kinds(model, tmp_path, "--route", "-unroll-recurrences=off")]
-    assert_matches_referee(model, batch_for(model, 3, 2))

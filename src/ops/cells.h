@@ -9,5 +9,5 @@ typedef struct Recurred {
     Prim *hidden, *memory; /* [batch, directions, size] */
 } Recurred;
 
-/* `in` is as for prim_recur, but may be empty, and its RECUR_INPUTS may be wider than the rest. */
+/* `in` is as for prim_recur, but may be empty, and its RECUR_INPUTS may be wider than the rest. Steps come first. */
 Recurred unroll_recurrence(Program *p, const Recurrence *recurrence, Prim *const *in);

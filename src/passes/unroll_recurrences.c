@@ -20,9 +20,13 @@ Prim *unroll_recurrences(Rewriter *r, Prim *prim)
     for (int i = 0; i < RECUR_OPERAND_COUNT; i++)
         in[i] = prim->in[i]->shape.rank ? prim->in[i] : NULL;
     r->p->origin = prim->origins.count ? prim->origins.items[0] : NULL;
-    const Recurred result = unroll_recurrence(r->p, recurrence, in);
+    Recurrence by_step = *recurrence;
+    by_step.is_batch_major = false;
+    const int batch_axis = recurrence->is_batch_major ? 0 : 1;
+    in[RECUR_INPUTS] = prim_move_axis(r->p, in[RECUR_INPUTS], batch_axis, 1);
+    const Recurred result = unroll_recurrence(r->p, &by_step, in);
     r->p->origin = NULL;
-    Prim *parts[] = {result.outputs, NULL, NULL};
+    Prim *parts[3] = {prim_reshape(r->p, prim_move_axis(r->p, result.outputs, 1, batch_axis), &result.outputs->shape)};
     parts[1] = unsqueeze(r->p, result.hidden, 0);
     parts[2] = unsqueeze(r->p, result.memory, 0);
     return prim_concat(r->p, parts, 1 + cell_state_count(recurrence->cell), 0);

@@ -100,10 +100,10 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_AS_GPU] = {"as-gpu",
                      {"own", "sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_120"},
                      "Run the kernels of another generation of GPU on this one, through PTX, to test them."},
-    [KNOB_UNROLL_RECURRENCES] =
-        {"unroll-recurrences",
-         {"on", "off"},
-         "Give each step of a recurrent layer its own GPU kernels if the weights are too large for one that loops."},
+    [KNOB_UNROLL_RECURRENCES] = {"unroll-recurrences",
+                                 {"on", "off", "always"},
+                                 "Give each step of a recurrent layer kernels of its own: where its weights are too "
+                                 "large for a GPU kernel that loops, never, or always."},
     [KNOB_PAIR_GATES] = {"pair-gates",
                          {"on", "off"},
                          "On a GPU, make one product of the two layers of a gate, with the gate as its epilogue.",

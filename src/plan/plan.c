@@ -85,7 +85,9 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
                          .has_clusters = options->selector->hardware.has_wgmma,
                          .widens_fp16 = options->selector->hardware.widens_fp16,
                          .has_phases = options->selector->hardware.has_phases,
-                         .most_recurrent_bytes = options->selector->hardware.most_recurrent_bytes,
+                         .most_recurrent_bytes = route_is(&options->route, KNOB_UNROLL_RECURRENCES, "always")
+                                                     ? 1
+                                                     : options->selector->hardware.most_recurrent_bytes,
                          .pairs_columns = options->selector->hardware.pairs_columns &&
                                           route_is(&options->route, KNOB_FUSE, "on") &&
                                           !route_is(&options->route, KNOB_TENSOR_CORES, "off"),

@@ -7,7 +7,15 @@
 
 RecurrenceSizes recurrence_sizes(const Recurrence *recurrence, const Shape *inputs)
 {
-    return (RecurrenceSizes){inputs->dims[0], inputs->dims[1], inputs->dims[2], inputs->dims[3] / recurrence->cell};
+    const int batch = recurrence->is_batch_major ? 0 : 1;
+    return (RecurrenceSizes){inputs->dims[1 - batch], inputs->dims[batch], inputs->dims[2],
+                             inputs->dims[3] / recurrence->cell};
+}
+
+int64_t recurrence_row(const Recurrence *recurrence, const RecurrenceSizes *n, int64_t time, int64_t in_batch)
+{
+    const bool is_swapped = recurrence->is_batch_major && time < n->steps;
+    return (is_swapped ? in_batch * n->steps + time : time * n->batch + in_batch) * n->directions;
 }
 
 int cell_state_count(CellKind cell)
@@ -188,9 +196,10 @@ void routine_recur(Arena *scratch, const PrimAttributes *attr, const Tensor *in,
             const int64_t time = recurrence->is_backward[direction] ? n.steps - 1 - step : step;
             if (values[RECUR_LENGTHS] && (double)time >= values[RECUR_LENGTHS][row])
                 continue;
-            take_step(&s, values[RECUR_INPUTS] + (time * sequences + number) * width);
+            const int64_t place = recurrence_row(recurrence, &n, time, row) + direction;
+            take_step(&s, values[RECUR_INPUTS] + place * width);
             for (int64_t unit = 0; unit < n.size; unit++)
-                results[(time * sequences + number) * n.size + unit] = s.hidden[unit];
+                results[place * n.size + unit] = s.hidden[unit];
         }
     }
     dtype_convert(out->data, out->type, results, KILN_F64, shape_count(&out->shape), false);

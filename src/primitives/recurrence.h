@@ -52,6 +52,8 @@ typedef struct Recurrence {
     bool is_backward[2];
     bool resets_product;   /* a GRU's linear_before_reset: otherwise it resets the state, and multiplies twice a step */
     bool forgets_by_input; /* an LSTM's input_forget */
+    /* The inputs are [batch, steps, ...] instead, and the steps' results lie in that order, though not the states. */
+    int32_t is_batch_major;
 } Recurrence;
 
 typedef struct RecurrenceSizes {
@@ -60,6 +62,8 @@ typedef struct RecurrenceSizes {
 
 /* From the shape of RECUR_INPUTS. */
 RecurrenceSizes recurrence_sizes(const Recurrence *recurrence, const Shape *inputs);
+/* Of a step's row of the inputs or of the result, in the first direction. The last states come after the steps. */
+int64_t recurrence_row(const Recurrence *recurrence, const RecurrenceSizes *n, int64_t time, int64_t in_batch);
 int cell_state_count(CellKind cell);
 int cell_term_count(CellKind cell);
 int cell_activation_count(CellKind cell);

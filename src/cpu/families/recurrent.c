@@ -211,7 +211,7 @@ static void read_floats(const Layer *layer, RecurrenceOperand which, int64_t at,
 /* Its number, among those of the inputs or of the result. */
 static int64_t place_of(const Group *group, int64_t time, int64_t row)
 {
-    return (time * group->layer->n.batch + group->first_row + row) * group->layer->n.directions + group->direction;
+    return recurrence_row(group->layer->recurrence, &group->layer->n, time, group->first_row + row) + group->direction;
 }
 
 /* Null states give zeros. */

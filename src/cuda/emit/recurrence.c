@@ -90,6 +90,8 @@ void write_recurrence(Draft *draft, Crew crew)
     add_address(draft, "result", kernel->result.buffer, type, 0);
     add_index(draft, "steps", n.steps);
     add_index(draft, "batch", n.batch);
+    add_index(draft, "step_stride", n.directions * (recurrence->is_batch_major ? 1 : n.batch));
+    add_index(draft, "row_stride", n.directions * (recurrence->is_batch_major ? n.steps : 1));
     add_number(draft, "clip", KILN_F32, (Scalar){.real = recurrence->clip});
     emit_activations(draft, n.directions);
 }

@@ -28,10 +28,10 @@ struct Share {
     {
         return IS_REVERSED || direction ? args.steps - 1 - step : step;
     }
-    /* The number of a row of the inputs or of the result. */
+    /* The number of a step's row of the inputs or of the result. */
     DEVICE Index place(Index time, Index row) const
     {
-        return (time * args.batch + row) * DIRECTIONS + direction;
+        return time * args.step_stride + row * args.row_stride + direction;
     }
     DEVICE Index weight_row(int gate, int unit) const
     {
@@ -122,20 +122,20 @@ struct Cell {
         memory = is_active(time) ? memory : old_memory;
     }
 
-    DEVICE void write(const Share &share, Index time, Real value) const
+    DEVICE void write(const Share &share, Index place, Real value) const
     {
         if (exists)
-            store<T>(share.args.result, share.place(time, row) * UNITS + unit, value);
+            store<T>(share.args.result, place * UNITS + unit, value);
     }
     DEVICE void write_output(const Share &share, Index time) const
     {
-        write(share, time, is_active(time) ? hidden : 0);
+        write(share, share.place(time, row), is_active(time) ? hidden : 0);
     }
     DEVICE void write_states(const Share &share) const
     {
-        write(share, share.args.steps, hidden);
-        if (GATES == LSTM)
-            write(share, share.args.steps + 1, memory);
+        EACH(state, GATES == LSTM ? 2 : 1)
+            write(share, ((share.args.steps + state) * share.args.batch + row) * DIRECTIONS + share.direction,
+                  state ? memory : hidden);
     }
 };
 

@@ -68,7 +68,7 @@ static Prim *summed_biases(Program *p, const Recurrence *recurrence, Prim *biase
 }
 
 /* As prim_recur takes them, but that the inputs' products are not yet rounded. */
-static void read_operands(Op *op, const Recurrence *recurrence, int64_t directions, Prim **in)
+static void read_operands(Op *op, Recurrence *recurrence, int64_t directions, Prim **in)
 {
     Program *p = op->p;
     Prim *x = batch_second(op, expect_float(op_input_of_rank(op, X, 3, 3), "X"));
@@ -85,6 +85,10 @@ static void read_operands(Op *op, const Recurrence *recurrence, int64_t directio
         in[RECUR_LENGTHS] = prim_cast(p, lengths, KILN_I64);
     }
     Prim *w = prim_cast(p, expect_shape(op->in[W], "W", SHAPE(directions, width, depth)), x->type);
+    /* Exporters transpose a batch-first input, and then the output. Working in that order saves both copies. */
+    recurrence->is_batch_major = x->kind == PRIM_VIEW && steps > 1 && x->attr.view.strides[1] > x->attr.view.strides[0];
+    if (recurrence->is_batch_major)
+        x = prim_move_axis(p, x, 1, 0);
     Prim *sums = matrix_product(p, x, swap_last_axes(p, reshape_to(p, w, SHAPE(columns, depth))), wide_type(x->type));
     Prim *biases = unless_zero(op, op_input(op, B), "B", SHAPE(directions, checked_mul(2, width)));
     if (biases)
@@ -94,9 +98,9 @@ static void read_operands(Op *op, const Recurrence *recurrence, int64_t directio
 
 static Recurred recur(Program *p, const Recurrence *recurrence, int64_t directions, Prim **in)
 {
-    const Shape *weights = &in[RECUR_WEIGHTS]->shape;
-    const int64_t steps = in[RECUR_INPUTS]->shape.dims[0];
-    const Shape by_direction = SHAPE(steps, in[RECUR_INPUTS]->shape.dims[1], directions, weights->dims[1]);
+    const Shape *sums = &in[RECUR_INPUTS]->shape;
+    const Shape by_direction = SHAPE(sums->dims[0], sums->dims[1], directions, in[RECUR_WEIGHTS]->shape.dims[1]);
+    const int64_t steps = recurrence_sizes(recurrence, &by_direction).steps;
     /* A streaming model's one step is quicker as an ordinary product, which the whole device shares. */
     if (steps <= 1) {
         in[RECUR_INPUTS] = reshape_to(p, in[RECUR_INPUTS], by_direction);
@@ -105,6 +109,10 @@ static Recurred recur(Program *p, const Recurrence *recurrence, int64_t directio
     in[RECUR_INPUTS] = reshape_to(p, prim_cast(p, in[RECUR_INPUTS], in[RECUR_WEIGHTS]->type), by_direction);
     Prim *all = prim_recur(p, recurrence, in);
     Recurred result = {prim_slice(p, all, 0, 0, steps, 1)};
+    if (recurrence->is_batch_major) {
+        const Shape swapped = shape_with(by_direction, 3, all->shape.dims[3]);
+        result.outputs = prim_move_axis(p, prim_reshape(p, result.outputs, &swapped), 0, 1);
+    }
     result.hidden = pick(p, all, 0, steps);
     result.memory = pick(p, all, 0, all->shape.dims[0] - 1);
     return result;

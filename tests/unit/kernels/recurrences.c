@@ -26,7 +26,10 @@ static void check_layer(const char *route, const Recurrence *recurrence, Layer l
     Program *p = begin_case(route, "%d gates of %d in %s, batch %d, %s", (int)cell, layer.size, dtype_name(type),
                             layer.batch, layer.has_extras ? "with extras" : "plain");
     Prim *in[RECUR_OPERAND_COUNT] = {0};
-    in[RECUR_INPUTS] = random_input(p, type, SHAPE(layer.steps, layer.batch, layer.directions, cell * size));
+    Shape inputs = SHAPE(layer.steps, layer.batch, layer.directions, cell * size);
+    if (recurrence->is_batch_major)
+        inputs = SHAPE(layer.batch, layer.steps, layer.directions, cell * size);
+    in[RECUR_INPUTS] = random_input(p, type, inputs);
     Prim *weights =
         (layer.has_extras ? random_input : random_weight)(p, type, SHAPE(layer.directions, cell * size, size));
     in[RECUR_WEIGHTS] = scale_by(p, weights, exp2(-ceil(log2((double)size) / 2)));
@@ -52,6 +55,7 @@ TEST(recurrences_of_each_cell)
             Recurrence recurrence = usual(cells[form], layer);
             recurrence.resets_product = form == 2;
             recurrence.is_backward[0] = form == 0;
+            recurrence.is_batch_major = form % 2;
             check_layer("", &recurrence, layer, type == KILN_F32 ? "recurrent-fma" : NULL);
         }
     }
