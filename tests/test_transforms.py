@@ -54,8 +54,8 @@ def test_a_long_transform_costs_far_less_than_its_square(length, tmp_path):
     assert 0 < sum(kernel["flops"] for kernel in kernels) < 400 * length * np.log2(length)
 
 
-@pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_keeps_the_order_of_ties_and_counts_nan_as_largest(largest):
+@pytest.mark.parametrize(("largest", "split"), [(0, "gpu"), (1, "gpu"), (1, "always")])
+def test_top_k_keeps_the_order_of_ties_and_counts_nan_as_largest(largest, split):
     model = make_model(
         f"(float[2,N] x, int64[1] k) => (float[2,K] y, int64[2,K] at) {{ y, at = TopK<largest={largest}>(x, k) }}"
     )
@@ -64,7 +64,7 @@ def test_top_k_keeps_the_order_of_ties_and_counts_nan_as_largest(largest):
         x = np.round(gaussian(2, length, scale=8))  # with both zeros
         x[0, 3::997], x[1] = np.nan, np.sort(x[1])
         batches.append({"x": x, "k": ints(k)})
-    for batch, actual in zip(batches, run_batches(model, batches), strict=True):
+    for batch, actual in zip(batches, run_batches(model, batches, "--route", f"-split-sorts={split}"), strict=True):
         keys = np.nan_to_num(batch["x"], nan=1e9)
         expected = np.argsort(-keys if largest else keys, kind="stable")[:, : batch["k"][0]]
         np.testing.assert_array_equal(actual["at"], expected)

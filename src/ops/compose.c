@@ -175,3 +175,19 @@ Prim *take_along(Program *p, Prim *x, Prim *indices, int axis)
     access.strides[axis] = 0;
     return prim_gather(p, x, offsets, &indices->shape, &access);
 }
+
+/* ---- Sorting ---- */
+
+Prim *first_in_order(Program *p, Prim *x, int64_t count, bool descends)
+{
+    const int last = (int)x->shape.rank - 1;
+    const Shape shape = shape_with(x->shape, last, min_i64(count, x->shape.dims[last]));
+    if (!shape_count(&shape))
+        return prim_fill(p, KILN_I64, &shape, 0);
+    return prim_argsort(p, x, (Sorting){x->shape.dims[last], shape.dims[last], .descends = descends});
+}
+
+Prim *sorted_order(Program *p, Prim *x, bool descends)
+{
+    return first_in_order(p, x, from_last(&x->shape, 0), descends);
+}

@@ -31,3 +31,8 @@ void check_element_indices(const Prim *x, const Prim *indices, int axis);
 Prim *take(Program *p, Prim *x, Prim *indices, int axis);
 /* As GatherElements, with the same treatment of indices. They have x's rank, and their shape is the result's. */
 Prim *take_along(Program *p, Prim *x, Prim *indices, int axis);
+
+/* Along the last axis: the INT64 indices of the first `count` elements in order, or of all if there are fewer. Equal
+ * elements keep their order, and NaN counts as the largest. */
+Prim *first_in_order(Program *p, Prim *x, int64_t count, bool descends);
+Prim *sorted_order(Program *p, Prim *x, bool descends);

@@ -31,6 +31,7 @@ Rule sign_codes;
 Rule simplify;
 Rule sink_views;
 Rule split_reductions;
+Rule split_sorts;
 Rule swap_halves;
 Rule unroll_recurrences;
 Rule widen_pieces;

@@ -21,6 +21,7 @@ struct Rewriter {
     int64_t most_recurrent_bytes; /* the same */
     bool has_phases;              /* likewise */
     int64_t shared_bytes;         /* the same */
+    bool splits_sorts;
     AttentionNotes *notes;
     Arena *notes_arena;
     /* keep-packed will run, so quantized weights must stay as it can find them. */

@@ -19,6 +19,7 @@ typedef struct Pass {
 
 static const Pass PASSES[] = {
     {KNOB_UNROLL_RECURRENCES, unroll_recurrences},
+    {KNOB_SPLIT_SORTS, split_sorts},
     {KNOB_SIMPLIFY, simplify},
     {KNOB_CONV_AS_MATMUL, conv_as_matmul},
     {KNOB_ATTENTION, fuse_attention},
@@ -92,6 +93,8 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
                                           route_is(&options->route, KNOB_FUSE, "on") &&
                                           !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
                          .shared_bytes = options->selector->hardware.shared_bytes,
+                         .splits_sorts = options->selector->hardware.shared_bytes > 0 ||
+                                         route_is(&options->route, KNOB_SPLIT_SORTS, "always"),
                          .notes = &plan->attention,
                          .notes_arena = arena};
     allow_packing(&rewriter, &options->selector->hardware, &options->route);

@@ -48,8 +48,7 @@ typedef enum PrimKind {
     PRIM_CONV,
     /* (x): INT64 indices along the last axis, which is cut into pieces of `attr.sort.piece`; the last may be shorter.
      * Each piece gives those of its first `count` elements in rising order, or in falling order. Equal elements keep
-     * their order, and NaN counts as the largest. Unless it comes in sorted runs, a piece must be one that a block can
-     * take. ops/sorting.h builds a sort of any size from these. */
+     * their order, and NaN counts as the largest. A lowering makes one piece of the whole row. */
     PRIM_ARGSORT,
     /* (boxes, candidates): FP32 [groups, n, 4] as (low y, low x, high y, high x), best first, and bool [groups, n].
      * Gives bool [groups, n]: the first `limit` candidates whose intersection over union with every box kept before

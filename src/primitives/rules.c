@@ -101,8 +101,7 @@ static Status infer_argsort(Prim *prim, Error *err)
     const Prim *x = prim->in[0];
     const Sorting *sort = &prim->attr.sort;
     REQUIRE(x->shape.rank > 0, "cannot sort a tensor of rank 0");
-    const bool fits = sort->run ? sort->piece % sort->run == 0 && sort->piece / sort->run <= MOST_SORTED_RUNS
-                                : sort->piece <= MOST_SELECTED_FROM && sort->count <= MOST_SORTED;
+    const bool fits = !sort->run || (sort->piece % sort->run == 0 && sort->piece / sort->run <= MOST_SORTED_RUNS);
     REQUIRE(fits && sort->count > 0 && sort->count <= sort->piece, "cannot sort %" PRId64 " of %" PRId64 " at once",
             sort->count, sort->piece);
     const int64_t length = from_last(&x->shape, 0);

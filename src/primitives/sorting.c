@@ -6,7 +6,7 @@
 #include "base/resources.h"
 #include "primitives/routines.h"
 
-enum { BLOCK = 256, WORTH_THREADS = 1 << 16 };
+enum { BLOCK = 256, MOST_INSERTED = 32, WORTH_THREADS = 1 << 16 };
 
 typedef struct Ranked {
     uint64_t key;
@@ -60,6 +60,16 @@ static int64_t room_for(const Sorting *sort)
     return sort->run ? sort->piece : min_i64(sort->piece, 2 * sort->count + 32);
 }
 
+/* Into `held` items in order, of which no more than `count` stay. It must beat the last of a full list. */
+static int64_t insert(Ranked *items, int64_t held, int64_t count, Ranked item)
+{
+    int64_t at = min_i64(held, count - 1);
+    for (; at > 0 && item.key < items[at - 1].key; at--)
+        items[at] = items[at - 1];
+    items[at] = item;
+    return min_i64(held + 1, count);
+}
+
 /* Once the best have been found among the first elements, few of the later ones beat the last of them. */
 static void sort_piece(const Sorting *sort, const Tensor *x, const char *row, int64_t first, int64_t end, Ranked *items,
                        int64_t *indices)
@@ -67,6 +77,7 @@ static void sort_piece(const Sorting *sort, const Tensor *x, const char *row, in
     const bool is_float = dtype_is_float(x->type), is_signed = x->type != KILN_U64;
     const uint64_t flip = sort->descends ? UINT64_MAX : 0;
     const int64_t room = room_for(sort);
+    const bool inserts = sort->count <= MOST_INSERTED;
     int64_t held = 0;
     uint64_t bar = 0;
     bool has_bar = false;
@@ -78,6 +89,12 @@ static void sort_piece(const Sorting *sort, const Tensor *x, const char *row, in
             const uint64_t key = sort_key(values[i], is_float, is_signed) ^ flip;
             if (has_bar && key >= bar)
                 continue;
+            if (inserts) {
+                held = insert(items, held, sort->count, (Ranked){key, at + i});
+                bar = items[held - 1].key;
+                has_bar = held == sort->count;
+                continue;
+            }
             if (held == room) {
                 sort_first(items, items + room, held, 1, sort->count);
                 held = sort->count;
@@ -87,7 +104,8 @@ static void sort_piece(const Sorting *sort, const Tensor *x, const char *row, in
             items[held++] = (Ranked){key, at + i};
         }
     }
-    sort_first(items, items + room, held, max_i64(sort->run, 1), sort->count);
+    if (!inserts)
+        sort_first(items, items + room, held, max_i64(sort->run, 1), sort->count);
     for (int64_t i = 0; i < min_i64(held, sort->count); i++)
         indices[i] = items[i].index;
 }

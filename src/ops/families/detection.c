@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "ops/algebra.h"
-#include "ops/sorting.h"
 
 enum { COUNT, BOXES, SCORES, CLASSES };
 

@@ -1,7 +1,6 @@
 /* Matrix products, and what else is linear algebra. */
 #include "ops/algebra.h"
 #include "ops/indices.h"
-#include "ops/sorting.h"
 
 static void lower_matmul(Op *op)
 {

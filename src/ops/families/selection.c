@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "ops/algebra.h"
-#include "ops/sorting.h"
 
 static void lower_top_k(Op *op)
 {

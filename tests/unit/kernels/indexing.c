@@ -1,6 +1,5 @@
 /* Gathers, scatters, scans, sorts and suppression. */
 #include "kernels.h"
-#include "ops/sorting.h"
 
 TEST(gathers_and_scatters_stay_inside)
 {
@@ -66,7 +65,8 @@ TEST(scans_and_suppression)
 /* Half of the roots are NaN, and there are only 16 integers, so most cuts fall among equal elements. */
 static void check_sort(DType type, int rows, int length, int count, bool descends, const char *family)
 {
-    Program *p = begin_case("", "%d of %d %s, %s", count, length, dtype_name(type), descends ? "falling" : "rising");
+    Program *p = begin_case("-split-sorts=always", "%d of %d %s, %s", count, length, dtype_name(type),
+                            descends ? "falling" : "rising");
     Prim *x = random_input(p, type, SHAPE(rows, length));
     if (type == KILN_F32)
         x = prim_select(p, prim_with_number(p, SCALAR_LESS, x, -1), x, prim_unary(p, SCALAR_SQRT, x));

@@ -1,10 +1,8 @@
-/* A long row goes in rounds. Each cuts it into pieces, which a device can take side by side, and keeps the best of each
- * in order. Those are the next round's row. */
-#include "ops/sorting.h"
-
+/* On a GPU a long row is sorted in rounds. Each cuts it into pieces, which blocks take side by side, and keeps the best
+ * of each in order. Those are the next round's row. */
 #include <math.h>
 
-#include "ops/shapes.h"
+#include "passes/passes.h"
 
 /* For a selection that takes several rounds. With this length, its pieces and the row that they leave are equal work.
  */
@@ -41,26 +39,23 @@ static Prim *at_indices(Program *p, Prim *x, Prim *indices)
     return prim_gather(p, x, indices, &indices->shape, &access);
 }
 
-Prim *first_in_order(Program *p, Prim *x, int64_t count, bool descends)
+Prim *split_sorts(Rewriter *r, Prim *prim)
 {
-    const int last = (int)x->shape.rank - 1;
-    count = min_i64(count, x->shape.dims[last]);
-    const Shape shape = shape_with(x->shape, last, count);
-    if (!shape_count(&shape))
-        return prim_fill(p, KILN_I64, &shape, 0);
-    Prim *places = NULL; /* of what is left, in the first row */
+    if (prim->kind != PRIM_ARGSORT || !r->splits_sorts ||
+        (prim->attr.sort.piece <= MOST_SELECTED_FROM && prim->attr.sort.count <= MOST_SORTED))
+        return prim;
+    Program *p = r->p;
+    Prim *x = prim->in[0], *places = NULL; /* of what is left, in the first row */
+    p->origin = prim->origins.count ? prim->origins.items[0] : NULL;
     for (int64_t run = 0;;) {
-        const Sorting sort = next_round(x->shape.dims[last], count, run, descends);
+        const Sorting sort = next_round(from_last(&x->shape, 0), prim->attr.sort.count, run, prim->attr.sort.descends);
         Prim *order = prim_argsort(p, x, sort);
         places = places ? at_indices(p, places, order) : order;
-        if (sort.piece >= x->shape.dims[last])
-            return places;
+        if (sort.piece >= from_last(&x->shape, 0))
+            break;
         x = at_indices(p, x, order);
         run = sort.count;
     }
-}
-
-Prim *sorted_order(Program *p, Prim *x, bool descends)
-{
-    return first_in_order(p, x, from_last(&x->shape, 0), descends);
+    p->origin = NULL;
+    return places;
 }
