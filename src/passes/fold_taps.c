@@ -44,64 +44,112 @@ static Pixels pixels_of(Program *p, Prim *x)
     return whole;
 }
 
+/* An offset that reads as zero. */
+static Prim *nowhere(Program *p)
+{
+    return prim_integer(p, KILN_I64, INT64_C(1) << 61);
+}
+
 /* [width, channels], and far outside for the padding. */
 static Prim *offset_table(Program *p, const Pixels *pixels, int64_t columns, int64_t before, Shape shape)
 {
-    Prim *nowhere = prim_integer(p, KILN_I64, INT64_C(1) << 61), *pieces[2 * MOST_CHANNELS];
+    Prim *pieces[2 * MOST_CHANNELS];
     Prim *starts = prim_binary(p, SCALAR_MUL, prim_iota(p, &SHAPE(columns, 1), 0),
                                prim_integer(p, KILN_I64, pixels->access.strides[2]));
     for (int i = 0; i < shape.dims[1]; i++)
         pieces[i] = prim_binary(p, SCALAR_ADD, starts,
-                                i < pixels->channels ? prim_integer(p, KILN_I64, pixels->offsets[i]) : nowhere);
-    Prim *rows[] = {prim_broadcast(p, nowhere, &SHAPE(before, shape.dims[1])),
+                                i < pixels->channels ? prim_integer(p, KILN_I64, pixels->offsets[i]) : nowhere(p));
+    Prim *rows[] = {prim_broadcast(p, nowhere(p), &SHAPE(before, shape.dims[1])),
                     prim_concat(p, pieces, (int)shape.dims[1], 1),
-                    prim_broadcast(p, nowhere, &SHAPE(shape.dims[0] - before - columns, shape.dims[1]))};
+                    prim_broadcast(p, nowhere(p), &SHAPE(shape.dims[0] - before - columns, shape.dims[1]))};
     return prim_concat(p, rows, COUNT_OF(rows), 0);
 }
 
 /* One gather does the layout, the padding and the model's first cast, so the image is read once. */
-static Prim *padded_image(Program *p, Prim *x, int64_t before, int64_t width, int64_t channels)
+static Prim *gather_pixels(Program *p, const Prim *x, Pixels pixels, Prim *offsets)
 {
-    Pixels pixels = pixels_of(p, x);
-    Prim *offsets = offset_table(p, &pixels, x->shape.dims[2], before, SHAPE(width, channels));
     pixels.access.strides[2] = 0;
     const Prim *stored = pixels.stored;
     const bool is_cast = is_map(stored, SCALAR_CAST) || is_map(stored, SCALAR_CAST_STRICT);
     const bool skips_cast = is_cast && stored->in[0]->kind == PRIM_INPUT;
-    Prim *padded = prim_gather(p, skips_cast ? stored->in[0] : pixels.stored, offsets,
-                               &SHAPE(x->shape.dims[0], x->shape.dims[1], width, channels), &pixels.access);
-    return skips_cast ? prim_rebuild(p, stored, &padded) : padded;
+    const Shape shape = SHAPE(x->shape.dims[0], x->shape.dims[1], offsets->shape.dims[0], offsets->shape.dims[1]);
+    Prim *gathered = prim_gather(p, skips_cast ? stored->in[0] : pixels.stored, offsets, &shape, &pixels.access);
+    return skips_cast ? prim_rebuild(p, stored, &gathered) : gathered;
 }
 
-static Prim *padded_filters(Program *p, Prim *w, int64_t channels)
+/* Lengthens the last axis with copies of a number. */
+static Prim *lengthened(Program *p, Prim *x, int64_t length, Prim *number)
 {
-    Shape rest = w->shape;
-    rest.dims[3] = channels - w->shape.dims[3];
-    return prim_concat(p, (Prim *[]){w, prim_fill(p, w->type, &rest, 0)}, 2, 3);
+    const int last = (int)x->shape.rank - 1;
+    Shape rest = x->shape;
+    rest.dims[last] = length - x->shape.dims[last];
+    return prim_concat(p, (Prim *[]){x, prim_broadcast(p, number, &rest)}, 2, last);
 }
 
-/* A row of taps is read as one pixel of an image whose pixels overlap, each starting on 16 bytes. */
+/* The last spatial axis of a convolution. */
+typedef struct Row {
+    int64_t taps, stride, before, width, outputs; /* the width includes the padding */
+} Row;
+
+/* Pixels are padded until each window starts on 16 bytes, and the windows overlap. */
+static Prim *overlapping_windows(Program *p, Prim *x, const Row *row, int64_t channels)
+{
+    const Pixels pixels = pixels_of(p, x);
+    x = gather_pixels(p, x, pixels,
+                      offset_table(p, &pixels, x->shape.dims[2], row->before, SHAPE(row->width, channels)));
+    Access windows = access_dense(&x->shape);
+    windows.strides[2] *= row->stride;
+    return prim_view(p, x, &SHAPE(x->shape.dims[0], x->shape.dims[1], row->outputs, row->taps * channels), &windows);
+}
+
+/* Each window is copied whole, and padded to `length`. */
+static Prim *separate_windows(Program *p, Prim *x, const Row *row, int64_t length)
+{
+    const Pixels pixels = pixels_of(p, x);
+    const int64_t channels = x->shape.dims[3];
+    Prim *offsets = offset_table(p, &pixels, x->shape.dims[2], row->before, SHAPE(row->width, channels));
+    offsets =
+        prim_view(p, offsets, &SHAPE(row->outputs, row->taps * channels), &(Access){0, {row->stride * channels, 1}});
+    return gather_pixels(p, x, pixels, lengthened(p, offsets, length, nowhere(p)));
+}
+
+/* A row of taps is read as one pixel. Its copy takes whichever form is smaller. Not in one dimension, where the
+ * table of offsets would be larger than the signal. */
 Prim *fold_taps(Rewriter *r, Prim *prim)
 {
-    if (prim->kind != PRIM_CONV || prim->shape.rank != 4 || prim->attr.conv.phases[0])
+    if (prim->kind != PRIM_CONV || prim->shape.rank < 4 || prim->shape.rank > 5 || prim->attr.conv.phases[0])
         return prim;
     Program *p = r->p;
     Prim *x = prim->in[0], *w = prim->in[1];
     Convolution conv = prim->attr.conv;
-    const int64_t size = dtype_size(x->type), taps = w->shape.dims[2], given = x->shape.dims[3];
-    int64_t channels = given;
-    while (conv.strides[1] * channels * size % ALIGNMENT)
-        channels++;
-    if (size > 2 || conv.groups > 1 || conv.dilations[1] > 1 || taps == 1 || !w->is_constant ||
-        given * size % ALIGNMENT == 0 || given > MOST_CHANNELS || taps * channels * size > LONGEST_ROW)
+    const int axis = (int)x->shape.rank - 2, i = axis - 1;
+    const int64_t size = dtype_size(x->type), given = from_last(&x->shape, 0);
+    const Row row = {w->shape.dims[axis], conv.strides[i], conv.pads_before[i],
+                     round_up(conv.pads_before[i] + x->shape.dims[axis] + conv.pads_after[i], conv.strides[i]),
+                     prim->shape.dims[axis]};
+    if (size > 2 || conv.groups > 1 || conv.dilations[i] > 1 || row.taps == 1 || !w->is_constant ||
+        given * size % ALIGNMENT == 0 || given > MOST_CHANNELS)
         return prim;
-    const int64_t width = round_up(conv.pads_before[1] + x->shape.dims[2] + conv.pads_after[1], conv.strides[1]);
-    x = padded_image(p, x, conv.pads_before[1], width, channels);
-    Access rows = access_dense(&x->shape);
-    rows.strides[2] *= conv.strides[1];
-    x = prim_view(p, x, &SHAPE(x->shape.dims[0], x->shape.dims[1], prim->shape.dims[2], taps * channels), &rows);
-    w = prim_reshape(p, padded_filters(p, w, channels), &SHAPE(w->shape.dims[0], w->shape.dims[1], 1, taps * channels));
-    conv.strides[1] = 1;
-    conv.pads_before[1] = conv.pads_after[1] = 0;
-    return prim_conv(p, x, w, &conv, prim->type);
+    int64_t channels = given;
+    while (row.stride * channels * size % ALIGNMENT)
+        channels++;
+    const int64_t whole = round_up(row.taps * given, ALIGNMENT / size);
+    const bool are_separate = whole <= row.stride * channels;
+    const int64_t length = are_separate ? whole : row.taps * channels;
+    if (length * size > LONGEST_ROW)
+        return prim;
+
+    Prim *zero = prim_number(p, w->type, 0);
+    Shape image = x->shape, filters = w->shape;
+    x = prim_reshape(p, x, &SHAPE(image.dims[0], shape_span(&image, 1, axis), image.dims[axis], given));
+    x = are_separate ? separate_windows(p, x, &row, length) : overlapping_windows(p, x, &row, channels);
+    w = lengthened(p, w, are_separate ? given : channels, zero);
+    filters.dims[axis] = 1;
+    filters.dims[axis + 1] = row.taps * from_last(&w->shape, 0);
+    w = lengthened(p, prim_reshape(p, w, &filters), length, zero);
+    image.dims[axis] = row.outputs;
+    image.dims[axis + 1] = length;
+    conv.strides[i] = 1;
+    conv.pads_before[i] = conv.pads_after[i] = 0;
+    return prim_conv(p, prim_reshape(p, x, &image), w, &conv, prim->type);
 }

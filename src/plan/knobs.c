@@ -63,20 +63,21 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                            1 << 2},
     [KNOB_TILE] = {"tile",
                    {"auto", "64x64", "128x64", "256x64", "64x128", "128x128", "192x128", "128x256", "256x128", "128x32",
-                    "32x64", "64x32", "64x32/4", "64x64/2", "64x128/3", "128x128/4"},
+                    "32x64", "64x32", "64x32/4", "64x64/2", "64x128/3", "128x128/4", "128x128-skip"},
                    "The tile of the tensor-core product, where its kernel has that one, and into how many parts its "
-                   "depth is split."},
+                   "depth is split, or whether it skips taps that read only padding."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",
                                {"on", "off"},
                                "Let each GPU kernel set itself up while the one before it finishes.",
                                1 << 1},
-    [KNOB_SCHEDULE] =
-        {"schedule",
-         {"auto", "persistent", "small", "patches", "resident", "decoding", "strips", "sliding"},
-         "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
-         "or strips of an image, or weights that stay in shared memory. On any GPU: the kernels for up to 16 rows or "
-         "queries, or the depthwise ones that slide down an image.",
-         1 << 1 | 1 << 2},
+    [KNOB_SCHEDULE] = {"schedule",
+                       {"auto", "persistent", "small", "patches", "resident", "decoding", "strips", "sliding",
+                        "squares"},
+                       "On Hopper: blocks that stay, small ones that may split the depth, or, where they fit, patches "
+                       "or strips of an image, weights that stay in shared memory, or squares of a depthwise result. "
+                       "On any GPU: the kernels for up to 16 rows or "
+                       "queries, or the depthwise ones that slide down an image.",
+                       1 << 1 | 1 << 2},
     [KNOB_NARROW_TO_SLICES] = {"narrow-to-slices",
                                {"on", "off"},
                                "Compute only the slice of a tensor that is read, such as a class token."},

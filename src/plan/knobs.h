@@ -52,7 +52,7 @@ typedef enum Knob {
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 17 };
+enum { MOST_VALUES = 18 };
 
 typedef struct KnobInfo {
     const char *name;

@@ -8,6 +8,8 @@
  *   SKIPS              rows of taps that only reach outputs beyond the band are left out
  *   BLOCKS_TOGETHER    on a multiprocessor, which limits the registers
  * The weights are packed as [taps, channels]. Bytes too are summed as floats, which is quicker, and exact here. */
+#include "own_columns.cuh"
+
 constexpr int THREADS = 128, SPAN = (PIXELS - 1) * X_STRIDE + X_TAPS, OPEN_ROWS = (Y_TAPS + Y_STRIDE - 1) / Y_STRIDE;
 
 using Weights = float[Y_TAPS][X_TAPS][RUN];
@@ -125,14 +127,10 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant_
         rows.fetch(args, turn + 1 + i / Y_STRIDE, i % Y_STRIDE);
     Weights weights;
     float columns[TABLE_ROOM][RUN];
-    EACH(e, RUN) {
-        float values[TABLE_ROOM];
-        read_columns(args, band.channel + e, values);
-        EACH(table, TABLES)
-            columns[table][e] = values[table];
-        EACH(tap, Y_TAPS * X_TAPS)
+    read_own_columns(args, band.channel, CHANNELS, columns);
+    EACH(tap, Y_TAPS * X_TAPS)
+        EACH(e, RUN)
             weights[tap / X_TAPS][tap % X_TAPS][e] = float_at(packed[tap], e);
-    }
 
     Sums sums[OPEN_ROWS] = {};
     auto end_turn = [&] {

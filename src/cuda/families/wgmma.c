@@ -25,9 +25,16 @@ static const char *refuses(const Problem *problem)
 /* ---- Tiles ---- */
 
 static const Tile TILES[] = {
-    {"64x64", 64, 64, 1, true},          {"128x64", 128, 64, 0.95, true},    {"256x64", 256, 64, 0.85, true},
-    {"64x128", 64, 128, 0.95, true},     {"128x128", 128, 128, 0.845, true}, {"192x128", 192, 128, 0.805, true},
-    {"128x256", 128, 256, 0.755, false}, {"256x128", 256, 128, 0.78, false},
+    {"64x64", 64, 64, 1, true},
+    {"128x64", 128, 64, 0.95, true},
+    {"256x64", 256, 64, 0.85, true},
+    {"64x128", 64, 128, 0.95, true},
+    {"128x128", 128, 128, 0.845, true},
+    {"192x128", 192, 128, 0.805, true},
+    {"128x256", 128, 256, 0.755, false},
+    {"256x128", 256, 128, 0.78, false},
+    {"128x128-skip", 128, 128, 0.845, true, .skips_padding = true},
+    {"192x128-skip", 192, 128, 0.805, true, .skips_padding = true},
 };
 
 /* For few rows, where a block takes one tile. */
@@ -129,6 +136,29 @@ static int64_t resident_blocks(const Gemm *gemm, const Tile *tile)
     return min_i64(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors / across * across);
 }
 
+/* Tiles that skip padding keep within an image. */
+static Gemm by_image(const Gemm *gemm)
+{
+    Gemm images = *gemm;
+    images.batches = gemm->problem.kernel->space.dims[0];
+    images.rows /= images.batches;
+    return images;
+}
+
+/* The share of a 2-D convolution's taps that lie above or below the image, as many do when they are far apart. */
+static double share_in_padding(const Kernel *kernel)
+{
+    if (kernel->kind != KERNEL_CONV || kernel->space.rank != 4)
+        return 0;
+    const Window down = window_along(kernel, 1);
+    int64_t outside = 0;
+    for (int64_t tap = 0; tap < down.taps; tap++) {
+        const int64_t above = -down.lower - tap * down.dilation, below = down.upper + tap * down.dilation;
+        outside += min_i64((max_i64(above, 0) + max_i64(below, 0)) / down.stride, down.outputs);
+    }
+    return (double)outside / (double)(down.taps * down.outputs);
+}
+
 /* ---- Estimates ---- */
 
 /* The busier of L2, which every tile reads its operands from, and memory. A large tile asks for its residual early, and
@@ -166,8 +196,17 @@ static double estimate_persistent(const Gemm *gemm, const Tile *tile)
 {
     if (promotes(gemm) && thread_sums(tile) > 64)
         return INFINITY;
-    return persistent_microseconds(gemm, tile,
-                                   ceil_div(tile_count(gemm, tile), gemm->problem.hardware->multiprocessors));
+    const int multiprocessors = gemm->problem.hardware->multiprocessors;
+    if (!tile->skips_padding)
+        return persistent_microseconds(gemm, tile, ceil_div(tile_count(gemm, tile), multiprocessors));
+    const double skipped = share_in_padding(gemm->problem.kernel), least_skipped = 0.05;
+    if (skipped < least_skipped)
+        return INFINITY;
+    const Gemm images = by_image(gemm);
+    const int64_t tiles = ceil_div(tile_count(&images, tile), multiprocessors);
+    /* With one tile for each block, the longest decides. With few for each image, all are long. */
+    const bool gains = tiles > 1 && images.rows >= 4L * tile->rows;
+    return (gains ? 1 - 0.8 * skipped : 1.05) * persistent_microseconds(&images, tile, tiles);
 }
 
 static double estimate_resident(const Gemm *gemm, const Tile *tile)
@@ -257,7 +296,8 @@ static bool fetches_weights(const Gemm *gemm, const Tile *tile, int64_t steps)
 static void write_tile(Draft *draft, const Tile *tile)
 {
     const Problem problem = draft_problem(draft);
-    const Gemm whole = gemm_of(&problem, MOST_TABLES), *gemm = &whole;
+    const Gemm whole = gemm_of(&problem, MOST_TABLES);
+    const Gemm tiled = tile->skips_padding ? by_image(&whole) : whole, *gemm = &tiled;
     const int splits = (int)max_i64(tile->splits, 1), groups = group_count(tile);
     const int64_t steps = step_count(gemm) / splits, tiles = tile_count(gemm, tile);
     const bool prefetches = has_room_to_prefetch(gemm, tile);
@@ -281,6 +321,11 @@ static void write_tile(Draft *draft, const Tile *tile)
     define_mma(draft, draft->kernel->operands[0].type, tile->columns);
     add_gemm(draft, gemm, tile, steps);
     add_index(draft, "tiles", tiles);
+    text_format(&draft->constants, "#define SKIPS_PADDING %d\n", tile->skips_padding);
+    if (tile->skips_padding) {
+        add_extent(draft, "images", gemm->batches);
+        add_index(draft, "height", draft->kernel->operands[0].shape.dims[1]);
+    }
     write_ring(draft, gemm, tile, steps);
     write_epilogue_with_rows(draft, run_for(draft, gemm, tile), MOST_TABLES);
 }

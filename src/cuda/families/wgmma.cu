@@ -13,6 +13,7 @@
  *   DEPTH, STEP   the depth of a stage, in bytes (32, 64 or 128) and in elements
  *   RESIDENT_STEPS  if not 0, all of a block's tiles have the same columns, and their weights are loaded once
  *   IS_CONVOLUTION  rows are output pixels, and the depth runs through each tap's channels
+ *   SKIPS_PADDING  each image is a batch, and a tile leaves out the rows of taps that read only padding
  *   IS_PERMUTED   the weights were packed as take_run describes
  *   FETCHES_WEIGHTS  while the kernel before still runs, those that the ring has no room for are brought to L2
  *   HAS_RESIDUAL  the loader asks L2 for each tile of args.residual, which the epilogue will read
@@ -169,7 +170,7 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
     Ring<STAGES> ring;
     Columns own;
     if (TAKES_TURNS)
-        ring.skip(group * args.steps);
+        ring.skip(steps_of_tiles(args, blockIdx.x, group));
     await_last_kernel();
     if (IS_RESIDENT) {
         own.read(args, Tile(args, blockIdx.x));
@@ -192,8 +193,8 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
         Sums sums;
         if (TAKES_TURNS) /* a fresh barrier has just left parity 1, so the first warpgroup starts at once */
             barrier_wait(AT(turn[group]), parity ^ (group == 0));
-        multiply(sums, ring, args.steps, group);
-        ring.skip((IN_TURN - 1) * args.steps);
+        multiply(sums, ring, tile.steps, group);
+        ring.skip(steps_of_tiles(args, number + gridDim.x, IN_TURN - 1));
 
         if (!IS_RESIDENT)
             own.share(group, parity);

@@ -25,13 +25,46 @@ DEVICE u32 right_tile(u32 stage, int step)
 /* Tiles run along the columns first, so the left operand comes from memory once and the weights stay in L2. */
 struct Tile {
     Index batch, column, row;
+    int first_step = 0, steps;
 
-    DEVICE Tile(const Arguments &args, Index number) : batch(mirrored(number, args.mirror))
+    DEVICE Tile(const Arguments &args, Index number) : batch(mirrored(number, args.mirror)), steps(args.steps)
     {
         column = peel(batch, args.column_tiles) * TN;
+#if SKIPS_PADDING /* all images go down together, so that each block gets tiles of every height, short and long */
+        row = batch;
+        batch = peel(row, args.images);
+        row *= BLOCK_M;
+        skip_padding(args);
+#else
         row = peel(batch, args.row_tiles) * BLOCK_M;
+#endif
     }
+#if SKIPS_PADDING
+    /* Leaves out the rows of taps that are above or below the image for all of its pixels, but not the last one. */
+    DEVICE void skip_padding(const Arguments &args)
+    {
+        Index top = row, bottom = min(row + BLOCK_M, args.rows) - 1;
+        peel(top, args.x_outputs);
+        peel(bottom, args.x_outputs);
+        int first = 0, last = args.y_taps.size - 1;
+        while (first < last && bottom * args.y_stride + args.y_first + first * args.y_dilation < 0)
+            first++;
+        while (first < last && top * args.y_stride + args.y_first + last * args.y_dilation >= args.height)
+            last--;
+        first_step = first * args.x_taps.size * args.tap_steps.size;
+        steps = (last + 1 - first) * args.x_taps.size * args.tap_steps.size;
+    }
+#endif
 };
+
+/* Of the tiles that a block takes from that one on. */
+DEVICE int steps_of_tiles(const Arguments &args, Index number, int count)
+{
+    int steps = SKIPS_PADDING ? 0 : count * args.steps;
+    for (int i = 0; i < SKIPS_PADDING * count; i++)
+        steps += Tile(args, number + i * gridDim.x).steps;
+    return steps;
+}
 
 #if IS_CONVOLUTION
 
@@ -53,7 +86,7 @@ struct Cursor {
 #else
         y_tap = step;
 #endif
-        image = tile.row;
+        image = SKIPS_PADDING ? tile.batch : tile.row;
 #if HAS_GROUPS /* a tile's filters are all of one group */
         peel(tile.column, args.group_filters);
         first_channel = tile.column * args.channels;
@@ -127,9 +160,10 @@ struct Cursor {
 #endif
 
 /* Weights do not wait for the kernel before. They fill the ring, and the rest go as far as L2. */
-DEVICE int load_weights_ahead(const Arguments &args, Cursor cursor)
+DEVICE int load_weights_ahead(const Arguments &args, const Tile &tile, Index first_step)
 {
-    const int count = min(int(args.steps), STAGES);
+    const int count = min(tile.steps, STAGES);
+    Cursor cursor(args, tile, first_step + tile.first_step);
 #pragma unroll 1
     for (int step = 0; step < count; step++, cursor.next(args)) {
         barrier_expect(AT(full[step]), A_BYTES + B_BYTES);
@@ -146,15 +180,15 @@ DEVICE void load_tiles(const Arguments &args)
 {
     const Index first_step = blockIdx.x % SPLITS * args.steps;
     PTX("prefetch.tensormap [%0]; prefetch.tensormap [%1];", "l"(&args.left), "l"(&args.right));
-    int ahead = IS_PERMUTED ? load_weights_ahead(args, Cursor(args, Tile(args, blockIdx.x / SPLITS), first_step)) : 0;
+    int ahead = IS_PERMUTED ? load_weights_ahead(args, Tile(args, blockIdx.x / SPLITS), first_step) : 0;
     await_last_kernel();
     Ring<STAGES> ring;
     for (u32 number = blockIdx.x / SPLITS; number < args.tiles; number += gridDim.x / SPLITS, ahead = 0) {
         const Tile tile(args, number);
         const bool needs_right = !IS_RESIDENT || number < gridDim.x;
-        Cursor cursor(args, tile, first_step);
+        Cursor cursor(args, tile, first_step + tile.first_step);
 #pragma unroll 1
-        for (int step = 0; step < args.steps; step++, ring.next(), cursor.next(args)) {
+        for (int step = 0; step < tile.steps; step++, ring.next(), cursor.next(args)) {
             const u32 full = AT(full[ring.stage]);
             if (step >= ahead) {
                 barrier_wait(AT(empty[ring.stage]), ring.parity ^ 1);

@@ -14,6 +14,7 @@
  *   GROUPS, STAGES             warpgroups, and the slices in the ring that each has to itself
  *   TRIMS                      the planes at the ends of a strip get narrower products
  *   HAS_RESIDUAL               the loaders ask L2 for each tile of args.residual, which the epilogue will read */
+#include "own_columns.cuh"
 #include "wgmma.cuh"
 
 constexpr int RUNS = FILTERS / SPAN, PLANE_TAPS = X_TAPS * Y_TAPS, SLOT = FILTERS / 2;
@@ -241,14 +242,8 @@ DEVICE void compute_strips(const Arguments &args, u32 group)
 {
     const Index first_column = Block(args).column + threadIdx.x % 4 * RUN;
     float columns[RUNS][TABLE_ROOM][RUN];
-    EACH(run, RUNS) {
-        EACH(e, RUN) {
-            float values[TABLE_ROOM];
-            read_columns(args, min(first_column + SPAN * run + e, args.columns - 1), values);
-            EACH(table, TABLES)
-                columns[run][table][e] = values[table];
-        }
-    }
+    EACH(run, RUNS)
+        read_own_columns(args, first_column + SPAN * run, args.columns, columns[run]);
     Ring<STAGES> ring;
     barrier_wait(AT(has_weights), 0);
     visit_strips(args, group, [&](const Strip &strip) {

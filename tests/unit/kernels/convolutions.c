@@ -49,6 +49,14 @@ TEST(volumes_and_groups_on_hopper)
     assert_cases_hold();
 }
 
+TEST(dilated_convolutions_skip_their_padding)
+{
+    const Convolution spread = {1, {1, 1}, {24, 1}, {24, 0}, {50, 0}};
+    check_layer("-tile=128x128-skip", "wgmma-persistent", KILN_F16,
+                &(Layer){SHAPE(on_a_gpu(39, 2), 33, 31, 8), SHAPE(8, 3, 1, 8), spread});
+    assert_cases_hold();
+}
+
 TEST(convolutions_by_strips)
 {
     const Layer layers[] = {
@@ -91,6 +99,19 @@ TEST(depthwise_convolutions_that_slide)
     assert_cases_hold();
 }
 
+TEST(depthwise_convolutions_on_tensor_cores)
+{
+    const Layer layers[] = {
+        {SHAPE(3, on_a_gpu(215, 15), 61, 40), SHAPE(40, 7, 7, 1), {40, {1, 1}, {1, 1}, {3, 3}, {3, 3}}},
+        {SHAPE(7, 9, 7, 128), SHAPE(128, 5, 4, 1), {128, {1, 1}, {1, 1}, {6, 0}, {1, 3}}},
+        {SHAPE(3, 21, 29, 24), SHAPE(24, 5, 5, 1), {24, {2, 2}, {1, 1}, {1, 2}, {2, 1}}},
+        {SHAPE(2, 13, 15, 56), SHAPE(56, 3, 3, 1), in_groups(SAME, 56)},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        check_layer("-schedule=squares", "depthwise-tma", i == 1 ? KILN_BF16 : KILN_F16, &layers[i]);
+    assert_cases_hold();
+}
+
 TEST(depthwise_convolutions_of_wide_windows)
 {
     const Layer layers[] = {
@@ -100,6 +121,18 @@ TEST(depthwise_convolutions_of_wide_windows)
     };
     for (int i = 0; i < COUNT_OF(layers); i++)
         check_layer("", "depthwise", i == 2 ? KILN_I8 : KILN_F16, &layers[i]);
+    assert_cases_hold();
+}
+
+TEST(first_layers_of_few_channels)
+{
+    const Layer layers[] = {
+        {SHAPE(2, 7, 53, 1), SHAPE(16, 2, 10, 1), {1, {1, 5}, {1, 1}, {0, 3}, {1, 1}}},
+        {SHAPE(2, 5, 9, 11, 1), SHAPE(8, 3, 3, 3, 1), SAME},
+        {SHAPE(1, 4, 13, 15, 3), SHAPE(8, 3, 5, 7, 3), {1, {1, 2, 2}, {1, 1, 1}, {1, 2, 3}, {1, 2, 3}}},
+    };
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        check_layer("", NULL, KILN_F16, &layers[i]);
     assert_cases_hold();
 }
 
@@ -127,9 +160,12 @@ int run_convolutions_tests(void)
 {
     const struct CMUnitTest convolutions[] = {
         cmocka_unit_test(volumes_and_groups_on_hopper),
+        cmocka_unit_test(dilated_convolutions_skip_their_padding),
         cmocka_unit_test(convolutions_by_strips),
+        cmocka_unit_test(first_layers_of_few_channels),
         cmocka_unit_test(convolutions_with_phases),
         cmocka_unit_test(depthwise_convolutions_that_slide),
+        cmocka_unit_test(depthwise_convolutions_on_tensor_cores),
         cmocka_unit_test(depthwise_convolutions_of_wide_windows),
     };
     return cmocka_run_group_tests(convolutions, NULL, NULL);
