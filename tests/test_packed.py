@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 
 import kit
 from kit import gaussian, kiln, kiln_json, make_model, referee, run, save_model
+from ranges import FAKE_COMPILER, NO_COMPILER
 from test_weights import WEIGHTS, nbits_model, nvfp4, tensorrt_model
 
 EVERYWHERE = ("--route", "-keep-packed=everywhere")
@@ -70,6 +71,28 @@ def test_a_gpu_holds_only_the_codes_and_their_scales(tmp_path, how, bits):
     x = {"x": gaussian(5, DEPTH)}
     assert kit.rel(run(engine, x, *EVERYWHERE)["y"], referee(layer(**how), x)["y"]) < 1e-3
     kit.assert_matches_referee(layer(**how), x, *EVERYWHERE)
+
+
+@kit.unsanitized
+def test_every_shape_of_a_range_runs_on_a_gpu_too_small_for_the_expanded_weights(tmp_path):
+    """On the driver's stand-in, with no compiler. The weights take 2.4 MB packed, and 8.4 MB in FP16."""
+    count, size = 16, 512
+    model = model_of(
+        f"(float[N,{size}] x0) => (float[N,{size}] x{count})",
+        "  ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(count)),
+        [dequantized(f"w{i}", (size, size)) for i in range(count)],
+    )
+    source, engine = save_model(model, tmp_path / "model.onnx"), tmp_path / "model.kiln"
+    data = kit.save_batches(
+        [{"x0": gaussian(rows, size)} for rows in (1, 9, 17, 40, 192, 193, 200, 2)], tmp_path / "data"
+    )
+    shapes = ["--min-shapes", f"x0:1x{size}", "--max-shapes", f"x0:200x{size}"]
+    options = ["--precision", "fp16", "--max-error", "none", "--target", "sm_90a", *shapes]
+    kiln("build", source, *options, "-o", engine, env=FAKE_COMPILER)
+    command = ["run", engine, "--device", "cuda", "--data", data, "-o", tmp_path / "out"]
+    small_gpu = NO_COMPILER | {"FAKE_CUDA_BYTES": str(7 << 20)}
+    assert "memory" in kit.refusal(*command, "--route", "-keep-packed=off", env=small_gpu | FAKE_COMPILER)
+    kiln(*command, "--no-compile", env=small_gpu)
 
 
 def test_scales_too_small_for_fp16_lose_nothing(tmp_path):

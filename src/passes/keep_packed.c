@@ -153,7 +153,7 @@ static bool has_families_for(const Rewriter *r, DType type, const Encoding *enco
 /* With more rows, the ordinary kernels gain more than it costs to expand the weights. */
 static bool has_few_rows(const Prim *product)
 {
-    enum { MOST_ROWS = 256 };
+    enum { MOST_ROWS = 192 };
     return product->in[1]->shape.rank == 2 && shape_span(&product->shape, 0, product->shape.rank - 1) <= MOST_ROWS;
 }
 

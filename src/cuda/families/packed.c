@@ -1,5 +1,7 @@
 /* Products of few rows by weights that stay packed, on the tensor cores of every GPU. */
 
+#include <math.h>
+
 #include "cuda/emit/codes.h"
 #include "cuda/emit/costs.h"
 #include "cuda/emit/epilogue.h"
@@ -14,9 +16,9 @@ typedef struct Arrangement {
     int splits; /* blocks of a cluster that share the depth */
 } Arrangement;
 
-static const Arrangement ARRANGEMENTS[] = {{1, 2, 4, 1}, {1, 1, 8, 1}, {2, 1, 8, 1}, {2, 2, 4, 1},
-                                           {2, 2, 4, 2}, {2, 4, 2, 1}, {2, 4, 2, 2}, {2, 4, 2, 4},
-                                           {4, 4, 2, 1}, {1, 2, 4, 2}, {4, 2, 4, 4}, {4, 1, 8, 2}};
+static const Arrangement ARRANGEMENTS[] = {
+    {1, 2, 4, 1}, {1, 1, 8, 1}, {2, 1, 8, 1}, {2, 2, 4, 1}, {2, 2, 4, 2}, {2, 4, 2, 1}, {2, 4, 2, 2}, {4, 4, 2, 1},
+};
 static const int BLOCK_ROWS[] = {8, 16, 32, 64};
 
 typedef struct Block {
@@ -139,23 +141,32 @@ static double block_microseconds(const Problem *problem, const Block *block)
  * while another idles. Long ones ask for over half of its shared memory, which keeps them apart. */
 static bool keeps_apart(const Problem *problem, const Block *block)
 {
-    const double long_block = 2;
+    const double long_block = 1.5; /* in microseconds */
     return problem->hardware->has_dependent_launch &&
            block_count(problem->kernel, block) <= problem->hardware->multiprocessors &&
            block_microseconds(problem, block) > long_block;
+}
+
+/* Every block reads its rows of the inputs from L2, so narrow blocks of many rows are bound by that. */
+static double cache_bound(const Problem *problem, const Block *block)
+{
+    const double reached = 0.53; /* of the rate that TMA gets */
+    const Kernel *kernel = problem->kernel;
+    const double depth = (double)from_last(&kernel->operands[0].shape, 0) / block->warps.splits;
+    const double bits = 16.0 * (double)min_i64(block->rows, row_count(kernel)) +
+                        block->columns * code_bits(kernel->attr.encoding.format);
+    return cache_microseconds(problem, (double)block_count(kernel, block) * depth * bits / 8) / reached;
 }
 
 static double estimate(const Problem *problem, const Block *block)
 {
     const double set_up = 1, exchange = 0.5, alone = 1.1;
     const int64_t blocks = block_count(problem->kernel, block), multiprocessors = problem->hardware->multiprocessors;
-    /* Clusters of over two blocks cannot fill every multiprocessor. */
-    const int64_t usable = block->warps.splits > 2 ? multiprocessors - multiprocessors / 11 : multiprocessors;
     const bool has_company = fits_twice(problem, block) && blocks > multiprocessors;
     const double work =
-        (double)ceil_div(blocks, usable) * block_microseconds(problem, block) * (has_company ? 1 : alone);
+        (double)ceil_div(blocks, multiprocessors) * block_microseconds(problem, block) * (has_company ? 1 : alone);
     return LAUNCH_MICROSECONDS + set_up + (block->warps.splits > 1) * exchange +
-           overlapped(work, memory_microseconds(problem));
+           fmax(overlapped(work, memory_microseconds(problem)), cache_bound(problem, block));
 }
 
 static bool can_run(const Problem *problem, const Block *block)
@@ -164,6 +175,7 @@ static bool can_run(const Problem *problem, const Block *block)
            sums_bytes(block) <= problem->hardware->shared_bytes;
 }
 
+/* A name has the tile, the blocks that split its depth, and how many warps of each lie along the depth. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const int64_t rows = row_count(problem->kernel);
@@ -173,8 +185,8 @@ static void offer(const Problem *problem, Tactics *tactics)
         const bool suits_rows = (block.rows >= rows || block.rows >= 32) && (block.rows < 2 * rows || block.rows == 8);
         if (!(suits_rows || is_general) || !can_run(problem, &block))
             continue;
-        Tactic *tactic = add_tactic(tactics, setting, estimate(problem, &block), "%dx%d t%dk%d/%d", block.rows,
-                                    block.columns, block.warps.tiles, block.warps.warps_k, block.warps.splits);
+        Tactic *tactic = add_tactic(tactics, setting, estimate(problem, &block), "%dx%d/%d, %d deep", block.rows,
+                                    block.columns, block.warps.splits, block.warps.warps_k);
         tactic->is_general = is_general;
         tactic->starts_early = fits_twice(problem, &block) && !keeps_apart(problem, &block);
     }

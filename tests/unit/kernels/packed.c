@@ -91,7 +91,7 @@ TEST(packed_products_in_every_format)
 
 TEST(packed_products_of_many_sizes)
 {
-    FOR(rows, 1, 16, 23, 70, 200)
+    FOR(rows, 1, 16, 23, 70, 190)
         product("", FORMATS[rows % 2 ? 0 : 4], KILN_F16, rows, on_a_gpu(1100, 41), on_a_gpu(3000, 1000),
                 KERNEL_PACKED_MATMUL);
     product("", FORMATS[1], KILN_F16, 5, 20, 9000, KERNEL_PACKED_MATMUL); /* the ring wraps */
