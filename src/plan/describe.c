@@ -124,7 +124,7 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
 
 bool kernel_has_prologue(const Kernel *kernel)
 {
-    return kernel->parts.count && kernel->operand_count;
+    return kernel->parts.count && kernel->operand_count && kernel->kind != KERNEL_CHAIN;
 }
 
 bool kernel_has_moments(const Kernel *kernel)
@@ -153,6 +153,17 @@ static KernelPart part_of(const Kernel *kernel, int number)
     return kernel->parts.count ? kernel->parts.items[number] : (KernelPart){kernel->space, 0, kernel->steps.count};
 }
 
+static void set_chained_operands(const Kernel *chain, int number, Kernel *product)
+{
+    const KernelPart *first = &chain->parts.items[0];
+    const Step *handed = &chain->steps.items[first->step_count - 1];
+    product->kind = KERNEL_MATMUL;
+    product->operand_count = 2;
+    product->operands[0] =
+        number ? (Operand){handed->buffer, handed->type, first->space, handed->access} : chain->operands[0];
+    product->operands[1] = chain->operands[1 + number];
+}
+
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 {
     if (!kernel->parts.count)
@@ -160,6 +171,8 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
     const KernelPart *part = &kernel->parts.items[number];
     Kernel alone = {part->reduced_rank ? KERNEL_REDUCE : KERNEL_MAP, part->space, (int)part->reduced_rank,
                     .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
+    if (kernel->kind == KERNEL_CHAIN)
+        set_chained_operands(kernel, number, &alone);
     if (kernel_has_prologue(kernel) && number > 0) {
         alone.kind = kernel->kind;
         alone.attr = kernel->attr;
@@ -178,7 +191,7 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 const char *kernel_kind_name(KernelKind kind)
 {
     static const char *const names[] = {"map",  "reduce",   "matmul", "conv",   "attention", "scan",   "scatter",
-                                        "sort", "suppress", "survey", "custom", "recur",     "matmul", "unpack"};
+                                        "sort", "suppress", "survey", "custom", "recur",     "matmul", "unpack", "matmul"};
     return names[kind];
 }
 
@@ -206,6 +219,8 @@ double kernel_flops(const Kernel *kernel)
     case KERNEL_MATMUL:
     case KERNEL_PACKED_MATMUL:
         return 2 * points * (double)from_last(a, 0);
+    case KERNEL_CHAIN:
+        return 2 * (points + (double)shape_count(a)) * (double)from_last(b, 0);
     case KERNEL_CONV:
         return 2 * points * (double)shape_span(b, 1, b->rank);
     case KERNEL_ATTENTION:

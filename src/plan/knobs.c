@@ -129,6 +129,11 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                           {"on", "off"},
                           "Read rolled, padded or windowed rows through a table, instead of copying them."},
     [KNOB_ENLARGE_LAST] = {"enlarge-last", {"on", "off"}, "Run a 1x1 layer before the enlargement that it follows."},
+    [KNOB_JOIN_PRODUCTS] = {"join-products",
+                            {"on", "off", "always"},
+                            "On Hopper, run two narrow products in a row as one kernel: where they have many rows, "
+                            "never, or wherever they fit.",
+                            1 << 1},
     [KNOB_CHAIN_PRODUCTS] = {"chain-products",
                              {"on", "off"},
                              "Make one layer of two that have only a bias between them."},

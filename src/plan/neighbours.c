@@ -1,6 +1,7 @@
 #include "plan/neighbours.h"
 
 #include "plan/demands.h"
+#include "plan/sharing.h"
 #include "plan/siblings.h"
 
 /* By buffer: how many kernels use it. */
@@ -166,6 +167,66 @@ static bool with_prologue(Arena *arena, const Kernel *norm, const Kernel *produc
 void join_prologues(Arena *arena, Plan *plan, const Selector *selector)
 {
     join_each(arena, plan, selector, with_prologue);
+}
+
+/* ---- Two products, of which the second multiplies what the first stores ---- */
+
+static bool is_product_by_weights(const Plan *plan, const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_MATMUL && kernel->operands[1].shape.rank == 2 &&
+           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel) && !kernel_has_moments(kernel);
+}
+
+/* Whether the operand has the same elements as the kernel's last store, in the same rows. */
+static bool is_result_of(const Operand *operand, const Kernel *kernel)
+{
+    const Step *store = kernel_store(kernel);
+    Operand written = {store->buffer, store->type, kernel->space, store->access}, read = *operand;
+    if (read.buffer != written.buffer || from_last(&read.shape, 0) != from_last(&written.shape, 0))
+        return false;
+    access_coalesce(&written.shape, (Access *[]){&written.access}, 1);
+    access_coalesce(&read.shape, (Access *[]){&read.access}, 1);
+    return shape_equal(&read.shape, &written.shape) && access_equal(&read.access, &written.access);
+}
+
+static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const Kernel *second, Kernel *chain)
+{
+    if (!is_product_by_weights(plan, first) || !is_product_by_weights(plan, second) ||
+        first->operands[0].type != second->operands[0].type || count_steps(first, STEP_STORE) != 1 ||
+        !is_result_of(&second->operands[0], first) || reads_any(second, first, STEP_STORE))
+        return false;
+    *chain = (Kernel){KERNEL_CHAIN, second->space,
+                      .operands = {first->operands[0], first->operands[1], second->operands[1]}, .operand_count = 3};
+    append_parts(arena, chain, first);
+    append_parts(arena, chain, second);
+    return true;
+}
+
+/* The elements of each row that lie between two products. */
+static int64_t width_after(const Kernel *kernel)
+{
+    return from_last(&kernel->space, 0);
+}
+
+void join_products(Arena *arena, Plan *plan, const Selector *selector)
+{
+    Arena *scratch = arena_create(arena);
+    const int *users = count_users(scratch, plan);
+    Kernel *kernels = plan->kernels.items, chain;
+    const int count = plan->kernels.count;
+    plan->kernels.count = 0;
+    for (int k = 0; k < count; k++) {
+        /* Where it widens instead, the next pair has more to save. */
+        const bool narrows = k + 1 < count && width_after(&kernels[k + 1]) <= width_after(&kernels[k]);
+        if (narrows && as_chain(arena, plan, &kernels[k], &kernels[k + 1], &chain) &&
+            selector_takes(selector, plan, &chain)) {
+            if (hands_over(plan, users, &kernels[k]))
+                plan->buffers.items[kernel_store(&kernels[k])->buffer].count = 0;
+            kernels[++k] = chain;
+        }
+        kernels[plan->kernels.count++] = kernels[k];
+    }
+    arena_destroy(scratch);
 }
 
 /* ---- Independent kernels ---- */

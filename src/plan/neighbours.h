@@ -7,5 +7,7 @@
 void join_pairs(Arena *arena, Plan *plan, const Selector *selector);
 /* A norm that only one product reads becomes its prologue. */
 void join_prologues(Arena *arena, Plan *plan, const Selector *selector);
+/* A product by weights and the next, which multiplies its result, become a chain. */
+void join_products(Arena *arena, Plan *plan, const Selector *selector);
 /* Small norms share a launch with each other, and with maps, if none reads what another writes. */
 void join_small_reductions(Arena *arena, Plan *plan, const Selector *selector);

@@ -200,6 +200,8 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         join_reductions(arena, plan);
         spread_moments(arena, scratch, plan, options->selector);
         hoist_tiny_maps(scratch, plan);
+        if (!route_is(&options->route, KNOB_JOIN_PRODUCTS, "off"))
+            join_products(arena, plan, options->selector);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
     }

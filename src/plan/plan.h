@@ -91,6 +91,9 @@ typedef enum KernelKind {
     KERNEL_PACKED_MATMUL,
     /* It has no steps, like a scan. */
     KERNEL_UNPACK,
+    /* Two matrix products by weights, which are its two parts. The operands are (x, the first weights, the second). The
+       second product multiplies what the first stores, to a buffer of no elements if nothing else reads that. */
+    KERNEL_CHAIN,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */

@@ -30,7 +30,7 @@ typedef struct Reference {
 
 enum { PACKED_WEIGHTS = -1 };
 
-typedef enum Packing { NOT_PACKED, PACKED_BY_ROW, PACKED_BY_TAP } Packing;
+typedef enum Packing { NOT_PACKED, PACKED_BY_ROW, PACKED_BY_TAP, PACKED_BY_FAMILY } Packing;
 
 struct Draft {
     Arena *arena;
@@ -51,6 +51,8 @@ struct Draft {
     bool starts_late; /* on an empty GPU, with no dependent launch */
     Packing packing;  /* of operand 1 */
     int run;          /* of the epilogue, which decides the order of weights that are packed by row */
+    Tensor (*pack)(Arena *arena, const Draft *draft); /* for PACKED_BY_FAMILY, of all the operands from 1 on */
+    bool hands_on;                                    /* its epilogue returns the run that it made: see epilogue.h */
 };
 
 Problem draft_problem(const Draft *draft);

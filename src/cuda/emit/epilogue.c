@@ -211,8 +211,8 @@ static void write_functions(Draft *draft, int run, int most_tables, const RowSte
     EMIT(draft,
          "    };\n}\n\nDEVICE %s finish(const Arguments &args, Index row, Index column, const Held<Sum> "
          "(&results)[RUN],\n"
-         "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched)\n{\n",
-         rows ? "Moments" : "void");
+         "                   const float (&columns)[TABLE_ROOM][RUN], const Fetched &fetched%s)\n{\n",
+         rows || draft->hands_on ? "auto" : "void", draft->hands_on ? ", bool stores" : "");
     if (rows)
         EMIT(draft, "    Moments moments = {};\n");
     if (has_phases)
@@ -239,6 +239,8 @@ static void write_functions(Draft *draft, int run, int most_tables, const RowSte
             EMIT(draft, "    const auto &v%d = columns[%d];\n", i, tables[i]);
         else if (steps[i].kind == STEP_LOAD)
             EMIT(draft, "    const auto &v%d = fetched.v%d;\n", i, i);
+        else if (steps[i].kind == STEP_STORE && draft->hands_on)
+            emit_handing_on(&writer, i);
         else if (i == swish.product)
             EMIT(draft, "    float v%d[RUN];\n    EACH(e, RUN) v%d[e] = scalar::swish_of_half<F32>(v%d[e]);\n", i, i,
                  steps[i].in[0]);

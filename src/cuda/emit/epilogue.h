@@ -7,6 +7,7 @@
  *   read_columns(args, column, values)  the TABLES floats that depend on the column alone, such as a scale and a bias
  *   fetch(args, row, column)            loads the epilogue's other tensors for one run, into a Fetched
  *   finish(args, row, column, results, columns, fetched)  does the rest, and stores the run
+ * If the draft `hands_on`, finish returns that run as it is stored, and a last argument says whether to store it.
  * Rows and columns are those of kernel_sums. It also defines Sum, TABLES and TABLE_ROOM, which is at least 1. */
 void write_epilogue(Draft *draft, int run, int most_tables);
 /* The same, and what depends on the row alone is done once for each row of a tile (see row_steps.h):

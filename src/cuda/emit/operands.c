@@ -183,6 +183,8 @@ static Tensor pack_by_tap(Arena *arena, const Operand *weights, const void *whol
 
 Tensor pack_weights(Arena *arena, const Draft *draft)
 {
+    if (draft->packing == PACKED_BY_FAMILY)
+        return draft->pack(arena, draft);
     const Operand *weights = &draft->kernel->operands[1];
     const Tensor whole = constant_evaluate(arena, draft->plan->buffers.items[weights->buffer].constant);
     const Tensor packed = draft->packing == PACKED_BY_TAP ? pack_by_tap(arena, weights, whole.data)
@@ -194,8 +196,11 @@ Tensor pack_weights(Arena *arena, const Draft *draft)
 uint64_t packed_key(const Draft *draft)
 {
     const Kernel *kernel = draft->kernel;
-    const uint64_t key = hash_number(kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 0,
-                                     operand_key(draft->plan, &kernel->operands[1]) + draft->packing);
+    uint64_t key = hash_number(kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 0,
+                               operand_key(draft->plan, &kernel->operands[1]) + draft->packing);
+    if (draft->packing == PACKED_BY_FAMILY)
+        for (int i = 2; i < kernel->operand_count; i++)
+            key = hash_number(operand_key(draft->plan, &kernel->operands[i]), key);
     return draft->packing == PACKED_BY_ROW ? hash_number(draft->run, key) : key;
 }
 
@@ -352,15 +357,20 @@ static bool describe_residual(const Kernel *kernel, const Step *step, int axes, 
     return suits;
 }
 
+const Step *find_residual(const Kernel *kernel, int axes, TileSource *tiles)
+{
+    for (const Step *step = kernel->steps.items; step < kernel_store(kernel); step++)
+        if (describe_residual(kernel, step, axes, tiles))
+            return step;
+    return NULL;
+}
+
 void add_residual(Draft *draft, int axes, int rows, int columns)
 {
-    const Step *step = draft->kernel->steps.items, *store = kernel_store(draft->kernel);
     TileSource tiles = {0};
-    while (step < store &&
-           (!rows || kernel_has_phases(draft->kernel) || !describe_residual(draft->kernel, step, axes, &tiles)))
-        step++;
-    text_format(&draft->constants, "#define HAS_RESIDUAL %d\n", step < store);
-    if (step >= store)
+    const Step *step = rows && !kernel_has_phases(draft->kernel) ? find_residual(draft->kernel, axes, &tiles) : NULL;
+    text_format(&draft->constants, "#define HAS_RESIDUAL %d\n", step != NULL);
+    if (!step)
         return;
     tiles.box_bytes = columns * dtype_size(step->type);
     tiles.box_rows = rows;

@@ -32,6 +32,9 @@ int64_t inner_batches(const Kernel *kernel);
 void add_tile_sources(Draft *draft, int depth, int rows, int columns);
 /* Of those, args.right alone. */
 void add_right_tiles(Draft *draft, int depth, int columns);
-/* HAS_RESIDUAL and args.residual: the first whole tensor that the epilogue reads, if the copy engine can fetch it and
- * `rows` is not 0. With one axis of rows a box has that many; with an image's three it is a square of that side. */
+/* The load of the first whole tensor that the epilogue reads and the copy engine can fetch, or null. Its rows have one
+ * axis, or an image's three. */
+const Step *find_residual(const Kernel *kernel, int axes, TileSource *tiles);
+/* HAS_RESIDUAL and args.residual: that tensor, unless `rows` is 0. With one axis a box has that many rows; with three
+ * it is a square of that side. */
 void add_residual(Draft *draft, int axes, int rows, int columns);

@@ -366,6 +366,33 @@ static void emit_sample(StepWriter *writer, int step)
         EMIT(draft, "    EACH(e, %s) v%d[e] = rounded<%s>(v%d[e]);\n", width, step, type, step);
 }
 
+static void declare(StepWriter *writer, int step, DType type, const char *value)
+{
+    const char *width = width_of(writer, step_at(writer, step));
+    EMIT(writer->draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(type), step, width, width,
+         step, value);
+}
+
+/* Declares what a store is given, and returns the type that narrows it. One instruction rounds, saturates and packs. */
+static const char *declare_stored(StepWriter *writer, int step)
+{
+    const Step *at = step_at(writer, step);
+    const int quantized = quantized_by(writer->draft->kernel, at);
+    if (quantized >= 0) {
+        declare(writer, step, KILN_F32, unrounded_text(writer, quantized));
+        return "RoundedI8";
+    }
+    declare(writer, step, at->type, value_text(writer, at->in[0]));
+    return rounding_type(writer->draft, step_at(writer, at->in[0]));
+}
+
+static void emit_store(StepWriter *writer, int step, const char *type, const char *guard)
+{
+    const bool has_elements = writer->draft->plan->buffers.items[step_at(writer, step)->buffer].count; /* prologue.cuh */
+    EMIT(writer->draft, "    %s%s_%s<%s>(%s, v%d);\n", guard, has_elements ? "store" : "keep", is_vector(writer, step) ? "run" : "apart", type,
+         place_text(writer, step), step);
+}
+
 void emit_step(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
@@ -391,24 +418,23 @@ void emit_step(StepWriter *writer, int step)
         writer->is_packed[step] = true;
         return;
     }
-    /* One instruction rounds, saturates and packs. */
-    const int quantized = at->kind == STEP_STORE ? quantized_by(draft->kernel, at) : -1;
-    const bool quantizes = quantized >= 0;
-    const char *value = quantizes                ? unrounded_text(writer, quantized)
-                        : at->kind == STEP_STORE ? value_text(writer, at->in[0])
-                                                 : expression(writer, step);
-    EMIT(draft, "    Held<%s> v%d[%s];\n    EACH(e, %s) v%d[e] = %s;\n", type_name(quantizes ? KILN_F32 : at->type),
-         step, width_of(writer, at), width_of(writer, at), step, value);
+    if (at->kind != STEP_STORE) {
+        declare(writer, step, at->type, expression(writer, step));
+        return;
+    }
+    const char *type = declare_stored(writer, step);
+    const char *guard = at->per_row ? "if (team.has_row && team.lane == 0) " : "if (team.has_row && is_inside) ";
     const Step *between = interleaved_with(draft->kernel, at);
     if (between && alternates(writer, step))
         emit_interleaved_store(writer, step, (int)(between - draft->kernel->steps.items));
-    else if (at->kind == STEP_STORE)
-        EMIT(draft, "    %s%s_%s<%s>(%s, v%d);\n",
-             !draft->kernel->reduced_rank ? ""
-             : at->per_row                ? "if (team.has_row && team.lane == 0) "
-                                          : "if (team.has_row && is_inside) ",
-             draft->plan->buffers.items[at->buffer].count ? "store" : "keep", /* see prologue.cuh */
-             is_vector(writer, step) ? "run" : "apart",
-             quantizes ? "RoundedI8" : rounding_type(draft, step_at(writer, at->in[0])), place_text(writer, step),
-             step);
+    else
+        emit_store(writer, step, type, draft->kernel->reduced_rank ? guard : "");
+}
+
+void emit_handing_on(StepWriter *writer, int step)
+{
+    const char *type = declare_stored(writer, step);
+    if (writer->draft->plan->buffers.items[step_at(writer, step)->buffer].count)
+        emit_store(writer, step, type, "if (stores) ");
+    EMIT(writer->draft, "    return narrow_run<%s>(v%d);\n", type, step);
 }

@@ -39,6 +39,8 @@ bool gathers_runs(const StepWriter *writer, int step);
 const char *gather_text(StepWriter *writer, int step);
 /* Declares a step's values, or stores them. Not for a reduction or a result. */
 void emit_step(StepWriter *writer, int step);
+/* For a store: does it if the variable `stores` is true and its buffer has elements, and returns the run. */
+void emit_handing_on(StepWriter *writer, int step);
 /* How to spell a step's value at `e`. */
 const char *value_text(StepWriter *writer, int step);
 const char *scalar_function(Draft *draft, ScalarOp op);

@@ -13,6 +13,7 @@ FAMILY(mma)
 FAMILY(plain_product)
 FAMILY(packed)
 FAMILY(unpack)
+FAMILY(wgmma_chain)
 
 FAMILY(attention_split)
 FAMILY(attention_wgmma)
