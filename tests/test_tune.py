@@ -115,9 +115,77 @@ def test_a_dry_run_lists_routes_from_a_file_saved_on_windows(bench):
 
 
 def test_with_no_expression_only_knobs_that_change_the_plan_vary(bench):
-    routes = kiln_json("tune", bench.model, "--dry-run", "--device", "cpu")["routes"]
+    routes = kiln_json("tune", bench.model, "--dry-run", "--device", "cpu", "--search", "fast")["routes"]
     assert routes[0] == "-attention=fused -merge-products=on"
     assert len(routes) == 3
+
+
+# ---- Sites ----
+
+
+def two_blocks(bench):
+    """Each has two products to merge, and the second is the costlier."""
+    text = """(float[1,24,32] x) => (float[4,24,64] y) {
+        a = MatMul(x, wa)  b = MatMul(x, wb)  c = Concat<axis=0>(a, b)  d = MatMul(c, wd)  e = MatMul(c, we)
+        y = Concat<axis=0>(d, e) }"""
+    sizes = {"wa": (32, 48), "wb": (32, 48), "wd": (48, 64), "we": (48, 64)}
+    weights = {name: gaussian(*size, scale=0.1, seed=i) for i, (name, size) in enumerate(sizes.items())}
+    save_model(make_model(text, weights), bench.model)
+    bench.arguments += ["--device", "cpu"]
+    return [site["setting"] for site in bench.tune("--dry-run")["sites"]]
+
+
+def product_widths(model, route):
+    kernels = kiln_json("inspect", model, "--device", "cpu", "--route", route)["kernels"]
+    return [kernel["shape"][-1] for kernel in kernels if kernel["kind"] == "matmul"]
+
+
+def test_a_pin_changes_one_site_and_the_costliest_comes_first(bench):
+    second, first = two_blocks(bench)
+    assert product_widths(bench.model, "") == [96, 128]
+    assert product_widths(bench.model, first) == [48, 48, 128]
+    assert product_widths(bench.model, second) == [96, 64, 64]
+    assert product_widths(bench.model, "-merge-products=off " + second.replace("=off", "=on")) == [48, 48, 128]
+
+
+def test_a_search_of_sites_builds_on_what_helped_and_resumes(bench):
+    second, first = two_blocks(bench)
+    bench.script({second: -1, first: 1})
+    on, off = "-merge-products=on", "-merge-products=off"
+    order = [on, f"{on} {second}", f"{on} {second} {first}", f"{off} {second}"]
+    assert [trial["build_route"] for trial in bench.tune()["trials"]] == order
+    bench.cache.write_text("".join(bench.cache.read_text().splitlines(keepends=True)[:3]))
+    bench.script({second: -1, first: 1})
+    assert [trial["build_route"] for trial in bench.tune("--continue")["trials"]] == order
+    assert all(second in line for line in (bench.folder / "log").read_text().splitlines())
+
+
+def test_an_engine_keeps_its_pins(bench):
+    _, first = two_blocks(bench)
+    kiln("build", bench.model, "--device", "cpu", "--route", first, "-o", bench.engine)
+    assert product_widths(bench.engine, "") == [48, 48, 128]
+
+
+def test_a_resumed_sweep_keeps_the_knobs_that_it_began_with(bench):
+    """They were chosen by the release that began it."""
+    bench.tune("--routes", "-fuse=[on|off]")
+    header, first, _ = bench.lines()
+    header["options"] = [option for option in header["options"] if option[0] != "routes"]
+    bench.cache.write_text(f"{json.dumps(header)}\n{json.dumps(first)}\n")
+    assert tried(bench.tune("--continue")) == "+ -"
+
+
+@pytest.mark.parametrize(
+    ("route", "message"),
+    [
+        ("-fuse@0000abcd=off", "whole model"),
+        ("-merge-products@abc=off", "is no site"),
+        ("-merge-products@0000abcd=never", "one of: on, off"),
+        (" ".join(f"-effort@{site:08x}=5" for site in range(1, 34)), "at most 32"),
+    ],
+)
+def test_a_bad_pin_is_refused(route, message, bench):
+    assert message in kiln("inspect", bench.model, "--route", route, status=2).stderr
 
 
 @pytest.mark.parametrize(

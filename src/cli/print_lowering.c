@@ -221,6 +221,12 @@ void print_tuning(json_t *report)
     const json_t *trials = json_object_get(report, "trials"), *item, *usual = NULL;
     EACH(item, json_object_get(report, "routes"))
         printf("[%zu]:%s\n", item_at, json_string_value(item));
+    EACH(item, json_object_get(report, "sites")) {
+        printf("%s%4.0f%%  %-36s ", item_at ? "" : "Sites, by their share of the estimated time:\n",
+               100 * number(item, "share"), text(item, "setting"));
+        print_name(text(item, "node"), 0);
+        fputs("\n", stdout);
+    }
     EACH(item, trials)
         usual = strcmp(text(item, "build_route"), text(report, "default_build_route")) ? usual : item;
     if (trials)

@@ -10,7 +10,7 @@
 #include "tune/sweep.h"
 #include "tune/tactics.h"
 
-static const char *const SEARCH_NAMES[] = {"fast", "full", "mixed"};
+static const char *const SEARCH_NAMES[] = {"fast", "full", "mixed", "sites"};
 
 /* ---- Resuming ---- */
 
@@ -58,23 +58,40 @@ static Status read_expression(Job *job, Expression *expression, Error *err)
     return add_context(err, expression_parse(job->arena, text, expression, err), "%s", tuning->routes_file);
 }
 
-static Status plan_id_with(const Build *build, Route route, uint64_t *id, Error *err)
+/* Unless the user chooses: that of the sweep which is resumed, or else sites, where no knobs were named. */
+static SearchKind search_kind(const Settings *settings, const Expression *expression, const json_t *old_header)
 {
-    Arena *scratch = arena_create(build->job->arena);
+    if (was_given(settings, "search"))
+        return settings->tuning.search;
+    const char *recorded = json_string_value(json_object_get(old_header, "searching_algorithm"));
+    for (int kind = 0; kind < COUNT_OF(SEARCH_NAMES); kind++)
+        if (recorded && !strcmp(recorded, SEARCH_NAMES[kind]))
+            return kind;
+    return expression->count ? FAST_SEARCH : SITE_SEARCH;
+}
+
+static Status outline_with(Arena *arena, const Build *build, Route route, Engine **engine, Outline *outline, Error *err)
+{
     EngineOptions options = build->job->source.options;
     options.device.route = route;
     options.device.debug_dir = NULL;
+    TRY(engine_create(arena, build->lowered.model, &options, engine, err));
+    return engine_outline(arena, *engine, options.shapes.opt, outline, err);
+}
+
+static Status plan_id_with(const Build *build, Route route, uint64_t *id, Error *err)
+{
+    Arena *scratch = arena_create(build->job->arena);
     Engine *engine;
     Outline outline;
-    TRY(engine_create(scratch, build->lowered.model, &options, &engine, err));
-    TRY(engine_outline(scratch, engine, options.shapes.opt, &outline, err));
+    TRY(outline_with(scratch, build, route, &engine, &outline, err));
     *id = outline_id(scratch, engine, &outline);
     arena_destroy(scratch);
     return KILN_OK;
 }
 
 /* The values that are worth trying, that the user has not pinned, and that change this model's plan. */
-static Status choose_expression(const Build *build, Expression *expression, Error *err)
+static Status choose_expression(const Build *build, SearchKind kind, Expression *expression, Error *err)
 {
     const Route base = build->job->source.options.device.route;
     uint64_t usual, id;
@@ -83,7 +100,7 @@ static Status choose_expression(const Build *build, Expression *expression, Erro
         Term term = {knob, true, 1};
         const bool is_pinned =
             strstr(build->job->settings.route, arena_format(build->job->arena, "%s=", knob_info(knob)->name));
-        if (is_pinned || base.choice[knob])
+        if (is_pinned || base.choice[knob] || (knob == KNOB_EFFORT && kind == SITE_SEARCH))
             continue;
         for (int value = 1; knob_info(knob)->values[value]; value++) {
             Route route = base;
@@ -100,9 +117,37 @@ static Status choose_expression(const Build *build, Expression *expression, Erro
     return KILN_OK;
 }
 
+/* Plans as the estimates would have them, whatever has been timed, so that a resumed search has the same order. */
+static Status choose_moves(const Build *build, Sweep *sweep, Error *err)
+{
+    Job *job = build->job;
+    Arena *scratch = arena_create(job->arena);
+    Engine *engine;
+    Outline outline;
+    TRY(outline_with(scratch, build, sweep->base, &engine, &outline, err));
+    sweep->moves = list_moves(job->arena, engine, &outline, &sweep->expression);
+    json_object_set_new(job->report, "sites", describe_sites(job->arena, &sweep->moves));
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
+/* As they would be if none helped. */
+static Routes each_move_alone(Arena *arena, const Sweep *sweep)
+{
+    Routes routes = {0};
+    PUSH(arena, routes, default_route(&sweep->expression, sweep->base));
+    for (int i = 0; i < sweep->moves.count; i++) {
+        Route route = routes.items[0];
+        if (route_pin(&route, sweep->moves.items[i].pin))
+            PUSH(arena, routes, route);
+    }
+    return routes;
+}
+
 static Status list_routes(Job *job, const Sweep *sweep, Error *err)
 {
-    Routes routes = one_at_a_time(job->arena, &sweep->expression, sweep->base);
+    Routes routes = sweep->kind == SITE_SEARCH ? each_move_alone(job->arena, sweep)
+                                               : one_at_a_time(job->arena, &sweep->expression, sweep->base);
     if (sweep->kind == FULL_SEARCH)
         TRY(all_combinations(job->arena, &sweep->expression, NULL, sweep->base, &routes, err));
     if (sweep->kind == MIXED_SEARCH)
@@ -234,7 +279,7 @@ static int choose_finalists(const Sweep *sweep, Trial **finalists, bool *has_def
     Trial *const end = sweep->trials.items + sweep->trials.count;
     int count = 0;
     for (Trial *trial = sweep->trials.items; trial < end; trial++)
-        if (isfinite(trial->milliseconds) && !memcmp(&trial->route, &usual, sizeof usual))
+        if (isfinite(trial->milliseconds) && route_equal(&trial->route, &usual))
             finalists[count++] = trial;
     const double slowest = (*has_default = count) ? finalists[0]->milliseconds : INFINITY;
     for (; count < MOST_FINALISTS; count++) {
@@ -330,10 +375,10 @@ Status tune_job(Job *job, Error *err)
         return fail(err, KILN_BAD_USAGE, "tune needs a model and an output, unless it continues from a cache");
     TRY(read_expression(job, &sweep.expression, err));
     TRY(source_open(job->arena, job->model, settings, &job->source, err));
-    sweep.kind = settings->tuning.search;
+    sweep.kind = search_kind(settings, &sweep.expression, old_header);
     sweep.cache = settings->tuning.cache;
     sweep.deadline = settings->time_limit > 0 ? clock_seconds() + settings->time_limit : 0;
-    if (settings->tuning.is_dry && sweep.expression.count)
+    if (settings->tuning.is_dry && sweep.expression.count && sweep.kind != SITE_SEARCH)
         return list_routes(job, &sweep, err);
 
     const char *folder;
@@ -346,8 +391,13 @@ Status tune_job(Job *job, Error *err)
     Build build = {job, .is_for_engine = true};
     TRY(build_lower(&build, err));
     sweep.base = device->route;
-    if (!settings->tuning.routes && !settings->tuning.routes_file)
-        TRY(choose_expression(&build, &sweep.expression, err));
+    const char *recorded = json_string_value(json_object_get(old_header, "tuning_expr"));
+    if (!sweep.expression.count && recorded && *recorded) /* another release might choose other knobs */
+        TRY(add_context(err, expression_parse(job->arena, recorded, &sweep.expression, err), "%s", sweep.cache));
+    if (!sweep.expression.count && !recorded)
+        TRY(choose_expression(&build, sweep.kind, &sweep.expression, err));
+    if (sweep.kind == SITE_SEARCH)
+        TRY(choose_moves(&build, &sweep, err));
     return settings->tuning.is_dry ? list_routes(job, &sweep, err)
                                    : sweep_and_build(&build, &sweep, old_header, folder, err);
 }

@@ -28,6 +28,7 @@ struct Rewriter {
     bool packs_weights;
     bool multiplies_packed_fp16, multiplies_packed_bf16; /* some family takes such a PRIM_PACKED_MATMUL */
     const Prim *original;                                /* of the primitive that the rule is looking at */
+    const struct SitedRule *sited;                       /* the planner's, for a rule that may be off in places */
     struct Traces *traces;
 };
 

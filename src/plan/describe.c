@@ -190,8 +190,9 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 
 const char *kernel_kind_name(KernelKind kind)
 {
-    static const char *const names[] = {"map",  "reduce",   "matmul", "conv",   "attention", "scan",   "scatter",
-                                        "sort", "suppress", "survey", "custom", "recur",     "matmul", "unpack", "matmul"};
+    static const char *const names[] = {"map",    "reduce",  "matmul", "conv",     "attention",
+                                        "scan",   "scatter", "sort",   "suppress", "survey",
+                                        "custom", "recur",   "matmul", "unpack",   "matmul"};
     return names[kind];
 }
 

@@ -1,6 +1,7 @@
 #include "plan/knobs.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const KnobInfo knobs[KNOB_COUNT] = {
@@ -8,7 +9,8 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_CONV_AS_MATMUL] = {"conv-as-matmul",
                              {"on", "off"},
                              "Run convolutions whose windows do not overlap as matrix products.",
-                             1 << 1},
+                             1 << 1,
+                             .has_sites = true},
     [KNOB_ATTENTION] = {"attention",
                         {"fused", "decomposed"},
                         "Run attention as one kernel, which keeps its probabilities in 16 bits or more, or as two "
@@ -24,12 +26,14 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_FOLD_TAPS] = {"fold-taps",
                         {"on", "off"},
                         "Read a row of taps as one pixel, where a narrow image has few channels.",
-                        1 << 1},
+                        1 << 1,
+                        .has_sites = true},
     [KNOB_INTERLEAVE_PHASES] = {"interleave-phases",
                                 {"on", "off"},
                                 "On a GPU, run a transposed convolution, or one of an enlarged image, as a small "
                                 "filter for each phase, written straight to its place.",
-                                1 << 1},
+                                1 << 1,
+                                .has_sites = true},
     [KNOB_QUANTIZE_PIECES] = {"quantize-pieces",
                               {"on", "off"},
                               "Quantize before a concatenation, a pooling or an enlargement, instead of after.",
@@ -43,7 +47,8 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_MERGE_PRODUCTS] = {"merge-products",
                              {"on", "off"},
                              "Make one product of those that share an input, such as Q, K and V.",
-                             1 << 1},
+                             1 << 1,
+                             .has_sites = true},
     [KNOB_FUSE] = {"fuse", {"on", "off"}, "Compute maps and reductions inside their neighbours' kernels."},
     [KNOB_REUSE_MEMORY] = {"reuse-memory", {"on", "off"}, "Let tensors that are never alive together share memory."},
     [KNOB_ROUNDING] = {"rounding",
@@ -89,11 +94,13 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_EFFORT] = {"effort",
                      {"3", "0", "1", "2", "4", "5"},
                      "How many tactics of each GPU kernel a build times: from none at 0 to all at 5.",
-                     1 << 5},
+                     1 << 5,
+                     .has_sites = true},
     [KNOB_SPLIT_REDUCTIONS] = {"split-reductions",
                                {"on", "off"},
                                "Reduce a few long rows in pieces, side by side.",
-                               1 << 1},
+                               1 << 1,
+                               .has_sites = true},
     [KNOB_ALTERNATE] =
         {"alternate",
          {"on", "off"},
@@ -104,11 +111,13 @@ static const KnobInfo knobs[KNOB_COUNT] = {
     [KNOB_UNROLL_RECURRENCES] = {"unroll-recurrences",
                                  {"on", "off", "always"},
                                  "Give each step of a recurrent layer kernels of its own: where its weights are too "
-                                 "large for a GPU kernel that loops, never, or always."},
+                                 "large for a GPU kernel that loops, never, or always.",
+                                 .has_sites = true},
     [KNOB_PAIR_GATES] = {"pair-gates",
                          {"on", "off"},
                          "On a GPU, make one product of the two layers of a gate, with the gate as its epilogue.",
-                         1 << 1},
+                         1 << 1,
+                         .has_sites = true},
     [KNOB_WIDEN_PIECES] = {"widen-pieces",
                            {"on", "off"},
                            "Read a cache that is passed in and out in FP32 once, and write it in both types."},
@@ -124,33 +133,45 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                           {"on", "off", "everywhere"},
                           "Keep quantized weights packed in a GPU's memory, expand them when loading, or keep them "
                           "packed on the CPU too."},
-    [KNOB_DOT_PRODUCTS] = {"dot-products", {"on", "off"}, "Run a shallow layer with one output as a reduction."},
+    [KNOB_DOT_PRODUCTS] = {"dot-products",
+                           {"on", "off"},
+                           "Run a shallow layer with one output as a reduction.",
+                           .has_sites = true},
     [KNOB_GATHER_ROWS] = {"gather-rows",
                           {"on", "off"},
-                          "Read rolled, padded or windowed rows through a table, instead of copying them."},
-    [KNOB_ENLARGE_LAST] = {"enlarge-last", {"on", "off"}, "Run a 1x1 layer before the enlargement that it follows."},
+                          "Read rolled, padded or windowed rows through a table, instead of copying them.",
+                          .has_sites = true},
+    [KNOB_ENLARGE_LAST] = {"enlarge-last",
+                           {"on", "off"},
+                           "Run a 1x1 layer before the enlargement that it follows.",
+                           .has_sites = true},
     [KNOB_JOIN_PRODUCTS] = {"join-products",
                             {"on", "off", "always"},
                             "On Hopper, run two narrow products in a row as one kernel: where they have many rows, "
                             "never, or wherever they fit.",
-                            1 << 1},
+                            1 << 1,
+                            .has_sites = true},
     [KNOB_CHAIN_PRODUCTS] = {"chain-products",
                              {"on", "off"},
-                             "Make one layer of two that have only a bias between them."},
+                             "Make one layer of two that have only a bias between them.",
+                             .has_sites = true},
     [KNOB_JOIN_QUANTIZERS] = {"join-quantizers",
                               {"on", "off"},
                               "Quantize all the parts of a split layer in its own epilogue."},
     [KNOB_FOLD_NORMS] = {"fold-norms",
                          {"on", "off"},
                          "Fold a LayerNorm in 16 bits into the products around it.",
-                         1 << 1},
+                         1 << 1,
+                         .has_sites = true},
     [KNOB_GATE_WEIGHTS] = {"gate-weights",
                            {"on", "off"},
-                           "Put the scales of a squeeze-and-excite block into the next layer's weights."},
+                           "Put the scales of a squeeze-and-excite block into the next layer's weights.",
+                           .has_sites = true},
     [KNOB_NARROW_TO_GATHERS] = {"narrow-to-gathers",
                                 {"on", "off"},
                                 "Compute layers only for the rows that are then gathered."},
-    [KNOB_MERGE_BRANCHES] = {"merge-branches", {"on", "off"}, "Make one layer of two whose results are added.", 1 << 1},
+    [KNOB_MERGE_BRANCHES] =
+        {"merge-branches", {"on", "off"}, "Make one layer of two whose results are added.", 1 << 1, .has_sites = true},
     [KNOB_SPLIT_SORTS] = {"split-sorts",
                           {"gpu", "always"},
                           "Sort long rows in pieces on a GPU, which needs that, or on the CPU too."},
@@ -202,14 +223,50 @@ Status knob_find(const char *name, size_t length, Knob *knob, Error *err)
                 name + dashes, known);
 }
 
+bool route_pin(Route *route, Pin pin)
+{
+    if (!pin.site) {
+        route->choice[pin.knob] = (uint8_t)pin.value;
+        return true;
+    }
+    for (Pin *place = route->pins; place < route->pins + MOST_PINS; place++) {
+        if (!place->site || (place->site == pin.site && place->knob == pin.knob)) {
+            *place = pin;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* From the @ up to the =. */
+static Status parse_site(Knob knob, const char *at, const char *equals, uint32_t *site, Error *err)
+{
+    enum { DIGITS = 8 };
+    if (!knobs[knob].has_sites)
+        return fail(err, KILN_BAD_USAGE, "the knob -%s is for the whole model, and has no sites", knobs[knob].name);
+    *site = (uint32_t)strtoul(at + 1, NULL, 16);
+    if (strspn(at + 1, "0123456789abcdef") != DIGITS || at + 1 + DIGITS != equals || !*site)
+        return fail(err, KILN_BAD_USAGE, "\"%.*s\" is no site; \"kiln tune --dry-run\" lists a model's",
+                    (int)(equals - at), at);
+    return KILN_OK;
+}
+
 static Status parse_setting(Route *route, const char *setting, size_t length, Error *err)
 {
     const char *equals = memchr(setting, '=', length);
-    Knob knob;
     if (!equals)
         return fail(err, KILN_BAD_USAGE, "\"%.*s\" in the route is not of the form -knob=value", (int)length, setting);
-    TRY(knob_find(setting, equals - setting, &knob, err));
-    return route_choose(route, knob, equals + 1, setting + length - equals - 1, err);
+    const char *at = memchr(setting, '@', equals - setting);
+    Knob knob;
+    Route chosen = {0};
+    uint32_t site = 0;
+    TRY(knob_find(setting, (at ? at : equals) - setting, &knob, err));
+    if (at)
+        TRY(parse_site(knob, at, equals, &site, err));
+    TRY(route_choose(&chosen, knob, equals + 1, setting + length - equals - 1, err));
+    if (!route_pin(route, (Pin){site, knob, chosen.choice[knob]}))
+        return fail(err, KILN_BAD_USAGE, "a route can pin at most %d sites", MOST_PINS);
+    return KILN_OK;
 }
 
 Status route_parse(Route *route, const char *text, Error *err)
@@ -228,7 +285,44 @@ const char *route_text(Arena *arena, const Route *route)
     Text text = text_create(arena);
     for (Knob knob = 0; knob < KNOB_COUNT; knob++)
         text_format(&text, "%s-%s=%s", knob ? " " : "", knobs[knob].name, route_value(route, knob));
+    return arena_format(arena, "%s%s", text.chars, pins_text(arena, route));
+}
+
+static int count_pins(const Route *route)
+{
+    int count = 0;
+    while (count < MOST_PINS && route->pins[count].site)
+        count++;
+    return count;
+}
+
+const char *pins_text(Arena *arena, const Route *route)
+{
+    Text text = text_create(arena);
+    for (const Pin *pin = route->pins; pin < route->pins + count_pins(route); pin++)
+        text_format(&text, " -%s@%08x=%s", knobs[pin->knob].name, pin->site, knobs[pin->knob].values[pin->value]);
     return text.chars;
+}
+
+bool route_equal(const Route *a, const Route *b)
+{
+    return !memcmp(a->choice, b->choice, sizeof a->choice) && !memcmp(a->pins, b->pins, sizeof a->pins);
+}
+
+int route_choice_at(const Route *route, Knob knob, uint32_t site)
+{
+    for (int i = 0; i < count_pins(route); i++)
+        if (route->pins[i].knob == knob && route->pins[i].site == site)
+            return route->pins[i].value;
+    return route->choice[knob];
+}
+
+bool route_has_pins(const Route *route, Knob knob)
+{
+    for (int i = 0; i < count_pins(route); i++)
+        if (route->pins[i].knob == knob)
+            return true;
+    return false;
 }
 
 const char *route_value(const Route *route, Knob knob)

@@ -60,11 +60,21 @@ typedef struct KnobInfo {
     const char *values[MOST_VALUES]; /* the default first; null after the last */
     const char *help;
     unsigned worth_trying; /* bit i is set if a sweep with no expression should try value i */
+    bool has_sites;        /* it may be pinned at one site */
 } KnobInfo;
+
+/* A knob's value at one site (sites.h). */
+typedef struct Pin {
+    uint32_t site; /* zero after the last pin */
+    uint16_t knob, value;
+} Pin;
+
+enum { MOST_PINS = 32 };
 
 /* A zeroed route is the default one. */
 typedef struct Route {
     uint8_t choice[KNOB_COUNT];
+    Pin pins[MOST_PINS];
 } Route;
 
 const KnobInfo *knob_info(Knob knob);
@@ -72,13 +82,22 @@ const KnobInfo *knob_info(Knob knob);
 /* These two read `length` characters. The name may start with a dash. */
 Status knob_find(const char *name, size_t length, Knob *knob, Error *err);
 Status route_choose(Route *route, Knob knob, const char *value, size_t length, Error *err);
-/* Applies "-knob=value ..." on top of `route`. Fails with KILN_BAD_USAGE, listing what would have been right. */
+/* Applies "-knob=value -knob@site=value ..." on top of `route`. Fails with KILN_BAD_USAGE, listing what would have been
+ * right. */
 Status route_parse(Route *route, const char *text, Error *err);
 /* Every knob, in the form that route_parse reads. */
 const char *route_text(Arena *arena, const Route *route);
+/* Its pins alone, each after a space. */
+const char *pins_text(Arena *arena, const Route *route);
+/* False if the route has no room for it. A site of zero means the whole model. */
+bool route_pin(Route *route, Pin pin);
+bool route_equal(const Route *a, const Route *b);
 
 const char *route_value(const Route *route, Knob knob);
 bool route_is(const Route *route, Knob knob, const char *value);
+/* The number of the knob's value at a site. */
+int route_choice_at(const Route *route, Knob knob, uint32_t site);
+bool route_has_pins(const Route *route, Knob knob);
 
 /* No rewriting, no fusion and no liberties: how the original model is run when it is the judge. */
 Route route_reference(void);

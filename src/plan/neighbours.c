@@ -3,6 +3,7 @@
 #include "plan/demands.h"
 #include "plan/sharing.h"
 #include "plan/siblings.h"
+#include "plan/sites.h"
 
 /* By buffer: how many kernels use it. */
 static int *count_users(Arena *arena, const Plan *plan)
@@ -174,7 +175,8 @@ void join_prologues(Arena *arena, Plan *plan, const Selector *selector)
 static bool is_product_by_weights(const Plan *plan, const Kernel *kernel)
 {
     return kernel->kind == KERNEL_MATMUL && kernel->operands[1].shape.rank == 2 &&
-           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel) && !kernel_has_moments(kernel);
+           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel) &&
+           !kernel_has_moments(kernel);
 }
 
 /* Whether the operand has the same elements as the kernel's last store, in the same rows. */
@@ -195,6 +197,8 @@ static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const 
         first->operands[0].type != second->operands[0].type || count_steps(first, STEP_STORE) != 1 ||
         !is_result_of(&second->operands[0], first) || reads_any(second, first, STEP_STORE))
         return false;
+    if (from_last(&second->space, 0) > from_last(&first->space, 0)) /* the next pair has more to save */
+        return false;
     *chain = (Kernel){KERNEL_CHAIN, second->space,
                       .operands = {first->operands[0], first->operands[1], second->operands[1]}, .operand_count = 3};
     append_parts(arena, chain, first);
@@ -202,10 +206,22 @@ static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const 
     return true;
 }
 
-/* The elements of each row that lie between two products. */
-static int64_t width_after(const Kernel *kernel)
+/* If a family takes it. Whether one does depends on whether the tensor between is stored. */
+static bool accept_chain(Plan *plan, const Selector *selector, const int *users, const Kernel *first,
+                         const Kernel *chain)
 {
-    return from_last(&kernel->space, 0);
+    Buffer *between = &plan->buffers.items[kernel_store(first)->buffer];
+    const int64_t count = between->count;
+    if (is_off_at(selector->route, KNOB_JOIN_PRODUCTS, kernel_site(first)))
+        return false;
+    if (hands_over(plan, users, first))
+        between->count = 0;
+    if (!selector_takes(selector, plan, chain)) {
+        between->count = count;
+        return false;
+    }
+    note_site(plan, KNOB_JOIN_PRODUCTS, kernel_site(first), &chain->nodes);
+    return true;
 }
 
 void join_products(Arena *arena, Plan *plan, const Selector *selector)
@@ -216,14 +232,9 @@ void join_products(Arena *arena, Plan *plan, const Selector *selector)
     const int count = plan->kernels.count;
     plan->kernels.count = 0;
     for (int k = 0; k < count; k++) {
-        /* Where it widens instead, the next pair has more to save. */
-        const bool narrows = k + 1 < count && width_after(&kernels[k + 1]) <= width_after(&kernels[k]);
-        if (narrows && as_chain(arena, plan, &kernels[k], &kernels[k + 1], &chain) &&
-            selector_takes(selector, plan, &chain)) {
-            if (hands_over(plan, users, &kernels[k]))
-                plan->buffers.items[kernel_store(&kernels[k])->buffer].count = 0;
+        if (k + 1 < count && as_chain(arena, plan, &kernels[k], &kernels[k + 1], &chain) &&
+            accept_chain(plan, selector, users, &kernels[k], &chain))
             kernels[++k] = chain;
-        }
         kernels[plan->kernels.count++] = kernels[k];
     }
     arena_destroy(scratch);

@@ -10,6 +10,7 @@
 #include "plan/neighbours.h"
 #include "plan/selector.h"
 #include "plan/siblings.h"
+#include "plan/sites.h"
 #include "plan/twins.h"
 
 typedef struct Pass {
@@ -100,12 +101,15 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
     allow_packing(&rewriter, &options->selector->hardware, &options->route);
     Program *copy = NULL; /* the caller's program must stay as it is */
     for (int i = 0; i < COUNT_OF(PASSES); i++) {
-        if (route_is(&options->route, PASSES[i].knob, "off"))
+        if (is_off_everywhere(&options->route, PASSES[i].knob))
             continue;
         const char *name = knob_info(PASSES[i].knob)->name;
-        if (!copy || rule_changes_program(copy, PASSES[i].rule, rewriter)) {
+        const SitedRule sited = {PASSES[i].rule, PASSES[i].knob, &options->route, plan};
+        Rule *rule = knob_info(sited.knob)->has_sites ? apply_at_sites : sited.rule;
+        rewriter.sited = &sited;
+        if (!copy || rule_changes_program(copy, rule, rewriter)) {
             Arena *previous = copy ? copy->arena : NULL;
-            *program = copy = rewrite_program(arena_create(arena), *program, PASSES[i].rule, rewriter);
+            *program = copy = rewrite_program(arena_create(arena), *program, rule, rewriter);
             arena_destroy(previous);
             TRY(add_context(err, program_verify(copy, err), "after the pass %s", name));
         }
@@ -200,7 +204,7 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         join_reductions(arena, plan);
         spread_moments(arena, scratch, plan, options->selector);
         hoist_tiny_maps(scratch, plan);
-        if (!route_is(&options->route, KNOB_JOIN_PRODUCTS, "off"))
+        if (!is_off_everywhere(&options->route, KNOB_JOIN_PRODUCTS))
             join_products(arena, plan, options->selector);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);

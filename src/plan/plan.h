@@ -133,6 +133,13 @@ typedef struct Kernel {
 
 typedef VEC(Kernel) Kernels;
 
+/* That a knob acted at a node, and at which site (sites.h). */
+typedef struct SiteNote {
+    Knob knob;
+    uint32_t site;
+    const char *node;
+} SiteNote;
+
 typedef struct Plan {
     Kernels kernels;
     VEC(Buffer) buffers;
@@ -140,6 +147,7 @@ typedef struct Plan {
     int64_t workspace_bytes;
     bool has_narrow_products; /* of 16 bits or fewer */
     AttentionNotes attention;
+    VEC(SiteNote) sites;
     Arena *arena; /* that it belongs to */
 } Plan;
 

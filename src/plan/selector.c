@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "plan/sites.h"
 #include "plan/twins.h"
 
 Problem selector_problem(const Selector *selector, const Plan *plan, const Kernel *kernel)
@@ -136,12 +137,16 @@ static bool is_worth_timing(const Kernel *kernel)
     return kernel_flops(kernel) >= least_flops || kernel_bytes(kernel) >= least_bytes;
 }
 
+int selector_effort(const Route *route, const Kernel *kernel)
+{
+    return *knob_info(KNOB_EFFORT)->values[route_choice_at(route, KNOB_EFFORT, kernel_site(kernel))] - '0';
+}
+
 Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem)
 {
-    enum { EVERY_TACTIC = 5 };
     static const int most[EVERY_TACTIC] = {1, 2, 4, 6, 10};
     const double hopeless = 2; /* times the best estimate */
-    const int effort = *route_value(problem->route, KNOB_EFFORT) - '0';
+    const int effort = selector_effort(problem->route, problem->kernel);
     Tactics tactics = selector_rank(arena, selector, problem);
     if (!is_worth_timing(problem->kernel))
         tactics.count = 1;
@@ -221,28 +226,15 @@ void selector_choose(Arena *arena, const Selector *selector, Plan *plan)
 
 /* ---- Winners ---- */
 
-static uint64_t place_key(DType type, const Shape *shape, const Access *access, uint64_t key)
-{
-    enum { VECTOR_ELEMENTS = 16 };
-    return strides_hash(access, shape, hash_number(access->offset % VECTOR_ELEMENTS, key + type));
-}
-
 uint64_t selector_key(const Selector *selector, const Kernel *kernel)
 {
     static const Knob knobs[] = {KNOB_APPROXIMATE, KNOB_FP8_SUMS,  KNOB_TENSOR_CORES, KNOB_TF32,  KNOB_TILE,
                                  KNOB_SCHEDULE,    KNOB_DEPTHWISE, KNOB_EFFORT,       KNOB_AS_GPU};
-    uint64_t key = shape_hash(&kernel->space, hash_number(kernel->reduced_rank, selector->seed + kernel->kind));
+    const uint32_t site = kernel_site(kernel);
+    uint64_t key = hash_number(selector->seed, kernel_work_hash(kernel));
     for (int i = 0; i < COUNT_OF(knobs); i++)
-        key = hash_number(selector->route->choice[knobs[i]], key);
-    for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
-        key = place_key(operand->type, &operand->shape, &operand->access, shape_hash(&operand->shape, key));
-    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
-        const int facts[] = {step->kind, step->type, step->op, step->in[0], step->in[1], step->in[2], step->rounds};
-        key = hash_bytes(facts, sizeof facts, key);
-        if (step_touches_memory(step))
-            key = place_key(step->type, &kernel->space, &step->access, key);
-    }
-    return kernel->kind == KERNEL_CONV ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
+        key = hash_number(route_choice_at(selector->route, knobs[i], site), key);
+    return key;
 }
 
 const char *selector_winner(const Selector *selector, uint64_t kernel)

@@ -33,7 +33,11 @@ bool selector_takes(const Selector *selector, const Plan *plan, const Kernel *ke
 bool selector_wants_layout(const Selector *selector, const Problem *problem, int operand, Access *layout);
 /* All that the route allows, the most promising first. There is at least one. */
 Tactics selector_rank(Arena *arena, const Selector *selector, const Problem *problem);
-/* The first few of those, as many as the route's effort allows. Only one if the kernel is too small to matter. */
+/* From 0, where a kernel's tactics are not timed, to EVERY_TACTIC. */
+enum { EVERY_TACTIC = 5 };
+int selector_effort(const Route *route, const Kernel *kernel);
+/* The first few that are ranked, as many as the route's effort allows. Only one if the kernel is too small to matter.
+ */
 Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem);
 /* Gives each kernel its `tactic`, and its `refusal`. */
 void selector_choose(Arena *arena, const Selector *selector, Plan *plan);

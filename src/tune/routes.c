@@ -87,6 +87,8 @@ const char *expression_route_text(Arena *arena, const Expression *expression, co
     for (const Term *term = expression->items; term < expression->items + expression->count; term++)
         text_format(&text, "%s-%s=%s", text.length ? " " : "", knob_info(term->knob)->name,
                     route_value(route, term->knob));
+    const char *pins = pins_text(arena, route);
+    text_format(&text, "%s", pins + (*pins && !text.length));
     return text.chars;
 }
 

@@ -13,12 +13,12 @@ typedef struct Term {
 
 typedef VEC(Term) Expression;
 typedef VEC(Route) Routes;
-typedef enum SearchKind { FAST_SEARCH, FULL_SEARCH, MIXED_SEARCH } SearchKind;
+typedef enum SearchKind { FAST_SEARCH, FULL_SEARCH, MIXED_SEARCH, SITE_SEARCH } SearchKind;
 
 /* Reads "-knob=value -knob=[a|b] ...". Fails with KILN_BAD_USAGE. */
 Status expression_parse(Arena *arena, const char *text, Expression *expression, Error *err);
 const char *expression_text(Arena *arena, const Expression *expression);
-/* The expression's knobs alone, in its order. */
+/* The expression's knobs alone, in its order, and then the route's pins. */
 const char *expression_route_text(Arena *arena, const Expression *expression, const Route *route);
 
 /* `base` with the pinned values, and each varying knob at its default. */

@@ -6,7 +6,7 @@
 static bool has_tried(const Sweep *sweep, const Route *route)
 {
     for (int i = 0; i < sweep->trials.count; i++)
-        if (!memcmp(&sweep->trials.items[i].route, route, sizeof *route))
+        if (route_equal(&sweep->trials.items[i].route, route))
             return true;
     return false;
 }
@@ -63,8 +63,35 @@ static int find_helpful(const Sweep *sweep, bool *is_helpful)
     return count;
 }
 
+/* Each move is tried on top of those that have helped. They are small, so less than NOISE_MARGIN counts here, and the
+ * final then holds them all together to that. */
+static Status search_sites(Sweep *sweep, Error *err)
+{
+    const double helps = 0.995;
+    Route best = default_route(&sweep->expression, sweep->base);
+    sweep->planned = 1 + sweep->moves.count;
+    TRY(try_route(sweep, &best, err));
+    double least = sweep->trials.items[0].milliseconds;
+    for (int i = 0; i < sweep->moves.count; i++) {
+        Route route = best;
+        if (!route_pin(&route, sweep->moves.items[i].pin))
+            continue;
+        TRY(try_route(sweep, &route, err));
+        if (sweep->was_cut_short)
+            break;
+        const double milliseconds = sweep->trials.items[sweep->trials.count - 1].milliseconds;
+        if (milliseconds < helps * least) {
+            best = route;
+            least = milliseconds;
+        }
+    }
+    return KILN_OK;
+}
+
 Status sweep_run(Sweep *sweep, Error *err)
 {
+    if (sweep->kind == SITE_SEARCH)
+        return search_sites(sweep, err);
     Routes routes = one_at_a_time(sweep->arena, &sweep->expression, sweep->base);
     if (sweep->kind == FULL_SEARCH)
         TRY(all_combinations(sweep->arena, &sweep->expression, NULL, sweep->base, &routes, err));

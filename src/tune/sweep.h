@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "base/report.h"
-#include "tune/routes.h"
+#include "tune/moves.h"
 
 /* A trial must take less than this share of another's time to count as faster. */
 #define NOISE_MARGIN 0.98
@@ -32,6 +32,7 @@ typedef struct Sweep {
     const Reporter *reporter;
     Expression expression;
     SearchKind kind;
+    Moves moves; /* of a search of sites */
     Route base;
     Workers workers;
     const char *cache;         /* may be null */

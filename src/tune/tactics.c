@@ -215,6 +215,48 @@ static Status replay_contest(const Tuning *tuning, Contest *contest, double *lea
     return KILN_OK;
 }
 
+/* Under a long load the clock wanders, so two tactics take turns, and each turn is compared with its neighbour. Gives
+ * the median of the challenger's times over the holder's. */
+static Status duel(const Tuning *tuning, Contest *contest, int holder, int challenger, double *ratio, Error *err)
+{
+    enum { TURNS = 3 };
+    double ratios[TURNS];
+    for (int turn = 0; turn < TURNS; turn++) {
+        double held;
+        choose(tuning, contest, holder);
+        TRY(time_graph(tuning, &held, err));
+        choose(tuning, contest, challenger);
+        TRY(time_graph(tuning, &ratios[turn], err));
+        ratios[turn] /= held;
+    }
+    *ratio = percentile(ratios, TURNS, 50);
+    return KILN_OK;
+}
+
+/* A tactic that is quickest alone may draw more power, or leave less in the cache, than one that is close behind. */
+static Status settle_thorough_contests(const Tuning *tuning, Error *err)
+{
+    const double close = 1.1, clear_gain = 0.998;
+    for (int i = 0; i < tuning->contests.count; i++) {
+        Contest *contest = tuning->contests.items[i];
+        if (selector_effort(tuning->selector->route, contest->kernel) != EVERY_TACTIC)
+            continue;
+        const int quickest_alone = contest->winner;
+        int best = quickest_alone;
+        for (int rival = 0; rival < contest->candidates.count; rival++) {
+            if (rival == quickest_alone ||
+                microseconds_of(contest, rival) > close * microseconds_of(contest, quickest_alone))
+                continue;
+            double ratio;
+            TRY(report_progress(tuning->reporter, "Timing the graph", i, tuning->contests.count, err));
+            TRY(duel(tuning, contest, best, rival, &ratio, err));
+            best = ratio < clear_gain ? rival : best;
+        }
+        choose(tuning, contest, best);
+    }
+    return KILN_OK;
+}
+
 static int costliest_first(const void *a, const void *b)
 {
     Contest *left = *(Contest *const *)a, *right = *(Contest *const *)b;
@@ -232,7 +274,7 @@ static Status settle_by_graph(const Tuning *tuning, Error *err)
     double first, late, least = 0;
     TRY(time_graph(tuning, &first, err));
     if (first >= fmin(little_overlap * tuning->apart, long_kernel * tuning->plan->kernels.count))
-        return KILN_OK;
+        return settle_thorough_contests(tuning, err);
     choose_quickest(tuning, false);
     TRY(time_graph(tuning, &late, err));
     choose_quickest(tuning, first <= late);
@@ -315,8 +357,9 @@ static Status tune_engine(Arena *arena, Engine *engine, Error *err)
 Status tune_and_compile(Arena *arena, Engine *engine, Error *err)
 {
     const EngineOptions *options = engine_options(engine);
+    const Route *route = &options->device.route;
     const bool can_time = options->backend->adopt && !options->device.target && options->shapes.opt;
-    if (can_time && !route_is(&options->device.route, KNOB_EFFORT, "0")) {
+    if (can_time && (!route_is(route, KNOB_EFFORT, "0") || route_has_pins(route, KNOB_EFFORT))) {
         Arena *scratch = arena_create(arena);
         const Status status = tune_engine(scratch, engine, err);
         arena_destroy(scratch);

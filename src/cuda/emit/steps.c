@@ -388,9 +388,10 @@ static const char *declare_stored(StepWriter *writer, int step)
 
 static void emit_store(StepWriter *writer, int step, const char *type, const char *guard)
 {
-    const bool has_elements = writer->draft->plan->buffers.items[step_at(writer, step)->buffer].count; /* prologue.cuh */
-    EMIT(writer->draft, "    %s%s_%s<%s>(%s, v%d);\n", guard, has_elements ? "store" : "keep", is_vector(writer, step) ? "run" : "apart", type,
-         place_text(writer, step), step);
+    const bool has_elements =
+        writer->draft->plan->buffers.items[step_at(writer, step)->buffer].count; /* prologue.cuh */
+    EMIT(writer->draft, "    %s%s_%s<%s>(%s, v%d);\n", guard, has_elements ? "store" : "keep",
+         is_vector(writer, step) ? "run" : "apart", type, place_text(writer, step), step);
 }
 
 void emit_step(StepWriter *writer, int step)
