@@ -175,8 +175,7 @@ void join_prologues(Arena *arena, Plan *plan, const Selector *selector)
 static bool is_product_by_weights(const Plan *plan, const Kernel *kernel)
 {
     return kernel->kind == KERNEL_MATMUL && kernel->operands[1].shape.rank == 2 &&
-           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel) &&
-           !kernel_has_moments(kernel);
+           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel);
 }
 
 /* Whether the operand has the same elements as the kernel's last store, in the same rows. */
@@ -195,7 +194,8 @@ static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const 
 {
     if (!is_product_by_weights(plan, first) || !is_product_by_weights(plan, second) ||
         first->operands[0].type != second->operands[0].type || count_steps(first, STEP_STORE) != 1 ||
-        !is_result_of(&second->operands[0], first) || reads_any(second, first, STEP_STORE))
+        count_steps(first, STEP_MOMENTS) || !is_result_of(&second->operands[0], first) ||
+        reads_any(second, first, STEP_STORE))
         return false;
     if (from_last(&second->space, 0) > from_last(&first->space, 0)) /* the next pair has more to save */
         return false;

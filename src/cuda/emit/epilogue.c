@@ -247,7 +247,7 @@ static void write_functions(Draft *draft, int run, int most_tables, const RowSte
         else
             emit_step(&writer, i);
     }
-    EMIT(draft, "%s}\n\n", rows ? "    return moments;\n" : "");
+    EMIT(draft, "%s}\n\n", rows && !draft->hands_on ? "    return moments;\n" : "");
 }
 
 void write_epilogue(Draft *draft, int run, int most_tables)

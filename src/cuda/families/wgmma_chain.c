@@ -81,9 +81,10 @@ static const char *refuses(const Problem *problem)
     const Chain chain = chain_of(kernel);
     if (type_refusal(problem))
         return type_refusal(problem);
-    if (chain.size > 2 ||
-        (kernel->operands[0].type == KILN_E4M3 && route_is(problem->route, KNOB_FP8_SUMS, "promoted")))
+    if (chain.size > 2 || promotes_sums(problem))
         return "it has no form for TF32, or for promoted FP8 sums";
+    if (chain.size == 1 && kernel_has_moments(kernel))
+        return "its runs of bytes are too long for a folded norm";
     if (chain.between % SLICE || (chain.size == 1 && chain.columns % SLICE))
         return "a width is no multiple of 64";
     if (chain.columns > WIDEST || padded_depth_bytes(&chain) > DEEPEST_BYTES ||
@@ -245,11 +246,13 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     add_index(draft, "columns", chain.columns);
     add_index(draft, "tiles", tiles);
     add_mirror(draft, tiles);
+    text_format(&draft->constants, "#include \"moments.cuh\"\n"); /* for both namespaces */
     first.hands_on = true;
-    write_epilogue(&first, draft->run, MOST_TABLES);
+    write_epilogue_with_rows(&first, draft->run, MOST_TABLES);
     end_part(draft, &first, "first");
-    write_epilogue(&second, draft->run, MOST_TABLES);
+    write_epilogue_with_rows(&second, draft->run, MOST_TABLES);
     end_part(draft, &second, "second");
 }
 
-const Family wgmma_chain_family = {"wgmma-chain", applies, refuses, .offer = offer, .write = write_kernel};
+const Family wgmma_chain_family = {"wgmma-chain",        applies, refuses, .offer = offer, .write = write_kernel,
+                                   .takes_moments = true};

@@ -150,6 +150,7 @@ DEVICE void start_second(Sums &sums, const Fragments &fragments, u32 stage, int 
 struct Place {
     Index rows[2], column;
     bool has_row[2];
+    float first_values[2][first::ROW_ROOM], second_values[2][second::ROW_ROOM]; /* such as a folded norm's factor */
 
     DEVICE Place(const Arguments &args, u32 tile) : column(threadIdx.x % 4 * RUN)
     {
@@ -157,9 +158,18 @@ struct Place {
             const Index row = first_row(args, tile) + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
             has_row[r] = row < args.rows;
             rows[r] = min(row, args.rows - 1);
+            first::read_rows(args.first, rows[r], first_values[r]);
+            second::read_rows(args.second, rows[r], second_values[r]);
         }
     }
 };
+
+template <int COUNT, class Fetched> DEVICE Fetched with_row(Fetched fetched, const float *values)
+{
+    EACH(i, COUNT)
+        fetched.rows[i] = values[i];
+    return fetched;
+}
 
 struct SliceFetched {
     first::Fetched runs[FIRST_RUNS][2];
@@ -183,8 +193,9 @@ DEVICE void finish_slice(const Arguments &args, const Place &place, int slice, c
         EACH(r, 2) {
             Held<Sum> results[RUN];
             take_run<false>(results, sums, run, r);
-            const auto made = first::finish(args.first, place.rows[r], slice * SLICE + run * SPAN + place.column,
-                                            results, columns, fetched.runs[run][r], place.has_row[r]);
+            const auto made = first::finish(
+                args.first, place.rows[r], slice * SLICE + run * SPAN + place.column, results, columns,
+                with_row<first::ROW_TABLES>(fetched.runs[run][r], place.first_values[r]), place.has_row[r]);
             EACH(word, 4)
                 fragments[2 * run + word / 2][word % 2 * 2 + r] = made.words[word];
         }
@@ -213,9 +224,14 @@ DEVICE void finish_tile(const Arguments &args, const Place &place, Sums &sums)
             Held<Sum> results[RUN];
             take_run<false>(results, sums, run, r);
             const Index column = run * SPAN + place.column;
-            if (place.has_row[r] && column < args.columns)
-                second::finish(args.second, place.rows[r], column, results, columns,
-                               PREFETCHES ? fetched[run][r] : fetch_second(args, place, run, r));
+            const bool is_inside = place.has_row[r] && column < args.columns;
+            Moments moments = {};
+            if (is_inside) {
+                const auto own = PREFETCHES ? fetched[run][r] : fetch_second(args, place, run, r);
+                moments = second::finish(args.second, place.rows[r], column, results, columns,
+                                         with_row<second::ROW_TABLES>(own, place.second_values[r]));
+            }
+            second::store_moments(args.second, place.rows[r], column, moments, is_inside);
         }
     }
 }

@@ -112,6 +112,10 @@ TEST(norms_folded_into_products)
         test_earlier_kernel(1);
         end_case(p, projected(p, layer_norm(p, x), 40), KILN_F16, KERNEL_MATMUL);
     }
+    Program *p = begin_case("-join-products=always", "norms on both sides of a chain");
+    Prim *norm = layer_norm(p, layer(p, SHAPE(203, 64), 96));
+    Prim *x = add(p, projected(p, prim_unary(p, SCALAR_TANH, projected(p, norm, 256)), 96), norm);
+    end_case(p, projected(p, layer_norm(p, x), 40), KILN_F16, KERNEL_CHAIN);
     assert_cases_hold();
 }
 
