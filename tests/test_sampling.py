@@ -31,6 +31,18 @@ def test_places_that_are_huge_or_not_numbers():
     np.testing.assert_array_equal(run(model, {"x": x, "grid": grid})["y"][0, 0, 0], [0, 0, np.nan, 5])
 
 
+@pytest.mark.parametrize("joined", range(4))
+@pytest.mark.parametrize("summed", [[1], [3], [2, 3]])
+def test_samples_that_are_joined_and_summed_along_any_axes(joined, summed):
+    model = make_model(
+        f"""(float[2,3,4,5] a, float[2,3,6,2] b, float[2,2,4,2] grid) => (float[] y) {{
+            p = GridSample(a, grid)  q = GridSample(b, grid)  c = Concat<axis={joined}>(p, q)  s = Mul(c, two)
+            y = ReduceSum(s, axes) }}""",
+        {"axes": np.array(summed), "two": np.float32(2)},
+    )
+    assert_matches_referee(model, {"a": gaussian(2, 3, 4, 5), "b": gaussian(2, 3, 6, 2), "grid": gaussian(2, 2, 4, 2)})
+
+
 def test_a_lookup_in_one_channel_is_one_kernel(tmp_path):
     text = "(float[64,1,8,8] x, float[64,9,9,2] grid) => (float[64,1,9,9] y) { y = GridSample(x, grid) }"
     assert len(kernels(save_model(make_model(text), tmp_path / "lookup.onnx"))) == 1

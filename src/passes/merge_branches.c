@@ -58,9 +58,10 @@ static bool find_taps(const Branch *outer, const Branch *inner, int64_t *firsts)
         return false;
     for (int axis = 0; axis < outer->weights->shape.rank - 2; axis++) {
         const int64_t taps = inner->weights->shape.dims[axis + 1], shift = a->pads_before[axis] - b->pads_before[axis];
-        firsts[axis] = shift / a->dilations[axis];
+        const int64_t dilation = max_i64(a->dilations[axis], 1);
+        firsts[axis] = shift / dilation;
         if (a->strides[axis] != b->strides[axis] || (taps > 1 && a->dilations[axis] != b->dilations[axis]) ||
-            shift < 0 || shift % a->dilations[axis] || firsts[axis] + taps > outer->weights->shape.dims[axis + 1])
+            shift < 0 || shift % dilation || firsts[axis] + taps > outer->weights->shape.dims[axis + 1])
             return false;
     }
     return true;

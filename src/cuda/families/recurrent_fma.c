@@ -4,7 +4,7 @@
 
 #include "cuda/emit/recurrence.h"
 
-enum { LANES = 8, MOST_TEAMS = 64, MOST_ROWS = 8 };
+enum { LANES = 8, MOST_TEAMS = 64, MOST_ROWS = 4 };
 
 typedef struct Layout {
     Crew crew;

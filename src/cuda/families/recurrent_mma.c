@@ -59,9 +59,6 @@ static void offer(const Problem *problem, Tactics *tactics)
         if (lay_out(problem, blocks, &layout))
             add_tactic(tactics, blocks, recurrence_microseconds(problem, layout.crew, step_clocks(&layout)),
                        "clusters of %d", blocks);
-        if (blocks == 8 && lay_out(problem, blocks, &layout))
-            add_tactic(tactics, blocks + 16, recurrence_microseconds(problem, layout.crew, step_clocks(&layout)),
-                       "chains %d", blocks);
     }
 }
 
@@ -69,11 +66,10 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
 {
     const Problem problem = draft_problem(draft);
     Layout layout = {0};
-    lay_out(&problem, tactic->setting % 16, &layout);
+    lay_out(&problem, tactic->setting, &layout);
     draft->template = "recurrent_mma.cu";
     define(draft, "PADDED", layout.padded);
     define(draft, "KEPT", layout.kept);
-    define(draft, "CHAINS", tactic->setting > 16 ? 4 : 2);
     write_recurrence(draft, layout.crew);
 }
 

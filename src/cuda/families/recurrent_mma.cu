@@ -1,6 +1,6 @@
 /* A recurrence whose weights stay on the chip, as the left operand of mma.sync. A warp has all the gates of 8 units,
  * two gates to a tile, and the columns are 8 rows of the batch. So each thread ends with all the sums of its two cells.
- * Generated: what cells.cuh needs, PADDED (units), CHAINS (2 or 4), and KEPT (how many slices of 16 weights a row has
+ * Generated: what cells.cuh needs, PADDED (units), and KEPT (how many slices of 16 weights a row has
  * in registers; the rest are in shared memory). */
 using Sum = F32; /* These two are for mma.cuh. */
 constexpr int RUN = 8;
@@ -49,11 +49,11 @@ struct Weights {
                 kept[slice][tile] = fragment(share, unit, slice, tile);
     }
 
-    /* Fills in the gates of the tiles from FIRST up to END. Slices go to several sums in turn, to overlap more. */
+    /* Fills in the gates of the tiles from FIRST up to END. Even and odd slices are summed apart, to overlap more. */
     template <int FIRST, int END> DEVICE void multiply(Real (&sums)[2][GATES], const Factors &factors) const
     {
         const u32 from = __cvta_generic_to_shared(factors.received()) + threadIdx.x % 32 * 16;
-        float parts[CHAINS][TILES][4] = {};
+        float parts[2][TILES][4] = {};
         EACH(pair, SLICES / 2) {
             u32 b[4];
             load_fragments<true>(b, from + pair * 32 * 16);
@@ -61,17 +61,15 @@ struct Weights {
                 const int slice = 2 * pair + odd;
                 EACH(i, END - FIRST) {
                     const Piece<16> a = slice < KEPT ? kept[slice % KEPT][FIRST + i] : other(slice, FIRST + i);
-                    warp_mma(T{}, parts[slice % CHAINS][FIRST + i], a.words, b[2 * odd], b[2 * odd + 1]);
+                    warp_mma(T{}, parts[odd][FIRST + i], a.words, b[2 * odd], b[2 * odd + 1]);
                 }
             }
         }
         EACH(gate, GATES) {
             if (gate / 2 < FIRST || gate / 2 >= END)
                 continue;
-            EACH(e, 2) {
-                auto part = [&](int chain) { return parts[chain][gate / 2][gate % 2 * 2 + e]; };
-                sums[e][gate] = CHAINS == 2 ? part(0) + part(1) : (part(0) + part(1)) + (part(2) + part(3));
-            }
+            EACH(e, 2)
+                sums[e][gate] = parts[0][gate / 2][gate % 2 * 2 + e] + parts[1][gate / 2][gate % 2 * 2 + e];
         }
     }
 };

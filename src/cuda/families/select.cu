@@ -106,25 +106,20 @@ DEVICE void keep_one(Candidate &own, const Candidate &other, bool keeps_first)
         own = other;
 }
 
-/* All the block's threads call it. `count` is a power of two, from 64 on. */
+/* `count` is a power of two, from 64 on. The warps that have none of them must have ended. */
 DEVICE void sort(Candidate (&own)[2], int count, Candidate *shared)
 {
     const int first = 2 * threadIdx.x;
-    const bool takes_part = first < count;
     for (int span = 2; span <= count; span *= 2) {
         const bool rises = !(first & span);
         for (int distance = span / 2; distance >= 64; distance /= 2) {
             __syncthreads();
-            if (takes_part)
-                shared[first] = own[0], shared[first + 1] = own[1];
+            EACH(e, 2)
+                shared[first + e] = own[e];
             __syncthreads();
-            if (takes_part) {
-                EACH(e, 2)
-                    keep_one(own[e], shared[(first ^ distance) + e], !(first & distance) == rises);
-            }
+            EACH(e, 2)
+                keep_one(own[e], shared[(first ^ distance) + e], !(first & distance) == rises);
         }
-        if (!takes_part)
-            continue;
         EACH(i, 5) {
             const int lanes = 16 >> i;
             if (2 * lanes >= span)
@@ -188,6 +183,9 @@ KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
     await_last_kernel();
     const bool sorts_all = length <= min(ROOM, max(128, 2 * count));
     const int held = sorts_all ? length : find_candidates(args, start, length, count, candidates, bins, totals);
+    const int sorted = max(64, 1 << (32 - __clz(held - 1)));
+    if (2 * threadIdx.x >= sorted)
+        return;
     Candidate own[2];
     EACH(e, 2) {
         const u32 at = 2 * threadIdx.x + e;
@@ -195,7 +193,7 @@ KERNEL __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments args)
         if (at < held)
             own[e] = sorts_all ? Candidate{at, load_key(args.first, start + at)} : candidates[at];
     }
-    sort(own, max(64, 1 << (32 - __clz(held - 1))), candidates);
+    sort(own, sorted, candidates);
     EACH(e, 2)
         if (2 * threadIdx.x + e < count)
             store<I64>(args.result, row * args.width + piece * args.count + 2 * threadIdx.x + e, first + own[e].place);

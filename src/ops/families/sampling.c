@@ -292,7 +292,7 @@ static void lower_deform_conv(Op *op)
                        .channels = divide_evenly(x->shape.dims[1], "the channels", parts, "offset_group"),
                        .combine = SCALAR_ADD};
     const int order[] = {0, 3, 2, 1};
-    Prim *moved[MAX_SPATIAL_RANK];
+    Prim *moved[MAX_SPATIAL_RANK] = {0};
     for (int i = 0; i < rank; i++) {
         Prim *place = add(p, window_coordinate(p, shifts->type, &window.out, i, window.steps.strides[i], 1),
                           window_coordinate(p, shifts->type, &window.taps, i, window.steps.dilations[i], 2));
