@@ -72,3 +72,14 @@ def test_a_head_runs_only_on_the_rows_that_are_gathered(outputs, rows, tmp_path)
     )
     assert [kernel["shape"][1] for kernel in layers(model, tmp_path)] == [rows, rows]
     assert_right(model, {"x": gaussian(2, 40, 8), "at": ints(39, 0, -2, 7, 7, 21).reshape(2, 3, 1)})
+
+
+@pytest.mark.parametrize(("first", "end", "count"), [(2, 3, 1), (0, 2, 1), (1, 3, 2)])
+def test_heads_that_are_stacked_and_never_read_do_not_run(first, end, count, tmp_path):
+    model = make_model(
+        """(float[3,2,8] x, float[3,1,8] z) => (float[] y) {
+            a = MatMul(x, w)  b = MatMul(z, w)  all = Concat<axis=1>(a, b)  y = Slice(all, first, end, one) }""",
+        {"w": gaussian(8, 5), "first": ints(first), "end": ints(end), "one": ints(1)},
+    )
+    assert len(layers(model, tmp_path)) == count
+    assert_right(model, {"x": gaussian(3, 2, 8), "z": gaussian(3, 1, 8)})

@@ -327,3 +327,16 @@ Prim *piece_read(const Shape *space, const Access *access, const Prim *concat, A
     shifted.offset = -start * shifted.strides[axis];
     return access_compose(space, access, &concat->shape, &shifted, in_piece) ? *piece : NULL;
 }
+
+Prim *only_piece_read(const Shape *space, const Access *access, const Prim *concat, Access *in_piece)
+{
+    const int axis = concat->attr.axis;
+    Access along = {0}, index;
+    along.strides[axis] = 1;
+    Prim *piece = piece_read(space, access, concat, in_piece);
+    if (!piece || !access_compose(space, access, &concat->shape, &along, &index))
+        return NULL;
+    for (Prim *const *before = concat->in; index.offset >= (*before)->shape.dims[axis]; before++)
+        index.offset -= (*before)->shape.dims[axis];
+    return access_stays_inside(&index, space, piece->shape.dims[axis]) ? piece : NULL;
+}

@@ -60,6 +60,8 @@ Scaled unscaled(Program *p, Prim *x, bool numbers_only);
 
 /* For an access that stays within one piece of a concatenation: that piece, and the access to it. Null on failure. */
 Prim *piece_read(const Shape *space, const Access *access, const Prim *concat, Access *in_piece);
+/* The same for any access: null too if it reaches another piece. */
+Prim *only_piece_read(const Shape *space, const Access *access, const Prim *concat, Access *in_piece);
 /* Where a space reads a view through `access`, and the two do not compose: finds whether they would with some axes of
  * the space split, as the channels of a group norm must be into groups. */
 bool split_to_compose(const Shape *space, const Access *access, const Prim *view, Shape *split);

@@ -81,15 +81,6 @@ typedef struct Terms {
     int channels; /* the axis along which the samples lie side by side, if one was found */
 } Terms;
 
-/* Along a concatenation's axis, so that it reads only one piece. */
-static bool stays_at_one_index(const Shape *space, const Access *access, const Prim *concat)
-{
-    Access along = {0}, index;
-    along.strides[concat->attr.axis] = 1;
-    return access_compose(space, access, &concat->shape, &along, &index) &&
-           access_equal(&index, &(Access){index.offset});
-}
-
 /* The elements of x that an access reads, computed for those alone. Null on failure. */
 static Prim *term_of(Terms *terms, Prim *x, const Access *access, int depth)
 {
@@ -98,8 +89,7 @@ static Prim *term_of(Terms *terms, Prim *x, const Access *access, int depth)
         return prim_view(p, x, &terms->space, access);
     Access inner;
     if (x->kind == PRIM_CONCAT) {
-        Prim *piece =
-            stays_at_one_index(&terms->space, access, x) ? piece_read(&terms->space, access, x, &inner) : NULL;
+        Prim *piece = only_piece_read(&terms->space, access, x, &inner);
         return piece ? term_of(terms, piece, &inner, depth + 1) : NULL;
     }
     if (x->kind != PRIM_MAP && !access_compose(&terms->space, access, &x->shape, &x->attr.view, &inner)) {

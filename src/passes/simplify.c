@@ -104,11 +104,21 @@ static Prim *rejoin_slices(Program *p, Prim *concat)
     return pieces.count < concat->in_count ? prim_concat(p, pieces.items, pieces.count, axis) : concat;
 }
 
+/* A decoder may stack what each layer predicts, only to take the last. */
+static Prim *without_other_pieces(Program *p, Prim *view)
+{
+    Access access;
+    Prim *piece = only_piece_read(&view->shape, &view->attr.view, view->in[0], &access);
+    return piece ? prim_view(p, piece, &view->shape, &access) : view;
+}
+
 Prim *simplify(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
     if (prim->kind == PRIM_CONV)
         return fold_padding(p, prim);
+    if (prim->kind == PRIM_VIEW && prim->in[0]->kind == PRIM_CONCAT && use_count(r, prim->in[0]) == 1)
+        return without_other_pieces(r->p, prim);
     if (prim->kind == PRIM_CONCAT)
         return rejoin_slices(p, prim);
     if (prim->kind == PRIM_GATHER && is_exact_cast(prim->in[0]))
