@@ -1,6 +1,7 @@
 #include "cuda/emit/attention.h"
 
-#include "cuda/emit/costs.h"
+#include <math.h>
+
 #include "cuda/emit/epilogue.h"
 #include "cuda/emit/scores.h"
 #include "cuda/emit/tensor_cores.h"
@@ -115,28 +116,10 @@ void slice_width(const Attention *attention, int64_t most, int64_t unit, Attenti
     tile->columns = round_up(ceil_div(attention->width, tile->slices), tile->slices > 1 ? 64 : unit);
 }
 
-static bool scales_first(const Kernel *kernel)
+bool scales_first(const Kernel *kernel)
 {
     const AttentionForm *form = &kernel->attr.attention;
     return attention_part(kernel, PART_BIAS) || form->cap != 0 || !(form->scale > 0);
-}
-
-double attention_microseconds(const Problem *problem, const AttentionTile *tile, double speed)
-{
-    const double step_clocks = 500, tile_clocks = 1400, clocks_a_mask = 0.24, set_up = 1;
-    const Hardware *hardware = problem->hardware;
-    const Attention a = attention_of(problem->kernel);
-    const int64_t tiles = a.heads * ceil_div(a.queries, tile->queries);
-    const double steps = (double)ceil_div(a.keys, tile->keys);
-    const double scores = (double)(min_i64(tile->queries, round_up(a.queries, 64)) * tile->keys); /* of a step */
-    const double operations_a_clock = speed * hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors;
-    const double a_score =
-        2.0 * (double)(a.depth + a.width) / operations_a_clock + (scales_first(problem->kernel) ? clocks_a_mask : 0);
-    const double busy = (double)ceil_div(tiles, hardware->multiprocessors) * steps * scores * a_score;
-    const double waits = (double)ceil_div(tiles, (int64_t)tile->together * hardware->multiprocessors) *
-                         (steps * step_clocks + tile_clocks);
-    return LAUNCH_MICROSECONDS + set_up +
-           overlapped(clocks_in_microseconds(problem, busy + waits), memory_microseconds(problem));
 }
 
 /* Whether the queries of a head may see different keys. */
@@ -144,6 +127,24 @@ static bool has_uneven_items(const Kernel *kernel)
 {
     const Operand *survey = attention_part(kernel, PART_SURVEY);
     return survey && survey->access.strides[survey->shape.rank - 2];
+}
+
+/* Such a mask is taken to be causal. */
+double steps_of_item(const Kernel *kernel, const AttentionTile *tile)
+{
+    const Attention a = attention_of(kernel);
+    const double all = (double)ceil_div(a.keys, tile->keys);
+    if (!has_uneven_items(kernel))
+        return all;
+    return fmin(all, fmax(1, (double)(a.keys + tile->queries) / 2 / (double)tile->keys));
+}
+
+double rounds_of_items(const Problem *problem, const AttentionTile *tile)
+{
+    const Attention a = attention_of(problem->kernel);
+    const double items = (double)(a.heads * ceil_div(a.queries, tile->queries) * tile->slices);
+    const double rounds = items / tile->together / problem->hardware->multiprocessors;
+    return has_uneven_items(problem->kernel) ? fmax(fmin(rounds + 1, 2), rounds) : ceil(rounds);
 }
 
 /* The most heads that divide the batch evenly, and whose keys and values stay in L2 together. */
@@ -174,13 +175,12 @@ void add_attention_tiles(Draft *draft, const AttentionTile *tile, bool is_genera
     define(draft, "BLOCKS_TOGETHER", tile->together);
     define(draft, "SCALES_FIRST", scales_first(kernel));
     define(draft, "LONGEST_FIRST", has_uneven_items(kernel));
-    text_format(&draft->constants, "using Weight = %s;\n",
-                tile->weight == KILN_E4M3 ? "SaturatedE4M3" : type_name(tile->weight));
+    define_type(draft, "Weight", weight_type(attention.type));
     add_index(draft, "items", items);
     add_mirror(draft, items);
     add_extent(draft, "query_tiles", tiles);
     add_extent(draft, "section_heads", section);
     add_index(draft, "last_section", attention.heads / section - 1);
-    write_epilogue(draft, tile->run ? tile->run : 8, 0);
+    write_epilogue(draft, 8, 0);
     add_sizes(draft, is_general ? 0 : tile->keys);
 }

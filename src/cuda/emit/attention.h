@@ -27,7 +27,7 @@ const char *attention_refusal(const Problem *problem);
 bool attention_wants_layout(const Problem *problem, int operand, Access *layout);
 /* The keys of a step, a multiple of `unit`: as few steps as `most` keys in each allow, as even as they can be. */
 int64_t even_keys(const Attention *attention, int64_t most, int64_t unit);
-/* Of the probabilities, unless a tactic has them in FP8. */
+/* Of the probabilities. */
 DType weight_type(DType operands);
 int64_t common_divisor(int64_t a, int64_t b);
 
@@ -35,15 +35,16 @@ int64_t common_divisor(int64_t a, int64_t b);
 typedef struct AttentionTile {
     int64_t queries, keys;
     int together;
-    DType weight;
-    int run;
     int64_t slices, columns; /* of the values' width, and in each slice */
 } AttentionTile;
 
 /* Fills in the slices, of at most `most` columns and a multiple of `unit`. */
 void slice_width(const Attention *attention, int64_t most, int64_t unit, AttentionTile *tile);
-/* `speed` is the share of the tensor cores' FP16 rate that the template reaches. */
-double attention_microseconds(const Problem *problem, const AttentionTile *tile, double speed);
+/* For estimates: the steps of an item, and how many items a block takes. */
+double steps_of_item(const Kernel *kernel, const AttentionTile *tile);
+double rounds_of_items(const Problem *problem, const AttentionTile *tile);
+/* Whether every score goes through a cap or a bias, or has a scale that the exponential cannot take. */
+bool scales_first(const Kernel *kernel);
 /* In place of add_attention: all that softmax.cuh needs, for persistent blocks. The text of a general tactic suits
  * windows of any size. */
 void add_attention_tiles(Draft *draft, const AttentionTile *tile, bool is_general);

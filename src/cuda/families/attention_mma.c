@@ -1,5 +1,6 @@
 /* Fused attention on the tensor cores of every GPU, with mma.sync. */
 #include "cuda/emit/attention.h"
+#include "cuda/emit/costs.h"
 #include "cuda/emit/tensor_cores.h"
 
 enum { PANEL = 128, LEAST_KEYS = 16, WIDEST_SLICE = 256 };
@@ -10,16 +11,18 @@ static int64_t depth_panels(const Attention *attention)
     return ceil_div(attention->depth * dtype_size(attention->type), PANEL);
 }
 
-static int64_t width_panels(const AttentionTile *tile)
+static int64_t width_panels(const Attention *attention, const AttentionTile *tile)
 {
-    return ceil_div(tile->columns * dtype_size(tile->weight), PANEL);
+    return ceil_div(tile->columns * dtype_size(weight_type(attention->type)), PANEL);
 }
 
 static int64_t shared_bytes(const Attention *attention, const AttentionTile *tile)
 {
     const int64_t query_rows = tile->queries == TALL ? 2 * TALL : SHORT;
-    const int64_t narrow_values = dtype_size(attention->type) == 1 ? tile->keys * width_panels(tile) * 64 : 0;
-    return PANEL * (depth_panels(attention) * (query_rows + 2 * tile->keys) + 2 * width_panels(tile) * tile->keys) +
+    const int64_t narrow_values =
+        dtype_size(attention->type) == 1 ? tile->keys * width_panels(attention, tile) * 64 : 0;
+    return PANEL * (depth_panels(attention) * (query_rows + 2 * tile->keys) +
+                    2 * width_panels(attention, tile) * tile->keys) +
            narrow_values;
 }
 
@@ -27,9 +30,9 @@ static int64_t shared_bytes(const Attention *attention, const AttentionTile *til
 static AttentionTile tile_of(const Problem *problem, int setting)
 {
     const Attention attention = attention_of(problem->kernel);
-    AttentionTile tile = {setting > 0 ? TALL : SHORT, setting > 0 ? setting : -setting, 1, weight_type(attention.type)};
+    AttentionTile tile = {setting > 0 ? TALL : SHORT, setting > 0 ? setting : -setting, 1};
     slice_width(&attention, WIDEST_SLICE, 16, &tile);
-    const bool has_registers = setting < 0 || (depth_panels(&attention) == 1 && width_panels(&tile) == 1);
+    const bool has_registers = setting < 0 || (depth_panels(&attention) == 1 && width_panels(&attention, &tile) == 1);
     tile.together = has_registers && 2 * shared_bytes(&attention, &tile) < problem->hardware->shared_bytes ? 2 : 1;
     return tile;
 }
@@ -48,13 +51,30 @@ static const char *refuses(const Problem *problem)
     return fits(problem, &least) ? NULL : "its heads are too large for shared memory; use --precision fp16";
 }
 
+static double estimate(const Problem *problem, const AttentionTile *tile)
+{
+    const double step_clocks = 500, tile_clocks = 1400, clocks_a_bias = 0.24, set_up = 2;
+    const Hardware *hardware = problem->hardware;
+    const Attention a = attention_of(problem->kernel);
+    const double speed = (hardware->has_wgmma ? 0.26 : 0.6) / (a.type == KILN_F32 ? 2.5 : 1); /* of the FP16 rate */
+    const double operations_a_clock = speed * hardware->rates.fp16 / hardware->hertz / hardware->multiprocessors;
+    const double a_score = 2.0 * (double)(a.depth + tile->columns) / operations_a_clock +
+                           (scales_first(problem->kernel) ? clocks_a_bias : 0);
+    const double scores = (double)(min_i64(tile->queries, round_up(a.queries, 64)) * tile->keys); /* of a step */
+    const double steps = steps_of_item(problem->kernel, tile);
+    AttentionTile alone = *tile;
+    alone.together = 1;
+    const double busy = rounds_of_items(problem, &alone) * steps * scores * a_score;
+    const double waits = rounds_of_items(problem, tile) * (steps * step_clocks + tile_clocks);
+    return LAUNCH_MICROSECONDS + set_up +
+           overlapped(clocks_in_microseconds(problem, busy + waits), memory_microseconds(problem));
+}
+
 static void offer_tile(const Problem *problem, Tactics *tactics, int setting)
 {
     const AttentionTile tile = tile_of(problem, setting);
-    const double speed = (problem->hardware->has_wgmma ? 0.26 : 0.6) / (tile.weight == KILN_F32 ? 2.5 : 1);
     if (fits(problem, &tile))
-        add_tactic(tactics, setting, attention_microseconds(problem, &tile, speed), "%dx%d", (int)tile.queries,
-                   (int)tile.keys);
+        add_tactic(tactics, setting, estimate(problem, &tile), "%dx%d", (int)tile.queries, (int)tile.keys);
 }
 
 static void offer(const Problem *problem, Tactics *tactics)

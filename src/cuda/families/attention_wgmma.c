@@ -1,26 +1,31 @@
 /* Fused attention on Hopper's tensor cores. */
-#include <string.h>
+#include <math.h>
 
 #include "cuda/emit/attention.h"
+#include "cuda/emit/costs.h"
 #include "cuda/emit/scores.h"
 #include "cuda/emit/tensor_cores.h"
 
 enum { WIDEST_SLICE = 256, SPARE_BYTES = 2 << 10 };
 
-/* How a multiprocessor's registers are shared: among warpgroups that multiply, and the loaders. */
+/* How a multiprocessor is shared: among blocks, their warpgroups that multiply, and their loaders. */
 typedef struct Team {
-    int groups, together, registers, loader_registers;
+    int groups, together;
+    int registers, loader_registers; /* the second is 0 if the loader keeps its own */
+    bool overlaps;
+    int most_stages;
 } Team;
 
-static const Team TEAMS[] = {{1, 1, 0, 0},    {2, 1, 232, 40}, {3, 1, 160, 32},
-                             {4, 1, 112, 32}, {1, 2, 0, 0},    {2, 2, 104, 32}};
+/* The first that fits is the general one. */
+static const Team TEAMS[] = {
+    {2, 2, 104, 32, false, 4}, {2, 1, 232, 40, true, 3}, {3, 1, 160, 32, true, 3}, {4, 1, 112, 32, false, 3},
+    {1, 2, 128, 0, true, 4},   {1, 1, 248, 0, true, 3},  {1, 4, 96, 32, false, 3},
+};
 
-/* A tactic's setting has these in its bytes. */
+/* A tactic's setting has one of these in each byte. */
 typedef struct Schedule {
-    uint8_t team, key_eighths;
-    bool overlaps : 1, takes_turns : 1, has_fp8_weights : 1, is_general : 1;
-    uint8_t run : 2;
-    uint8_t stages;
+    int team, keys;
+    bool is_general;
 } Schedule;
 
 static bool applies(const Problem *problem)
@@ -28,11 +33,10 @@ static bool applies(const Problem *problem)
     return is_attention(problem) && may_use_wgmma(problem) && attention_of(problem->kernel).type != KILN_F32;
 }
 
-static AttentionTile tile_of(const Attention *attention, Schedule schedule)
+static AttentionTile tile_of(const Attention *attention, const Schedule *schedule)
 {
-    const Team *team = &TEAMS[schedule.team];
-    const DType weight = schedule.has_fp8_weights ? KILN_E4M3 : weight_type(attention->type);
-    AttentionTile tile = {64L * team->groups, 8L * schedule.key_eighths, team->together, weight, 8 >> schedule.run};
+    const Team *team = &TEAMS[schedule->team];
+    AttentionTile tile = {64L * team->groups, schedule->keys, team->together};
     slice_width(attention, WIDEST_SLICE, dtype_size(attention->type) == 1 ? 32 : 8, &tile);
     return tile;
 }
@@ -42,78 +46,109 @@ typedef struct Rings {
     int64_t row, values, stages, query_stages, bytes;
 } Rings;
 
-static Rings rings_of(const Problem *problem, const AttentionTile *tile, int most_stages)
+static Rings rings_of(const Problem *problem, const Schedule *schedule)
 {
     const Attention attention = attention_of(problem->kernel);
+    const AttentionTile tile = tile_of(&attention, schedule);
     const int64_t size = dtype_size(attention.type), depth_bytes = attention.depth * size;
     const int64_t row = depth_bytes <= 32 ? 32 : depth_bytes <= 64 ? 64 : 128, panels = ceil_div(depth_bytes, row);
-    const int64_t values = round_up(tile->keys, 32 / dtype_size(tile->weight));
-    const int64_t value_panels = ceil_div(tile->columns, 64) * values * 64, query_bytes = panels * tile->queries * row;
-    const int64_t stage_bytes = panels * round_up(tile->keys * row, 1024) + (size == 1 ? value_panels : 0) +
-                                (tile->weight == KILN_E4M3 ? round_up(values, 128) * tile->columns : 2 * value_panels);
-    const int64_t room = problem->hardware->shared_bytes / tile->together - SPARE_BYTES;
+    const int64_t values = round_up(tile.keys, 16), query_bytes = panels * tile.queries * row;
+    const int64_t stage_bytes =
+        panels * round_up(tile.keys * row, 1024) + ceil_div(tile.columns, 64) * values * (size == 1 ? 192 : 128);
+    const int64_t room = problem->hardware->shared_bytes / tile.together - SPARE_BYTES;
     const int64_t query_stages = 2 * (query_bytes + stage_bytes) <= room ? 2 : 1;
+    /* Shared memory is taken from L1, which biases need. */
+    const int most_stages = attention_part(problem->kernel, PART_BIAS) ? 2 : TEAMS[schedule->team].most_stages;
     const int64_t stages = min_i64(most_stages, (room - query_stages * query_bytes) / stage_bytes);
     return (Rings){row, values, stages, query_stages,
                    query_stages * query_bytes + stages * stage_bytes + SPARE_BYTES / 2};
 }
 
+static bool fits(const Problem *problem, const Schedule *schedule)
+{
+    const Kernel *kernel = problem->kernel;
+    const Attention attention = attention_of(kernel);
+    const Team *team = &TEAMS[schedule->team];
+    const int64_t held = (tile_of(&attention, schedule).columns + schedule->keys) / 2 +
+                         (team->overlaps ? round_up(schedule->keys, 16) / 4 : 0);
+    const int others = attention_part(kernel, PART_BIAS) || attention_part(kernel, PART_MASK) ? 32 : 28;
+    return held + others <= team->registers && rings_of(problem, schedule).stages >= 2;
+}
+
+/* How much longer the softmax takes. Biases are cheapest in whole tiles of a known size. */
+static double bias_factor(const Kernel *kernel, const Schedule *schedule)
+{
+    if (!attention_part(kernel, PART_BIAS))
+        return 1;
+    return schedule->is_general ? 3 : attention_of(kernel).keys % schedule->keys ? 2.4 : 1.8;
+}
+
+/* A step takes as long as the multiprocessor's warps keep it busy, or as one warp takes alone. The constants are
+ * clocks, fitted on an H200. */
+static double estimate(const Problem *problem, const Schedule *schedule)
+{
+    const double busy_a_key = 4.1, alone_a_key = 10.3, a_step = 830, a_column = 8.4, set_up = 2;
+    const Team *team = &TEAMS[schedule->team];
+    const Attention a = attention_of(problem->kernel);
+    const AttentionTile tile = tile_of(&a, schedule);
+    const int64_t multiprocessors = problem->hardware->multiprocessors;
+    const int64_t tiles = ceil_div(a.queries, tile.queries), items = a.heads * tiles * tile.slices;
+    const double together = (double)min_i64(team->together, ceil_div(items, multiprocessors));
+    /* In warpgroups, since those of a head's last tile may have no queries. */
+    const double weighing = (double)ceil_div(a.queries, 16) / 4 / (double)tiles;
+    const double multiplying = team->overlaps ? team->groups : (double)ceil_div(a.queries, 64) / (double)tiles;
+    const double keys = (double)tile.keys * bias_factor(problem->kernel, schedule);
+    const double products = (double)((tile.keys + 16) * round_up(a.depth * dtype_size(a.type), 32) / 2 +
+                                     (round_up(tile.keys, 16) + 16) * tile.columns) /
+                            36;
+    const double busy = together * hypot(busy_a_key * keys * weighing, 0.7 * products * multiplying);
+    const double alone = alone_a_key * keys + (team->overlaps ? 0.44 : 0.88) * products + a_step;
+    const double item = steps_of_item(problem->kernel, &tile) * hypot(busy, alone) +
+                        a_column * (double)tile.columns * weighing * together;
+    const double clocks = rounds_of_items(problem, &tile) * item;
+    return LAUNCH_MICROSECONDS + set_up +
+           overlapped(clocks_in_microseconds(problem, clocks), memory_microseconds(problem));
+}
+
 static void offer_schedule(const Problem *problem, Tactics *tactics, Schedule schedule)
 {
-    const Attention attention = attention_of(problem->kernel);
-    const AttentionTile tile = tile_of(&attention, schedule);
-    int setting;
-    memcpy(&setting, &schedule, sizeof setting);
-    const double speed = schedule.takes_turns ? 0.66 : schedule.overlaps ? 0.6 : 0.54;
-    const bool fixes_sizes = attention_part(problem->kernel, PART_BIAS) && !schedule.is_general;
+    const Team *team = &TEAMS[schedule.team];
+    const bool has_own_text = schedule.is_general && attention_part(problem->kernel, PART_BIAS);
     Tactic *tactic =
-        add_tactic(tactics, setting, attention_microseconds(problem, &tile, speed) * (fixes_sizes ? 0.8 : 1),
-                   "%dx%d%s%s", (int)tile.queries, (int)tile.keys,
-                   schedule.takes_turns ? " turns"
-                   : schedule.overlaps  ? " overlap"
-                                        : "",
-                   fixes_sizes ? " fixed" : "");
+        add_tactic(tactics, schedule.team | schedule.keys << 8 | has_own_text << 16, estimate(problem, &schedule),
+                   "%dx%d/%d%s", 64 * team->groups, schedule.keys, team->together, has_own_text ? " general" : "");
     tactic->is_general |= schedule.is_general;
 }
 
-/* The longest step for which a schedule has the registers and the shared memory; 0 if none is worth having. */
-static int64_t most_keys(const Problem *problem, Schedule schedule)
+/* The longest step of a team, or 0 if none is worth having. */
+static int most_keys(const Problem *problem, int team)
 {
     enum { LEAST_KEYS = 32, MOST_KEYS = 128 };
-    const Attention attention = attention_of(problem->kernel);
-    const Team *team = &TEAMS[schedule.team];
-    const int registers = team->registers ? team->registers : 255 / team->together;
-    const int spare =
-        attention_part(problem->kernel, PART_BIAS) || attention_part(problem->kernel, PART_MASK) ? 30 : 28;
-    for (int keys = MOST_KEYS; keys >= LEAST_KEYS; keys -= 8) {
-        schedule.key_eighths = keys / 8;
-        const AttentionTile tile = tile_of(&attention, schedule);
-        const int64_t held = (tile.columns + keys) / 2 + (schedule.overlaps ? round_up(keys, 16) / 4 : 0);
-        if (held + spare <= registers && rings_of(problem, &tile, schedule.stages).stages >= 2)
+    for (int keys = MOST_KEYS; keys >= LEAST_KEYS; keys -= 8)
+        if (fits(problem, &(Schedule){team, keys}))
             return keys;
-    }
     return 0;
 }
 
-/* Each has even steps, or the longest, whose code suits any length. */
+/* Each team has even steps, and its longest, whose code suits any length. A short sequence may take just one. */
 static void offer(const Problem *problem, Tactics *tactics)
 {
-    static const Schedule schedules[] = {
-        {2, 0, true, true, .stages = 3}, {1, 0, true, true, .stages = 3}, {3, .stages = 3}, {5, .stages = 4},
-        {4, 0, true, .stages = 4},       {0, 0, true, .stages = 3}};
+    enum { LONGEST_STEP = 208, WINDOW = 64 };
     const Attention attention = attention_of(problem->kernel);
+    const bool has_bias = attention_part(problem->kernel, PART_BIAS);
     bool has_general = false;
-    for (int i = 0; i < COUNT_OF(schedules); i++) {
-        Schedule schedule = schedules[i];
-        const int64_t most = most_keys(problem, schedule);
+    for (int team = 0; team < COUNT_OF(TEAMS); team++) {
+        const int most = most_keys(problem, team);
         if (!most)
             continue;
-        schedule.key_eighths = even_keys(&attention, most, 16) / 8;
-        offer_schedule(problem, tactics, schedule);
-        schedule.key_eighths = most / 8;
-        schedule.is_general = !has_general;
+        offer_schedule(problem, tactics, (Schedule){team, (int)even_keys(&attention, most, has_bias ? 8 : 16)});
+        offer_schedule(problem, tactics, (Schedule){team, most, !has_general});
         has_general = true;
-        offer_schedule(problem, tactics, schedule);
+        if (has_bias && attention.keys % WINDOW == 0 && most >= WINDOW)
+            offer_schedule(problem, tactics, (Schedule){team, most / WINDOW * WINDOW});
+        const Schedule whole = {team, (int)round_up(min_i64(attention.keys, LONGEST_STEP), 16)};
+        if (attention.keys > most && attention.keys <= LONGEST_STEP && fits(problem, &whole))
+            offer_schedule(problem, tactics, whole);
     }
 }
 
@@ -165,12 +200,11 @@ static void emit_mma(Draft *draft, const char *name, DType type, int width, bool
 
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
-    Schedule schedule;
-    memcpy(&schedule, &tactic->setting, sizeof schedule);
+    const Schedule schedule = {tactic->setting & 0xff, tactic->setting >> 8 & 0xff, tactic->setting >> 16};
     const Problem problem = draft_problem(draft);
     const Attention attention = attention_of(draft->kernel);
-    const AttentionTile tile = tile_of(&attention, schedule);
-    const Rings rings = rings_of(&problem, &tile, schedule.stages);
+    const AttentionTile tile = tile_of(&attention, &schedule);
+    const Rings rings = rings_of(&problem, &schedule);
     const Team *team = &TEAMS[schedule.team];
     draft->template = "attention_wgmma.cu";
     draft->threads = 128 * (team->groups + 1);
@@ -180,11 +214,10 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     define(draft, "QUERY_STAGES", rings.query_stages);
     define(draft, "REGISTERS", team->registers);
     define(draft, "LOADER_REGISTERS", team->loader_registers);
-    define(draft, "OVERLAPS", schedule.overlaps);
-    define(draft, "TAKES_TURNS", schedule.takes_turns);
+    define(draft, "OVERLAPS", team->overlaps);
     text_format(&draft->constants, "#define MMA_SUM \"+f\"\n");
     emit_mma(draft, "score_mma", attention.type, (int)tile.keys, false);
-    emit_mma(draft, "value_mma", tile.weight, (int)tile.columns, true);
+    emit_mma(draft, "value_mma", weight_type(attention.type), (int)tile.columns, true);
     add_boxes(draft, QUERIES, "query", rings.row, tile.queries);
     add_boxes(draft, KEYS, "key", rings.row, tile.keys);
     add_boxes(draft, VALUES, "value", 64L * dtype_size(attention.type), rings.values);

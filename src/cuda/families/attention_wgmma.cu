@@ -5,9 +5,8 @@
  * score_mma and value_mma (one instruction of each product), and
  *   ROW                   the bytes of a query or key in one panel: 32, 64 or 128
  *   STAGES, QUERY_STAGES  the lengths of the rings
- *   REGISTERS             of a thread that multiplies, if it takes those of the loaders; otherwise 0
- *   OVERLAPS              a step's softmax runs beside the second product of the step before
- *   TAKES_TURNS           the warpgroups start their products in turn, so that the others are then at their softmax */
+ *   LOADER_REGISTERS      what a loader keeps, so that each thread that multiplies has REGISTERS; 0 if it keeps all
+ *   OVERLAPS              a step's softmax runs beside the second product of the step before */
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
@@ -15,15 +14,17 @@ constexpr int GROUPS = QUERIES / 64, STEPS_IN_ROW = ROW / 32,
               DEPTH_PANELS = (DEPTH_STEPS + STEPS_IN_ROW - 1) / STEPS_IN_ROW;
 constexpr int KEY_PANEL = (KEYS * ROW + 1023) / 1024 * 1024, WIDTH_PANELS = (COLUMNS + 63) / 64;
 
-/* FP8 values cannot be multiplied as they lie. Three warps widen them, or for FP8 weights transpose them. */
-constexpr bool CONVERTS = SIZE<In> == 1, TRANSPOSES = SIZE<Weight> == 1;
-constexpr int CONVERTERS = 96;
-constexpr int VALUE_BYTES = TRANSPOSES ? (VALUES + 127) / 128 * COLUMNS * 128 : WIDTH_PANELS * VALUES * 128;
+/* Overlapping warpgroups start their products in turn, so that the others are then at their softmax. */
+constexpr bool TAKES_TURNS = OVERLAPS && GROUPS > 1;
+
+/* The tensor cores cannot read FP8 values across their rows, so three warps widen them. */
+constexpr bool WIDENS = SIZE<In> == 1;
+constexpr int WIDENERS = 96;
 
 struct Shared {
     char queries[QUERY_STAGES][DEPTH_PANELS][QUERIES * ROW];
-    char keys[STAGES][DEPTH_PANELS][KEY_PANEL], values[STAGES][VALUE_BYTES];
-    char loaded_values[STAGES][CONVERTS ? WIDTH_PANELS * VALUES * 64 : 16];
+    char keys[STAGES][DEPTH_PANELS][KEY_PANEL], values[STAGES][WIDTH_PANELS * VALUES * 128];
+    char loaded_values[STAGES][WIDENS ? WIDTH_PANELS * VALUES * 64 : 16];
     Step steps[STAGES];
     u32 are_values_done[STAGES];
     u64 asked[QUERY_STAGES], answered[QUERY_STAGES];
@@ -64,10 +65,10 @@ DEVICE void load_keys(const Arguments &args, const Step &step, const Ring<STAGES
 DEVICE void load_values(const Arguments &args, const Step &step, const Ring<STAGES> &ring)
 {
     constexpr int PANEL = VALUES * 64 * SIZE<In>;
-    const u32 full = CONVERTS ? AT(values_loaded[ring.stage]) : AT(values_full[ring.stage]);
-    const u32 to = CONVERTS ? AT(loaded_values[ring.stage]) : AT(values[ring.stage]);
+    const u32 full = WIDENS ? AT(values_loaded[ring.stage]) : AT(values_full[ring.stage]);
+    const u32 to = WIDENS ? AT(loaded_values[ring.stage]) : AT(values[ring.stage]);
     barrier_wait(AT(values_empty[ring.stage]), ring.parity ^ 1);
-    if constexpr (CONVERTS)
+    if constexpr (WIDENS)
         shared->are_values_done[ring.stage] = step.flags & IS_DONE;
     if (step.flags & IS_DONE) {
         barrier_arrive(full);
@@ -93,7 +94,7 @@ DEVICE void load_steps(const Arguments &args)
             if (walk.step.flags & IS_FIRST)
                 load_queries(args, walk.step, items);
             load_keys(args, walk.step, ring);
-            if (CONVERTS || !(walk.step.flags & IS_DONE))
+            if (WIDENS || !(walk.step.flags & IS_DONE))
                 load_values(args, walk.step, ring);
         }
         __syncwarp();
@@ -107,10 +108,10 @@ DEVICE void load_steps(const Arguments &args)
 /* ---- FP8 values. They arrive in swizzled rows of 64 bytes, and their columns go in the order that take_run needs.
  * ---- */
 
-DEVICE void widen_values(u32 stage, u32 thread)
+DEVICE void widen_stage(u32 stage, u32 thread)
 {
 #pragma unroll 1
-    for (u32 at = thread; at < WIDTH_PANELS * VALUES * 2; at += CONVERTERS) {
+    for (u32 at = thread; at < WIDTH_PANELS * VALUES * 2; at += WIDENERS) {
         const u32 row = at / 2, span = at % 2;
         Piece<16> narrow[2], wide;
         EACH(i, 2)
@@ -123,41 +124,13 @@ DEVICE void widen_values(u32 stage, u32 thread)
     }
 }
 
-/* A warp takes 32 keys by 16 columns at a time. A transposing load gives a lane two columns of its weights' keys, and
- * byte permutes part them. Odd rows of lanes store their second column first, which halves the bank conflicts. */
-DEVICE void transpose_values(u32 stage, u32 thread)
-{
-    const u32 lane = thread % 32, first_bytes = lane / 4 % 2 ? 0x7531 : 0x6420, second_bytes = first_bytes ^ 0x1111;
-#pragma unroll 1
-    for (u32 step = thread / 32; step < VALUE_STEPS; step += CONVERTERS / 32) {
-        const u32 key = 32 * step + lane, piece = 2 * step + lane / 16;
-        EACH(block, COLUMNS / 16) {
-            const u32 column = 16 * block + lane % 8 * 2 + (lane / 8 ^ lane) % 2;
-            const u32 row = column / 32 * 32 + column % 8 / 2 * 8 + column / 8 % 4 * 2 + column % 2;
-            u32 pairs[4];
-            asm volatile(
-                "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                : "r"(AT(loaded_values[stage]) + (block / 4 * VALUES + key) * 64 + (block % 4 ^ key / 2 % 4) * 16)
-                : "memory");
-            PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};",
-                "r"(AT(values[stage]) + (piece / 8 * COLUMNS + row) * 128 + (piece % 8 ^ row % 8) * 16),
-                "r"(__byte_perm(pairs[0], pairs[1], first_bytes)), "r"(__byte_perm(pairs[0], pairs[1], second_bytes)),
-                "r"(__byte_perm(pairs[2], pairs[3], first_bytes)), "r"(__byte_perm(pairs[2], pairs[3], second_bytes)));
-        }
-    }
-}
-
-DEVICE void convert_values(u32 thread)
+DEVICE void widen_values(u32 thread)
 {
     for (Ring<STAGES> ring;; ring.next()) {
         barrier_wait(AT(values_loaded[ring.stage]), ring.parity);
         if (shared->are_values_done[ring.stage])
             return;
-        if constexpr (TRANSPOSES)
-            transpose_values(ring.stage, thread);
-        else
-            widen_values(ring.stage, thread);
+        widen_stage(ring.stage, thread);
         publish();
         barrier_arrive(AT(values_full[ring.stage]));
     }
@@ -203,16 +176,15 @@ DEVICE void start_scores(Scores &scores, u32 query_stage, u32 key_stage, u32 war
     mma_commit();
 }
 
-/* Values of 16 bits are read across their rows, so the descriptor also says how far apart their panels lie. */
+/* The values are read across their rows, so the descriptor also says how far apart their panels lie. */
 DEVICE void start_sums(Sums &sums, Weights &weights, u32 stage, bool adds)
 {
-    const u64 rows = descriptor(AT(values[stage])), panels = (rows & ~0x3fff0000ULL) | u64(VALUES * 128 / 16) << 16;
+    const u64 b = (descriptor(AT(values[stage])) & ~0x3fff0000ULL) | u64(VALUES * 128 / 16) << 16;
     EACH(i, 4 * VALUE_STEPS) /* or the compiler would finish them after the fence */
         asm volatile("" : "+r"(weights[i]));
     mma_begin();
     EACH(k, VALUE_STEPS)
-        value_mma(sums, &weights[4 * k], TRANSPOSES ? rows + k / 4 * COLUMNS * 8 + k % 4 * 2 : panels + k * 16 * 8,
-                  k || adds);
+        value_mma(sums, &weights[4 * k], b + k * 16 * 8, k || adds);
     mma_commit();
 }
 
@@ -267,7 +239,7 @@ DEVICE void do_steps_singly(const Arguments &args, u32 warp)
         pin_sums(sums);
         release(AT(values_empty[ring.stage]));
         if (step.flags & IS_LAST)
-            conclude<!CONVERTS>(args, sums, running.total, step, warp);
+            conclude<!WIDENS>(args, sums, running.total, step, warp);
     }
 }
 
@@ -307,7 +279,7 @@ DEVICE void do_steps_overlapped(const Arguments &args, u32 warp)
             release(AT(values_empty[behind.stage]));
         pack(weights, scores);
         if (last.flags & IS_LAST)
-            conclude<!CONVERTS>(args, sums, before.total, last, warp);
+            conclude<!WIDENS>(args, sums, before.total, last, warp);
         if (!(step.flags & IS_FIRST))
             apply(decay, sums);
         last = step;
@@ -318,7 +290,7 @@ DEVICE void do_steps_overlapped(const Arguments &args, u32 warp)
     start_sums(sums, weights, behind.stage, !(last.flags & IS_FIRST));
     mma_wait<0>();
     pin_sums(sums);
-    conclude<!CONVERTS>(args, sums, running.total, last, warp);
+    conclude<!WIDENS>(args, sums, running.total, last, warp);
 }
 
 KERNEL __launch_bounds__(128 * (GROUPS + 1), BLOCKS_TOGETHER) kernel(const __grid_constant__ Arguments args)
@@ -333,7 +305,7 @@ KERNEL __launch_bounds__(128 * (GROUPS + 1), BLOCKS_TOGETHER) kernel(const __gri
             barrier_init(AT(keys_full[stage]), 1);
             barrier_init(AT(keys_empty[stage]), 4 * GROUPS);
             barrier_init(AT(values_loaded[stage]), 1);
-            barrier_init(AT(values_full[stage]), CONVERTS ? CONVERTERS : 1);
+            barrier_init(AT(values_full[stage]), WIDENS ? WIDENERS : 1);
             barrier_init(AT(values_empty[stage]), 4 * GROUPS);
         }
         publish_barriers();
@@ -341,14 +313,14 @@ KERNEL __launch_bounds__(128 * (GROUPS + 1), BLOCKS_TOGETHER) kernel(const __gri
     __syncthreads();
     allow_next_kernel();
     if (warp >= 4 * GROUPS) {
-        if constexpr (REGISTERS)
+        if constexpr (LOADER_REGISTERS)
             give_up_registers<LOADER_REGISTERS>();
         if (warp == 4 * GROUPS)
             load_steps(args);
-        else if constexpr (CONVERTS)
-            convert_values(threadIdx.x % 128 - 32);
+        else if constexpr (WIDENS)
+            widen_values(threadIdx.x % 128 - 32);
     } else {
-        if constexpr (REGISTERS)
+        if constexpr (LOADER_REGISTERS)
             take_registers<REGISTERS>();
         await_last_kernel();
         if constexpr (OVERLAPS)

@@ -15,9 +15,9 @@ constexpr int KEYS_AT_ONCE = 32 / SIZE<Weight>, VALUE_STEPS = (KEYS + KEYS_AT_ON
 constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, SPANS = (COLUMNS + SPAN - 1) / SPAN;
 constexpr float LARGEST = 3.4028234664e38F;
 
-/* A weight is exp(score - base), and the base moves only when a score passes it by SLACK, which soon becomes rare. In
- * FP8 the weights are raised by 2^LIFT, so that small ones survive. */
-constexpr float SLACK = SIZE<Weight> == 1 ? 1.2F : 5.5F, LIFT = SIZE<Weight> == 1 ? 7 : 0;
+/* A weight is exp(score - base), and the base moves only when a score passes it by this much, which soon becomes rare.
+ */
+constexpr float SLACK = 5.5F;
 
 using Scores = float[KEYS / 2];
 using Weights = u32[4 * VALUE_STEPS];
@@ -173,7 +173,7 @@ DEVICE Decay exponentiate(const Arguments &args, Running &running, Scores &score
     EACH(r, 2) {
         if (r && queries_left <= 8)
             break;
-        const float offset = is_scaled ? LIFT : fminf(fmaf(running.base[r], -scalar::LOG2_E, LIFT), LARGEST);
+        const float offset = is_scaled ? 0 : fminf(running.base[r] * -scalar::LOG2_E, LARGEST);
         float sums[2] = {running.total[r], -0.0F};
         EACH(i, KEYS / 4) {
             float &score = scores[i / 2 * 4 + 2 * r + i % 2];
@@ -185,21 +185,13 @@ DEVICE Decay exponentiate(const Arguments &args, Running &running, Scores &score
     return decay;
 }
 
-/* As the left operand of a product. That of FP8 or TF32 then has its keys in another order, which the values follow:
- * 0 1 8 9 2 3 10 11 and so on, or 0 2 4 6 1 3 5 7. */
+/* As the left operand of a product. That of TF32 then has its keys in the order 0 2 4 6 1 3 5 7, which the values
+ * follow. */
 template <class T = Weight> DEVICE void pack(Weights &weights, const Scores &scores)
 {
-    auto pair = [&](int i) -> u32 {
-        if constexpr (SIZE<T> <= 2)
-            return i < KEYS / 4 ? T::narrow(scores[2 * i], scores[2 * i + 1]) : 0;
-        else
-            return 0;
-    };
     EACH(i, 4 * VALUE_STEPS) {
-        if constexpr (SIZE<T> == 1)
-            weights[i] = __byte_perm(pair(i / 2 * 4 + i % 2), pair(i / 2 * 4 + i % 2 + 2), 0x5410);
-        else if constexpr (SIZE<T> == 2)
-            weights[i] = pair(i);
+        if constexpr (SIZE<T> == 2)
+            weights[i] = i < KEYS / 4 ? T::narrow(scores[2 * i], scores[2 * i + 1]) : 0;
         else
             weights[i] = __float_as_uint(scores[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
     }
@@ -217,8 +209,7 @@ template <bool SHUFFLES>
 DEVICE void conclude(const Arguments &args, const Sums &sums, const float (&totals)[2], const Step &step, u32 warp)
 {
     const Index queries_left = args.queries - Index(step.first_query + 16 * warp);
-    const u32 lane = thread_afresh() % 4;
-    const Index first_column = step.slice() * COLUMNS + (RUN == 4 ? lane % 2 * 8 + lane / 2 * 4 : lane * RUN);
+    const Index first_column = step.slice() * COLUMNS + thread_afresh() % 4 * RUN;
     EACH(r, 2) {
         if (queries_left <= 8 * r)
             break;
@@ -228,18 +219,8 @@ DEVICE void conclude(const Arguments &args, const Sums &sums, const float (&tota
         const float share = scalar::quick_reciprocal(total);
         const Index query = own_query(step) + 8 * r, row = Index(step.head) * args.queries + query;
         float results[SPANS][RUN];
-        EACH(span, SPANS) {
-            take_run<SHUFFLES && RUN == 8>(results[span], sums, span, r);
-            if constexpr (RUN == 4) {
-                const bool is_upper = threadIdx.x & 1;
-                EACH(i, 2) {
-                    float &low = results[span][i], &high = results[span][i + 2];
-                    const float traded = __shfl_xor_sync(~0U, is_upper ? low : high, 1);
-                    low = is_upper ? traded : low;
-                    high = is_upper ? high : traded;
-                }
-            }
-        }
+        EACH(span, SPANS)
+            take_run<SHUFFLES>(results[span], sums, span, r);
         if (query >= args.queries)
             continue;
         EACH(span, SPANS) {
