@@ -64,15 +64,19 @@ static Rings rings_of(const Problem *problem, const Schedule *schedule)
                    query_stages * query_bytes + stages * stage_bytes + SPARE_BYTES / 2};
 }
 
+/* ptxas also wants each instruction to fit the registers that a thread has before it takes the loaders'. */
 static bool fits(const Problem *problem, const Schedule *schedule)
 {
+    enum { ALL_REGISTERS = 64 << 10, OTHERS = 28 };
     const Kernel *kernel = problem->kernel;
     const Attention attention = attention_of(kernel);
     const Team *team = &TEAMS[schedule->team];
-    const int64_t held = (tile_of(&attention, schedule).columns + schedule->keys) / 2 +
-                         (team->overlaps ? round_up(schedule->keys, 16) / 4 : 0);
-    const int others = attention_part(kernel, PART_BIAS) || attention_part(kernel, PART_MASK) ? 32 : 28;
-    return held + others <= team->registers && rings_of(problem, schedule).stages >= 2;
+    const int64_t keys = schedule->keys, columns = tile_of(&attention, schedule).columns;
+    const int64_t held = (columns + keys) / 2 + (team->overlaps ? round_up(keys, 16) / 4 : 0) +
+                         (attention_part(kernel, PART_BIAS) || attention_part(kernel, PART_MASK) ? 4 : 0);
+    const int at_launch = ALL_REGISTERS / (128 * (team->groups + 1) * team->together) / 8 * 8;
+    return held + OTHERS <= team->registers && max_i64(keys / 2, columns / 2 + 4) + OTHERS <= at_launch &&
+           rings_of(problem, schedule).stages >= 2;
 }
 
 /* How much longer the softmax takes. Biases are cheapest in whole tiles of a known size. */
