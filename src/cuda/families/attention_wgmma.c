@@ -127,8 +127,9 @@ static void offer_schedule(const Problem *problem, Tactics *tactics, Schedule sc
 /* The longest step of a team, or 0 if none is worth having. */
 static int most_keys(const Problem *problem, int team)
 {
-    enum { LEAST_KEYS = 32, MOST_KEYS = 128 };
-    for (int keys = MOST_KEYS; keys >= LEAST_KEYS; keys -= 8)
+    enum { MOST_KEYS = 128 };
+    const int least = TEAMS[team].groups * TEAMS[team].together > 2 ? 64 : 32;
+    for (int keys = MOST_KEYS; keys >= least; keys -= 8)
         if (fits(problem, &(Schedule){team, keys}))
             return keys;
     return 0;
