@@ -83,3 +83,15 @@ def test_heads_that_are_stacked_and_never_read_do_not_run(first, end, count, tmp
     )
     assert len(layers(model, tmp_path)) == count
     assert_right(model, {"x": gaussian(3, 2, 8), "z": gaussian(3, 1, 8)})
+
+
+def test_a_mask_of_rows_is_applied_after_its_layer(tmp_path):
+    model = make_model(
+        """(float[2,6,8] x) => (float[2,6,5] y, float[2,6,3] z) {
+            m = Mul(mask, x)  p = MatMul(m, w)  y = Add(p, bias)  q = MatMul(x, v)  z = Relu(q) }""",
+        {"mask": np.float32([0, 1, 1, 0, 2, 1]).reshape(1, 6, 1), "w": gaussian(8, 5), "v": gaussian(8, 3)}
+        | {"bias": gaussian(5)},
+    )
+    kernels = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"))["kernels"]
+    assert [kernel["kind"] for kernel in kernels] == ["matmul", "matmul"]
+    assert_right(model, {"x": gaussian(2, 6, 8)})

@@ -40,8 +40,27 @@ bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
     return true;
 }
 
+/* A mask of rows, on a tensor that is stored for other readers, would be a pass of its own before the product. */
+static Prim *with_rows_scaled_last(Rewriter *r, Prim *product)
+{
+    Program *p = r->p;
+    const Prim *scaled = product->in[0];
+    if (!is_map(scaled, SCALAR_MUL) || !is_computed_in_fp32(scaled->type) || use_count(r, scaled) > 1)
+        return product;
+    const int last = (int)scaled->shape.rank - 1, which = scaled->in[0]->is_constant ? 0 : 1;
+    Prim *factors = scaled->in[which], *x = scaled->in[1 - which];
+    if (!factors->is_constant || factors->kind != PRIM_VIEW || factors->attr.view.strides[last] ||
+        !factors->attr.view.strides[last - 1] || use_count(r, x) == 1)
+        return product;
+    Prim *sums = product_like(p, product, x, product->in[1], KILN_F32);
+    Prim *by_row = prim_cast(p, prim_slice(p, factors, last, 0, 1, 1), KILN_F32);
+    return prim_cast(p, prim_binary(p, SCALAR_MUL, sums, by_row), product->type);
+}
+
 Prim *fold_affine(Rewriter *r, Prim *prim)
 {
+    if (prim->kind == PRIM_MATMUL && !r->rounds_every_step)
+        return with_rows_scaled_last(r, prim);
     Affine affine;
     if (prim->kind != PRIM_MAP || prim->in_count != 2 || r->rounds_every_step || !read_affine(r, prim, true, &affine))
         return prim;
