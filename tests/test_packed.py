@@ -136,6 +136,21 @@ def test_embeddings_and_their_tied_head_share_one_packed_table(tmp_path):
     assert kit.rel(run(engine, ids, *EVERYWHERE)["y"], referee(model, ids)["y"]) < 1e-3
 
 
+@pytest.mark.parametrize("codes", [INT4, UINT4])
+def test_onnx_runtimes_quantized_embeddings_take_four_bits(tmp_path, codes):
+    _, stored = dequantized("table", (500, DEPTH), axis=1, codes=codes, has_zero_points=codes == UINT4)
+    names = list(stored)
+    model = make_model(
+        f"""(int64[N] ids) => (float[N,256] y) {{
+            y = com.microsoft.GatherBlockQuantized<block_size=32>({names[0]}, ids, {", ".join(names[1:])}) }}""",
+        stored,
+        opset=21,
+    )
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    assert plan(save_model(model, tmp_path / "model.onnx"), 5, port="ids")[0] < 0.75 * 500 * DEPTH
+    kit.assert_matches_referee(model, {"ids": kit.ints(0, 499, -1, 17, 24)}, *EVERYWHERE)
+
+
 def test_a_norm_before_and_a_gate_after_leave_the_weights_packed(tmp_path):
     model = model_of(
         "(float[N,256] x) => (float[N,256] y)",

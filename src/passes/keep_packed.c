@@ -35,11 +35,11 @@ static Prim *row_factors(Program *p, Prim *scales)
 }
 
 /* A few kilobytes are not worth a slower kernel, and padding can take all that short rows would save. */
-static bool saves_memory(const QuantizedWeights *weights, DType type)
+static bool saves_memory(CodeFormat format, const Prim *codes, DType type)
 {
     enum { FEWEST_WEIGHTS = 1 << 14 };
-    const Shape packed = packed_shape(weights->format, &weights->codes->shape);
-    const int64_t count = shape_count(&weights->codes->shape);
+    const Shape packed = packed_shape(format, &codes->shape);
+    const int64_t count = shape_count(&codes->shape);
     return count >= FEWEST_WEIGHTS && 4 * shape_count(&packed) * dtype_size(KILN_U32) <= 3 * count * dtype_size(type);
 }
 
@@ -49,7 +49,7 @@ static PackedWeights pack(Rewriter *r, Prim *x)
     Program *p = r->p;
     const int64_t depth = from_last(&x->shape, 0);
     const QuantizedWeights found = find_quantized_weights(p, x);
-    if (!found.codes || !saves_memory(&found, x->type))
+    if (!found.codes || !saves_memory(found.format, found.codes, x->type))
         return (PackedWeights){0};
     const DType type = x->type == KILN_F32 ? found.scales->type : x->type;
     if (type != found.scales->type && r->rounds_every_step)
@@ -102,12 +102,15 @@ static Prim *code_values(Program *p, CodeFormat format, Prim *codes)
     return prim_cast(p, codes, KILN_F32);
 }
 
-/* Each weight's code is in `words`, at `shifts`. Its scale is the parameter that `offsets` and `access` gather. */
-static Prim *decode(Program *p, const PackedWeights *weights, Prim *words, Prim *shifts, Prim *offsets, Access access)
+static Prim *codes_at(Program *p, CodeFormat format, Prim *words, Prim *shifts)
+{
+    return with_integer(p, SCALAR_AND, prim_binary(p, SCALAR_SHIFT_RIGHT, words, shifts), (1 << code_bits(format)) - 1);
+}
+
+/* Each code's scale is the parameter that `offsets` and `access` gather. */
+static Prim *decode(Program *p, const PackedWeights *weights, Prim *codes, Prim *offsets, Access access)
 {
     const CodeFormat format = weights->encoding.format;
-    Prim *codes =
-        with_integer(p, SCALAR_AND, prim_binary(p, SCALAR_SHIFT_RIGHT, words, shifts), (1 << code_bits(format)) - 1);
     Prim *values = code_values(p, format, codes), *parameters = weights->parameters;
     Prim *scales = widen(p, prim_gather(p, parameters, offsets, &codes->shape, &access));
     if (from_last(&parameters->shape, 1) == 2) {
@@ -135,7 +138,8 @@ static Prim *expand(Program *p, const PackedWeights *weights)
         places = prim_slice(p, places, 2, 0, 1, 1);
     Prim *offsets = with_integer(p, SCALAR_MUL, with_integer(p, SCALAR_DIV, places, encoding->block), of_block);
     const Access of_row = {0, {shape_span(parameters, 1, 5), 1, shape_span(parameters, 3, 5)}};
-    Prim *values = decode(p, weights, words, code_shifts(p, encoding->format), offsets, of_row);
+    Prim *values =
+        decode(p, weights, codes_at(p, encoding->format, words, code_shifts(p, encoding->format)), offsets, of_row);
     return reshape_to(p, values, SHAPE(tiles * CODE_TILE_ROWS, depth));
 }
 
@@ -217,30 +221,52 @@ static bool picks_rows(Program *p, const Prim *gather)
            prim_is_uniform(p, starts->in[1], &pitch) && pitch.integer == table->shape.dims[1];
 }
 
+static Prim *picked_rows(Program *p, const Prim *gather)
+{
+    Prim *starts = prim_slice(p, gather->in[1], (int)gather->shape.rank - 1, 0, 1, 1);
+    return with_integer(p, SCALAR_DIV, starts, from_last(&gather->shape, 0));
+}
+
+/* As U32. `rows` and `places` are broadcast against each other. */
+static Prim *gather_codes(Program *p, Prim *packed, CodeFormat format, Prim *rows, Prim *places)
+{
+    const int64_t in_word = codes_in_word(format);
+    Prim *row_words = add(p, digit(p, rows, CODE_TILE_ROWS, 0, shape_span(&packed->shape, 1, 4)),
+                          digit(p, rows, 1, CODE_TILE_ROWS, CODE_TILE_WORDS));
+    Prim *place_words = add(p, digit(p, places, code_tile_depth(format), 0, shape_span(&packed->shape, 2, 4)),
+                            digit(p, places, in_word, CODE_TILE_WORDS, 1));
+    Prim *words = look_up(p, packed, add(p, row_words, place_words));
+    return codes_at(p, format, words, look_up(p, code_shifts(p, format), digit(p, places, 1, in_word, 1)));
+}
+
+/* For a model that gathers 4-bit codes first, and dequantizes those. They would take a byte each. */
+static Prim *gather_nibbles(Program *p, Prim *prim)
+{
+    Prim *table = prim->in[0];
+    if (!saves_memory(CODES_UINT4, table, table->type))
+        return prim;
+    Prim *packed = prim_resident(p, prim_pack(p, table, CODES_UINT4));
+    Prim *codes =
+        gather_codes(p, packed, CODES_UINT4, picked_rows(p, prim), prim_iota(p, &SHAPE(table->shape.dims[1]), 0));
+    return prim_cast(p, with_integer(p, SCALAR_SUB, prim_cast(p, codes, KILN_I32), code_offset(prim->type)),
+                     prim->type);
+}
+
 static Prim *packed_gather(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
-    const PackedWeights weights = picks_rows(p, prim) ? pack(r, prim->in[0]) : (PackedWeights){0};
+    if (dtype_has_four_bits(prim->type))
+        return gather_nibbles(p, prim);
+    const PackedWeights weights = pack(r, prim->in[0]);
     if (!weights.codes)
         return prim;
-    const CodeFormat format = weights.encoding.format;
-    const Shape *codes = &weights.codes->shape, *parameters = &weights.parameters->shape;
-    const int last = (int)prim->shape.rank - 1;
-    const int64_t depth = prim->shape.dims[last], in_word = codes_in_word(format);
-    Prim *rows = with_integer(p, SCALAR_DIV, prim_slice(p, prim->in[1], last, 0, 1, 1), depth);
-    Prim *places = prim_iota(p, &SHAPE(depth), 0);
-
-    Prim *row_words = add(p, digit(p, rows, CODE_TILE_ROWS, 0, shape_span(codes, 1, 4)),
-                          digit(p, rows, 1, CODE_TILE_ROWS, CODE_TILE_WORDS));
-    Prim *place_words = add(p, digit(p, places, code_tile_depth(format), 0, shape_span(codes, 2, 4)),
-                            digit(p, places, in_word, CODE_TILE_WORDS, 1));
-    Prim *words = look_up(p, weights.codes, add(p, row_words, place_words));
-    Prim *shifts = look_up(p, code_shifts(p, format), digit(p, places, 1, in_word, 1));
-
+    const Shape *parameters = &weights.parameters->shape;
+    Prim *rows = picked_rows(p, prim), *places = prim_iota(p, &SHAPE(from_last(&prim->shape, 0)), 0);
+    Prim *codes = gather_codes(p, weights.codes, weights.encoding.format, rows, places);
     Prim *in_tile = add(p, digit(p, rows, 1, HALF_TILE, shape_span(parameters, 3, 5)), digit(p, rows, HALF_TILE, 2, 1));
     Prim *row_scales = add(p, digit(p, rows, CODE_TILE_ROWS, 0, shape_span(parameters, 1, 5)), in_tile);
     Prim *scales = add(p, row_scales, digit(p, places, weights.encoding.block, 0, shape_span(parameters, 2, 5)));
-    Prim *values = decode(p, &weights, words, shifts, scales, (Access){0});
+    Prim *values = decode(p, &weights, codes, scales, (Access){0});
     if (weights.factors)
         values = multiply(p, widen(p, values), look_up(p, weights.factors, rows));
     return prim_cast(p, values, prim->type);
@@ -252,7 +278,7 @@ Prim *keep_packed(Rewriter *r, Prim *prim)
         return prim;
     if (prim->kind == PRIM_MATMUL && prim->in[1]->is_constant)
         return packed_product(r, prim);
-    if (prim->kind == PRIM_GATHER && prim->in[0]->is_constant)
+    if (prim->kind == PRIM_GATHER && prim->in[0]->is_constant && picks_rows(r->p, prim))
         return packed_gather(r, prim);
     return prim;
 }
