@@ -160,6 +160,25 @@ static void emit_pairs(StepWriter writer, int first)
     EMIT(draft, "    }\n");
 }
 
+static void emit_read_columns(Draft *draft, const int *tables, Swish swish)
+{
+    const Kernel *kernel = draft->kernel;
+    const Step *steps = kernel->steps.items;
+    EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
+    if (kernel_has_phases(kernel))
+        EMIT(draft, "    Index row = 0;\n    find_place(args, row, column);\n");
+    for (int i = 0; i < kernel->steps.count; i++) {
+        if (tables[i] < 0)
+            continue;
+        const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);
+        const DType stored = steps[i].type == KILN_I32 ? KILN_F32 : steps[i].type; /* a table keeps an integer's bits */
+        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s)%s;\n", tables[i], type_name(stored), address,
+             add_index(draft, NULL, steps[i].access.strides[kernel->space.rank - 1]),
+             i == swish.scale || i == swish.bias ? " / 2" : "");
+    }
+    EMIT(draft, "}\n\n");
+}
+
 static void write_functions(Draft *draft, int run, int most_tables, const RowSteps *rows)
 {
     const Kernel *kernel = draft->kernel;
@@ -173,23 +192,10 @@ static void write_functions(Draft *draft, int run, int most_tables, const RowSte
     const bool has_phases = kernel_has_phases(kernel);
     if (has_phases)
         emit_phases(draft);
-    EMIT(draft, "DEVICE void read_columns(const Arguments &args, Index column, float (&values)[TABLE_ROOM])\n{\n");
-    if (has_phases)
-        EMIT(draft, "    Index row = 0;\n    find_place(args, row, column);\n");
-    for (int i = 0; i < kernel->steps.count; i++) {
-        if (tables[i] < 0)
-            continue;
-        const char *address = add_address(draft, NULL, steps[i].buffer, steps[i].type, steps[i].access.offset);
-        const DType stored = steps[i].type == KILN_I32 ? KILN_F32 : steps[i].type; /* a table keeps an integer's bits */
-        EMIT(draft, "    values[%d] = load<%s>(%s, column * %s)%s;\n", tables[i], type_name(stored), address,
-             add_index(draft, NULL, steps[i].access.strides[kernel->space.rank - 1]),
-             i == swish.scale || i == swish.bias ? " / 2" : "");
-    }
+    emit_read_columns(draft, tables, swish);
     define_type(draft, "Sum", sum);
     define(draft, "TABLES", table_count);
     define(draft, "TABLE_ROOM", max_i64(table_count, 1));
-
-    EMIT(draft, "}\n\n");
     if (rows)
         emit_row_functions(writer, rows);
 
