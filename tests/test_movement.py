@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import random_blocks
 from kit import (
     assert_matches_referee,
     floats,
@@ -16,6 +17,7 @@ from kit import (
     run,
     save_model,
 )
+from random_blocks import TO_PIXELS, TO_PLANES
 
 
 @pytest.fixture
@@ -34,7 +36,9 @@ def kinds_of(tmp_path):
     return check
 
 
-TO_PLANES, TO_PIXELS = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_random_blocks(first):
+    random_blocks.check(range(first, first + 20))
 
 
 def test_a_small_group_norm_is_one_kernel_as_pytorch_exports_it(kinds_of):
