@@ -98,19 +98,27 @@ static Prim *row_mean(Program *p, Prim *x)
     return prim_with_number(p, SCALAR_MUL, sum, 1 / (double)from_last(&x->shape, 0));
 }
 
-/* A row that varies by no more than its last bit counts as constant, and so gives the bias alone. */
+/* 0 for a row that varies by no more than its last bit, which so gives the bias alone; and soon after that, 1. A
+ * comparison would cost the epilogue its quick activations. */
+static Prim *liveliness(Program *p, Prim *variance, Prim *mean_squared)
+{
+    const double last_bit_squared = 0x1p-20, tiny = 1e-30;
+    Prim *noise =
+        prim_with_number(p, SCALAR_ADD, prim_with_number(p, SCALAR_MUL, mean_squared, last_bit_squared), tiny);
+    Prim *excess = prim_with_number(p, SCALAR_SUB, prim_binary(p, SCALAR_DIV, variance, noise), 1);
+    return prim_with_number(p, SCALAR_MIN, prim_with_number(p, SCALAR_MAX, excess, 0), 1);
+}
+
 static Statistics statistics_of(Rewriter *r, const LayerNorm *norm)
 {
-    const double last_bit_squared = 0x1p-20;
     Program *p = r->p;
     Prim *x = prim_cast(p, rewritten(r, norm->x), KILN_F32), *mean = row_mean(p, x);
     Prim *mean_squared = prim_binary(p, SCALAR_MUL, mean, mean);
     Prim *variance = prim_binary(p, SCALAR_SUB, row_mean(p, prim_binary(p, SCALAR_MUL, x, x)), mean_squared);
-    Prim *guarded = prim_binary(p, SCALAR_ADD, variance, columns_of(r, norm->epsilon));
-    Prim *factor = prim_binary(p, SCALAR_DIV, prim_number(p, KILN_F32, 1), prim_unary(p, SCALAR_SQRT, guarded));
-    Prim *is_constant =
-        prim_binary(p, SCALAR_LESS, variance, prim_with_number(p, SCALAR_MUL, mean_squared, last_bit_squared));
-    return (Statistics){x, mean, prim_select(p, is_constant, prim_number(p, KILN_F32, 0), factor)};
+    Prim *guarded =
+        prim_binary(p, SCALAR_ADD, prim_with_number(p, SCALAR_MAX, variance, 0), columns_of(r, norm->epsilon));
+    Prim *deviation = prim_unary(p, SCALAR_SQRT, guarded);
+    return (Statistics){x, mean, prim_binary(p, SCALAR_DIV, liveliness(p, variance, mean_squared), deviation)};
 }
 
 static Prim *from_statistics(Rewriter *r, const LayerNorm *norm)

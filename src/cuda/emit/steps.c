@@ -9,11 +9,12 @@ static bool is_fp32(const Step *step, ScalarOp op)
     return step->kind == STEP_SCALAR && step->op == op && step->type == KILN_F32;
 }
 
-/* Once a whole zero point has been added, rounding again changes nothing. */
-int quantized_by(const Kernel *kernel, const Step *store)
+/* For a step that rounds FP32 and saturates it to INT8: the step that gives the FP32. Otherwise -1. Once a whole zero
+ * point has been added, rounding again changes nothing. */
+static int rounded_to_codes(const Kernel *kernel, const Step *cast)
 {
-    const Step *steps = kernel->steps.items, *cast = &steps[store->in[0]], *whole = &steps[cast->in[0]];
-    if (store->type != KILN_I8 || cast->kind != STEP_SCALAR || cast->op != SCALAR_CAST_SATURATE)
+    const Step *steps = kernel->steps.items, *whole = &steps[cast->in[0]];
+    if (cast->type != KILN_I8 || cast->kind != STEP_SCALAR || cast->op != SCALAR_CAST_SATURATE)
         return -1;
     if (is_fp32(whole, SCALAR_ROUND))
         return whole->in[0];
@@ -22,6 +23,11 @@ int quantized_by(const Kernel *kernel, const Step *store)
                                  zero_point->kind == STEP_NUMBER &&
                                  zero_point->number.real == floor(zero_point->number.real);
     return adds_zero_point ? cast->in[0] : -1;
+}
+
+int quantized_by(const Kernel *kernel, const Step *store)
+{
+    return rounded_to_codes(kernel, &kernel->steps.items[store->in[0]]);
 }
 
 bool ends_by_quantizing(const Kernel *kernel)
@@ -296,9 +302,13 @@ static const char *expression(StepWriter *writer, int step)
         return arena_format(draft->arena, "%s)", text.chars);
     }
     const Step *first = step_at(writer, at->in[0]);
-    if (at->op == SCALAR_CAST && first->kind == STEP_LOAD && first->type == KILN_I8 && !first->per_row &&
-        dtype_is_float(at->type) && dtype_size(at->type) > 1)
+    const bool widens_codes =
+        at->op == SCALAR_CAST && first->type == KILN_I8 && dtype_is_float(at->type) && dtype_size(at->type) > 1;
+    if (widens_codes && first->kind == STEP_LOAD && !first->per_row)
         return arena_format(draft->arena, "scalar::float_at(v%d, e)", at->in[0]);
+    const int unrounded = widens_codes ? rounded_to_codes(draft->kernel, first) : -1;
+    if (unrounded >= 0)
+        return arena_format(draft->arena, "scalar::code_of(%s)", value_text(writer, unrounded));
     const char *operand_type = type_name(step_at(writer, at->in[at->in_count - 1])->type);
     if (scalar_changes_type(at->op))
         text_format(&text, "%s<%s, %s>(", scalar_function(draft, at->op), type_name(at->type), operand_type);

@@ -160,7 +160,7 @@ static void offer_runs_of_rows(const Problem *problem, int run, Tactics *tactics
     int usual = length <= 2 * (int64_t)TURNS ? 1 : power_of_two_above(ceil_div(length, TURNS), 32);
     while (teams * usual < ENOUGH_THREADS && usual < min_i64(MOST_LANES_ON_RUNS, length / 4))
         usual *= 2;
-    for (int lanes = usual; lanes >= max_i64(1, usual / 2); lanes /= 2)
+    for (int lanes = usual; lanes >= max_i64(1, usual / 4); lanes /= 2)
         add_tactic(tactics, RUNS_OF_ROWS + lanes, estimate(tactics->arena, problem, RUNS_OF_ROWS + lanes),
                    "%d lanes on %d rows", lanes, run);
 }

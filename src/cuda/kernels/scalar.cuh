@@ -65,6 +65,12 @@ template <int N> DEVICE float float_at(const Run<I8, N> &run, int i)
     return __uint_as_float(__byte_perm(run.words[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4)) - 0x1.0001p23F;
 }
 
+/* Rounded and saturated to INT8, but still a float. The instructions that convert are four times slower. */
+DEVICE float code_of(float a)
+{
+    return __fadd_rn(__fadd_rn(a == a ? fminf(fmaxf(a, -128), 127) : 0, 0x1.8p23F), -0x1.8p23F);
+}
+
 template <class To, class From> DEVICE Held<To> bit_cast(Held<From> a)
 {
     return To::widen(From::narrow(a));

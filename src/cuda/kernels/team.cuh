@@ -5,10 +5,12 @@
 
 constexpr int TEAMS = THREADS / LANES;
 
-/* Visits a lane's runs. With TURNS, it unrolls and has no branch: a run past the end is the last one over again. */
-#define EACH_TURN(runs)                                                                                              \
-    _Pragma("unroll (TURNS ? TURNS : 4)") for (Index turn = 0, run = team.lane; TURNS ? turn < TURNS : run < (runs); \
-                                               turn++, run += BLOCKS * LANES)
+/* Visits a lane's runs, a batch at a time. A batch is unrolled and has no branch, so all its loads are in flight at
+ * once: a run past the end is the first one over again. With TURNS, there is one batch. */
+constexpr int BATCH = TURNS ? TURNS : ACROSS ? 8 : 4, APART = BLOCKS * LANES;
+#define EACH_TURN(runs)                                                                                    \
+    _Pragma("unroll 1") for (Index batch = 0; TURNS ? batch == 0 : batch < (runs); batch += BATCH * APART) \
+        _Pragma("unroll") for (Index turn = 0, run = batch + team.lane; turn < BATCH; turn++, run += APART)
 
 /* Those who ask with the same arguments share it. */
 template <class Value, int STEP, int COUNT> DEVICE Value *room_for_parts()

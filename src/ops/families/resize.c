@@ -117,11 +117,12 @@ static Prim *interpolate(Op *op, Prim *x, int at, const Axis *axis, Mode mode)
     return y;
 }
 
-/* Going an axis at a time stores an image that is only widened. That pays only if it is far smaller than the result. */
+/* Going an axis at a time stores an image that is only widened. That pays only if it is far smaller than the result,
+ * and the channels are too few to share the work of finding four pixels. */
 static bool enlarges_at_once(const Axis *axes, int rank, Mode mode)
 {
-    enum { MUCH_TALLER = 8 };
-    bool does = rank == 4 && mode == LINEAR && axes[2].scale < MUCH_TALLER;
+    enum { MUCH_TALLER = 8, MANY_CHANNELS = 16 };
+    bool does = rank == 4 && mode == LINEAR && (axes[2].scale < MUCH_TALLER || axes[1].in >= MANY_CHANNELS);
     for (int at = 0; at < rank; at++) {
         does = does && axes[at].start == 0 && axes[at].end == 1;
         does = does && (at < 2 ? axes[at].scale == 1 : axes[at].scale > 1 && axes[at].in > 1);
