@@ -18,6 +18,7 @@ from kit import (
     save_model,
 )
 from random_blocks import TO_PIXELS, TO_PLANES
+from ranges import FAKE_COMPILER
 
 
 @pytest.fixture
@@ -171,3 +172,13 @@ def test_the_halves_of_a_layer_are_quantized_in_its_epilogue(tmp_path):
     kinds = [kernel["kind"] for kernel in kiln_json("inspect", engine, "--target", "sm_90a")["kernels"]]
     assert kinds[kinds.index("matmul") :][:4] == ["matmul"] * 4
     assert rel(run(engine, inputs)["y"], referee(model, inputs)["y"]) < 0.04
+
+
+def test_a_folded_norm_leaves_the_activation_after_it_quick(tmp_path):
+    text = """(float16[64,64] x) => (float16[64,64] y) {
+        a = MatMul(x, w)  n = LayerNormalization(a, gain)  b = MatMul(n, w)  y = Gelu(b) }"""
+    path = save_model(make_model(text, {"w": halves(64, 64), "gain": halves(64)}, opset=20), tmp_path / "model.onnx")
+    options = ["--target", "sm_90a", "--debug-dir", tmp_path / "steps", "-o", tmp_path / "model.kiln"]
+    kiln("build", path, *options, env=FAKE_COMPILER)
+    [code] = [text for file in (tmp_path / "steps").rglob("*.cu") if "scalar::erf" in (text := file.read_text())]
+    assert "load_totals" in code and "APPROXIMATE = 1" in code

@@ -387,8 +387,8 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
 void write_rows(Draft *draft, int lanes, int threads)
 {
     Teams teams = teams_of(draft->arena, draft->kernel, lanes);
-    teams.holds_all = teams.turns <= 4;
-    write_teams(draft, teams, threads / lanes);
+    teams.holds_all = teams.turns && teams.turns <= 4;
+    write_teams(draft, teams, threads / teams.lanes);
 }
 
 const Family reduce_family = {"reduce", applies, .offer = offer, .write = write_kernel};

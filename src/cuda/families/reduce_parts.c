@@ -9,6 +9,9 @@ extern const Family map_family;
 
 enum { THREADS = 256, WARP = 32, LONGEST_RUN = 16 };
 
+/* The tactics. The second has the same code for all lengths and alignments. */
+enum { BY_WARPS, LOOPED };
+
 static bool applies(const Problem *problem)
 {
     return problem->kernel->kind == KERNEL_REDUCE && problem->kernel->parts.count;
@@ -17,8 +20,9 @@ static bool applies(const Problem *problem)
 static void offer(const Problem *problem, Tactics *tactics)
 {
     const double two_trips = 1;
-    add_tactic(tactics, 0, LAUNCH_MICROSECONDS + overlapped(two_trips, memory_microseconds(problem)), "by warps")
-        ->is_general = true;
+    const double microseconds = LAUNCH_MICROSECONDS + overlapped(two_trips, memory_microseconds(problem));
+    add_tactic(tactics, BY_WARPS, microseconds, "by warps");
+    add_tactic(tactics, LOOPED, 1.5 * microseconds, "looped")->is_general = true;
 }
 
 static int lanes_for(const Kernel *rows)
@@ -31,13 +35,13 @@ static int lanes_for(const Kernel *rows)
 }
 
 /* Returns its blocks. */
-static int64_t write_part(Draft *draft, int number)
+static int64_t write_part(Draft *draft, int number, bool is_looped)
 {
     Draft part = begin_part(draft, kernel_part(draft->arena, draft->kernel, number));
     if (part.kernel->kind == KERNEL_REDUCE)
-        write_rows(&part, lanes_for(part.kernel), THREADS);
+        write_rows(&part, is_looped ? 0 : lanes_for(part.kernel), THREADS);
     else
-        map_family.write(&part, &(Tactic){.setting = LONGEST_RUN});
+        map_family.write(&part, &(Tactic){.setting = is_looped ? 1 : LONGEST_RUN});
     EMIT(&part, "\n#include \"%s\"\n", part.kernel->kind == KERNEL_REDUCE ? "rows_part.cuh" : "map_part.cuh");
     end_part(draft, &part, arena_format(draft->arena, "part%d", number));
     return part.blocks;
@@ -45,13 +49,12 @@ static int64_t write_part(Draft *draft, int number)
 
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
-    (void)tactic;
     draft->template = "reduce_parts.cu";
     define(draft, "THREADS", draft->threads = THREADS);
     write_early_fetches(draft);
     EMIT(draft, "DEVICE void at_block(const Arguments &args, Index block)\n{\n");
     for (int i = 0; i < draft->kernel->parts.count; i++) {
-        const int64_t blocks = write_part(draft, i);
+        const int64_t blocks = write_part(draft, i, tactic->setting == LOOPED);
         const char *count = add_index(draft, NULL, blocks);
         EMIT(draft, "    if (block < %s)\n        return part%d::at_block(args.part%d, block);\n    block -= %s;\n",
              count, i, i, count);
