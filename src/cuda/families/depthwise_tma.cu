@@ -1,4 +1,4 @@
-/* Depthwise convolutions of 16-bit floats on tensor cores, fed by TMA.
+/* Depthwise convolutions of stride 1 and 16-bit floats on tensor cores, fed by TMA.
  *
  * One product serves a pair of channels. Its depth is eight neighbouring pixels of a row of the image, its columns are
  * a square of 2 by 2 outputs, and the right operand holds the tap that joins each pixel to each output, or zero. Its 16
@@ -6,24 +6,24 @@
  * eight channels, and keeps their weights in registers. A block slides down the image, two rows of outputs at a turn,
  * and adds each row of the image into all the squares that are still open.
  *
- * Generated: the epilogue (see cuda/emit/epilogue.h), In and IN_NAME (as PTX spells it), X_TAPS, Y_TAPS, STRIDE, and
- *   WARPS    4 or 8
+ * Generated: the epilogue (see cuda/emit/epilogue.h), In and IN_NAME (as PTX spells it), X_TAPS, Y_TAPS, and
  *   ACROSS   how many of the four segments lie side by side
  *   PATCH_X  the pixels under those
  *   STAGES   turns in the ring
+ *   BLOCKS_TOGETHER  on a multiprocessor, which limits the registers
  * The weights are packed as [taps, channels]. */
 #include "fragments.cuh"
 #include "own_columns.cuh"
 #include "tma.cuh"
 
-constexpr int PIXEL_BYTES = 16 * WARPS, IMAGES = 4 / ACROSS, TURN_ROWS = 2 * STRIDE;
-constexpr int SQUARE_ROWS = STRIDE + Y_TAPS, OPEN = (SQUARE_ROWS + TURN_ROWS - 1) / TURN_ROWS;
-constexpr int HALVES = STRIDE + X_TAPS > 4 ? 2 : 1; /* of the depth, that any tap reaches */
+constexpr int WARPS = 4, PIXEL_BYTES = 16 * WARPS, IMAGES = 4 / ACROSS, TURN_ROWS = 2;
+constexpr int SQUARE_ROWS = Y_TAPS + 1, OPEN = (SQUARE_ROWS + TURN_ROWS - 1) / TURN_ROWS;
+constexpr int HALVES = X_TAPS + 1 > 4 ? 2 : 1; /* of the depth, that any tap reaches */
 constexpr int PATCH_BYTES = IMAGES * TURN_ROWS * PATCH_X * PIXEL_BYTES;
 
 struct Shared {
     char patches[STAGES][(PATCH_BYTES + 1023) / 1024 * 1024];
-    Piece<16> sums[2][4][WARPS][32 + 8 / WARPS]; /* by turn, pair of channels, warp and lane */
+    Piece<16> sums[2][4][WARPS][34]; /* by turn, pair of channels, warp and lane; padded against bank conflicts */
     u64 full[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -42,8 +42,8 @@ struct Cursor {
     {
         Index peer = blockIdx.x;
         channel = peel(peer, args.channel_tiles) * 8 * WARPS;
-        number = peer * args.share + min(peer, args.left_over);
-        end = number + args.share + (peer < args.left_over);
+        number = peer * args.share;
+        end = min(number + args.share, args.all_rows);
         begin_strip(args);
     }
     DEVICE void begin_strip(const Arguments &args)
@@ -74,7 +74,7 @@ DEVICE void load_patch(const Arguments &args, Cursor &cursor, u32 stage, bool is
         return;
     if (is_loader && is_elected()) {
         barrier_expect(AT(full[stage]), PATCH_BYTES);
-        load_box(AT(patches[stage]), args.image, AT(full[stage]), cursor.channel, cursor.x * STRIDE + args.x_first,
+        load_box(AT(patches[stage]), args.image, AT(full[stage]), cursor.channel, cursor.x + args.x_first,
                  cursor.turn * TURN_ROWS + args.y_first, cursor.image);
     }
     cursor.next(args);
@@ -85,21 +85,30 @@ DEVICE void load_patch(const Arguments &args, Cursor &cursor, u32 stage, bool is
 /* By the row under a square, the half of the depth, and the pair of channels. */
 using Weights = u32[SQUARE_ROWS][2][4];
 
-/* A lane holds the depth of one pixel, for the column of one output and one channel of the pair. */
+/* A lane holds the depth of one pixel, for the column of one output. */
 DEVICE void load_weights(const Arguments &args, Weights &weights, Index channel)
 {
-    const int pixel = threadIdx.x % 4, column = threadIdx.x % 32 / 4;
-    const u32 own_half = column % 2 ? 0xffff0000 : 0xffff;
+    const int pixel = threadIdx.x % 4, output = threadIdx.x % 32 / 8;
     EACH(row, SQUARE_ROWS) {
         EACH(half, 2) {
-            const int x = pixel + 4 * half - column / 2 % 2 * STRIDE, y = row - column / 4 * STRIDE;
+            const int x = pixel + 4 * half - output % 2, y = row - output / 2;
             Run<In, 8> tap = {};
             if (half < HALVES && is_below(x, X_TAPS) && is_below(y, Y_TAPS) && channel < args.channels)
                 tap = load_run<In, 8>(args.weights, (y * X_TAPS + x) * args.channels + channel);
             EACH(pair, 4)
-                weights[row][half][pair] = tap.words[pair] & own_half;
+                weights[row][half][pair] = tap.words[pair];
         }
     }
+}
+
+/* Its column is for one channel of each pair. This waits for the loads, so it comes after the image's have begun. */
+DEVICE void keep_own_channel(Weights &weights)
+{
+    const u32 own = threadIdx.x / 4 % 2 ? 0xffff0000 : 0xffff;
+    EACH(row, SQUARE_ROWS)
+        EACH(half, HALVES)
+            EACH(pair, 4)
+                asm volatile("and.b32 %0, %0, %1;" : "+r"(weights[row][half][pair]) : "r"(own));
 }
 
 /* The two squares of a lane begin this far across their segment, and four outputs further. */
@@ -115,18 +124,18 @@ struct Offsets {
     DEVICE Offsets()
     {
         const u32 lane = threadIdx.x % 32, segment = lane / 8;
-        const u32 x = (segment % ACROSS * 8 + square_in_segment(lane)) * STRIDE + lane % 4;
+        const u32 x = segment % ACROSS * 8 + square_in_segment(lane) + lane % 4;
         EACH(row, TURN_ROWS) {
             const u32 first = (segment / ACROSS * TURN_ROWS + row) * PATCH_X + x;
             u32 swizzled[2];
             EACH(i, 2) {
                 const u32 offset = (first + 4 * i) * PIXEL_BYTES + threadIdx.x / 32 * 16;
-                swizzled[i] = offset ^ (offset >> 7) % WARPS << 4;
+                swizzled[i] = offset ^ (offset >> 7) % 4 << 4;
                 asm("" : "+r"(swizzled[i])); /* or it would be worked out again at each turn */
             }
             /* The swizzle repeats after eight pixels. */
             EACH(i, 4) {
-                const int fours = i % 2 * STRIDE + i / 2;
+                const int fours = i % 2 + i / 2;
                 of[row][i] = swizzled[fours % 2] + fours / 2 * 8 * PIXEL_BYTES;
             }
         }
@@ -225,11 +234,12 @@ KERNEL __launch_bounds__(32 * WARPS, BLOCKS_TOGETHER) kernel(const __grid_consta
     Weights weights;
     load_weights(args, weights, cursor.channel + threadIdx.x / 32 * 8);
     await_last_kernel();
+    float columns[TABLE_ROOM][RUN];
+    read_own_columns(args, cursor.channel + threadIdx.x % WARPS * 8, args.channels, columns);
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; stage++)
         load_patch(args, loading, stage, is_loader);
-    float columns[TABLE_ROOM][RUN];
-    read_own_columns(args, cursor.channel + threadIdx.x % WARPS * 8, args.channels, columns);
+    keep_own_channel(weights);
 
     const Offsets offsets;
     Sums sums = {};

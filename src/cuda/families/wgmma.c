@@ -33,6 +33,8 @@ static const Tile TILES[] = {
     {"192x128", 192, 128, 0.805, true},
     {"128x256", 128, 256, 0.755, false},
     {"256x128", 256, 128, 0.78, false},
+    {"128x96", 128, 96, 0.84, true, .is_for_deep = true},
+    {"128x160", 128, 160, 0.78, false, .is_for_deep = true},
     {"128x128-skip", 128, 128, 0.845, true, .skips_padding = true},
     {"192x128-skip", 192, 128, 0.805, true, .skips_padding = true},
 };
@@ -54,15 +56,9 @@ static const Tile SMALL_TILES[] = {
     {"64x128/4", 64, 128, .splits = 4},
     {"128x64/4", 128, 64, .splits = 4},
     {"128x128/4", 128, 128, .splits = 4},
-    {"128x128/2", 128, 128, .splits = 2, .is_for_deep = true},
-    {"128x128/3", 128, 128, .splits = 3, .is_for_deep = true},
-    {"128x128/6", 128, 128, .splits = 6, .is_for_deep = true},
-    {"128x64/2", 128, 64, .splits = 2, .is_for_deep = true},
+    {"128x96/2", 128, 96, .splits = 2, .is_for_deep = true},
     {"128x64/3", 128, 64, .splits = 3, .is_for_deep = true},
     {"128x64/5", 128, 64, .splits = 5, .is_for_deep = true},
-    {"128x64/6", 128, 64, .splits = 6, .is_for_deep = true},
-    {"64x64/5", 64, 64, .splits = 5, .is_for_deep = true},
-    {"64x128/6", 64, 128, .splits = 6, .is_for_deep = true},
     {"64x32/5", 64, 32, .splits = 5, .is_for_deep = true},
 };
 
@@ -117,6 +113,12 @@ static int stage_depth(const Gemm *gemm)
 static int64_t step_count(const Gemm *gemm)
 {
     return gemm->taps * ceil_div(gemm->tap_bytes, stage_depth(gemm));
+}
+
+/* A convolution that may well have too few tiles of the usual sizes to fill the GPU evenly. */
+static bool is_deep(const Gemm *gemm)
+{
+    return gemm->taps > 1 && step_count(gemm) >= 40 && gemm->columns > 128;
 }
 
 static int64_t group_columns(const Gemm *gemm)
@@ -178,9 +180,11 @@ static double traffic_microseconds(const Gemm *gemm, const Tile *tile)
 /* Of a block that takes that many tiles. Where warpgroups take turns, one's epilogue runs beside another's products. */
 static double persistent_microseconds(const Gemm *gemm, const Tile *tile, int64_t tiles)
 {
-    const double least_step = 232, least_epilogue = 436, a_byte_awaited = 0.2; /* in clocks */
+    const double least_step = 232, least_epilogue = 436, a_byte_awaited = 0.2, a_window = 2.7; /* in clocks */
     const double elements = tile->rows * tile->columns;
-    const double step = overlapped(product_clocks(gemm, elements, stage_depth(gemm)) / tile->speed, least_step);
+    const double windows = gemm->taps > 1 ? a_window * tile->rows : 0;
+    const double step =
+        fmax(overlapped(product_clocks(gemm, elements, stage_depth(gemm)) / tile->speed, least_step), windows);
     const double products = (double)step_count(gemm) * step;
     double epilogue = least_epilogue + epilogue_clocks(gemm, elements);
     if (!has_room_to_prefetch(gemm, tile))
@@ -228,8 +232,6 @@ static double estimate_small(const Gemm *gemm, const Tile *tile)
     const double least_step = 172, bytes_a_clock = 86, least_epilogue = 225;
     const int64_t steps = step_count(gemm), depth = stage_depth(gemm),
                   multiprocessors = gemm->problem.hardware->multiprocessors;
-    if (tile->is_for_deep && (gemm->taps == 1 || steps < 64))
-        return INFINITY;
     if (steps % tile->splits || (promotes(gemm) && thread_sums(tile) > 32))
         return INFINITY;
     const double elements = tile->rows * tile->columns, splits = tile->splits;
@@ -240,7 +242,8 @@ static double estimate_small(const Gemm *gemm, const Tile *tile)
     /* Clusters of over two blocks cannot fill every multiprocessor. */
     const int64_t usable = tile->splits > 2 ? multiprocessors - multiprocessors / 11 : multiprocessors;
     const double waves = (double)ceil_div(tile_count(gemm, tile) * tile->splits, usable);
-    return gemm_microseconds(gemm, waves * ((double)steps / splits * step + epilogue),
+    const double sustained = is_deep(gemm) ? 1.3 : 1; /* a lone warpgroup's long runs are slower than its short ones */
+    return gemm_microseconds(gemm, waves * ((double)steps / splits * step * sustained + epilogue),
                              traffic_microseconds(gemm, tile));
 }
 
@@ -341,7 +344,7 @@ static void offer_tiles(const Problem *problem, Tactics *tactics, const Tile *ti
     for (int i = 0; i < count; i++) {
         const bool crosses_groups = group_columns(&gemm) < gemm.columns && group_columns(&gemm) % tiles[i].columns;
         const double microseconds = estimate(&gemm, &tiles[i]);
-        if (!crosses_groups && isfinite(microseconds))
+        if (!crosses_groups && (!tiles[i].is_for_deep || is_deep(&gemm)) && isfinite(microseconds))
             add_tactic(tactics, i, microseconds, "%s", tiles[i].name)->starts_early = leaves_room(&gemm, &tiles[i]);
     }
 }

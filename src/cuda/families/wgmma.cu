@@ -115,7 +115,7 @@ struct Columns {
     {
         EACH(i, SHARES)
             EACH(table, TABLES)
-                if (threadIdx.x % 128 < TN)
+                if (threadIdx.x % 128 + 128 * i < TN)
                     shared->tables[group][turn][table][table_place(threadIdx.x % 128) + 128 * i] = values[i][table];
         if (TABLES)
             PTX("bar.sync %0, 128;", "r"(group + 1));

@@ -130,7 +130,7 @@ static bool is_possible(const Gemm *gemm, const Strips *s)
 
 static double estimate(const Gemm *gemm, const Strips *s)
 {
-    const double speed = 0.8, least_epilogue = 700, bytes_a_clock = 128; /* the last is shared memory's */
+    const double speed = 0.8, least_epilogue = 500, bytes_a_clock = 128; /* the last is shared memory's */
     const Problem *problem = &gemm->problem;
     const int64_t z_taps = s->windows[Z].taps, groups = s->choice.groups;
     const double width = (double)(z_taps * s->choice.filters), elements = PIXELS * s->choice.filters;
@@ -144,7 +144,7 @@ static double estimate(const Gemm *gemm, const Strips *s)
     const double ends = (double)((z_taps - 1) * busy);
     const double turn = overlapped(products, (products + epilogue) / (double)busy);
     const double first_load = (double)s->weight_bytes / 60;
-    const double clocks = first_load + ((double)outputs + ends * (trims(gemm, s) ? 0.3 : 0.8)) * turn + epilogue;
+    const double clocks = first_load + ((double)outputs + ends * (trims(gemm, s) ? 0.6 : 0.9)) * turn + epilogue;
     const double read = (double)(s->peers * s->column_tiles) * ((double)outputs + ends) * loaded;
     return gemm_microseconds(gemm, clocks, overlapped(cache_microseconds(problem, read), memory_microseconds(problem)));
 }

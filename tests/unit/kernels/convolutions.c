@@ -57,6 +57,17 @@ TEST(dilated_convolutions_skip_their_padding)
     assert_cases_hold();
 }
 
+TEST(tiles_for_deep_convolutions)
+{
+    const Layer deep = {SHAPE(2, 9, 8, 320), SHAPE(200, 3, 3, 320), SAME},
+                even = {SHAPE(2, 9, 8, 384), SHAPE(136, 3, 3, 384), SAME};
+    check_layer("-tile=128x96", "wgmma-persistent", KILN_F16, &deep);
+    check_layer("-tile=128x160", "wgmma-persistent", KILN_F16, &deep);
+    check_layer("-tile=128x64/5", "wgmma-small", KILN_F16, &deep);
+    check_layer("-tile=128x96/2", "wgmma-small", KILN_F16, &even);
+    assert_cases_hold();
+}
+
 TEST(convolutions_by_strips)
 {
     const Layer layers[] = {
@@ -104,7 +115,7 @@ TEST(depthwise_convolutions_on_tensor_cores)
     const Layer layers[] = {
         {SHAPE(3, on_a_gpu(215, 15), 61, 40), SHAPE(40, 7, 7, 1), {40, {1, 1}, {1, 1}, {3, 3}, {3, 3}}},
         {SHAPE(7, 9, 7, 128), SHAPE(128, 5, 4, 1), {128, {1, 1}, {1, 1}, {6, 0}, {1, 3}}},
-        {SHAPE(3, 21, 29, 24), SHAPE(24, 5, 5, 1), {24, {2, 2}, {1, 1}, {1, 2}, {2, 1}}},
+        {SHAPE(3, 21, 29, 24), SHAPE(24, 2, 6, 1), {24, {1, 1}, {1, 1}, {1, 2}, {2, 1}}},
         {SHAPE(2, 13, 15, 56), SHAPE(56, 3, 3, 1), in_groups(SAME, 56)},
     };
     for (int i = 0; i < COUNT_OF(layers); i++)
@@ -161,6 +172,7 @@ int run_convolutions_tests(void)
     const struct CMUnitTest convolutions[] = {
         cmocka_unit_test(volumes_and_groups_on_hopper),
         cmocka_unit_test(dilated_convolutions_skip_their_padding),
+        cmocka_unit_test(tiles_for_deep_convolutions),
         cmocka_unit_test(convolutions_by_strips),
         cmocka_unit_test(first_layers_of_few_channels),
         cmocka_unit_test(convolutions_with_phases),
