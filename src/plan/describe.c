@@ -135,6 +135,14 @@ bool kernel_has_moments(const Kernel *kernel)
     return false;
 }
 
+bool kernel_has_early_part(const Kernel *kernel)
+{
+    for (int i = 0; i < kernel->parts.count; i++)
+        if (kernel->parts.items[i].is_early)
+            return true;
+    return false;
+}
+
 bool kernel_has_pairs(const Kernel *kernel)
 {
     for (int i = 0; i < kernel->steps.count; i++)
@@ -169,7 +177,7 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
     if (!kernel->parts.count)
         return kernel;
     const KernelPart *part = &kernel->parts.items[number];
-    Kernel alone = {part->reduced_rank ? KERNEL_REDUCE : KERNEL_MAP, part->space, (int)part->reduced_rank,
+    Kernel alone = {part->reduced_rank ? KERNEL_REDUCE : KERNEL_MAP, part->space, part->reduced_rank,
                     .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
     if (kernel->kind == KERNEL_CHAIN)
         set_chained_operands(kernel, number, &alone);

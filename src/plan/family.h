@@ -53,8 +53,8 @@ struct Family {
     void (*write)(Draft *draft, const Tactic *tactic);
     /* The value of the knob -schedule that pins it, if any does. */
     const char *schedule;
-    /* It is not asked about kernels that have these, unless it says so: a prologue, a STEP_PAIR, parts with reductions,
-     * moments. */
+    /* It is not asked about kernels that have these, unless it says so: a prologue, a STEP_PAIR, parts that reduce or
+     * are early, moments. */
     bool takes_prologue, takes_pairs, takes_parts, takes_moments;
 };
 

@@ -60,10 +60,48 @@ static void check_reads(const Plan *plan, const bool *is_placed, const Kernel *k
             expect_written(plan, is_placed, step->buffer);
 }
 
+typedef struct Placer {
+    Arena *scratch;
+    Plan *plan;
+    bool reuses;
+    int *last_kernel; /* by buffer */
+    bool *is_placed;
+    Spans spans;
+    Starts *leaving; /* by kernel */
+} Placer;
+
+static void place_targets(Placer *placer, const Kernel *kernel)
+{
+    Plan *plan = placer->plan;
+    const BufferNumbers targets = kernel_targets(placer->scratch, kernel);
+    for (const int *target = targets.items; target < targets.items + targets.count; target++) {
+        Buffer *buffer = &plan->buffers.items[*target];
+        if (buffer->kind != BUFFER_WORKSPACE || !buffer->count || placer->is_placed[*target])
+            continue;
+        const int64_t bytes = round_up(buffer->count * dtype_size(buffer->type), BUFFER_ALIGNMENT);
+        buffer->offset = claim(placer->scratch, &placer->spans, bytes);
+        plan->workspace_bytes = max_i64(plan->workspace_bytes, buffer->offset + bytes);
+        if (placer->reuses)
+            PUSH(placer->scratch, placer->leaving[placer->last_kernel[*target]], buffer->offset);
+        placer->is_placed[*target] = true;
+    }
+}
+
+/* The next kernel with an early part may run beside this one, and beside any between them. */
+static void place_early_targets(Placer *placer, int kernel)
+{
+    const Kernels *kernels = &placer->plan->kernels;
+    for (int next = kernel + 1; next < kernels->count; next++) {
+        if (kernel_has_early_part(&kernels->items[next])) {
+            place_targets(placer, &kernels->items[next]);
+            return;
+        }
+    }
+}
+
 void place_buffers(Arena *scratch, Plan *plan, bool reuses)
 {
     int *last_kernel = NEW_ARRAY(scratch, int, plan->buffers.count);
-    bool *is_placed = NEW_ARRAY(scratch, bool, plan->buffers.count);
     for (int k = 0; k < plan->kernels.count; k++) {
         const Kernel *kernel = &plan->kernels.items[k];
         for (int i = 0; i < kernel->operand_count; i++)
@@ -74,24 +112,20 @@ void place_buffers(Arena *scratch, Plan *plan, bool reuses)
         if (!kernel->steps.count)
             last_kernel[kernel->result.buffer] = k;
     }
-    Spans spans = {0};
-    Starts *leaving = NEW_ARRAY(scratch, Starts, plan->kernels.count);
+    Placer placer = {scratch,
+                     plan,
+                     reuses,
+                     last_kernel,
+                     NEW_ARRAY(scratch, bool, plan->buffers.count),
+                     .leaving = NEW_ARRAY(scratch, Starts, plan->kernels.count)};
     for (int k = 0; k < plan->kernels.count; k++) {
-        check_reads(plan, is_placed, &plan->kernels.items[k]);
+        const Kernel *kernel = &plan->kernels.items[k];
+        check_reads(plan, placer.is_placed, kernel);
         /* All that a kernel writes is placed before anything that it reads is released, so they never overlap. */
-        const BufferNumbers targets = kernel_targets(scratch, &plan->kernels.items[k]);
-        for (const int *target = targets.items; target < targets.items + targets.count; target++) {
-            Buffer *buffer = &plan->buffers.items[*target];
-            if (buffer->kind != BUFFER_WORKSPACE || !buffer->count || is_placed[*target])
-                continue;
-            const int64_t bytes = round_up(buffer->count * dtype_size(buffer->type), BUFFER_ALIGNMENT);
-            buffer->offset = claim(scratch, &spans, bytes);
-            plan->workspace_bytes = max_i64(plan->workspace_bytes, buffer->offset + bytes);
-            if (reuses)
-                PUSH(scratch, leaving[last_kernel[*target]], buffer->offset);
-            is_placed[*target] = true;
-        }
-        for (int i = 0; i < leaving[k].count; i++)
-            release(&spans, leaving[k].items[i]);
+        place_targets(&placer, kernel);
+        if (k == 0 || kernel_has_early_part(kernel))
+            place_early_targets(&placer, k);
+        for (int i = 0; i < placer.leaving[k].count; i++)
+            release(&placer.spans, placer.leaving[k].items[i]);
     }
 }

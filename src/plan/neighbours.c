@@ -293,3 +293,44 @@ void join_small_reductions(Arena *arena, Plan *plan, const Selector *selector)
         kernels[plan->kernels.count++] = kernels[k];
     }
 }
+
+/* ---- Parts that need not wait ---- */
+
+static bool copies_inputs(const Plan *plan, const bool *is_written, const Kernel *kernel, const KernelPart *part)
+{
+    enum { FEWEST_POINTS = 1 << 16 };
+    const Step *first = kernel->steps.items + part->first_step;
+    for (const Step *step = first; step < first + part->step_count; step++) {
+        if (step->kind == STEP_LOAD) {
+            if (plan->buffers.items[step->buffer].kind != BUFFER_INPUT || is_written[step->buffer])
+                return false;
+        } else if (step->kind == STEP_STORE) {
+            if (plan->buffers.items[step->buffer].kind == BUFFER_INPUT)
+                return false;
+        } else if (step->kind != STEP_SCALAR || !scalar_changes_type(step->op)) {
+            return false;
+        }
+    }
+    return shape_count(&part->space) >= FEWEST_POINTS;
+}
+
+void mark_early_parts(Arena *arena, Plan *plan)
+{
+    Arena *scratch = arena_create(arena);
+    bool *is_written = NEW_ARRAY(scratch, bool, plan->buffers.count);
+    for (int k = 0; k < plan->kernels.count; k++) {
+        const BufferNumbers targets = kernel_targets(scratch, &plan->kernels.items[k]);
+        for (int i = 0; i < targets.count; i++)
+            is_written[targets.items[i]] = true;
+    }
+    for (int k = 1; k < plan->kernels.count; k++) {
+        const Kernel *kernel = &plan->kernels.items[k];
+        int waiting = kernel->operand_count ? 0 : kernel->parts.count;
+        for (int i = 0; i < kernel->parts.count; i++) {
+            KernelPart *part = &kernel->parts.items[i];
+            part->is_early = waiting > 1 && copies_inputs(plan, is_written, kernel, part);
+            waiting -= part->is_early;
+        }
+    }
+    arena_destroy(scratch);
+}

@@ -11,3 +11,7 @@ void join_prologues(Arena *arena, Plan *plan, const Selector *selector);
 void join_products(Arena *arena, Plan *plan, const Selector *selector);
 /* Small norms share a launch with each other, and with maps, if none reads what another writes. */
 void join_small_reductions(Arena *arena, Plan *plan, const Selector *selector);
+
+/* Marks the large parts that only copy inputs, as of a cache that is passed in, to run beside the kernels before them.
+ */
+void mark_early_parts(Arena *arena, Plan *plan);

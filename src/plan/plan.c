@@ -208,6 +208,8 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
             join_products(arena, plan, options->selector);
         join_siblings(arena, plan);
         join_small_reductions(arena, plan, options->selector);
+        if (options->selector->hardware.has_dependent_launch && route_is(&options->route, KNOB_DEPENDENT_LAUNCH, "on"))
+            mark_early_parts(arena, plan);
     }
     arena_destroy(scratch);
 }

@@ -110,7 +110,11 @@ typedef struct Refusal {
 typedef struct KernelPart {
     Shape space;
     int first_step, step_count;
-    int64_t reduced_rank;
+    int reduced_rank;
+    /* It reads nothing that the plan writes, so it need not wait for the kernels before it. It may run as early as the
+     * last kernel with such a part, which holds later ones back until it has started itself. Some other part does wait.
+     */
+    int is_early;
 } KernelPart;
 
 /* No kernel has an empty space, and none but a scatter reads an element that it writes. */
@@ -190,6 +194,7 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel);
 int kernel_part_count(const Kernel *kernel);
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
 bool kernel_has_prologue(const Kernel *kernel);
+bool kernel_has_early_part(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);
 /* A STEP_MOMENTS or a STEP_TOTAL. */
 bool kernel_has_moments(const Kernel *kernel);

@@ -22,8 +22,9 @@ static const char *refusal_of(const Family *family, const Problem *problem)
 static bool applies(const Family *family, const Problem *problem)
 {
     const Kernel *kernel = problem->kernel;
-    const bool has_reduced_parts = kernel->kind == KERNEL_REDUCE && kernel->parts.count;
-    return (family->takes_prologue || !kernel_has_prologue(kernel)) && (family->takes_parts || !has_reduced_parts) &&
+    const bool has_mixed_parts =
+        (kernel->kind == KERNEL_REDUCE && kernel->parts.count) || kernel_has_early_part(kernel);
+    return (family->takes_prologue || !kernel_has_prologue(kernel)) && (family->takes_parts || !has_mixed_parts) &&
            family->applies(problem) && (family->takes_pairs || !kernel_has_pairs(kernel)) &&
            (family->takes_moments || !kernel_has_moments(kernel));
 }

@@ -44,30 +44,17 @@ static bool is_first_load_of(const Kernel *kernel, const Step *load)
     return load->kind == STEP_LOAD;
 }
 
-/* Of a small constant, or of an input that a part reads whole. Otherwise 0. */
-static int64_t bytes_to_fetch(const Kernel *part, const Buffer *buffer)
-{
-    enum { SMALL = 1 << 20, LARGEST_INPUT = 16 << 20 };
-    const int64_t bytes = buffer->count * dtype_size(buffer->type);
-    if (buffer->constant)
-        return bytes <= SMALL ? bytes : 0;
-    return buffer->count <= shape_count(&part->space) && bytes <= LARGEST_INPUT ? bytes : 0;
-}
-
 void write_early_fetches(Draft *draft)
 {
+    enum { MOST_BYTES = 1 << 20 };
+    const Kernel *kernel = draft->kernel;
     EMIT(draft, "DEVICE void fetch_early(const Arguments &args)\n{\n");
-    for (int i = 0; i < kernel_part_count(draft->kernel); i++) {
-        const Kernel *part = kernel_part(draft->arena, draft->kernel, i);
-        for (const Step *step = part->steps.items; step <= kernel_store(part); step++) {
-            if (!is_first_load_of(part, step))
-                continue;
-            const Buffer *buffer = &draft->plan->buffers.items[step->buffer];
-            if (!buffer->constant && buffer->kind != BUFFER_INPUT)
-                continue;
-            const char *address = add_address(draft, NULL, step->buffer, step->type, 0);
-            EMIT(draft, "    fetch_lines(%s, %s);\n", address, add_index(draft, NULL, bytes_to_fetch(part, buffer)));
-        }
+    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++) {
+        if (!is_first_load_of(kernel, step) || !draft->plan->buffers.items[step->buffer].constant)
+            continue;
+        const int64_t bytes = draft->plan->buffers.items[step->buffer].count * dtype_size(step->type);
+        const char *address = add_address(draft, NULL, step->buffer, step->type, 0);
+        EMIT(draft, "    fetch_lines(%s, %s);\n", address, add_index(draft, NULL, bytes <= MOST_BYTES ? bytes : 0));
     }
     EMIT(draft, "}\n\n");
 }

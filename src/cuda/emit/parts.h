@@ -8,6 +8,6 @@ Draft begin_part(const Draft *whole, const Kernel *part);
 /* Its text becomes the namespace `name`, and its arguments become args.`name`. */
 void end_part(Draft *whole, const Draft *part, const char *name);
 
-/* Emits fetch_early(args), which brings the constants and inputs that the kernel's steps load into L2. A short kernel
+/* Emits fetch_early(args), which brings the small constants that the kernel's steps load into L2. A short kernel
  * calls it while the one before still runs, and then has no trip to memory left. */
 void write_early_fetches(Draft *draft);

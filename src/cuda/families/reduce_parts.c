@@ -1,5 +1,6 @@
 /* Small kernels with reductions that share a launch with each other and with maps, as the norms of a decoder's query
- * and key heads do with the writes to its cache. Each part has blocks of its own. */
+ * and key heads do with the writes to its cache. Each part has blocks of its own. It also runs maps that have an early
+ * part. */
 #include "cuda/emit/costs.h"
 #include "cuda/emit/parts.h"
 #include "cuda/emit/steps.h"
@@ -14,7 +15,8 @@ enum { BY_WARPS, LOOPED };
 
 static bool applies(const Problem *problem)
 {
-    return problem->kernel->kind == KERNEL_REDUCE && problem->kernel->parts.count;
+    const Kernel *kernel = problem->kernel;
+    return (kernel->kind == KERNEL_REDUCE && kernel->parts.count) || kernel_has_early_part(kernel);
 }
 
 static void offer(const Problem *problem, Tactics *tactics)
@@ -51,13 +53,17 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
 {
     draft->template = "reduce_parts.cu";
     define(draft, "THREADS", draft->threads = THREADS);
+    define(draft, "HAS_EARLY_PART", kernel_has_early_part(draft->kernel));
     write_early_fetches(draft);
-    EMIT(draft, "DEVICE void at_block(const Arguments &args, Index block)\n{\n");
+    EMIT(draft,
+         "DEVICE void start_part(bool is_early);\n\nDEVICE void at_block(const Arguments &args, Index block)\n{\n");
     for (int i = 0; i < draft->kernel->parts.count; i++) {
         const int64_t blocks = write_part(draft, i, tactic->setting == LOOPED);
         const char *count = add_index(draft, NULL, blocks);
-        EMIT(draft, "    if (block < %s)\n        return part%d::at_block(args.part%d, block);\n    block -= %s;\n",
-             count, i, i, count);
+        EMIT(draft,
+             "    if (block < %s) {\n        start_part(%d);\n        return part%d::at_block(args.part%d, block);\n   "
+             " }\n    block -= %s;\n",
+             count, draft->kernel->parts.items[i].is_early, i, i, count);
         draft->blocks += blocks;
     }
     EMIT(draft, "}\n");

@@ -25,7 +25,7 @@ DEVICE void allow_next_kernel()
 #endif
 }
 
-/* Every kernel calls this before it touches a tensor. */
+/* Every kernel calls this before it touches a tensor, unless in an early part (see plan/plan.h). */
 DEVICE void await_last_kernel()
 {
 #if __CUDA_ARCH__ >= 900

@@ -164,6 +164,26 @@ TEST(a_prologue_that_also_stores)
     assert_cases_hold();
 }
 
+/* Each layer copies its cache into the workspace while the layer before may still be reading its own. */
+TEST(caches_that_are_copied_early)
+{
+    enum { WIDTH = 64, PAST = 1030, LAYERS = 4 };
+    Program *p = begin_case("", "%d layers", LAYERS);
+    Prim *x = random_input(p, KILN_F16, SHAPE(1, WIDTH));
+    for (int i = 0; i < LAYERS; i++) {
+        Prim *q = prim_cast(p, layer(p, x, 2 * WIDTH, true), KILN_F16);
+        Prim *pieces[] = {prim_cast(p, random_input(p, KILN_F32, SHAPE(PAST, WIDTH)), KILN_F16),
+                          prim_slice(p, q, 1, WIDTH, WIDTH, 1)};
+        Prim *cache = prim_concat(p, pieces, 2, 0);
+        x = prim_attention(p, prim_slice(p, q, 1, 0, WIDTH, 1), cache, cache, (Prim *[PART_COUNT]){0},
+                           (AttentionForm){0.05F});
+        x = prim_cast(p, x, KILN_F16);
+    }
+    expect_gpu_kernels(3 * LAYERS);
+    end_case(p, x, KILN_F16, KERNEL_MAP);
+    assert_cases_hold();
+}
+
 typedef enum Hiding { NOTHING_HIDDEN, BIASED, PART_FULL, FIRST_ROW_EMPTY } Hiding;
 
 typedef struct Cache {
@@ -212,13 +232,10 @@ TEST(attention_with_split_keys)
 int run_decoding_tests(void)
 {
     const struct CMUnitTest decoding[] = {
-        cmocka_unit_test(products_of_few_rows),
-        cmocka_unit_test(attention_with_split_keys),
-        cmocka_unit_test(norms_as_prologues),
-        cmocka_unit_test(a_prologue_that_also_stores),
-        cmocka_unit_test(interleaved_rotations),
-        cmocka_unit_test(gates_as_epilogues),
-        cmocka_unit_test(head_norms_with_their_rotations),
+        cmocka_unit_test(products_of_few_rows),  cmocka_unit_test(attention_with_split_keys),
+        cmocka_unit_test(norms_as_prologues),    cmocka_unit_test(a_prologue_that_also_stores),
+        cmocka_unit_test(interleaved_rotations), cmocka_unit_test(caches_that_are_copied_early),
+        cmocka_unit_test(gates_as_epilogues),    cmocka_unit_test(head_norms_with_their_rotations),
     };
     return cmocka_run_group_tests(decoding, NULL, NULL);
 }
