@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from kit import DEVICE, KILN, floats, gaussian, ints, kiln, kiln_json, make_model, referee, save_batches, save_model
+from test_decoding import layer
 
 ROUTES = "-attention=[fused|decomposed] -fuse=[off|on] -merge-products=[on|off]"
 WORKER = """#!{python} -S
@@ -249,6 +250,8 @@ def test_every_knob_changes_some_plan(tmp_path):
     models.append(save_model(make_model(text, {"step": np.float32(0.1)}), tmp_path / "unsigned.onnx"))
     text = "(float[64,64] x) => (float16[64,64] y) { h = MatMul(x, w)  c = Cast<to=10>(h)  y = MatMul(c, c) }"
     models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "mixed.onnx"))
+    step, _ = layer(1, has_head_norm=True, cache="float")
+    models.append(save_model(step, tmp_path / "step.onnx"))
 
     def plans(route):
         hopper = ["--target", "sm_90a", "--route", f"-tensor-cores=on {route}"]  # some knobs are Hopper's alone
