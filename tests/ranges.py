@@ -71,6 +71,18 @@ def convolutional():
     return make_model(text, weights | {"scales": floats(1, 1, 2, 2)})
 
 
+def enlarging():
+    """Its layers have tactics, and phases, that suit only some sizes."""
+    text = """(float[B,3,H,W] x) => (float[B,16,?,?] y) {
+        a = Conv(x, stem)  d = Conv<pads=[2,2,2,2], group=16>(a, depthwise)
+        s = Conv<pads=[6,6,6,6], dilations=[6,6]>(d, square)
+        up = Resize<mode="nearest">(s, , scales)  c = Conv<pads=[1,1,1,1]>(up, square)
+        y = ConvTranspose<pads=[1,1,1,1], strides=[2,2]>(c, transposed) }"""
+    shapes = {"stem": (16, 3, 1, 1), "depthwise": (16, 1, 5, 5), "square": (16, 16, 3, 3), "transposed": (16, 16, 4, 4)}
+    weights = {name: gaussian(*shape, scale=0.2) for name, shape in shapes.items()}
+    return make_model(text, weights | {"scales": floats(1, 1, 2, 2)})
+
+
 def recurrent():
     """It ends with the best scores of a whole sequence, which may be many."""
     text = """(float[B,S,16] x) => (float[B,5] best, float[1,B,32] last) {
@@ -131,6 +143,7 @@ SUBJECTS = {
     "encoder": Subject(encoder, texts, (1, 1), (32, 512)),
     "decoder": Subject(decoder, decoding_step, (1, 1, 0), (4, 64, 256)),
     "convolutional": Subject(convolutional, images, (1, 16, 16), (4, 160, 160)),
+    "enlarging": Subject(enlarging, images, (1, 2, 2), (4, 96, 96)),
     "recurrent": Subject(recurrent, recordings, (1, 1), (24, 300)),
 }
 

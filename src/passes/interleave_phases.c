@@ -91,7 +91,7 @@ static Prim *convolve_small_image(Rewriter *r, Prim *conv)
     if (!small || shape_span(&small->shape, 0, last) < FEWEST_PIXELS)
         return conv;
     for (int i = 0; i < last - 1; i++) {
-        const int64_t factor = steps.phases[i], outputs = conv->shape.dims[i + 1];
+        const int64_t factor = max_i64(steps.phases[i], 1), outputs = conv->shape.dims[i + 1];
         if (steps.strides[i] > 1 || steps.dilations[i] > 1)
             return conv;
         const int64_t before = ceil_div(steps.pads_before[i], factor), cut = before * factor - steps.pads_before[i];
