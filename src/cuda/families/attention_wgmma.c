@@ -109,7 +109,8 @@ static double estimate(const Problem *problem, const Schedule *schedule)
     const double alone = alone_a_key * keys + (team->overlaps ? 0.44 : 0.88) * products + a_step;
     const double item = steps_of_item(problem->kernel, &tile) * hypot(busy, alone) +
                         a_column * (double)tile.columns * weighing * together;
-    const double clocks = rounds_of_items(problem, &tile) * item;
+    const double spare_keys = team->overlaps && tile.keys % 16 ? 1.15 : 1;
+    const double clocks = rounds_of_items(problem, &tile) * item * spare_keys;
     return LAUNCH_MICROSECONDS + set_up +
            overlapped(clocks_in_microseconds(problem, clocks), memory_microseconds(problem));
 }

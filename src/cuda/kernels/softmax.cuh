@@ -15,6 +15,8 @@ constexpr int KEYS_AT_ONCE = 32 / SIZE<Weight>, VALUE_STEPS = (KEYS + KEYS_AT_ON
 constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, SPANS = (COLUMNS + SPAN - 1) / SPAN;
 constexpr float LARGEST = 3.4028234664e38F;
 
+constexpr bool COMPARES_BITS = __CUDA_ARCH__ == 900;
+
 /* A weight is exp(score - base), and the base moves only when a score passes it by this much, which soon becomes rare.
  */
 constexpr float SLACK = 5.5F;
@@ -41,6 +43,7 @@ DEVICE Index own_query(const Step &step)
 /* `base` is the same in the four lanes that share a row, and `total` is this lane's part. */
 struct Running {
     float base[2], total[2];
+    bool are_bases_high; /* in the whole warp, only a positive score can move one */
 };
 
 /* What the sums so far must be multiplied by, if the bases have moved. */
@@ -130,8 +133,29 @@ DEVICE bool mask(const Arguments &args, Scores &scores, const Step &step, const 
 
 /* ---- One step ---- */
 
+DEVICE bool moves_a_base(const Running &running, const float (&highest)[2])
+{
+    return __any_sync(~0U, highest[0] > running.base[0] + SLACK || highest[1] > running.base[1] + SLACK);
+}
+
+/* Positive floats are in the order of their bits, and Hopper finds the largest of three integers in one instruction. */
+DEVICE bool stays_below_high_bases(const Running &running, const Scores &scores, float slope)
+{
+    float highest[2] = {};
+    EACH(i, KEYS / 4)
+        asm("{ .reg .b32 a, b, c; mov.b32 a, %0; mov.b32 b, %1; mov.b32 c, %2; max.s32 a, a, b; max.s32 a, a, c; "
+            "mov.b32 %0, a; }"
+            : "+f"(highest[i % 2])
+            : "f"(scores[2 * i]), "f"(scores[2 * i + 1]));
+    EACH(r, 2)
+        highest[r] *= slope;
+    return !moves_a_base(running, highest);
+}
+
 DEVICE Decay move_bases(Running &running, const Scores &scores, float slope)
 {
+    if (COMPARES_BITS && running.are_bases_high && stays_below_high_bases(running, scores, slope))
+        return {};
     float highest[2];
     EACH(r, 2) {
         float high[2] = {scores[2 * r], scores[2 * r + 1]};
@@ -139,8 +163,7 @@ DEVICE Decay move_bases(Running &running, const Scores &scores, float slope)
             fmaxf(high[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
         highest[r] = fmaxf(high[0], high[1]) * slope;
     }
-    Decay decay = {__any_sync(~0U, highest[0] > running.base[0] + SLACK || highest[1] > running.base[1] + SLACK) != 0,
-                   {1, 1}};
+    Decay decay = {moves_a_base(running, highest)};
     if (!decay.is_due)
         return decay;
     EACH(r, 2) {
@@ -151,6 +174,7 @@ DEVICE Decay move_bases(Running &running, const Scores &scores, float slope)
         running.base[r] = base;
         running.total[r] *= decay.factor[r];
     }
+    running.are_bases_high = !__any_sync(~0U, fminf(running.base[0], running.base[1]) < -SLACK);
     return decay;
 }
 

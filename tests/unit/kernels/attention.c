@@ -21,6 +21,7 @@ typedef enum Mask {
     ADDED_BAND,     /* of -10,000, which hides nothing for sure */
     SINKS,          /* the first keys and a window, with nothing between them */
     CAPPED,         /* and causal */
+    RISING,         /* no mask, but later keys are much longer, so that the largest score keeps growing */
     TABLE,          /* a bias for each head, and padding */
     ROW_AND_COLUMN, /* two biases, over keys that are a square */
 } Mask;
@@ -118,6 +119,8 @@ static void attention(DType type, Sizes n, Mask mask)
     const bool is_tf32 = type == KILN_F32 && n.width % 16;
     Prim *q = prim_move_axis(p, random_input(p, type, SHAPE(n.batch, n.queries, HEADS, n.depth)), 2, 1);
     Prim *k = prim_move_axis(p, random_input(p, type, SHAPE(n.batch, n.keys, n.batch % 2 ? HEADS : 1, n.depth)), 2, 1);
+    if (mask == RISING)
+        k = narrowed(p, multiply(p, prim_cast(p, k, KILN_F32), scale_by(p, place_along(p, &k->shape, 2), 0.03)), type);
     Prim *v = random_input(p, type, SHAPE(n.batch, HEADS, n.keys, n.width));
     Prim *parts[PART_COUNT] = {0};
     AttentionForm form = {(float)(1.5 / sqrt(n.depth))};
@@ -157,6 +160,7 @@ TEST(attention_with_masks)
         attention(mask % 2 ? KILN_E4M3 : KILN_F32, (Sizes){3, 70, 141, 16, mask % 4 ? 24 : 16}, mask);
     }
     attention(KILN_F16, (Sizes){on_a_gpu(24, 1), 530, 530, 16, 16}, CAUSAL);
+    attention(KILN_F16, (Sizes){1, 70, 900, 16, 16}, RISING);
     attention(KILN_F16, (Sizes){1, 70, 900, 16, 16}, SINKS);
     FOR(side, 7, 14, 16)
         attention(KILN_F16, (Sizes){2, 70, side * side, 32, 32}, ROW_AND_COLUMN);
