@@ -13,6 +13,7 @@ from kit import (
     floats,
     gaussian,
     ints,
+    kiln,
     kiln_json,
     make_model,
     referee,
@@ -199,6 +200,14 @@ def test_any_head_stays_on_tensor_cores(size, target, tmp_path):
     model = make_model(f"({ports}) => (float16[1,2,300,{size}] y) {{ y = Attention(q, k, v) }}", opset=23)
     plan = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), "--target", target)
     assert plan["kernels"][-1]["family"] == ("attention-wgmma" if target == "sm_90a" else "attention-mma")
+
+
+@pytest.mark.parametrize(("size", "precision"), [(32, "fp8"), (24, "fp16")])
+def test_only_aligned_heads_are_quantized(size, precision, tmp_path):
+    model, quantized = save_model(block("x = Identity(s)", size=size), tmp_path / "model.onnx"), tmp_path / "fp8.onnx"
+    np.savez(tmp_path / "data.npz", **inputs(size=size))
+    kiln("quantize", model, "--precision=fp8", "--data", tmp_path / "data.npz", "--max-error=none", "-o", quantized)
+    assert [note["precision"] == "fp8" for note in kiln_json("inspect", quantized)["attention"]] == [precision == "fp8"]
 
 
 def test_tf32_runs_on_tensor_cores(plan_of):

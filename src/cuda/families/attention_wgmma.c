@@ -102,9 +102,9 @@ static double estimate(const Problem *problem, const Schedule *schedule)
     const double weighing = (double)ceil_div(a.queries, 16) / 4 / (double)tiles;
     const double multiplying = team->overlaps ? team->groups : (double)ceil_div(a.queries, 64) / (double)tiles;
     const double keys = (double)tile.keys * bias_factor(problem->kernel, schedule);
-    const double products = (double)((tile.keys + 16) * round_up(a.depth * dtype_size(a.type), 32) / 2 +
-                                     (round_up(tile.keys, 16) + 16) * tile.columns) /
-                            36;
+    const double depth = (double)round_up(a.depth * dtype_size(a.type), 32) / 2; /* as if in 16 bits */
+    const double products =
+        ((double)(tile.keys + 16) * depth + (double)((round_up(tile.keys, 16) + 16) * tile.columns)) / 36;
     const double busy = together * hypot(busy_a_key * keys * weighing, 0.7 * products * multiplying);
     const double alone = alone_a_key * keys + (team->overlaps ? 0.44 : 0.88) * products + a_step;
     const double item = steps_of_item(problem->kernel, &tile) * hypot(busy, alone) +
