@@ -48,7 +48,7 @@ CASES = [
 def inputs_of(case: Case) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     heads = {"q": case.heads, "k": case.heads // case.group, "v": case.heads // case.group}
-    inputs = {}
+    inputs: dict[str, np.ndarray] = {}
     for name, count in heads.items():
         sequence = random.standard_normal((case.tokens, count * case.size), np.float32).astype(np.float16)
         inputs[name] = np.tile(sequence, (case.batch, 1, 1))
