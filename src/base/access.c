@@ -155,38 +155,60 @@ static void copy_sized_patch(char *to, const char *from, CopyTile patch, int siz
         copy_patch(to, from, patch, 8);
 }
 
+/* Of rank 2 or more. It goes by patches of two axes. */
+typedef struct StridedCopy {
+    char *to;
+    const char *from;
+    int element_size;
+    Shape shape;
+    Access write, read;
+    int64_t major, minor;  /* those axes */
+    int64_t height, width; /* of a patch */
+    int64_t down, across;  /* how many there are */
+} StridedCopy;
+
+static void copy_numbered_patch(const void *state, int64_t patch)
+{
+    const StridedCopy *copy = state;
+    const int64_t *dims = copy->shape.dims, *write = copy->write.strides, *read = copy->read.strides;
+    const int64_t major = copy->major, minor = copy->minor, size = copy->element_size;
+    const int64_t column = patch % copy->across * copy->width, row = patch / copy->across % copy->down * copy->height;
+    int64_t to_at = copy->write.offset + row * write[major] + column * write[minor];
+    int64_t from_at = copy->read.offset + row * read[major] + column * read[minor];
+    for (int64_t axis = copy->shape.rank - 3, rest = patch / copy->across / copy->down; axis >= 0;
+         rest /= dims[axis--]) {
+        to_at += rest % dims[axis] * write[axis];
+        from_at += rest % dims[axis] * read[axis];
+    }
+    const CopyTile extent = {min_i64(copy->height, dims[major] - row),
+                             min_i64(copy->width, dims[minor] - column),
+                             write[major] * size,
+                             write[minor] * size,
+                             read[major] * size,
+                             read[minor] * size};
+    copy_sized_patch(copy->to + to_at * size, copy->from + from_at * size, extent, copy->element_size);
+}
+
 void copy_strided(void *to, const Access *to_access, const void *from, const Access *from_access, const Shape *space,
                   int element_size)
 {
     const int64_t count = shape_count(space);
     if (!count)
         return;
-    Shape shape = *space;
-    Access write = *to_access, read = *from_access;
-    access_coalesce(&shape, (Access *[]){&write, &read}, 2);
-    while (shape.rank < 2)
-        shape.dims[shape.rank++] = 1;
-    const int64_t row_axis = shape.rank - 2, column_axis = shape.rank - 1;
-    const bool is_line = shape.dims[column_axis] == 1;
-    const int64_t major = is_line ? column_axis : row_axis, minor = is_line ? row_axis : column_axis;
-    const bool streams = llabs(write.strides[minor]) <= 1 && llabs(read.strides[minor]) <= 1;
-    const int64_t height = 32, width = streams ? 4096 : 32;
-    const int64_t down = ceil_div(shape.dims[major], height), across = ceil_div(shape.dims[minor], width);
-    const int64_t patches = shape_span(&shape, 0, row_axis) * down * across;
-
-#pragma omp parallel for if (with_threads(count > 1 << 16))
-    for (int64_t patch = 0; patch < patches; patch++) {
-        const int64_t column = patch % across * width, row = patch / across % down * height;
-        int64_t to_at = write.offset + row * write.strides[major] + column * write.strides[minor];
-        int64_t from_at = read.offset + row * read.strides[major] + column * read.strides[minor];
-        for (int64_t axis = row_axis - 1, rest = patch / across / down; axis >= 0; rest /= shape.dims[axis--]) {
-            to_at += rest % shape.dims[axis] * write.strides[axis];
-            from_at += rest % shape.dims[axis] * read.strides[axis];
-        }
-        const CopyTile extent = {min_i64(height, shape.dims[major] - row), min_i64(width, shape.dims[minor] - column),
-                                 write.strides[major] * element_size,      write.strides[minor] * element_size,
-                                 read.strides[major] * element_size,       read.strides[minor] * element_size};
-        copy_sized_patch((char *)to + to_at * element_size, (const char *)from + from_at * element_size, extent,
-                         element_size);
-    }
+    StridedCopy copy = {to, from, element_size, *space, *to_access, *from_access};
+    Shape *shape = &copy.shape;
+    access_coalesce(shape, (Access *[]){&copy.write, &copy.read}, 2);
+    while (shape->rank < 2)
+        shape->dims[shape->rank++] = 1;
+    const int64_t row_axis = shape->rank - 2, column_axis = shape->rank - 1;
+    const bool is_line = shape->dims[column_axis] == 1;
+    copy.major = is_line ? column_axis : row_axis;
+    copy.minor = is_line ? row_axis : column_axis;
+    const bool streams = llabs(copy.write.strides[copy.minor]) <= 1 && llabs(copy.read.strides[copy.minor]) <= 1;
+    copy.height = 32;
+    copy.width = streams ? 4096 : 32;
+    copy.down = ceil_div(shape->dims[copy.major], copy.height);
+    copy.across = ceil_div(shape->dims[copy.minor], copy.width);
+    for_each_index(shape_span(shape, 0, row_axis) * copy.down * copy.across, count > 1 << 16, copy_numbered_patch,
+                   &copy);
 }

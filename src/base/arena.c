@@ -14,6 +14,7 @@ enum { FIRST_BLOCK = 4 << 10, LARGEST_BLOCK = 256 << 10, CACHE_LINE = 64 };
 
 typedef struct Chunk {
     struct Chunk *next;
+    size_t size;
 } Chunk;
 
 typedef struct Resource {
@@ -74,12 +75,8 @@ Arena *arena_create(Arena *parent)
     return arena;
 }
 
-void arena_destroy(Arena *arena)
+static void release_resources(Arena *arena)
 {
-    if (!arena)
-        return;
-    if (arena->parent)
-        unlink_resource(arena->parent, &arena->in_parent);
     while (arena->newest) {
         Resource *const entry = arena->newest, newest = *entry;
         if ((arena->newest = newest.older))
@@ -88,10 +85,31 @@ void arena_destroy(Arena *arena)
             free(entry);
         newest.release(newest.resource);
     }
-    for (Chunk *chunk = arena->chunks, *next; chunk; chunk = next) {
-        next = chunk->next;
+}
+
+/* Gives how much they held. */
+static size_t free_chunks(Arena *arena)
+{
+    size_t size = 0;
+    while (arena->chunks) {
+        Chunk *chunk = arena->chunks;
+        arena->chunks = chunk->next;
+        size += chunk->size;
         free(chunk);
     }
+    arena->free_space = NULL;
+    arena->room = 0;
+    return size;
+}
+
+void arena_destroy(Arena *arena)
+{
+    if (!arena)
+        return;
+    if (arena->parent)
+        unlink_resource(arena->parent, &arena->in_parent);
+    release_resources(arena);
+    free_chunks(arena);
     free(arena);
 }
 
@@ -114,10 +132,29 @@ static size_t padding_for(const char *address, size_t alignment)
 static char *add_chunk(Arena *arena, size_t size)
 {
     Chunk *chunk = zeroed_or_raise(sizeof(Chunk) + CACHE_LINE + size);
-    chunk->next = arena->chunks;
+    *chunk = (Chunk){arena->chunks, size};
     arena->chunks = chunk;
     char *start = (char *)(chunk + 1);
     return start + padding_for(start, CACHE_LINE);
+}
+
+void arena_empty(Arena *arena)
+{
+    release_resources(arena);
+#ifdef KILN_SEPARATE_BLOCKS
+    free_chunks(arena);
+#else
+    const Chunk *only = arena->chunks;
+    if (only && !only->next && arena->free_space) {
+        const size_t used = only->size - arena->room;
+        arena->free_space = memset(arena->free_space - used, 0, used);
+        arena->room = only->size;
+        return;
+    }
+    const size_t size = free_chunks(arena);
+    arena->free_space = add_chunk(arena, size);
+    arena->room = size;
+#endif
 }
 
 void *arena_alloc(Arena *arena, size_t count, size_t size)
@@ -130,10 +167,10 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     ASAN_POISON_MEMORY_REGION(alone + bytes, (char *)(arena->chunks + 1) + CACHE_LINE - alone);
     return alone;
 #else
-    if (bytes > arena->next_block_size / 4)
-        return add_chunk(arena, bytes);
     size_t padding = padding_for(arena->free_space, bytes >= 256 ? CACHE_LINE : 16);
     if (!arena->free_space || padding + bytes > arena->room) {
+        if (bytes > arena->next_block_size / 4)
+            return add_chunk(arena, bytes);
         arena->free_space = add_chunk(arena, arena->next_block_size);
         arena->room = arena->next_block_size;
         if (arena->next_block_size < LARGEST_BLOCK)

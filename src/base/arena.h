@@ -11,6 +11,9 @@ typedef struct Arena Arena;
 /* `parent` may be null. */
 Arena *arena_create(Arena *parent);
 void arena_destroy(Arena *arena);
+/* As if it were destroyed and made again, but it keeps room for as much as it held. For work that repeats, that spares
+ * the system's allocator, which would give the pages back each time. */
+void arena_empty(Arena *arena);
 
 /* Calls `release(resource)` when the arena is destroyed. Children and resources go newest first.
  * If it raises, it has released the resource. */

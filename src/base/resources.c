@@ -52,6 +52,19 @@ bool with_threads(bool is_worth_it)
     return is_worth_it;
 }
 
+void for_each_index(int64_t count, bool is_worth_threads, void (*work)(const void *state, int64_t index),
+                    const void *state)
+{
+    if (!with_threads(is_worth_threads)) {
+        for (int64_t i = 0; i < count; i++)
+            work(state, i);
+        return;
+    }
+#pragma omp parallel for
+    for (int64_t i = 0; i < count; i++)
+        work(state, i);
+}
+
 /* ---- Forks ---- */
 
 static int forks;

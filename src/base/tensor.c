@@ -93,15 +93,22 @@ static char *element(const Tensor *tensor, int64_t index)
     return (char *)tensor->data + index * dtype_size(tensor->type);
 }
 
+enum { CONVERTED_BLOCK = 1 << 16 };
+
+static void convert_block(const void *state, int64_t block)
+{
+    const Tensor *const *pair = state, *to = pair[0], *from = pair[1];
+    const int64_t first = block * CONVERTED_BLOCK;
+    dtype_convert(element(to, first), to->type, element(from, first), from->type,
+                  min_i64(CONVERTED_BLOCK, shape_count(&from->shape) - first), false);
+}
+
 Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type)
 {
-    enum { BLOCK = 1 << 16 };
     const Tensor result = tensor_create(arena, type, &tensor->shape);
     const int64_t count = shape_count(&tensor->shape);
-#pragma omp parallel for if (with_threads(count > BLOCK))
-    for (int64_t first = 0; first < count; first += BLOCK)
-        dtype_convert(element(&result, first), type, element(tensor, first), tensor->type,
-                      min_i64(BLOCK, count - first), false);
+    for_each_index(ceil_div(count, CONVERTED_BLOCK), count > CONVERTED_BLOCK, convert_block,
+                   (const Tensor *[]){&result, tensor});
     return result;
 }
 

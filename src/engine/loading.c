@@ -1,6 +1,7 @@
 /* What an engine with a range does before its first run, so that no shape of the range is slow to come. */
 #include <math.h>
 
+#include "engine/classes/findings.h"
 #include "engine/internal.h"
 
 /* A state that grows passes through every length up to its capacity, whatever least one was declared. */
@@ -41,7 +42,8 @@ Status engine_learn_range(Engine *engine, Error *err)
 typedef struct Preloading {
     Arena *arena;
     Engine *engine;
-    const ShapeClass *of;
+    ShapeClass *of;
+    double *spare_work; /* for running guards ahead, in primitives lowered */
 } Preloading;
 
 static bool has_kept_code(Arena *arena, const Engine *engine, const Plan *plan)
@@ -74,7 +76,7 @@ static Status preload_optimal(void *state, Error *err)
  * greatest in steps that grow. */
 static Status preload_class(void *state, Error *err)
 {
-    enum { STOPS = 24 };
+    enum { STOPS = 24, MOST_GUARDED = 10000 };
     const Preloading *job = state;
     const Engine *engine = job->engine;
     const Backend *backend = engine->options.backend;
@@ -95,6 +97,11 @@ static Status preload_class(void *state, Error *err)
         TRY(backend->reshape(NULL, executable, &changes, err));
         TRY(backend->anticipate(NULL, executable, err));
     }
+    /* An engine with no kernels has far more to wait for at a new shape. */
+    const double work = box_size(&job->of->box) * job->of->guard.pattern.program->prims.count;
+    if (executable && box_size(&job->of->box) <= MOST_GUARDED && work <= *job->spare_work &&
+        find_out_ahead(job->arena, job->of))
+        *job->spare_work -= work;
     return KILN_OK;
 }
 
@@ -105,9 +112,10 @@ static Status destroy(void *arena, Error *err)
     return KILN_OK;
 }
 
-static void try_to(Status (*work)(void *state, Error *err), Arena *holder, Engine *engine, const ShapeClass *of)
+static void try_to(Status (*work)(void *state, Error *err), Preloading job)
 {
-    Preloading job = {arena_create(holder), engine, of};
+    Engine *engine = job.engine;
+    job.arena = arena_create(job.arena);
     Error unused;
     if (engine_while_planning(engine, work, &job, &unused) != KILN_OK)
         engine_while_planning(engine, destroy, job.arena, &unused);
@@ -117,7 +125,8 @@ void engine_preload(Arena *arena, Engine *engine)
 {
     if (!engine->atlas || !engine->options.backend->has_kept_code)
         return;
-    try_to(preload_optimal, arena, engine, NULL);
+    double spare_work = 4e6; /* a second or two */
+    try_to(preload_optimal, (Preloading){arena, engine});
     for (int i = 0; i < engine->atlas->classes.count; i++)
-        try_to(preload_class, arena, engine, engine->atlas->classes.items[i]);
+        try_to(preload_class, (Preloading){arena, engine, engine->atlas->classes.items[i], &spare_work});
 }

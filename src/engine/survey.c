@@ -187,9 +187,7 @@ static void cover_each_member(Cover *cover, const ShapeClass *class)
 {
     const Engine *engine = cover->engine;
     for (int64_t number = 0; number < (int64_t)box_size(&class->box); number++) {
-        Point point;
-        for (int64_t d = 0, rest = number; d < MOST_DIRECTIONS; rest /= class->box.count[d++])
-            point.at[d] = rest % class->box.count[d];
+        const Point point = box_point(&class->box, number);
         Arena *scratch = arena_create(cover->arena);
         const Shape *shapes = shapes_at(scratch, class->subject, &class->box, &point);
         const Plan *plan = shapes ? plan_of_member(cover, shapes) : NULL;

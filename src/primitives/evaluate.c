@@ -102,6 +102,22 @@ static void map_block(const Prim *prim, const MapOperand *in, const Shape *space
     dtype_convert(out, prim->type, stored, held_type(prim->type), count, false);
 }
 
+typedef struct Mapping {
+    const Prim *prim;
+    const MapOperand *in;
+    const Shape *space;
+    char *out;
+} Mapping;
+
+static void map_numbered_block(const void *state, int64_t block)
+{
+    const Mapping *job = state;
+    const int64_t length = from_last(job->space, 0), across = ceil_div(length, BLOCK);
+    const int64_t column = block % across * BLOCK, first = block / across * length + column;
+    map_block(job->prim, job->in, job->space, first, min_i64(BLOCK, length - column),
+              job->out + first * dtype_size(job->prim->type));
+}
+
 static void evaluate_map(Evaluation *e, Arena *scratch, const Prim *prim, const Tensor *out)
 {
     MapOperand in[3] = {0};
@@ -117,12 +133,8 @@ static void evaluate_map(Evaluation *e, Arena *scratch, const Prim *prim, const 
     if (!space.rank)
         space = SHAPE(1);
     const int64_t count = shape_count(&space), length = space.dims[space.rank - 1];
-    const int64_t across = ceil_div(length, BLOCK), size = dtype_size(prim->type);
-#pragma omp parallel for if (with_threads(count > WORTH_THREADS))
-    for (int64_t block = 0; block < count / length * across; block++) {
-        const int64_t column = block % across * BLOCK, first = block / across * length + column;
-        map_block(prim, in, &space, first, min_i64(BLOCK, length - column), (char *)out->data + first * size);
-    }
+    for_each_index(count / length * ceil_div(length, BLOCK), count > WORTH_THREADS, map_numbered_block,
+                   &(Mapping){prim, in, &space, out->data});
 }
 
 /* ---- One primitive ---- */

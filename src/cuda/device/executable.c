@@ -215,9 +215,9 @@ Status cuda_reshape(Queue *queue, Executable *executable, const Changes *changes
         arena_destroy(executable->passing.arena);
         executable->passing = (Passing){0};
     }
-    arena_destroy(executable->redrafts);
-    executable->redrafts = NULL;
-    executable->redrafts = arena_create(executable->arena);
+    if (!executable->redrafts)
+        executable->redrafts = arena_create(executable->arena);
+    arena_empty(executable->redrafts);
     executable->changes = *changes;
     executable->reshaped = 0;
     for (int i = 0; i < executable->plan->kernels.count; i++) {

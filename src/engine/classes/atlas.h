@@ -6,7 +6,7 @@
 
 typedef struct Atlas {
     Subject subject;
-    VEC(const ShapeClass *) classes;
+    VEC(ShapeClass *) classes;
 } Atlas;
 
 /* It does a bounded amount of work, so some shapes may have no class. The debug log says which, and why. */

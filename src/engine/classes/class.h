@@ -29,7 +29,8 @@ typedef struct ShapeClass {
     bool is_placed;
     Fit fit; /* of the plan's words */
     Parameters parameters;
-    bool *varies; /* by kernel */
+    bool *varies;        /* by kernel */
+    const int64_t *rows; /* what the guard finds at each point, if that is known ahead: see findings.h */
 } ShapeClass;
 
 /* ---- words.c: a plan in one block of memory, which formulas can address whatever fields a kernel has ---- */

@@ -23,7 +23,7 @@ typedef struct Outcome {
     const char *reason; /* for anything but a class */
     int direction;
     int64_t amount; /* how many points lie before the cut; or by what to multiply the stride */
-    const ShapeClass *learned;
+    ShapeClass *learned;
 } Outcome;
 
 /* Destroy the arena unless the outcome is a class. */

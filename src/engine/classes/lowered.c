@@ -10,6 +10,22 @@ double box_size(const Box *box)
     return count;
 }
 
+Point box_point(const Box *box, int64_t number)
+{
+    Point point;
+    for (int d = 0; d < MOST_DIRECTIONS; number /= box->count[d++])
+        point.at[d] = number % box->count[d];
+    return point;
+}
+
+int64_t box_number(const Box *box, const Point *point)
+{
+    int64_t number = 0;
+    for (int d = MOST_DIRECTIONS - 1; d >= 0; d--)
+        number = number * box->count[d] + point->at[d];
+    return number;
+}
+
 const Shape *shapes_at(Arena *arena, const Subject *subject, const Box *box, const Point *point)
 {
     const Values *inputs = &subject->model->graph->inputs;

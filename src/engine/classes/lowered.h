@@ -13,6 +13,9 @@ typedef struct Box {
 
 /* How many points it has. */
 double box_size(const Box *box);
+/* Points are numbered from zero. */
+Point box_point(const Box *box, int64_t number);
+int64_t box_number(const Box *box, const Point *point);
 
 /* What is the same for all the classes of an engine. */
 typedef struct Subject {

@@ -1,8 +1,8 @@
 #include "engine/classes/member.h"
 
+#include "engine/classes/findings.h"
 #include "plan/memory.h"
 #include "plan/twins.h"
-#include "primitives/build.h"
 
 Member *member_create(Arena *arena, const ShapeClass *of, const Selector *selector)
 {
@@ -14,7 +14,8 @@ Member *member_create(Arena *arena, const ShapeClass *of, const Selector *select
                        .plan = plan_clone(arena, of->plan),
                        .has_changed = arena_copy(arena, of->varies, count * sizeof(bool)),
                        .arena = arena,
-                       .registers = registers_create(arena, of->subject),
+                       .of_point = arena_create(arena),
+                       .registers = of->rows ? NULL : registers_create(arena, of->subject),
                        .tactics = NEW_ARRAY(arena, Tactic, count)};
     member->segment.results.items =
         arena_copy(arena, of->segment.results.items, of->segment.results.count * sizeof(SegmentResult));
@@ -23,27 +24,14 @@ Member *member_create(Arena *arena, const ShapeClass *of, const Selector *select
 
 /* ---- Numbers ---- */
 
-static void set_results(Member *member, const Segment *abridged)
+static void take_findings(Member *member, const Findings *findings)
 {
-    for (int i = 0; i < abridged->results.count; i++) {
-        SegmentResult *result = &member->segment.results.items[i];
-        result->tensor = abridged->results.items[i].tensor;
-        if (result->kind != RESULT_FIXED) /* a state that is filled with a constant */
-            result->tensor.data = NULL;
-    }
-}
-
-static void set_parameters(Member *member, const Abridged *abridged, const int64_t *values)
-{
-    const Parameters *parameters = &member->of->parameters;
+    for (int i = 0; i < member->segment.results.count; i++)
+        member->segment.results.items[i].tensor = findings->results[i];
     Plan *plan = member->plan;
-    for (const Parameter *parameter = parameters->items; parameter < parameters->items + parameters->count;
-         parameter++) {
-        const int number = parameter->treatment.number;
-        const Prim *constant = parameter->treatment.role == ROLE_GIVEN
-                                   ? abridged->images.of[number]
-                                   : prim_integer(abridged->segment.program, KILN_I64, values[number]);
-        plan->buffers.items[parameter->buffer].constant = constant;
+    for (int i = 0; i < member->of->parameters.count; i++) {
+        const Parameter *parameter = &member->of->parameters.items[i];
+        const Prim *constant = plan->buffers.items[parameter->buffer].constant = findings->parameters[i];
         for (const StepPlace *at = parameter->steps.items; at < parameter->steps.items + parameter->steps.count; at++)
             plan->kernels.items[at->kernel].steps.items[at->step].number =
                 scalar_read(constant->value->data, constant->type);
@@ -143,17 +131,14 @@ bool member_move(Member *member, const Point *point)
     const Route *route = member->selector->route;
     const ShapeClass *of = member->of;
     member->is_ready = false;
-    arena_destroy(member->of_point);
-    member->of_point = NULL;
-    Arena *arena = member->of_point = arena_create(member->arena);
-    const Shape *shapes = shapes_at(arena, of->subject, &of->box, point);
+    Arena *arena = member->of_point;
+    arena_empty(arena);
     const int64_t *values = formulas_evaluate(arena, &of->formulas, point);
-    Abridged abridged;
-    if (!shapes || !guard_admits(arena, of->subject, &of->guard, shapes, member->registers, values, &abridged))
+    Findings findings;
+    if (!find_out(arena, of, point, values, member->registers, &findings))
         return false;
-    set_results(member, &abridged.segment);
     plan_set_words(member->plan, &of->fit, values);
-    set_parameters(member, &abridged, values);
+    take_findings(member, &findings);
     if (route_is(route, KNOB_ALTERNATE, "on"))
         set_directions(member);
     if (!has_sound_kernels(member))
