@@ -1,7 +1,10 @@
 """One plan for many shapes: every shape of a class gets the right result, whatever the model does with its extents."""
 
 import logging
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -9,8 +12,9 @@ import pytest
 
 import kiln
 import shifting_graphs
-from kit import DEVICE, SCALE, assert_close, floats, gaussian, ints, make_model
-from ranges import SUBJECTS
+from kit import DEVICE, SCALE, assert_close, floats, gaussian, ints, make_model, save_model
+from kit import kiln as command
+from ranges import FAKE_COMPILER, NO_COMPILER, SUBJECTS
 
 NUMBERS = {"zero": ints(0), "one": ints(1), "two": ints(2), "start": np.array(0), "step": np.array(1)}
 NUMBERS |= {"hundred": ints(100), "window": ints(16), "low": floats(-1e9), "naught": floats(0), "far": ints(1 << 40)}
@@ -120,6 +124,20 @@ def test_every_length_gets_its_own_result(name, caplog):
         watched.check({"x": gaussian(3, length, 8)})
     assert watched.count_members() >= 110
     assert watched.count_refusals() == refusals
+
+
+def test_a_guard_that_is_run_at_load_refuses_the_same_shapes(tmp_path):
+    """That is done for an engine with kernels. The stand-in for the driver computes nothing, but shapes show it."""
+    body = HOSTILE["a slice that nearly always starts at zero"][0]
+    model = make_model(f"(float[3,L,8] x) => (float[?,?,?] y) {{ {OPENING}  {body} }}", WEIGHTS)
+    ends = ["--min-shapes", "3x1x8", "--max-shapes", "3x130x8", "--target", "sm_90a"]
+    command("build", save_model(model, tmp_path / "m.onnx"), *ends, "-o", tmp_path / "m.kiln", env=FAKE_COMPILER)
+    code = """if True:
+        import sys, kiln, numpy as np
+        engine = kiln.load(sys.argv[1], device="cuda", no_compile=True)
+        for length in range(1, 131):
+            assert engine(np.zeros((3, length, 8), np.float32))["y"].shape == (3, length - (length == 100), 8)"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "m.kiln"], check=True, env=os.environ | NO_COMPILER)
 
 
 def test_extents_may_be_zero_or_one_or_equal_each_other(caplog):

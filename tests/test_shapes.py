@@ -1,5 +1,7 @@
 """Control flow, dynamic and empty shapes, and shapes that data decides."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -193,7 +195,9 @@ def test_the_shapes_of_a_range_need_no_compiler(name, capability, tmp_path):
     engine = SUBJECTS[name].build_for({"90": "sm_90a", "86": "sm_86"}[capability], tmp_path)
     data = save_batches(SUBJECTS[name].draw(60 * SCALE), tmp_path / "data")
     options = ["--device", "cuda", "--no-compile", "--data", data, "-o", tmp_path / "out"]
-    kiln("run", engine, *options, env=NO_COMPILER | {"FAKE_CUDA_CAPABILITY": capability})
+    done = kiln("run", engine, *options, "--log-level", "debug", env=NO_COMPILER | {"FAKE_CUDA_CAPABILITY": capability})
+    if name == "encoder":  # no limit on a count of rows may splinter its range
+        assert re.search(r"the extents 2\.\.32 x \d\d?\.\.512 share a plan", done.stderr), done.stderr
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

@@ -7,7 +7,7 @@ enum { DEEPEST = 256, FEWEST_ROWS = 1024 };
 Prim *dot_products(Rewriter *r, Prim *prim)
 {
     if (!multiplies_by_weights(prim) || from_last(&prim->shape, 0) > 1 || !is_computed_in_fp32(prim->in[0]->type) ||
-        prim->in[1]->shape.dims[0] > DEEPEST || shape_count(&prim->shape) < FEWEST_ROWS)
+        prim->in[1]->shape.dims[0] > DEEPEST || (shape_count(&prim->shape) < FEWEST_ROWS && !r->assumes_large))
         return prim;
     Program *p = r->p;
     Prim *weights = prim_reshape(p, prim->in[1], &SHAPE(prim->in[1]->shape.dims[0]));

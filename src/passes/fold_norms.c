@@ -87,9 +87,9 @@ typedef struct Statistics {
     Prim *x, *mean, *factor; /* in FP32 */
 } Statistics;
 
-static bool has_many_rows(const LayerNorm *norm)
+static bool has_many_rows(const Rewriter *r, const LayerNorm *norm)
 {
-    return shape_count(&norm->x->shape) / from_last(&norm->x->shape, 0) >= FEWEST_ROWS;
+    return r->assumes_large || shape_count(&norm->x->shape) / from_last(&norm->x->shape, 0) >= FEWEST_ROWS;
 }
 
 static Prim *row_mean(Program *p, Prim *x)
@@ -142,9 +142,9 @@ static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm,
         Prim *shift = prim_reduce(p, SCALAR_ADD, prim_binary(p, SCALAR_MUL, given, columns_of(r, norm->bias)), 2);
         bias = scale_and_shift(p, prim_reshape(p, shift, &SHAPE(given->shape.dims[0])), NULL, bias);
     }
-    Prim *x = prim_cast(p, rewritten(r, has_many_rows(norm) ? norm->x : norm->standardized), norm->x->type);
+    Prim *x = prim_cast(p, rewritten(r, has_many_rows(r, norm) ? norm->x : norm->standardized), norm->x->type);
     Prim *sums = prim_matmul(p, prim_reshape(p, x, &layer->in[0]->shape), weights, KILN_F32);
-    if (!has_many_rows(norm))
+    if (!has_many_rows(r, norm))
         return scale_and_shift(p, sums, NULL, bias);
     Shape rows = layer->shape;
     rows.dims[rows.rank - 1] = 1;
@@ -167,7 +167,7 @@ Prim *fold_norms(Rewriter *r, Prim *prim)
     if (r->rounds_every_step)
         return prim;
     if (is_foldable(r, last, &norm))
-        return has_many_rows(&norm) ? prim_reshape(r->p, from_statistics(r, &norm), &prim->shape) : prim;
+        return has_many_rows(r, &norm) ? prim_reshape(r->p, from_statistics(r, &norm), &prim->shape) : prim;
     if (!is_float_layer(layer) || !is_foldable(r, under_reshapes(layer->in[0]), &norm))
         return prim;
     const Prim *sum = bias_step(r, layer);

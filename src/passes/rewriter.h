@@ -22,6 +22,7 @@ struct Rewriter {
     bool has_phases;              /* likewise */
     int64_t shared_bytes;         /* the same */
     bool splits_sorts;
+    bool assumes_large; /* as in PlanOptions */
     AttentionNotes *notes;
     Arena *notes_arena;
     /* keep-packed will run, so quantized weights must stay as it can find them. */

@@ -82,7 +82,8 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
 {
     TRY(add_context(err, program_verify(*program, err), "after the pass lower"));
     TRY(save_program(scratch, *program, 0, "lower", options, err));
-    Rewriter rewriter = {.rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
+    Rewriter rewriter = {.assumes_large = options->assumes_large,
+                         .rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
                          .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
                          .has_clusters = options->selector->hardware.has_wgmma,
                          .widens_fp16 = options->selector->hardware.widens_fp16,
@@ -181,7 +182,7 @@ Status plan_rewrite(Arena *arena, const Program **program, const PlanOptions *op
 {
     Arena *scratch = arena_create(arena);
     *plan = NEW(arena, Plan);
-    **plan = (Plan){.arena = arena};
+    **plan = (Plan){.assumes_large = options->assumes_large, .arena = arena};
     const Status status = run_passes(arena, scratch, program, options, *plan, err);
     arena_destroy(scratch);
     return status;
@@ -207,7 +208,8 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         if (!is_off_everywhere(&options->route, KNOB_JOIN_PRODUCTS))
             join_products(arena, plan, options->selector);
         join_siblings(arena, plan);
-        join_small_reductions(arena, plan, options->selector);
+        if (!options->assumes_large)
+            join_small_reductions(arena, plan, options->selector);
         if (options->selector->hardware.has_dependent_launch && route_is(&options->route, KNOB_DEPENDENT_LAUNCH, "on"))
             mark_early_parts(arena, plan);
     }

@@ -152,13 +152,17 @@ typedef struct Plan {
     bool has_narrow_products; /* of 16 bits or fewer */
     AttentionNotes attention;
     VEC(SiteNote) sites;
-    Arena *arena; /* that it belongs to */
+    bool assumes_large; /* as in its options */
+    Arena *arena;       /* that it belongs to */
 } Plan;
 
 typedef struct PlanOptions {
     Route route;
     const Selector *selector;
     const char *debug_dir; /* if set, an existing folder that gets the program after each pass, and plan.json */
+    /* Where a count of rows or points chooses between two ways that are both right, take the one for many. Such a count
+     * is a product of extents, so no box of shapes would have one plan otherwise. */
+    bool assumes_large;
 } PlanOptions;
 
 /* The plan, in `arena`, borrows constants from the program. Like any allocation, it may raise. */

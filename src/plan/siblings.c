@@ -118,7 +118,7 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
 static bool is_tiny_map(const Plan *plan, const Kernel *kernel)
 {
     enum { MOST_POINTS = 1 << 12 };
-    bool is = is_joinable(kernel) && shape_count(&kernel->space) <= MOST_POINTS;
+    bool is = is_joinable(kernel) && shape_count(&kernel->space) <= MOST_POINTS && !plan->assumes_large;
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
         is &= step->kind != STEP_STORE || plan->buffers.items[step->buffer].kind != BUFFER_INPUT;
     return is;

@@ -16,6 +16,7 @@ enum {
 typedef struct Candidate {
     Box box;
     double share; /* of the box that it was first cut from, where short extents count for more */
+    bool assumes_large;
 } Candidate;
 
 typedef VEC(Candidate) Candidates;
@@ -171,7 +172,7 @@ static void log_outcome(Arena *scratch, const Subject *subject, const Box *box, 
 typedef struct Trial {
     Arena *arena, *scratch;
     Learner *learner;
-    const Box *box;
+    const Candidate *candidate;
     Outcome outcome;
 } Trial;
 
@@ -179,7 +180,7 @@ static Status learn_and_judge(void *state, Error *err)
 {
     (void)err;
     Trial *trial = state;
-    trial->outcome = learn_class(trial->arena, trial->learner, trial->box);
+    trial->outcome = learn_class(trial->arena, trial->learner, &trial->candidate->box, trial->candidate->assumes_large);
     const char *reason =
         trial->outcome.learned ? objection(trial->scratch, trial->learner, trial->outcome.learned) : NULL;
     if (reason)
@@ -188,9 +189,9 @@ static Status learn_and_judge(void *state, Error *err)
 }
 
 /* A shape that cannot be planned is no fault until it is run. */
-static Outcome try_box(Arena *arena, Arena *scratch, Learner *learner, const Box *box)
+static Outcome try_box(Arena *arena, Arena *scratch, Learner *learner, const Candidate *candidate)
 {
-    Trial trial = {arena_create(arena), arena_create(scratch), learner, box};
+    Trial trial = {arena_create(arena), arena_create(scratch), learner, candidate};
     Error err;
     const Status status = guarded(learn_and_judge, &trial, &err);
     if (status == KILN_NO_MEMORY)
@@ -219,12 +220,14 @@ const Atlas *atlas_create(Arena *arena, const Subject *subject, const Selector *
         if (box_size(&candidate.box) < FEWEST_MEMBERS)
             continue;
         attempts++;
-        const Outcome outcome = try_box(arena, scratch, &learner, &candidate.box);
+        const Outcome outcome = try_box(arena, scratch, &learner, &candidate);
         log_outcome(scratch, subject, &candidate.box, &outcome, &options->reporter);
         if (outcome.lesson == LESSON_CLASS)
             PUSH(arena, atlas->classes, outcome.learned);
         else if (outcome.lesson == LESSON_CUT)
             add_halves(scratch, &subject->space, &candidate, &outcome, &candidates);
+        else if (outcome.lesson == LESSON_ASSUME_LARGE)
+            PUSH(scratch, candidates, (Candidate){candidate.box, candidate.share, true});
         else if (outcome.lesson == LESSON_COARSEN)
             add_residues(scratch, &subject->space, &candidate, &outcome, &candidates);
     }

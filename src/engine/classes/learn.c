@@ -10,6 +10,7 @@ typedef struct Attempt {
     Arena *arena, *scratch;
     Learner *learner;
     const Box *box;
+    bool assumes_large;
     Lowered pattern;
     /* These are filled in as it goes on. The passes may make constants that vary too, so those are treated in turn. */
     const Treatment *treatments, *later_treatments;
@@ -36,7 +37,8 @@ static bool lower_point(Arena *arena, Attempt *attempt, const Point *point, cons
 
 static PlanOptions plan_options(const Attempt *attempt)
 {
-    return (PlanOptions){*attempt->learner->selector->route, attempt->learner->selector};
+    return (PlanOptions){*attempt->learner->selector->route, attempt->learner->selector,
+                         .assumes_large = attempt->assumes_large};
 }
 
 /* False unless it is like the pattern after the passes too. The first to come is the pattern. */
@@ -255,12 +257,27 @@ static int widest_direction(const Box *box)
     return widest;
 }
 
+/* Whether the two sides of a cut look different from the least and the greatest extents in the other directions. */
+static bool is_slanting(Attempt *attempt, const Outcome *cut)
+{
+    const int d = cut->direction;
+    if (box_size(attempt->box) == (double)attempt->box->count[d])
+        return false;
+    Point before = box_point(attempt->box, (int64_t)box_size(attempt->box) - 1), after = {0};
+    before.at[d] = cut->amount - 1;
+    after.at[d] = cut->amount;
+    const bool is_pattern_before = attempt->pattern.point.at[d] < cut->amount;
+    return agrees(attempt, &before) != is_pattern_before || agrees(attempt, &after) == is_pattern_before;
+}
+
 /* For a point of the formulas that does not agree. */
 static Outcome avoid(Attempt *attempt, const Formulas *formulas, int number)
 {
     const Outcome cut = cut_before(attempt, &formulas->points.items[number]);
     if (number >= formulas->grid_size && cut.lesson == LESSON_CUT && attempt->box->count[cut.direction] > 32)
         return try_aligned(attempt->box, cut.direction, "neighbouring shapes have plans of two forms");
+    if (cut.lesson == LESSON_CUT && !attempt->assumes_large && is_slanting(attempt, &cut))
+        return (Outcome){LESSON_ASSUME_LARGE, "small and large shapes have plans of two forms"};
     return cut;
 }
 
@@ -325,9 +342,9 @@ static Outcome learn(Attempt *attempt)
     return (Outcome){LESSON_CLASS, .learned = class};
 }
 
-Outcome learn_class(Arena *arena, Learner *learner, const Box *box)
+Outcome learn_class(Arena *arena, Learner *learner, const Box *box, bool assumes_large)
 {
-    Attempt attempt = {arena, arena_create(arena), learner, box};
+    Attempt attempt = {arena, arena_create(arena), learner, box, assumes_large};
     const Outcome outcome = learn(&attempt);
     arena_destroy(attempt.scratch);
     return outcome;

@@ -13,8 +13,9 @@ typedef struct Learner {
 
 typedef enum Lesson {
     LESSON_CLASS,
-    LESSON_CUT,     /* the box holds plans of two forms, which meet along one direction */
-    LESSON_COARSEN, /* neighbours along one direction differ, as under a strided convolution */
+    LESSON_CUT,          /* the box holds plans of two forms, which meet along one direction */
+    LESSON_ASSUME_LARGE, /* or along a slanting border, where a product of extents passes some limit */
+    LESSON_COARSEN,      /* neighbours along one direction differ, as under a strided convolution */
     LESSON_NOTHING,
 } Lesson;
 
@@ -27,4 +28,4 @@ typedef struct Outcome {
 } Outcome;
 
 /* Destroy the arena unless the outcome is a class. */
-Outcome learn_class(Arena *arena, Learner *learner, const Box *box);
+Outcome learn_class(Arena *arena, Learner *learner, const Box *box, bool assumes_large);
