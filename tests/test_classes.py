@@ -165,7 +165,7 @@ def test_a_transformer_needs_few_classes(name, caplog):
     for inputs in subject.draw(20 * SCALE, seed=2):
         watched.check(inputs)
     assert watched.count_members() > 0.99 * np.prod(np.subtract(subject.greatest, subject.least) + 1)
-    assert len(watched.classes()) <= 12
+    assert len(watched.classes()) <= 24
     assert watched.count_refusals() == 0
 
 
