@@ -55,7 +55,7 @@ Prim *norm_of_other_rows(Program *p, Prim *norm, const Prim *input, Prim *rows)
     shape.dims[last] = from_last(&norm->shape, 0);
     if (norm->is_constant)
         return prim_broadcast(p, vector_along(p, norm, (int)norm->shape.rank - 1), &shape);
-    Prim *in[3];
+    Prim *in[3] = {0};
     for (int i = 0; i < norm->in_count; i++)
         in[i] = i > 0 && norm->in[i] == norm->in[0] ? in[0] : norm_of_other_rows(p, norm->in[i], input, rows);
     if (norm->kind == PRIM_VIEW)
