@@ -72,36 +72,69 @@ static Status preload_optimal(void *state, Error *err)
     return engine->options.backend->prepare(job->arena, engine->device, planned->plan, &(Executable *){0}, err);
 }
 
-/* Other sizes have other tactics, which may pack the same weights another way. So it goes from the least shape to the
- * greatest in steps that grow. */
+/* Both ends, and then seeded points, every second of which favours short extents. A small box has each of its own. */
+static Point point_to_try(const Box *box, int number, int count)
+{
+    if (box_size(box) <= count)
+        return box_point(box, number);
+    Point point;
+    for (int d = 0; d < MOST_DIRECTIONS; d++) {
+        const double fraction = number < 2 ? number : (double)(hash_number(number, d) >> 32) / 0x1p32;
+        const double last = (double)box->count[d] - 1;
+        point.at[d] = llround(number % 2 ? fraction * last : pow(last + 1, fraction) - 1);
+    }
+    return point;
+}
+
+/* Says whether any was not seen before. */
+static bool note_tactics(Arena *arena, const Plan *plan, Tactics *seen)
+{
+    bool has_news = false;
+    for (int i = 0; i < plan->kernels.count; i++) {
+        const Kernel *kernel = &plan->kernels.items[i];
+        if (kernel->twin_distance || find_tactic(&seen[i], kernel->tactic))
+            continue;
+        PUSH(arena, seen[i], *kernel->tactic);
+        has_news = true;
+    }
+    return has_news;
+}
+
+/* Other sizes have other tactics, which may pack the same weights another way. */
 static Status preload_class(void *state, Error *err)
 {
-    enum { STOPS = 24, MOST_GUARDED = 10000 };
+    enum { MOST_TRIED = 256, MOST_IN_VAIN = 4, MOST_GUARDED = 10000 };
     const Preloading *job = state;
     const Engine *engine = job->engine;
     const Backend *backend = engine->options.backend;
+    const double size = box_size(&job->of->box);
     Member *member = member_create(job->arena, job->of, engine_selector(engine));
+    Tactics *seen = NEW_ARRAY(job->arena, Tactics, member->plan->kernels.count);
     Executable *executable = NULL;
-    for (int stop = 0; stop <= STOPS; stop++) {
-        Point point;
-        for (int d = 0; d < MOST_DIRECTIONS; d++)
-            point.at[d] = llround(pow((double)job->of->box.count[d], (double)stop / STOPS)) - 1;
+    for (int number = 0; number < (int)fmin(size, MOST_TRIED); number++) {
+        if (number == MOST_IN_VAIN && !executable)
+            break;
+        const Point point = point_to_try(&job->of->box, number, MOST_TRIED);
         if (!member_move(member, &point))
             continue;
         member_choose_tactics(member);
         if (!has_kept_code(job->arena, engine, member->plan))
             continue;
-        if (!executable)
+        const bool has_news = note_tactics(job->arena, member->plan, seen);
+        if (!executable) {
             TRY(backend->prepare(job->arena, engine->device, member->plan, &executable, err));
-        const Changes changes = member_changes(member);
-        TRY(backend->reshape(NULL, executable, &changes, err));
-        TRY(backend->anticipate(NULL, executable, err));
+        } else if (has_news) {
+            const Changes changes = member_changes(member);
+            TRY(backend->reshape(NULL, executable, &changes, err));
+            TRY(backend->anticipate(NULL, executable, err));
+        }
     }
-    /* An engine with no kernels has far more to wait for at a new shape. */
-    const double work = box_size(&job->of->box) * job->of->guard.pattern.program->prims.count;
-    if (executable && box_size(&job->of->box) <= MOST_GUARDED && work <= *job->spare_work &&
-        find_out_ahead(job->arena, job->of))
+    if (!executable) /* it has no kernels, and so far more to wait for at a new shape */
+        return KILN_OK;
+    const double work = size * job->of->guard.pattern.program->prims.count;
+    if (size <= MOST_GUARDED && work <= *job->spare_work && find_out_ahead(job->arena, job->of))
         *job->spare_work -= work;
+    job->of->likely = seen;
     return KILN_OK;
 }
 

@@ -4,6 +4,14 @@
 #include <stdio.h>
 #include <string.h>
 
+Tactic *find_tactic(const Tactics *tactics, const Tactic *like)
+{
+    for (Tactic *known = tactics->items; known < tactics->items + tactics->count; known++)
+        if (known->family == like->family && !strcmp(known->name, like->name))
+            return known;
+    return NULL;
+}
+
 Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...)
 {
     Tactic tactic = {tactics->offering, .microseconds = microseconds, .setting = setting};
@@ -11,9 +19,9 @@ Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const cha
     va_start(arguments, name);
     vsnprintf(tactic.name, sizeof tactic.name, name, arguments);
     va_end(arguments);
-    for (Tactic *known = tactics->items; known < tactics->items + tactics->count; known++)
-        if (known->family == tactic.family && !strcmp(known->name, tactic.name))
-            return known;
+    Tactic *known = find_tactic(tactics, &tactic);
+    if (known)
+        return known;
     PUSH(tactics->arena, *tactics, tactic);
     return &tactics->items[tactics->count - 1];
 }

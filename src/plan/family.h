@@ -37,6 +37,8 @@ typedef struct Tactics {
     int count, capacity;
 } Tactics;
 
+/* The one of the same family and name, or null. */
+Tactic *find_tactic(const Tactics *tactics, const Tactic *like);
 /* For `offer`. A name that was offered already gives that tactic again. The result lasts until the next call. */
 Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...) PRINTF_LIKE(4, 5);
 

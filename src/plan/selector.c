@@ -166,6 +166,17 @@ const char *tactic_label(Arena *arena, const Tactic *tactic)
     return arena_format(arena, "%s %s", tactic->family->name, tactic->name);
 }
 
+static void put_likely_first(Tactics *ranked, const Tactics *likely)
+{
+    for (int i = 0, place = 0; i < ranked->count; i++) {
+        const Tactic tactic = ranked->items[i];
+        if (!find_tactic(likely, &tactic))
+            continue;
+        memmove(ranked->items + place + 1, ranked->items + place, (i - place) * sizeof tactic);
+        ranked->items[place++] = tactic;
+    }
+}
+
 static void put_winner_first(Tactics *ranked, const Selector *selector, const Kernel *kernel)
 {
     if (!selector->winners.count || ranked->count == 1)
@@ -198,7 +209,8 @@ static Refusal nearest_refusal(const Selector *selector, const Problem *problem)
     return refusal;
 }
 
-void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel, Tactic *room)
+void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel,
+                         const Tactics *likely, Tactic *room)
 {
     const Kernel *twin = first_twin(kernel);
     if (twin) {
@@ -208,6 +220,8 @@ void selector_choose_for(Arena *arena, const Selector *selector, const Plan *pla
     }
     const Problem problem = selector_problem(selector, plan, kernel);
     Tactics ranked = selector_rank(arena, selector, &problem);
+    if (likely)
+        put_likely_first(&ranked, likely);
     put_winner_first(&ranked, selector, kernel);
     *room = selector->settle ? *selector->settle(selector->device, &problem, &ranked) : *ranked.items;
     kernel->tactic = room;
@@ -219,7 +233,7 @@ void selector_choose(Arena *arena, const Selector *selector, Plan *plan)
     Arena *scratch = arena_create(arena);
     Tactic *tactics = NEW_ARRAY(arena, Tactic, plan->kernels.count);
     for (int i = 0; i < plan->kernels.count; i++) {
-        selector_choose_for(scratch, selector, plan, &plan->kernels.items[i], &tactics[i]);
+        selector_choose_for(scratch, selector, plan, &plan->kernels.items[i], NULL, &tactics[i]);
         tactics[i].draft = NULL;
     }
     arena_destroy(scratch);

@@ -41,8 +41,10 @@ int selector_effort(const Route *route, const Kernel *kernel);
 Tactics selector_candidates(Arena *arena, const Selector *selector, const Problem *problem);
 /* Gives each kernel its `tactic`, and its `refusal`. */
 void selector_choose(Arena *arena, const Selector *selector, Plan *plan);
-/* The same for one kernel, after its first twin. `room` is for the tactic, and the arena for its draft. */
-void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel, Tactic *room);
+/* The same for one kernel, after its first twin. `room` is for the tactic, and the arena for its draft. The `likely`
+ * tactics, which may be null, are tried first. */
+void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel,
+                         const Tactics *likely, Tactic *room);
 
 /* Stands for a kernel's work. Weights, scales and addresses are left out, so other models find it again. */
 uint64_t selector_key(const Selector *selector, const Kernel *kernel);

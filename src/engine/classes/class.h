@@ -29,7 +29,10 @@ typedef struct ShapeClass {
     bool is_placed;
     Fit fit; /* of the plan's words */
     Parameters parameters;
-    bool *varies;        /* by kernel */
+    bool *varies; /* by kernel */
+    /* By kernel, or null: the tactics that had code at some shapes. To find that another has none, it must be written.
+     */
+    const Tactics *likely;
     const int64_t *rows; /* what the guard finds at each point, if that is known ahead: see findings.h */
 } ShapeClass;
 

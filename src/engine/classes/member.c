@@ -151,8 +151,9 @@ bool member_move(Member *member, const Point *point)
 static void choose_tactic(void *state, int kernel)
 {
     Member *member = state;
+    const Tactics *likely = member->of->likely ? &member->of->likely[kernel] : NULL;
     selector_choose_for(member->has_changed[kernel] ? member->of_point : member->arena, member->selector, member->plan,
-                        &member->plan->kernels.items[kernel], &member->tactics[kernel]);
+                        &member->plan->kernels.items[kernel], likely, &member->tactics[kernel]);
 }
 
 void member_choose_tactics(Member *member)
