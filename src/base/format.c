@@ -39,6 +39,13 @@ static bool format_simply(char *room, size_t size, const char *format, va_list a
             piece = format[1] == 's' ? va_arg(arguments, const char *)
                                      : spell(va_arg(arguments, int), digits + MOST_DIGITS);
             format += 2;
+        } else if (format[1] == 'c') {
+            digits[MOST_DIGITS - 1] = (char)va_arg(arguments, int);
+            piece = digits[MOST_DIGITS - 1] ? digits + MOST_DIGITS - 1 : NULL;
+            format += 2;
+        } else if (format[1] == '%') {
+            piece = "%";
+            format += 2;
         } else if (!strncmp(format, wide, strlen(wide))) {
             piece = spell(va_arg(arguments, int64_t), digits + MOST_DIGITS);
             format += strlen(wide);

@@ -1,5 +1,5 @@
-/* vsnprintf, several times as fast for what kernels are written with: %s, %d and PRId64. Each new shape of a class has
- * some kernels written again, and that would otherwise take most of its time. */
+/* vsnprintf, several times as fast for what kernels are written with: %s, %d, %c and PRId64. Each new shape of a class
+ * has some kernels written again, and that would otherwise take most of its time. */
 #pragma once
 
 #include <stdarg.h>

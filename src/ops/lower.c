@@ -116,13 +116,21 @@ const Tensor *op_value(Op *op, Prim *x)
     return answer->value;
 }
 
+static bool is_more_than_a_vector(const Shape *shape)
+{
+    int long_axes = 0;
+    for (int axis = 0; axis < shape->rank; axis++)
+        long_axes += shape->dims[axis] > 1;
+    return long_axes > 1;
+}
+
 bool op_defers_indices(const Op *op)
 {
     const Lowering *lowering = op->lowering;
     if (!lowering->start->is_general)
         return false;
     for (int i = 1; i < op->in_count; i++)
-        if (op->in[i] && op->in[i]->is_constant && shape_count(&op->in[i]->shape) > 1 &&
+        if (op->in[i] && op->in[i]->is_constant && is_more_than_a_vector(&op->in[i]->shape) &&
             !lowering->schedule->is_static[node_input(op->node, i)->id])
             return true;
     return false;

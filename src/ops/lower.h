@@ -26,8 +26,9 @@ typedef struct SegmentStart {
     int answer_count, carry_count;
     /* If set, gets the shape of each value that is lowered, by Value.id. They last as long as the segment. */
     const Shape **shapes;
-    /* For a class of shapes: what is made from a range is not folded, and indices that follow from shapes are left for
-     * the device to check. The program then has one form at more shapes, and costs no more to make at large ones. */
+    /* For a class of shapes: what is made from a range is not folded, and tables of indices that follow from shapes are
+     * left for the device to check. The program then has one form at more shapes, and costs no more to make at large
+     * ones. */
     bool is_general;
     const Abridgement *abridgement; /* if set, the program has the right shapes, but must not be run */
 } SegmentStart;

@@ -101,8 +101,7 @@ const Tensor *op_value(Op *op, Prim *x);
 /* Returns x. Call it before op_value on something costly that is needed again after it, to compute that only once. */
 Prim *op_carry(Op *op, Prim *x);
 
-/* Whether the node's indices should be checked on the device even if they are constant, since they follow from shapes.
- */
+/* Whether the node's constant indices should be checked on the device, since they follow from shapes and are many. */
 bool op_defers_indices(const Op *op);
 
 /* For control flow. The first lowers a body in place, and gives its outputs. The second leaves the node to the engine.
