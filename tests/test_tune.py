@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+import random_blocks
 from kit import DEVICE, KILN, floats, gaussian, ints, kiln, kiln_json, make_model, referee, save_batches, save_model
 from test_decoding import layer
 
@@ -208,6 +209,30 @@ def test_bad_expressions_are_wrong_usage(expression, message, bench):
     assert message in kiln(*bench.arguments, "--routes", expression, status=2).stderr
 
 
+def rarer_blocks():
+    text = """(float16[1,16,32,32] x, float16[9,1,64] steps, float16[1,90000] scores,
+            float16[1,90000,16] tokens, float16[200000,64] many)
+        => (float16[1,1,32,32] dots, float16[1,16,64,64] larger, float16[1,16,32,32] both, int8[1,32,32,8] left,
+            int8[1,32,32,8] right, float16[9,1,1,2048] states, float16[1,9] best, int64[1,9] at,
+            float16[1,9,24] chosen, float16[1,16,32,32] sampled, float16[200000,64] mixed) {
+        dots = Conv(x, one_filter)  up = Resize(x, , scales)  larger = Conv<pads=[1,1,1,1]>(up, square)
+        a = Conv<pads=[1,1,1,1]>(x, square)  b = Conv(x, point)  both = Add(a, b)
+        pixels = Transpose<perm=[0,2,3,1]>(x)  c = MatMul(pixels, w)  d, e = Split<axis=3, num_outputs=2>(c)
+        left = QuantizeLinear(d, step, zero)  right = QuantizeLinear(e, step, zero)
+        states = RNN<hidden_size=2048>(steps, into, around)  best, at = TopK(scores, nine)
+        rows = MatMul(tokens, turn)  column = Unsqueeze(at, two)  picks = Expand(column, wide)
+        chosen = GatherElements<axis=1>(rows, picks)  level = Slice(tokens, one, end, one)
+        lines = Transpose<perm=[0,2,1]>(level)  planes = Reshape(lines, image)  grid = MatMul(pixels, to_grid)
+        sampled = GridSample(planes, grid)  h = MatMul(many, widen)  r = Relu(h)  mixed = MatMul(r, narrow) }"""
+    shapes = {"one_filter": (1, 16, 1, 1), "square": (16, 16, 3, 3), "point": (16, 16, 1, 1), "w": (16, 16)}
+    shapes |= {"into": (1, 2048, 64), "around": (1, 2048, 2048), "turn": (16, 24), "to_grid": (16, 2)}
+    shapes |= {"widen": (64, 256), "narrow": (256, 64)}
+    weights = {name: gaussian(*shape).astype(np.float16) for name, shape in shapes.items()}
+    weights |= {"scales": floats(1, 1, 2, 2), "step": np.float16(0.1), "zero": np.int8(0), "nine": ints(9)}
+    weights |= {"one": ints(1), "two": ints(2), "end": ints(901), "wide": ints(1, 9, 24), "image": ints(1, 16, 30, 30)}
+    return make_model(text, weights, opset=19)
+
+
 def test_every_knob_changes_some_plan(tmp_path):
     model = make_model(
         """(float[8,3,64,64] x) => (float[8,256,64] y) {
@@ -252,15 +277,19 @@ def test_every_knob_changes_some_plan(tmp_path):
     models.append(save_model(make_model(text, {"w": gaussian(64, 64)}), tmp_path / "mixed.onnx"))
     step, _ = layer(1, has_head_norm=True, cache="float")
     models.append(save_model(step, tmp_path / "step.onnx"))
+    models.append(save_model(random_blocks.make(range(40), np.float16)[0], tmp_path / "blocks.onnx"))
+    models.append(save_model(rarer_blocks(), tmp_path / "rarer.onnx"))
 
     def plans(route):
         hopper = ["--target", "sm_90a", "--route", f"-tensor-cores=on {route}"]  # some knobs are Hopper's alone
-        return [kiln_json("inspect", path, *hopper)["plan_id"] for path in models]
+        on_the_cpu = kiln_json("inspect", models[-1], "--device", "cpu", "--route", route)["plan_id"]
+        return [on_the_cpu, *(kiln_json("inspect", path, *hopper)["plan_id"] for path in models)]
 
     usual, knobs = plans("-fuse=on"), kiln_json("knobs")["tuner_options"]
     assert len(knobs) >= 10
-    for knob in knobs:
-        assert plans(f"{knob['option']}={knob['allowed_values'].strip(']').split('|')[1]}") != usual, knob["option"]
+    others = [f"{knob['option']}={knob['allowed_values'].strip(']').split('|')[1]}" for knob in knobs]
+    idle = [route for route in others if plans(route) == usual]
+    assert not idle, " ".join(idle)
 
 
 # ---- Trials ----
