@@ -56,7 +56,6 @@ static const Tile SMALL_TILES[] = {
     {"64x128/4", 64, 128, .splits = 4},
     {"128x64/4", 128, 64, .splits = 4},
     {"128x128/4", 128, 128, .splits = 4},
-    {"128x96/2", 128, 96, .splits = 2, .is_for_deep = true},
     {"128x64/3", 128, 64, .splits = 3, .is_for_deep = true},
     {"128x64/5", 128, 64, .splits = 5, .is_for_deep = true},
     {"64x32/5", 64, 32, .splits = 5, .is_for_deep = true},

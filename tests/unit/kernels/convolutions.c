@@ -59,12 +59,10 @@ TEST(dilated_convolutions_skip_their_padding)
 
 TEST(tiles_for_deep_convolutions)
 {
-    const Layer deep = {SHAPE(2, 9, 8, 320), SHAPE(200, 3, 3, 320), SAME},
-                even = {SHAPE(2, 9, 8, 384), SHAPE(136, 3, 3, 384), SAME};
+    const Layer deep = {SHAPE(2, 9, 8, 320), SHAPE(200, 3, 3, 320), SAME};
     check_layer("-tile=128x96", "wgmma-persistent", KILN_F16, &deep);
     check_layer("-tile=128x160", "wgmma-persistent", KILN_F16, &deep);
     check_layer("-tile=128x64/5", "wgmma-small", KILN_F16, &deep);
-    check_layer("-tile=128x96/2", "wgmma-small", KILN_F16, &even);
     assert_cases_hold();
 }
 
