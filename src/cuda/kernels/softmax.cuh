@@ -15,7 +15,8 @@ constexpr int KEYS_AT_ONCE = 32 / SIZE<Weight>, VALUE_STEPS = (KEYS + KEYS_AT_ON
 constexpr int DEPTH_STEPS = (DEPTH * SIZE<In> + 31) / 32, SPANS = (COLUMNS + SPAN - 1) / SPAN;
 constexpr float LARGEST = 3.4028234664e38F;
 
-constexpr bool COMPARES_BITS = __CUDA_ARCH__ == 900;
+/* See stays_below_high_bases. It pays only with small heads, where the softmax is the limit. */
+constexpr bool COMPARES_BITS = __CUDA_ARCH__ == 900 && DEPTH + COLUMNS <= 160;
 
 /* A weight is exp(score - base), and the base moves only when a score passes it by this much, which soon becomes rare.
  */
