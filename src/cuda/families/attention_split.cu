@@ -306,7 +306,6 @@ DEVICE void send(const Share &share, u32 run, u32 split)
 
 KERNEL CLUSTER __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ Arguments args)
 {
-    allow_next_kernel();
     const Tile tile(args);
     const u32 warp = warp_number(), split = blockIdx.x % SPLITS, runs = tile.rows * ROW_RUNS;
     const Index first_key = (warp * SPLITS + split) * KEYS;
@@ -320,6 +319,7 @@ KERNEL CLUSTER __launch_bounds__(THREADS, 1) kernel(const __grid_constant__ Argu
         running.highest[half] = -INFINITY;
     }
     await_last_kernel();
+    allow_next_kernel(); /* as late as in matvec.cu */
 
     attend(args, tile, own, first_key, running);
     running.share(warp);

@@ -141,11 +141,14 @@ static double estimate(const Problem *problem, const Streaming *streaming)
     /* A block that fills a multiprocessor keeps its neighbours from loading ahead. */
     const bool crowds =
         problem->hardware->has_dependent_launch && 2 * shared_bytes(streaming) > problem->hardware->shared_bytes;
+    /* Each stage waits for its part of a left operand that is not kept. */
+    const double rereading = streaming->left_bytes ? 1 : 1.12 + 0.5 * left / weights;
     const double starved = streaming->stages < fmin(tiles * steps, 3) ? 1.15 : 1;
     /* The tiles that were loaded ahead have nothing to hide their own time behind. */
     const double first_tiles = clocks_in_microseconds(problem, fmin(tiles, 4) * tile_clocks);
     return LAUNCH_MICROSECONDS + set_up + first_tiles + (crowds ? 1.5 : 0) +
-           starved * overlapped(clocks_in_microseconds(problem, clocks), 0.94 * memory_microseconds(problem));
+           starved * rereading *
+               overlapped(clocks_in_microseconds(problem, clocks), 0.94 * memory_microseconds(problem));
 }
 
 static void offer(const Problem *problem, Tactics *tactics)

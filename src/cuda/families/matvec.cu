@@ -1,6 +1,6 @@
 /* A product of up to 16 rows, which is a stream of weights. A block takes a tile of columns at a time, and its warps
- * share the depth. The weights come through a ring, which fills while earlier kernels still run. A small layer fits in
- * the ring whole, so once its input exists it only has to multiply.
+ * share the depth. The weights come through a ring, which fills while the kernel before still runs. A small layer fits
+ * in the ring whole, so once its input exists it only has to multiply.
  *
  * Generated: the epilogue (see cuda/emit/epilogue.h), fetch_early, and
  *   In            the operands' type
@@ -227,13 +227,13 @@ DEVICE void finish_pairs(const Arguments &args, Index tile, const Fetched (&fetc
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_TOGETHER) kernel(const __grid_constant__ Arguments args)
 {
-    allow_next_kernel();
     shared->weights.open();
     Cursor ahead = {Index(blockIdx.x)};
     EACH(stage, STAGES)
         ahead.load(args, stage);
     fetch_early(args);
     await_last_kernel();
+    allow_next_kernel(); /* no sooner: loading further ahead than one kernel slows the one that runs */
 
     Fetched fetched[OWN_PAIRS] = {};
     fetch_pairs(args, blockIdx.x, fetched);
