@@ -313,15 +313,21 @@ class Engine:
         self.gpu: int | None = gpu if gpu >= 0 else None
         self._types = [port.type for port in inputs + optional_inputs]
         self._of_thread = threading.local()
+        # Allocating on a GPU can take many times as long as a call, so the first caller finds a context ready.
+        has_range = any(port.min_shape != port.max_shape for port in self.inputs)
+        self._spare_contexts = [Context(self)] if has_range and self.gpu is not None else []
 
     def create_context(self) -> Context:
-        return Context(self)
+        try:
+            return self._spare_contexts.pop()
+        except IndexError:
+            return Context(self)
 
     @property
     def context(self) -> Context:
         """The calling thread's own."""
         if not hasattr(self._of_thread, "context"):
-            self._of_thread.context = Context(self)
+            self._of_thread.context = self.create_context()
         context: Context = self._of_thread.context
         return context
 

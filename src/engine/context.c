@@ -148,6 +148,8 @@ Status context_create(Arena *arena, Engine *engine, Context **created, Error *er
     context->lent_outputs = NEW_ARRAY(arena, Allocation, graph->outputs.count);
     context->is_placed = NEW_ARRAY(arena, bool, graph->outputs.count);
     context->pool = (MemoryPool){arena_create(arena), context->backend, engine->device, context->queue};
+    if (engine->ready_workspace) /* if there is no room, smaller shapes may still run */
+        (void)pool_resize(&context->pool, &context->workspace, engine->ready_workspace, &(Error){0});
     state_open(arena, context);
     stages_open(arena, engine, context->queue, &context->stages);
     return KILN_OK;

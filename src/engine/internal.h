@@ -15,6 +15,7 @@ struct Engine {
     Device *device;
     PlanCache plans;
     const Atlas *atlas;      /* null until the range is learned, and without one */
+    int64_t ready_workspace; /* that each context starts with, once it is preloaded */
     _Atomic int planners;    /* threads that may be holding a lock of the engine's or the device's */
     _Atomic int planning_at; /* their fork depth. An ancestor's thread will never let go. */
     int fork_depth;          /* at which it was made */

@@ -135,6 +135,8 @@ static Status preload_class(void *state, Error *err)
     if (size <= MOST_GUARDED && work <= *job->spare_work && find_out_ahead(job->arena, job->of))
         *job->spare_work -= work;
     job->of->likely = seen;
+    if (job->of->is_placed)
+        job->engine->ready_workspace = max_i64(engine->ready_workspace, job->of->plan->workspace_bytes);
     return KILN_OK;
 }
 

@@ -202,25 +202,29 @@ static Status update_graph(const Queue *queue, Executable *executable, Error *er
     return KILN_OK;
 }
 
+/* On an H200, changing a node cost about as much as three launches. Launches also let the GPU start at once. */
+static bool is_too_new_for_its_graph(const Executable *executable)
+{
+    return 4 * executable->reshaped > executable->plan->kernels.count;
+}
+
 Status cuda_anticipate(Queue *queue, Executable *executable, Error *err)
 {
     driver_enter(&executable->device->driver);
-    if (!executable->has_run || executable->last_launch != LAUNCH_GRAPH)
+    if (!executable->has_run || executable->last_launch != LAUNCH_GRAPH || is_too_new_for_its_graph(executable))
         return refresh_tasks(executable, 0, executable->plan->kernels.count, err);
-    executable->reshaped = 0;
     return update_graph(queue, executable, err);
 }
 
-/* A graph pays only if it is used again, so it is captured when the same addresses come a second time. Where a new
- * shape has changed most kernels, launching each takes as long as changing its node, and lets the GPU start at once. */
+/* A graph pays only if it is used again, so it is captured when the same addresses come a second time. */
 Status cuda_run(Queue *queue, Executable *executable, const Bindings *bindings, Launch launch, Error *err)
 {
     TRY(enter_queue(queue, err));
     const bool is_same = take_addresses(executable, bindings);
-    const bool is_mostly_new = 2 * executable->reshaped > executable->plan->kernels.count;
+    const bool is_too_new = is_too_new_for_its_graph(executable);
     executable->reshaped = 0;
     executable->last_launch = launch;
-    if (launch == LAUNCH_EACH_KERNEL || !is_same || is_mostly_new)
+    if (launch == LAUNCH_EACH_KERNEL || !is_same || is_too_new)
         return launch_each(queue, executable, false, err);
     TRY(update_graph(queue, executable, err));
     return driver_check(queue->driver, queue->driver->graph_launch(executable->graph, queue->stream), "launch a graph",

@@ -43,7 +43,6 @@ static const Prim *parameter_in_plan(const ShapeClass *class, int number)
 /* Zero if the findings are more than a row can hold. */
 static int64_t row_length(const ShapeClass *class)
 {
-    enum { LONGEST = 32 };
     int64_t length = 1 + class->parameters.count;
     for (int i = 0; i < class->parameters.count; i++)
         if (shape_count(&parameter_in_plan(class, i)->shape) != 1)
@@ -53,7 +52,7 @@ static int64_t row_length(const ShapeClass *class)
             return 0;
         length += class->segment.results.items[i].tensor.shape.rank;
     }
-    return length <= LONGEST ? length : 0;
+    return length;
 }
 
 static void write_row(const ShapeClass *class, const Findings *findings, int64_t *row)
@@ -86,8 +85,9 @@ static bool read_row(Arena *arena, const ShapeClass *class, const int64_t *row, 
 
 bool find_out_ahead(Arena *arena, ShapeClass *class)
 {
+    enum { MOST_WORDS = 1 << 20 };
     const int64_t length = row_length(class), count = (int64_t)box_size(&class->box);
-    if (!length)
+    if (!length || count * length > MOST_WORDS)
         return false;
     int64_t *rows = NEW_ARRAY(arena, int64_t, count * length);
     Arena *scratch = arena_create(arena), *of_point = arena_create(scratch);
