@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kit import assert_close, assert_matches_referee, gaussian, kiln_json, make_model, referee, run, save_model
+from kit import assert_close, assert_matches_referee, gaussian, kiln, kiln_json, make_model, referee, run, save_model
 
 
 def kernels(path):
@@ -41,6 +41,17 @@ def test_samples_that_are_joined_and_summed_along_any_axes(joined, summed):
         {"axes": np.array(summed), "two": np.float32(2)},
     )
     assert_matches_referee(model, {"a": gaussian(2, 3, 4, 5), "b": gaussian(2, 3, 6, 2), "grid": gaussian(2, 2, 4, 2)})
+
+
+def test_neighbours_of_samples_compile_and_stay_apart(tmp_path):
+    """Two samples that differ only in their coordinates' meaning, beside a small reduction."""
+    model = make_model(
+        """(float[2,1,4,5] x, float[2,3,3,2] grid, float[6,8] z) => (float[] a, float[] b, float[] c) {
+            a = GridSample(x, grid)  b = GridSample<align_corners=1>(x, grid)  c = Softmax(z) }"""
+    )
+    inputs = {"x": gaussian(2, 1, 4, 5), "grid": gaussian(2, 3, 3, 2, scale=0.5), "z": gaussian(6, 8)}
+    assert_matches_referee(model, inputs)
+    kiln("build", save_model(model, tmp_path / "model.onnx"), "--target", "sm_90a", "-o", tmp_path / "model.kiln")
 
 
 def test_a_lookup_in_one_channel_is_one_kernel(tmp_path):

@@ -18,6 +18,14 @@ bool step_samples(const Step *step)
     return step->kind == STEP_GATHER && step->in_count == 2;
 }
 
+bool kernel_samples(const Kernel *kernel)
+{
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (step_samples(&kernel->steps.items[i]))
+            return true;
+    return false;
+}
+
 bool step_is_column_vector(const Kernel *kernel, const Step *step)
 {
     bool is_one = step->kind == STEP_LOAD &&

@@ -263,7 +263,8 @@ static int count_companions(const Kernel *first, const Kernel *end)
     int64_t arguments = 0;
     for (const Kernel *next = first; next < end; next++) {
         arguments += count_arguments(next);
-        bool joins = (is_small_reduction(next) || is_plain_map(next)) && arguments <= MOST_ARGUMENTS;
+        bool joins =
+            (is_small_reduction(next) || is_plain_map(next)) && !kernel_samples(next) && arguments <= MOST_ARGUMENTS;
         for (const Kernel *earlier = first; earlier < next; earlier++)
             joins = joins && !reads_any(next, earlier, STEP_STORE);
         if (!joins)
@@ -325,7 +326,7 @@ void mark_early_parts(Arena *arena, Plan *plan)
     }
     for (int k = 1; k < plan->kernels.count; k++) {
         const Kernel *kernel = &plan->kernels.items[k];
-        int waiting = kernel->operand_count ? 0 : kernel->parts.count;
+        int waiting = kernel->operand_count || kernel_samples(kernel) ? 0 : kernel->parts.count;
         for (int i = 0; i < kernel->parts.count; i++) {
             KernelPart *part = &kernel->parts.items[i];
             part->is_early = waiting > 1 && copies_inputs(plan, is_written, kernel, part);

@@ -204,6 +204,8 @@ bool kernel_has_pairs(const Kernel *kernel);
 bool kernel_has_moments(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
 bool step_samples(const Step *step);
+/* Whether any step does. Such a map has a launch of its own kind, which it shares only with other maps. */
+bool kernel_samples(const Kernel *kernel);
 /* For a contraction: its STEP_RESULT, and whether a step loads INT32, or floats up to FP32, that vary only with the
  * last axis. */
 const Step *kernel_result(const Kernel *kernel);

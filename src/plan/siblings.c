@@ -59,7 +59,8 @@ static bool is_same_step(const Step *a, const Step *b)
 {
     return a->kind == b->kind && a->type == b->type && a->op == b->op && a->in[0] == b->in[0] && a->in[1] == b->in[1] &&
            a->in[2] == b->in[2] && a->rounds == b->rounds && a->buffer == b->buffer &&
-           a->number.integer == b->number.integer && access_equal(&a->access, &b->access);
+           a->number.integer == b->number.integer && access_equal(&a->access, &b->access) &&
+           !memcmp(&a->plane, &b->plane, sizeof a->plane);
 }
 
 /* Appends a kernel's steps. Those that are there already, from `shared_from` on, are not repeated. */

@@ -80,19 +80,11 @@ static int64_t write_part(Draft *draft, int number, int longest)
     return shape_count(&writer.axes.shape);
 }
 
-static bool has_samples(const Kernel *kernel)
-{
-    for (int i = 0; i < kernel->steps.count; i++)
-        if (step_samples(&kernel->steps.items[i]))
-            return true;
-    return false;
-}
-
 /* Each part has blocks of its own, so no warp diverges. */
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
     draft->template = "map.cu";
-    const bool samples = has_samples(draft->kernel);
+    const bool samples = kernel_samples(draft->kernel);
     define(draft, "THREADS", draft->threads = samples ? 128 : 256);
     /* Left to itself, ptxas saves registers by waiting for each corner of a sample in turn. */
     if (samples)
