@@ -74,11 +74,9 @@ static void emit_total(StepWriter *writer, int number)
     int first = 0;
     while (steps[first].kind != STEP_TOTAL || steps[first].buffer != step->buffer)
         first++;
-    if (first == number) {
-        const char *place = moments_text(writer, number);
-        EMIT(draft, "    const Moments totals%d = load_totals(%s, %s);\n", first, place,
-             add_index(draft, NULL, step->count));
-    }
+    if (first == number)
+        EMIT(draft, "    const Moments totals%d = load_totals<%d>(%s);\n", first, (int)step->count,
+             moments_text(writer, number));
     EMIT(draft, "    const float v%d[] = {totals%d.%s};\n", number, first, step->number.integer ? "squares" : "sum");
 }
 

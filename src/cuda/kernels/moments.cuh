@@ -25,15 +25,16 @@ DEVICE void store_span(char *base, Index rows, Index row, Index column, Moments 
         store<F32>(base, (u32(column) / 32 * rows + row) * 2 + is_odd, total);
 }
 
-DEVICE Moments load_totals(const char *base, Index rows, Index row, Index spans)
+/* A tile's products wait for this, so many loads are in flight at once. */
+template <int SPANS> DEVICE Moments load_totals(const char *base, Index rows, Index row)
 {
-    constexpr int IN_FLIGHT = 16;
+    constexpr int IN_FLIGHT = SPANS < 32 ? SPANS : 32;
     Moments totals = {};
 #pragma unroll 1
-    for (Index first = 0; first < spans; first += IN_FLIGHT) {
+    for (Index first = 0; first < SPANS; first += IN_FLIGHT) {
         Moments parts[IN_FLIGHT] = {};
         EACH(i, IN_FLIGHT)
-            if (first + i < spans)
+            if (SPANS % IN_FLIGHT == 0 || first + i < SPANS)
                 parts[i] = global<Moments>(base + i64((first + i) * rows + row) * sizeof(Moments));
         EACH(i, IN_FLIGHT)
             totals = {totals.sum + parts[i].sum, totals.squares + parts[i].squares};
