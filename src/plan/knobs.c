@@ -67,9 +67,9 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                            "Use the tensor-core kernels where they apply, only the plain ones, or only Ampere's.",
                            1 << 2},
     [KNOB_TILE] = {"tile",
-                   {"auto",     "64x64",     "128x64",       "256x64", "64x128",  "128x128", "192x128",
-                    "128x256",  "256x128",   "128x32",       "32x64",  "64x32",   "64x32/4", "64x64/2",
-                    "64x128/3", "128x128/4", "128x128-skip", "128x96", "128x160", "128x64/5"},
+                   {"auto",         "64x64",  "128x64",  "256x64",   "64x128",  "128x128", "192x128",  "128x256",
+                    "256x128",      "128x32", "32x64",   "64x32",    "64x32/4", "64x64/2", "64x128/3", "128x128/4",
+                    "128x128-skip", "128x96", "128x160", "128x64/5", "256x160", "192x192"},
                    "The tile of the tensor-core product, where its kernel has that one, and into how many parts its "
                    "depth is split, or whether it skips taps that read only padding."},
     [KNOB_DEPENDENT_LAUNCH] = {"dependent-launch",

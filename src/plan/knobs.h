@@ -53,7 +53,7 @@ typedef enum Knob {
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 22 };
+enum { MOST_VALUES = 24 };
 
 typedef struct KnobInfo {
     const char *name;

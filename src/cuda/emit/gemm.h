@@ -16,10 +16,12 @@ typedef struct Tile {
     double speed;      /* of its products, as a share of the tensor cores' rate */
     bool takes_turns;  /* with wgmma: the warpgroups have tiles of their own (ping-pong) */
     int warp_rows, warp_columns;
-    int splits;         /* of the depth (split-K), with wgmma; zero for a persistent block */
-    bool is_for_deep;   /* it is offered only to deep convolutions */
-    bool skips_padding; /* of a 2-D convolution, above and below its images */
-    int residents;      /* with wgmma, the warpgroups that share weights which stay in shared memory */
+    int splits;           /* of the depth (split-K), with wgmma; zero for a persistent block */
+    bool is_for_deep;     /* it is offered only to deep convolutions */
+    bool is_for_one_wave; /* it is offered only where one such tile for each multiprocessor nearly fills them all */
+    int sharers;          /* with wgmma, the warpgroups that share the tile, if not two */
+    bool skips_padding;   /* of a 2-D convolution, above and below its images */
+    int residents;        /* with wgmma, the warpgroups that share weights which stay in shared memory */
 } Tile;
 
 /* A product or a convolution, unless the depthwise family has it. */

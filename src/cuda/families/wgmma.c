@@ -35,6 +35,8 @@ static const Tile TILES[] = {
     {"256x128", 256, 128, 0.78, false},
     {"128x96", 128, 96, 0.84, true, .is_for_deep = true},
     {"128x160", 128, 160, 0.78, false, .is_for_deep = true},
+    {"256x160", 256, 160, 0.8, false, .is_for_one_wave = true},
+    {"192x192", 192, 192, 0.8, false, .sharers = 3, .is_for_one_wave = true},
     {"128x128-skip", 128, 128, 0.845, true, .skips_padding = true},
     {"192x128-skip", 192, 128, 0.805, true, .skips_padding = true},
 };
@@ -73,19 +75,21 @@ static bool promotes(const Gemm *gemm)
     return promotes_sums(&gemm->problem);
 }
 
+static int group_count(const Tile *tile)
+{
+    if (tile->splits)
+        return 1;
+    return (int)max_i64(2, max_i64(tile->residents, tile->sharers));
+}
+
 static int group_rows(const Tile *tile)
 {
-    return tile->takes_turns || tile->splits ? tile->rows : tile->rows / 2;
+    return tile->takes_turns ? tile->rows : tile->rows / group_count(tile);
 }
 
 static int thread_sums(const Tile *tile)
 {
     return group_rows(tile) * tile->columns / 128;
-}
-
-static int group_count(const Tile *tile)
-{
-    return tile->splits ? 1 : tile->residents ? tile->residents : 2;
 }
 
 static int thread_registers(const Tile *tile)
@@ -260,7 +264,7 @@ static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t
 {
     const int depth = stage_depth(gemm), groups = group_count(tile);
     const int stage_bytes = (tile->rows + (tile->residents ? 0 : tile->columns)) * depth;
-    const int64_t tables = (groups == 2 ? 4 : groups) * max_i64(gemm->epilogue.tables, 1);
+    const int64_t tables = (groups == 2 || tile->sharers ? 2L * groups : groups) * max_i64(gemm->epilogue.tables, 1);
     const int64_t row_values = (groups == 1 ? 1 : 2L * groups) * gemm->epilogue.row_tables * group_rows(tile);
     const int64_t other_bytes =
         resident_bytes(gemm, tile) + (tables * tile->columns + row_values) * (int)sizeof(float) + 1024;
@@ -337,13 +341,22 @@ static void write_tile(Draft *draft, const Tile *tile)
 /* In microseconds. A tile that cannot be used takes INFINITY. */
 typedef double Estimate(const Gemm *gemm, const Tile *tile);
 
+static bool is_offered(const Gemm *gemm, const Tile *tile)
+{
+    const double waves = (double)tile_count(gemm, tile) / gemm->problem.hardware->multiprocessors;
+    if (group_columns(gemm) < gemm->columns && group_columns(gemm) % tile->columns) /* it would cross groups */
+        return false;
+    if (tile->is_for_one_wave && !route_is(gemm->problem.route, KNOB_TILE, tile->name))
+        return waves > 0.85 && waves <= 1;
+    return !tile->is_for_deep || is_deep(gemm);
+}
+
 static void offer_tiles(const Problem *problem, Tactics *tactics, const Tile *tiles, int count, Estimate *estimate)
 {
     const Gemm gemm = gemm_of(problem, MOST_TABLES);
     for (int i = 0; i < count; i++) {
-        const bool crosses_groups = group_columns(&gemm) < gemm.columns && group_columns(&gemm) % tiles[i].columns;
         const double microseconds = estimate(&gemm, &tiles[i]);
-        if (!crosses_groups && (!tiles[i].is_for_deep || is_deep(&gemm)) && isfinite(microseconds))
+        if (is_offered(&gemm, &tiles[i]) && isfinite(microseconds))
             add_tactic(tactics, i, microseconds, "%s", tiles[i].name)->starts_early = leaves_room(&gemm, &tiles[i]);
     }
 }

@@ -8,7 +8,7 @@
  *   GROUPS        of warps that multiply, and REGISTERS for each of their threads
  *   SPLITS        blocks of a cluster that share the depth of one tile; args.steps is each one's share
  *   TAKES_TURNS   the warpgroups work on separate tiles, one's epilogue beside another's products; otherwise they
- *                 share one tile, twice as tall
+ *                 share one taller tile
  *   STAGES        the ring's length
  *   DEPTH, STEP   the depth of a stage, in bytes (32, 64 or 128) and in elements
  *   RESIDENT_STEPS  if not 0, all of a block's tiles have the same columns, and their weights are loaded once
