@@ -22,9 +22,11 @@ def stack(tmp_path):
     """Five wide layers, of which the third reads small differences on a large offset. Gives a build's arguments."""
     model = make_model(
         f"""(float[N,{WIDTH}] x) => (float[N,{WIDTH}] y) {{
-            [a] a = MatMul(x, w0)  [b] b = MatMul(a, w1)  o = Add(b, offset)  [delicate] c = MatMul(o, w2)
-            s = Sub(c, turned)  [d] d = MatMul(s, w3)  [e] e = MatMul(d, w4)  y = MatMul(e, w0) }}""",
+            [a] a = MatMul(x, w0)  f = Max(a, floor)  [b] b = MatMul(f, w1)  g = Max(b, floor)  o = Add(g, offset)
+            [delicate] c = MatMul(o, w2)  s = Sub(c, turned)  h = Max(s, floor)  [d] d = MatMul(h, w3)
+            i = Max(d, floor)  [e] e = MatMul(i, w4)  j = Max(e, floor)  y = MatMul(j, w0) }}""",
         {f"w{i}": rotation(i) for i in range(5)}
+        | {"floor": np.float32(-100)}  # which no value reaches, but it keeps the layers from merging into one
         | {"offset": np.full(WIDTH, 8, np.float32), "turned": np.full(WIDTH, 8, np.float32) @ rotation(2)},
     )
     data = save_batches([{"x": gaussian(512, WIDTH)}], tmp_path / "data")
