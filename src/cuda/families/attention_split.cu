@@ -114,15 +114,15 @@ DEVICE float weight_of(float score, float highest)
     return scalar::quick_exp2((score - (highest == -INFINITY ? 0 : highest)) * scalar::LOG2_E);
 }
 
-/* Lane 4g + t has row g of each half of the tile, and of each panel the 16 columns from 16t. With one half, the
- * instruction's other rows serve the odd columns. */
+/* Lane 4g + t has the scores of row g of each half of the tile. The values are the left operand of their product, so
+ * that half a tile fills the instruction. The lane thus sums rows 2t and 2t + 1, at the 8 columns from 8g of a panel.
+ */
 struct Running {
-    float sums[PANELS][4 * HALVES][4], highest[HALVES], total[HALVES];
+    float sums[HALVES][PANELS][4][4], highest[HALVES], total[HALVES];
 
-    DEVICE float &sum(int half, int panel, int column)
+    DEVICE float &sum(int half, int row, int panel, int column)
     {
-        const int i = column % 8, e = column / 8;
-        return HALVES == 2 ? sums[panel][i][2 * half + e] : sums[panel][i / 2][i % 2 * 2 + e];
+        return sums[half][panel][column / 2][column % 2 * 2 + row];
     }
 
     /* Turns a half's scores into weights. */
@@ -138,42 +138,53 @@ struct Running {
         total[half] *= decay;
         EACH(i, 4)
             total[half] += scores[i] = weight_of(scores[i], high);
-        EACH(i, 16 * PANELS)
-            sum(half, i / 16, i % 16) *= decay;
+        EACH(row, 2) {
+            const float row_decay = __shfl_sync(~0U, decay, 4 * (threadIdx.x % 4 * 2 + row));
+            EACH(i, 8 * PANELS)
+                sum(half, row, i / 8, i % 8) *= row_decay;
+        }
     }
 
     DEVICE void add(const u32 (&weights)[HALVES][2], const Piece<16> (&values)[4][PANELS])
     {
         EACH(panel, PANELS) {
-            EACH(i, 8) {
-                const u32 pick = i % 2 ? 0x7632 : 0x5410;
-                const u32 b0 = __byte_perm(values[0][panel].words[i / 2], values[1][panel].words[i / 2], pick),
-                          b1 = __byte_perm(values[2][panel].words[i / 2], values[3][panel].words[i / 2], pick);
+            EACH(i, 4) {
                 u32 a[4];
                 EACH(j, 4)
-                    a[j] = HALVES == 2 || j % 2 == i % 2 ? weights[j % HALVES][j / 2] : 0;
-                warp_mma(In{}, sums[panel][i * HALVES / 2], a, b0, b1);
+                    a[j] = __byte_perm(values[j & 2][panel].words[i], values[j | 1][panel].words[i],
+                                       j % 2 ? 0x7632 : 0x5410);
+                EACH(half, HALVES)
+                    warp_mma(In{}, sums[half][panel][i], a, weights[half][0], weights[half][1]);
+            }
+        }
+    }
+
+    DEVICE void share_sums(u32 warp, int half)
+    {
+        const u32 lane = threadIdx.x % 32;
+        EACH(r, 2) {
+            const u32 row = 8 * half + lane % 4 * 2 + r;
+            EACH(i, 2 * PANELS) {
+                const int panel = i / 2, at = i % 2 * 4, column = 64 * panel + lane / 4 * 8 + at;
+                if (row < ROWS && column < WIDTH)
+                    *(float4 *)&shared->sums[warp][row][column] = {sum(half, r, panel, at), sum(half, r, panel, at + 1),
+                                                                   sum(half, r, panel, at + 2),
+                                                                   sum(half, r, panel, at + 3)};
             }
         }
     }
 
     DEVICE void share(u32 warp)
     {
-        const u32 lane = threadIdx.x % 32;
         EACH(half, HALVES) {
-            const u32 row = 8 * half + lane / 4;
+            const u32 row = 8 * half + threadIdx.x % 32 / 4;
             EACH(bit, 2)
                 total[half] += __shfl_xor_sync(~0U, total[half], 1 << bit);
-            if (row >= ROWS)
-                continue;
-            shared->highest[warp][row] = highest[half];
-            shared->total[warp][row] = total[half];
-            EACH(i, 4 * PANELS) {
-                const int panel = i / 4, at = i % 4 * 4, column = 64 * panel + lane % 4 * 16 + at;
-                if (column < WIDTH)
-                    *(float4 *)&shared->sums[warp][row][column] = {sum(half, panel, at), sum(half, panel, at + 1),
-                                                                   sum(half, panel, at + 2), sum(half, panel, at + 3)};
+            if (row < ROWS) {
+                shared->highest[warp][row] = highest[half];
+                shared->total[warp][row] = total[half];
             }
+            share_sums(warp, half);
         }
     }
 };

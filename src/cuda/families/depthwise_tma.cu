@@ -197,6 +197,41 @@ DEVICE void share_sums(const float (&sums)[4][4], u32 parity)
     }
 }
 
+/* A product spreads an infinity or a NaN through its zeros, to outputs whose windows do not hold it. This sums a
+ * thread's outputs again, tap by tap. It works in shared memory, two channels at a time, to need few registers. */
+DEVICE void sum_plainly(const Arguments &args, Index image, Index y, Index x, Index channel, u32 parity)
+{
+#pragma unroll 1
+    for (int i = 0; i < 8; i++) {
+        const int pair = i / 2, square = i % 2;
+        float sums[2] = {};
+#pragma unroll 1
+        for (int tap = 0; tap < Y_TAPS * X_TAPS; tap++) {
+            const Index row = y + args.y_first + tap / X_TAPS, column = x + 4 * square + args.x_first + tap % X_TAPS;
+            if (!is_below(row, args.height) || !is_below(column, args.width))
+                continue;
+            const Index at = image * args.image_pitch + row * args.y_pitch + column * args.x_pitch + channel + 2 * pair;
+            const auto pixel = load_run<In, 2>(args.pixels, at);
+            const auto weight = load_run<In, 2>(args.weights, tap * args.channels + channel + 2 * pair);
+            EACH(e, 2)
+                sums[e] = fmaf(pixel[e], weight[e], sums[e]);
+        }
+        EACH(e, 2)
+            shared->sums[parity][pair][threadIdx.x % WARPS][threadIdx.x / WARPS].words[2 * square + e] =
+                __float_as_uint(sums[e]);
+    }
+}
+
+/* Both channels of a pair go through the same products, so one that is not finite shows in the other's sum too. */
+DEVICE bool are_finite(const Piece<16> (&pieces)[4])
+{
+    float total = 0;
+    EACH(pair, 4)
+        EACH(square, 2)
+            total += __uint_as_float(pieces[pair].words[2 * square]);
+    return fabsf(total) < INFINITY;
+}
+
 DEVICE void finish_squares(const Arguments &args, const Cursor &cursor, const float (&columns)[TABLE_ROOM][RUN],
                            u32 parity)
 {
@@ -209,6 +244,11 @@ DEVICE void finish_squares(const Arguments &args, const Cursor &cursor, const fl
     Piece<16> pieces[4];
     EACH(pair, 4)
         pieces[pair] = shared->sums[parity][pair][warp][lane];
+    if (__builtin_expect(!are_finite(pieces), false)) {
+        sum_plainly(args, image, y, x, channel, parity);
+        EACH(pair, 4)
+            pieces[pair] = shared->sums[parity][pair][warp][lane];
+    }
     EACH(square, 2) {
         const Index row = (image * args.y_outputs + y) * args.x_outputs + x + 4 * square;
         float results[RUN];

@@ -1,4 +1,6 @@
 /* The families that are for some kind of convolution. products.c has the general ones. */
+#include <math.h>
+
 #include "kernels.h"
 
 typedef struct Layer {
@@ -121,6 +123,30 @@ TEST(depthwise_convolutions_on_tensor_cores)
     assert_cases_hold();
 }
 
+/* With a few pixels that are not finite, in single channels. */
+static void check_spoiled_layer(const char *route, const char *family, double rare, const Layer *layer)
+{
+    Program *p = begin_case(route, "some %g in %s by %s", rare, shape_text(&layer->images).chars,
+                            shape_text(&layer->filters).chars);
+    Prim *x = prim_cast(p, random_input(p, KILN_F16, layer->images), KILN_F32);
+    x = prim_cast(p, keep_where(p, is_within(p, x, -9, 2.8), x, rare), KILN_F16);
+    expect_gpu_family(family);
+    end_case(p, prim_conv(p, x, random_weight(p, KILN_F16, layer->filters), &layer->steps, KILN_F32), KILN_F16,
+             KERNEL_CONV);
+}
+
+TEST(what_is_not_finite_stays_in_its_windows)
+{
+    const Layer wide = {SHAPE(3, 15, 21, 40), SHAPE(40, 7, 7, 1), {40, {1, 1}, {1, 1}, {3, 3}, {3, 3}}};
+    const Layer narrow = {SHAPE(2, 13, 15, 24), SHAPE(24, 2, 3, 1), {24, {1, 1}, {1, 1}, {0, 2}, {1, 0}}};
+    check_spoiled_layer("-schedule=squares", "depthwise-tma", NAN, &wide);
+    check_spoiled_layer("-schedule=squares", "depthwise-tma", INFINITY, &narrow);
+    check_spoiled_layer("-schedule=sliding", "depthwise-sliding", NAN, &narrow);
+    check_spoiled_layer("-schedule=strips", "wgmma-strips", NAN,
+                        &(Layer){SHAPE(2, 9, 21, 24), SHAPE(8, 3, 3, 24), SAME});
+    assert_cases_hold();
+}
+
 TEST(depthwise_convolutions_of_wide_windows)
 {
     const Layer layers[] = {
@@ -176,6 +202,7 @@ int run_convolutions_tests(void)
         cmocka_unit_test(convolutions_with_phases),
         cmocka_unit_test(depthwise_convolutions_that_slide),
         cmocka_unit_test(depthwise_convolutions_on_tensor_cores),
+        cmocka_unit_test(what_is_not_finite_stays_in_its_windows),
         cmocka_unit_test(depthwise_convolutions_of_wide_windows),
     };
     return cmocka_run_group_tests(convolutions, NULL, NULL);

@@ -184,7 +184,7 @@ TEST(caches_that_are_copied_early)
     assert_cases_hold();
 }
 
-typedef enum Hiding { NOTHING_HIDDEN, BIASED, PART_FULL, FIRST_ROW_EMPTY } Hiding;
+typedef enum Hiding { NOTHING_HIDDEN, BIASED, PART_FULL, FIRST_ROW_EMPTY, SOME_VALUES_NAN } Hiding;
 
 typedef struct Cache {
     int heads, group, queries, keys, depth, width;
@@ -199,6 +199,10 @@ static void cached_attention(const char *route, DType type, Cache c, Hiding hidi
     Prim *k = prim_slice(p, random_input(p, type, SHAPE(c.heads, 1, c.keys + 5, c.depth)), 2, 0, c.keys, 1);
     Prim *v = random_input(p, type, SHAPE(c.heads, 1, c.keys, c.width));
     Prim *parts[PART_COUNT] = {0}, *zero = prim_number(p, KILN_F32, 0);
+    if (hiding == SOME_VALUES_NAN) {
+        Prim *wide = prim_cast(p, v, KILN_F32);
+        v = prim_cast(p, keep_where(p, is_within(p, wide, -9, 2.8), wide, NAN), type);
+    }
     if (hiding == BIASED)
         parts[PART_MASK] = random_input(p, KILN_F32, scores);
     if (hiding == PART_FULL || hiding == FIRST_ROW_EMPTY) {
@@ -220,6 +224,7 @@ TEST(attention_with_split_keys)
 {
     const char *route = "-schedule=decoding";
     cached_attention(route, KILN_F16, (Cache){2, 2, 1, 1025, 128, 128}, NOTHING_HIDDEN);
+    cached_attention(route, KILN_F16, (Cache){2, 2, 1, 70, 64, 64}, SOME_VALUES_NAN);
     cached_attention(route, KILN_F16, (Cache){3, 1, 1, 1, 64, 64}, NOTHING_HIDDEN);
     cached_attention(route, KILN_F16, (Cache){1, 7, 5, 333, 72, 40}, BIASED);
     cached_attention(route, KILN_F16, (Cache){2, 3, 1, 700, 64, 64}, PART_FULL);
