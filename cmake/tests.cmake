@@ -33,8 +33,13 @@ if(CMOCKA_FOUND)
     add_dependencies(unit_tests ${plugin})
   endforeach()
   add_dependencies(unit_tests fake_nvrtc faults forced_route)
+  # Many cases share a kernel, so the run has a cache. It starts empty, since a kernel's key does not name the compiler.
+  set(KERNEL_CACHE ${CMAKE_BINARY_DIR}/test-kernel-cache)
+  add_test(NAME forget_compiled_kernels COMMAND ${CMAKE_COMMAND} -E rm -rf ${KERNEL_CACHE})
+  set_tests_properties(forget_compiled_kernels PROPERTIES FIXTURES_SETUP empty_cache)
   add_test(NAME kernels_compile_for_hopper COMMAND test_kernels)
-  set_tests_properties(kernels_compile_for_hopper PROPERTIES ENVIRONMENT "KILN_TEST_DEVICE=sm_90a;KILN_CACHE_DIR=")
+  set_tests_properties(kernels_compile_for_hopper PROPERTIES FIXTURES_REQUIRED empty_cache
+                       ENVIRONMENT "KILN_TEST_DEVICE=sm_90a;KILN_CACHE_DIR=${KERNEL_CACHE}")
 endif()
 
 # Each tests/fuzz/fuzz_*.c is a target for libFuzzer, or in any other build a program that replays files.

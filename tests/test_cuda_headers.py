@@ -62,10 +62,10 @@ def test_the_drivers_declarations_are_nvidias():
     compile_with_headers([f'_Static_assert({a} == {b}, "");' for a, b in equal], "-fsyntax-only")
 
 
-def test_the_kernels_for_an_rtx_3090_compile_with_nvrtc_12_4():
+def test_the_kernels_for_an_rtx_3090_compile_with_nvrtc_12_4(tmp_path):
     env = {
         "KILN_NVRTC": NVIDIA / "cuda_nvrtc" / "lib" / "libnvrtc.so.12",
         "KILN_TEST_DEVICE": "sm_86",
-        "KILN_CACHE_DIR": "",
+        "KILN_CACHE_DIR": tmp_path,  # a new one, so that this compiler sees each kernel, and only once
     }
     subprocess.run([Path(KILN).with_name("test_kernels")], env=os.environ | env, check=True)
