@@ -196,8 +196,8 @@ def test_a_gathered_bias_stays_apart_from_the_padding(plan_of):
 @pytest.mark.parametrize("size", [36, 512])
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 def test_any_head_stays_on_tensor_cores(size, target, tmp_path):
-    ports = ", ".join(f"float16[1,2,300,{size}] {name}" for name in "qkv")
-    model = make_model(f"({ports}) => (float16[1,2,300,{size}] y) {{ y = Attention(q, k, v) }}", opset=23)
+    ports = ", ".join(f"float16[4,16,900,{size}] {name}" for name in "qkv")
+    model = make_model(f"({ports}) => (float16[4,16,900,{size}] y) {{ y = Attention(q, k, v) }}", opset=23)
     plan = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), "--target", target)
     assert plan["kernels"][-1]["family"] == ("attention-wgmma" if target == "sm_90a" else "attention-mma")
 

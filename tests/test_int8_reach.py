@@ -178,14 +178,17 @@ def test_dynamic_quantization_pads_with_its_zero_point(groups, tmp_path):
 
 
 def test_uint8_activations_are_stored_once_as_int8(tmp_path):
-    """The codes are pooled, joined and given out as they are, and also multiplied and dequantized."""
+    """The codes are pooled, joined and given out as they are, and also multiplied and dequantized.
+
+    The weights have 7 bits, since without VNNI the referee's sums saturate.
+    """
     model = make_model(
         """(float[1,32,8,8] x) => (uint8[1,64,4,4] joined, float[1,32,4,4] y) {
             q = QuantizeLinear(x, step, zero)  p = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(q)
             c = QLinearConv<pads=[1,1,1,1]>(p, step, zero, codes, step, none, coarse, zero)
             joined = Concat<axis=1>(c, p)  d = DequantizeLinear(c, coarse, zero)  e = DequantizeLinear(p, step)
             y = Add(d, e) }""",
-        {"codes": random_codes(np.int8, 32, 32, 3, 3), "none": np.int8(0), "zero": np.uint8(101)}
+        {"codes": random_codes(np.int8, 32, 32, 3, 3) // 2, "none": np.int8(0), "zero": np.uint8(101)}
         | {"step": np.float32(1 / 32), "coarse": np.float32(1)},
     )
     kit.assert_matches_referee(model, {"x": gaussian(1, 32, 8, 8, scale=2)}, limit=0)

@@ -22,6 +22,7 @@ from kiln.pytorch.compiled import CompiledModule
 from kiln.pytorch.examples import Examples, as_arguments, read_examples
 from kiln.pytorch.keywords import translate
 from kiln.pytorch.quantized import QuantizedModule
+from kiln.pytorch.reports import without_files
 from kiln.pytorch.signature import Signature
 from kiln.pytorch.stages import EngineStage
 from kiln.pytorch.training import TrainableModule
@@ -49,11 +50,9 @@ def build_stage(capture: Capture, stage: Stage, examples: Examples, settings: di
     job = jobs.tune if is_tuned else jobs.build
     settings = {name: value for name, value in settings.items() if is_tuned or name not in FOR_TUNING}
     engine = job(stage.onnx, capture.folder.new(".kiln"), on_report=entry.update, **settings)
-    # The report outlasts the folder that the job wrote to.
-    entry["output"] = None
     if "recipe" in entry and not settings.get("save_recipe"):
         entry["recipe"] = json.loads(Path(entry["recipe"]).read_text())
-    return engine, entry
+    return engine, without_files(entry)
 
 
 def build_module(capture: Capture, examples: Examples, settings: dict[str, Any]) -> CompiledModule:

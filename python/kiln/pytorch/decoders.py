@@ -20,6 +20,7 @@ from kiln.pytorch import caches
 from kiln.pytorch.compiled import save_whole
 from kiln.pytorch.export import trace, write_onnx
 from kiln.pytorch.keywords import FOR_MODULES, translate
+from kiln.pytorch.reports import without_files
 from kiln.pytorch.stages import EngineStage
 from kiln.runtime import Context
 
@@ -195,4 +196,4 @@ def compile_decoder(model: Any, args: Any, kwargs: Mapping[str, Any], options: d
     finally:
         for module, is_training in modes.items():
             module.training = is_training
-    return CompiledDecoder(model, stage, example, report | {"output": None})
+    return CompiledDecoder(model, stage, example, without_files(report))
