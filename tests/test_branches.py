@@ -47,6 +47,13 @@ def test_filters_of_one_image_are_summed_where_their_taps_coincide(first, second
     assert_right(model, {"x": gaussian(2, 6, 9, 9)})
 
 
+def test_filters_whose_sum_would_overflow_stay_apart():
+    text = f"(float16[1,8,5,5] x) => (float16[1,8,5,5] y) {{ a = Conv{WIDE}(x, w)  b = Conv(x, v)  y = Add(a, b) }}"
+    weights = {"w": np.full((8, 8, 3, 3), 4e4, np.float16), "v": np.full((8, 8, 1, 1), 4e4, np.float16)}
+    [y] = run(make_model(text, weights), {"x": np.full((1, 8, 5, 5), 2**-10, np.float16)}).values()
+    assert y[0, 0, 2, 2] == pytest.approx(80 * 4e4 * 2**-10, rel=1e-3)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_shortcut_joins_the_last_layer_of_its_block(stride, tmp_path):
     weights = {"u": gaussian(16, 32, 3, 3, scale=0.06), "w": gaussian(64, 16, 1, 1), "v": gaussian(64, 32, 1, 1)}

@@ -83,6 +83,16 @@ def test_chained_weights_too_small_for_fp16_keep_their_digits():
     assert_matches_referee(make_model(text, weights), {"x": x}, limit=2e-3)
 
 
+def test_one_huge_weight_in_each_chained_layer_costs_the_others_no_digits():
+    text = "(float16[64,16] x) => (float16[64,16] y) { a = MatMul(x, v)  y = MatMul(a, w) }"
+    v, w = (gaussian(16, 16, scale=0.01, seed=seed).astype(np.float16) for seed in range(2))
+    v[:, 0], w[1] = 0, 0  # so the huge ones never reach the result
+    w[0], v[:, 1] = 0, 0
+    v[0, 0], w[1, 1] = 100, 100
+    inputs = {"x": gaussian(64, 16).astype(np.float16)}
+    assert_matches_referee(make_model(text, {"v": v, "w": w}), inputs, limit=2e-3)
+
+
 @pytest.mark.parametrize("gate", ["Sigmoid", "HardSigmoid"])
 def test_squeeze_and_excite_scales_the_weights(gate, tmp_path):
     text = f"""(float[3,15,13,16] x, float[3,16,1,1] s) => (float[3,15,13,8] y) {{

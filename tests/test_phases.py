@@ -52,6 +52,15 @@ def test_one_kernel_writes_the_large_image(name, tmp_path):
     assert [kernel["bytes"] for kernel in kernels if kernel is not convolution] == [4 * inputs["x"].size, 4 * y.size]
 
 
+@pytest.mark.parametrize("weight, taps", [(1, 4), (2e4, 9)])
+def test_taps_are_summed_only_within_the_range_of_fp16(weight, taps, tmp_path):
+    text = f"""(float16[2,8,13,11] x) => (float16[2,16,26,22] y) {{
+        e = {NEAREST}(x, "", factors)  y = Conv<pads=[1,1,1,1]>(e, w) }}"""
+    model = make_model(text, {"w": np.full((16, 8, 3, 3), weight, np.float16), "factors": floats(1, 1, 2, 2)})
+    plan = kiln_json("inspect", save_model(model, tmp_path / "model.onnx"), "--target", "sm_90a")
+    assert plan["flops"] / (2 * 8 * 2 * 16 * 26 * 22) == pytest.approx(taps, rel=0.2)
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU interleaves phases")
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("dtype, limit", [(np.float16, 3e-3), (np.float32, 1e-5)])

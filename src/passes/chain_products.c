@@ -14,8 +14,7 @@ static bool pays(const Prim *first, const Prim *second)
 {
     const int64_t in = first->in[1]->shape.dims[0], between = first->in[1]->shape.dims[1],
                   out = second->in[1]->shape.dims[1], rows = shape_count(&second->shape) / out;
-    return in * out < between * (in + out) && in * between <= MOST_MULTIPLICATIONS / out && rows >= 2 * in &&
-           between < 1 << 15;
+    return in * out < between * (in + out) && in * between <= MOST_MULTIPLICATIONS / out && rows >= 2 * in;
 }
 
 Prim *chain_products(Rewriter *r, Prim *prim)
@@ -34,9 +33,11 @@ Prim *chain_products(Rewriter *r, Prim *prim)
     if (use_count(r, first) > 1 || first->in[0]->type != prim->in[0]->type || !pays(first, prim))
         return prim;
 
-    /* Small weights have a product that 16 bits would lose, so their sizes go to the sums. */
+    /* Small weights have a product that FP16 would lose, so their sizes go to the sums. The most that a new weight
+     * could then be is near the top of FP16's range, which leaves room below for weights far under the largest. */
     Prim *a = prim_cast(p, first->in[1], KILN_F32), *b = prim_cast(p, prim->in[1], KILN_F32);
     Prim *scale = prim_binary(p, SCALAR_MUL, largest_magnitude(p, a), largest_magnitude(p, b));
+    scale = prim_with_number(p, SCALAR_MUL, scale, (double)between / 0x1p15);
     Prim *weights = prim_cast(p, prim_binary(p, SCALAR_DIV, prim_matmul(p, a, b, KILN_F32), scale), prim->in[1]->type);
     if (bias)
         bias = prim_matmul(p, prim_reshape(p, bias, &SHAPE(1, between)), b, KILN_F32);

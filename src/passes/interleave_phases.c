@@ -90,6 +90,8 @@ static Prim *convolve_small_image(Rewriter *r, Prim *conv)
     Prim *small = find_small_image(p, conv->in[0], steps.phases);
     if (!small || shape_span(&small->shape, 0, last) < FEWEST_PIXELS)
         return conv;
+    if (!can_be_summed(p, w, shape_span(&w->shape, 1, last)))
+        return conv;
     for (int i = 0; i < last - 1; i++) {
         const int64_t factor = max_i64(steps.phases[i], 1), outputs = conv->shape.dims[i + 1];
         if (steps.strides[i] > 1 || steps.dilations[i] > 1)

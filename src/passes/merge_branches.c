@@ -165,7 +165,7 @@ Prim *merge_branches(Rewriter *r, Prim *prim)
     const Branch *outer = count_taps(&a) >= count_taps(&b) ? &a : &b, *inner = outer == &a ? &b : &a;
     int64_t firsts[MAX_SPATIAL_RANK] = {0};
     const bool is_nested = find_taps(outer, inner, firsts);
-    if (!is_nested && !is_worth_joining(&a, &b))
+    if (is_nested ? !can_be_summed(p, a.weights, 2) || !can_be_summed(p, b.weights, 2) : !is_worth_joining(&a, &b))
         return prim;
     Prim *scale = common_scale(p, &a, &b), *bias = a.affine.bias ? a.affine.bias : b.affine.bias;
     if (a.affine.bias && b.affine.bias)

@@ -36,6 +36,8 @@ Prim *vector_along(Program *p, Prim *x, int axis);
 Prim *column_constant(Program *p, Prim *x);
 /* For a small float constant: whether all of it is finite and above zero. */
 bool is_positive(Program *p, Prim *constant);
+/* Whether any `terms` of these weights can be added up within their type's range. */
+bool can_be_summed(Program *p, Prim *weights, int64_t terms);
 /* The contraction that `sums` is, perhaps corrected in INT32 for zero points; or null. */
 const Prim *product_behind_sums(const Prim *sums);
 /* The saturating cast to 8 bits in which a quantization ends. */
