@@ -5,8 +5,8 @@ The weights are seeded. Each time is the wall's, from Python, and includes waiti
 
 import argparse
 import statistics
-import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import transformers
 
 import kiln
 from benchmarks.module import finish
+from benchmarks.preparing import add_build_options, engine_folder
 from examples.generate import STATE, Step, cache_shape, export
 
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
@@ -22,11 +23,13 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "h
 LENGTH, CAPACITY = 1024, 2048
 
 
-def seeded(is_small: bool) -> Any:
+def seeded(is_small: bool, device: str) -> Any:
     torch.manual_seed(0)
     sizes: dict[str, Any] = SMALL if is_small else QWEN3
     config = transformers.Qwen3Config(num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True, **sizes)
-    return transformers.Qwen3ForCausalLM(config).eval()
+    with torch.device(device):  # where the weights are drawn
+        model: Any = transformers.Qwen3ForCausalLM(config)
+    return model.half().eval()
 
 
 def report(what: str, step: Callable[[], object], count: int) -> None:
@@ -63,19 +66,27 @@ def time_state(engine: kiln.Engine, token: Any, start: list[Any], count: int) ->
     report("kiln by state, one length", repeat, count)
 
 
-def main(folder: Path, device: str, is_small: bool, count: int) -> None:
-    model = seeded(is_small).half().to(device)
-    token = torch.ones(1, 1, dtype=torch.int64, device=device)
-    shape = cache_shape(model, LENGTH)
-    start = [torch.randn(shape).half().to(device) for _ in range(2 * model.config.num_hidden_layers)]
-    options: dict[str, Any] = {"device": device, "max_error": "none"}
+def build(model: Any, device: str, effort: int | None, stem: Path) -> list[Path]:
+    """An engine with the cache as state, and one that is passed it. They are built side by side."""
+    engines = [stem.with_suffix(".state.kiln"), stem.with_suffix(".passed.kiln")]
+    if all(engine.exists() for engine in engines):
+        return engines
+    options: dict[str, Any] = {"device": device, "max_error": "none", "effort": effort}
     for name, length in (("min_shapes", LENGTH), ("opt_shapes", LENGTH), ("max_shapes", CAPACITY)):
         options[name] = {"ids": (1, 1), "past.*": cache_shape(model, length)}
-    onnx = export(model, folder / "decoder.onnx")
-    time_state(
-        kiln.load(kiln.build(onnx, folder / "a.kiln", state=STATE, **options), device=device), token, start, count
-    )
-    engine = kiln.load(kiln.build(onnx, folder / "b.kiln", **options), device=device)
+    onnx = export(model, stem.with_suffix(".onnx"))
+    with ThreadPoolExecutor() as pool:
+        with_state = pool.submit(kiln.build, onnx, engines[0], state=STATE, **options)
+        passed = pool.submit(kiln.build, onnx, engines[1], **options)
+    return [with_state.result(), passed.result()]
+
+
+def measure(model: Any, device: str, engines: list[Path], count: int) -> None:
+    token = torch.ones(1, 1, dtype=torch.int64, device=device)
+    shape = cache_shape(model, LENGTH)
+    start = [torch.randn(shape, device=device).half() for _ in range(2 * model.config.num_hidden_layers)]
+    time_state(kiln.load(engines[0], device=device), token, start, count)
+    engine = kiln.load(engines[1], device=device)
     time_passing("kiln with the cache passed in", lambda past: list(engine(token, *past).values()), start, count)
     eager = Step(model)
     time_passing("PyTorch eager", lambda past: eager(token, past), start, count)
@@ -86,7 +97,11 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="a tiny decoder instead")
     parser.add_argument("--steps", type=int, default=40)
+    add_build_options(parser)
     arguments = parser.parse_args()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles for each new shape
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        main(Path(scratch), arguments.device, arguments.small, arguments.steps)
+    with engine_folder(parser, arguments) as folder, torch.no_grad():
+        decoder = seeded(arguments.small, arguments.device)
+        built = build(decoder, arguments.device, arguments.effort, folder / ("small" if arguments.small else "qwen3"))
+        if not arguments.prepare:
+            measure(decoder, arguments.device, built, arguments.steps)

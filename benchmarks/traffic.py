@@ -6,7 +6,6 @@ BERT-base runs in FP16 on the GPU, and MiniLM in FP32 on the CPU. The weights ar
 
 import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 import kiln
+from benchmarks.preparing import add_build_options, engine_folder
 
 Request = tuple[Tensor, Tensor]
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
@@ -43,22 +43,33 @@ def distinct_requests(count: int, most_texts: int) -> list[Request]:
     return [padded_texts(1 + shape // lengths, SHORTEST + shape % lengths) for shape in shapes]
 
 
-def build(model: nn.Module, device: str, precision: str, most_texts: int, folder: Path) -> kiln.Engine:
+def seeded(subject: str) -> nn.Module:
+    torch.manual_seed(0)
+    return Encoder(SUBJECTS[subject][0]).eval()
+
+
+def build(subject: str, most_texts: int, effort: int | None, folder: Path) -> Path:
+    _, device, precision = SUBJECTS[subject]
+    engine = folder / f"{subject}-{most_texts}.kiln"
+    if engine.exists():
+        return engine
     axes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
-    path, names = folder / "encoder.onnx", ["ids", "mask"]
-    torch.onnx.export(model, padded_texts(8, 128), path, input_names=names, dynamic_shapes=(axes, axes), verbose=False)
+    path, names = engine.with_suffix(".onnx"), ["ids", "mask"]
+    torch.onnx.export(
+        seeded(subject), padded_texts(8, 128), path, input_names=names, dynamic_shapes=(axes, axes), verbose=False
+    )
     typical = (min(8, most_texts), 128)
-    engine = kiln.build(
+    return kiln.build(
         path,
-        folder / "encoder.kiln",
+        engine,
         device=device,
         precision=precision,
+        effort=effort,
         data=[padded_texts(*typical)],
         min_shapes=dict.fromkeys(names, (1, SHORTEST)),
         opt_shapes=dict.fromkeys(names, typical),
         max_shapes=dict.fromkeys(names, (most_texts, LONGEST)),
     )
-    return kiln.load(engine, device=device, no_compile=True)
 
 
 def milliseconds(run: Callable[..., object], request: Request) -> float:
@@ -73,12 +84,10 @@ def print_row(title: str, times: list[float]) -> None:
     print(f"| {title} | {statistics.median(times):.2f} | {statistics.mean(times):.2f} | {max(times):.2f} |", flush=True)
 
 
-def measure(subject: str, count: int, most_texts: int, folder: Path) -> None:
-    sizes, device, precision = SUBJECTS[subject]
+def measure(subject: str, path: Path, count: int, most_texts: int) -> None:
+    _, device, precision = SUBJECTS[subject]
+    engine = kiln.load(path, device=device, no_compile=True)
     torch.manual_seed(0)
-    torch.set_default_device(device)
-    model = Encoder(sizes).eval()
-    engine = build(model, device, precision, most_texts, folder)
     requests, largest = distinct_requests(count, most_texts), padded_texts(most_texts, LONGEST)
     print(f"{subject} on {engine.device}; the first call took {milliseconds(engine, largest):.0f} ms\n")
     print("| In milliseconds | Median | Mean | Worst |\n|---|---|---|---|")
@@ -86,12 +95,13 @@ def measure(subject: str, count: int, most_texts: int, folder: Path) -> None:
     turns = [[milliseconds(engine, request) for _ in range(3)] for request in requests]
     for turn, title in enumerate(["kiln, a new shape", "kiln, its second call", "kiln, its third call"]):
         print_row(title, [times[turn] for times in turns])
+    print(f"| A new shape over its third call | {statistics.median(new / third for new, _, third in turns):.2f} | | |")
+    model = seeded(subject)
     if precision == "fp16":
         model.half()
         torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles for each new shape
     model(*largest)
     print_row("PyTorch eager", [milliseconds(model, request) for request in requests])
-    print(f"\nA new shape over its third call: {statistics.median(new / third for new, _, third in turns):.2f}")
 
 
 if __name__ == "__main__":
@@ -99,6 +109,10 @@ if __name__ == "__main__":
     parser.add_argument("subject", choices=SUBJECTS)
     parser.add_argument("--requests", type=int, default=300)
     parser.add_argument("--most-texts", type=int, default=32, help="in one request")
+    add_build_options(parser)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        measure(arguments.subject, arguments.requests, arguments.most_texts, Path(scratch))
+    with engine_folder(parser, arguments) as folder, torch.no_grad():
+        torch.set_default_device(SUBJECTS[arguments.subject][1])
+        built = build(arguments.subject, arguments.most_texts, arguments.effort, folder)
+        if not arguments.prepare:
+            measure(arguments.subject, built, arguments.requests, arguments.most_texts)
