@@ -182,12 +182,12 @@ def embedder(data: Path, folder: Path) -> Task:
 
     def reciprocal_rank(outputs: Sequence[Arrays]) -> float:
         """Of a paragraph's second half, in a search with its first."""
-        vectors = np.concatenate([output["embedding"] for output in outputs])
+        vectors = np.concatenate([output["vector"] for output in outputs])
         similarity = vectors[::2] @ vectors[1::2].T
         return 100 * float(np.mean(1 / (similarity >= similarity.diagonal()[:, None]).sum(1)))
 
     samples = [{"ids": np.array([[first_token, *ids, last_token]])} for ids in halves]
-    model = export(make, samples[0], "embedding", folder / "minilm.onnx")
+    model = export(make, samples[0], "vector", folder / "minilm.onnx")
     return Task(model, samples[:CALIBRATION_SAMPLES], samples[CALIBRATION_SAMPLES:], "MRR", reciprocal_rank)
 
 
