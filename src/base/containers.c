@@ -108,26 +108,63 @@ static char *extend(Text *text, size_t size)
     return text->chars + text->length - size;
 }
 
+enum { DIGEST_LETTERS = 16 };
+
+Text text_create_digest(Arena *arena)
+{
+    return (Text){.arena = arena, .chars = arena_alloc(arena, DIGEST_LETTERS + 1, 1), .digest = 1};
+}
+
+/* Four bits to a letter. */
+static void set_digest(Text *text, uint64_t digest)
+{
+    const uint64_t low = 0x0f0f0f0f0f0f0f0f, letter = 0x4040404040404040;
+    memcpy(text->chars, (uint64_t[]){(digest & low) | letter, (digest >> 4 & low) | letter}, DIGEST_LETTERS);
+    text->length = DIGEST_LETTERS;
+    text->digest = digest ? digest : 1;
+}
+
 void text_append(Text *text, const void *bytes, size_t size)
 {
-    if (size)
+    if (text->digest)
+        set_digest(text, hash_bytes(bytes, size, text->digest));
+    else if (size)
         memcpy(extend(text, size), bytes, size);
+}
+
+static bool digest_format(Text *text, const char *format, va_list arguments)
+{
+    va_list copy;
+    va_copy(copy, arguments);
+    uint64_t digest = text->digest;
+    const bool is_simple = format_digest(&digest, format, copy);
+    va_end(copy);
+    if (is_simple)
+        set_digest(text, digest);
+    return is_simple;
+}
+
+void text_format_list(Text *text, const char *format, va_list arguments)
+{
+    if (text->digest && digest_format(text, format, arguments))
+        return;
+    char first_try[256], *chars = first_try;
+    va_list copy;
+    va_copy(copy, arguments);
+    const size_t size = format_into(first_try, sizeof first_try, format, copy);
+    va_end(copy);
+    if (size >= sizeof first_try) {
+        chars = arena_alloc(text->arena, size + 1, 1);
+        format_into(chars, size + 1, format, arguments);
+    }
+    text_append(text, chars, size);
 }
 
 void text_format(Text *text, const char *format, ...)
 {
-    char first_try[256];
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = format_into(first_try, sizeof first_try, format, arguments);
-    va_end(arguments);
-    if (size < sizeof first_try) {
-        memcpy(extend(text, size), first_try, size);
-        return;
-    }
-    char *end = extend(text, size);
-    va_start(arguments, format);
-    format_into(end, size + 1, format, arguments);
+    text_format_list(text, format, arguments);
     va_end(arguments);
 }
 

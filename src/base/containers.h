@@ -1,6 +1,8 @@
 /* Growing arrays, hash tables and text, all in arenas. A zeroed one is empty and ready for use. */
 #pragma once
 
+#include <stdarg.h>
+
 #include <stdbool.h>
 
 #include "base/arena.h"
@@ -45,8 +47,13 @@ typedef struct Text {
     Arena *arena;
     char *chars;
     size_t length, capacity;
+    uint64_t digest; /* zero, unless text_create_digest made it */
 } Text;
 
 Text text_create(Arena *arena);
+/* One that keeps only a hash of what is written to it, which is far quicker, and has that as its `chars`. Within a
+ * process, equal hashes mean equal texts, though equal texts may have other hashes. Formats must be literals. */
+Text text_create_digest(Arena *arena);
 void text_append(Text *text, const void *bytes, size_t size);
 void text_format(Text *text, const char *format, ...) PRINTF_LIKE(2, 3);
+void text_format_list(Text *text, const char *format, va_list arguments);

@@ -74,3 +74,43 @@ size_t format_into(char *room, size_t size, const char *format, va_list argument
     va_end(first_try);
     return is_simple ? length : (size_t)vsnprintf(room, size, format, arguments);
 }
+
+/* ---- Digests ---- */
+
+/* Both halves of a wide product, so that every bit of the number reaches every bit of the result. */
+static uint64_t mix(uint64_t digest, uint64_t number)
+{
+    __extension__ const unsigned __int128 product = (unsigned __int128)(digest ^ number) * 0x9e3779b97f4a7c15;
+    return ((uint64_t)product ^ (uint64_t)(product >> 64)) + digest;
+}
+
+static uint64_t mix_string(uint64_t digest, const char *string)
+{
+    size_t left = strlen(string);
+    digest = mix(digest, left);
+    uint64_t word = 0;
+    for (; left >= sizeof word; left -= sizeof word, string += sizeof word) {
+        memcpy(&word, string, sizeof word);
+        digest = mix(digest, word);
+    }
+    while (*string)
+        word = word << 8 | (unsigned char)*string++;
+    return mix(digest, word);
+}
+
+bool format_digest(uint64_t *digest, const char *format, va_list arguments)
+{
+    uint64_t mixed = mix(*digest, (uintptr_t)format);
+    for (const char *at = strchr(format, '%'); at; at = strchr(at + 2, '%')) {
+        if (at[1] == 's')
+            mixed = mix_string(mixed, va_arg(arguments, const char *));
+        else if (at[1] == 'd' || at[1] == 'c')
+            mixed = mix(mixed, va_arg(arguments, int));
+        else if (!strncmp(at + 1, PRId64, strlen(PRId64)))
+            mixed = mix(mixed, va_arg(arguments, int64_t));
+        else if (at[1] != '%')
+            return false;
+    }
+    *digest = mixed;
+    return true;
+}

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/format.h"
+
 Tactic *find_tactic(const Tactics *tactics, const Tactic *like)
 {
     for (Tactic *known = tactics->items; known < tactics->items + tactics->count; known++)
@@ -12,13 +14,29 @@ Tactic *find_tactic(const Tactics *tactics, const Tactic *like)
     return NULL;
 }
 
+bool tactic_is_wanted(const Tactics *tactics, int setting)
+{
+    const Tactics *wanted = tactics->wanted;
+    if (!wanted)
+        return true;
+    for (const Tactic *tactic = wanted->items; tactic < wanted->items + wanted->count; tactic++)
+        if (tactic->family == tactics->offering && tactic->setting == setting)
+            return true;
+    return false;
+}
+
 Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...)
 {
     Tactic tactic = {tactics->offering, .microseconds = microseconds, .setting = setting};
     va_list arguments;
     va_start(arguments, name);
-    vsnprintf(tactic.name, sizeof tactic.name, name, arguments);
+    const size_t length = format_into(tactic.name, sizeof tactic.name, name, arguments);
     va_end(arguments);
+    if (length >= sizeof tactic.name) { /* it is cut short */
+        va_start(arguments, name);
+        vsnprintf(tactic.name, sizeof tactic.name, name, arguments);
+        va_end(arguments);
+    }
     Tactic *known = find_tactic(tactics, &tactic);
     if (known)
         return known;

@@ -35,10 +35,13 @@ typedef struct Tactics {
     const Family *offering;
     Tactic *items;
     int count, capacity;
+    const struct Tactics *wanted; /* if not null, others are dropped, so a family need not estimate them */
 } Tactics;
 
 /* The one of the same family and name, or null. */
 Tactic *find_tactic(const Tactics *tactics, const Tactic *like);
+/* For `offer`: whether it is worth estimating a tactic with that setting. */
+bool tactic_is_wanted(const Tactics *tactics, int setting);
 /* For `offer`. A name that was offered already gives that tactic again. The result lasts until the next call. */
 Tactic *add_tactic(Tactics *tactics, int setting, double microseconds, const char *name, ...) PRINTF_LIKE(4, 5);
 

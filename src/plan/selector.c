@@ -166,24 +166,8 @@ const char *tactic_label(Arena *arena, const Tactic *tactic)
     return arena_format(arena, "%s %s", tactic->family->name, tactic->name);
 }
 
-static void put_likely_first(Tactics *ranked, const Tactics *likely)
+static void put_winner_first(Tactics *ranked, const char *winner)
 {
-    for (int i = 0, place = 0; i < ranked->count; i++) {
-        const Tactic tactic = ranked->items[i];
-        if (!find_tactic(likely, &tactic))
-            continue;
-        memmove(ranked->items + place + 1, ranked->items + place, (i - place) * sizeof tactic);
-        ranked->items[place++] = tactic;
-    }
-}
-
-static void put_winner_first(Tactics *ranked, const Selector *selector, const Kernel *kernel)
-{
-    if (!selector->winners.count || ranked->count == 1)
-        return;
-    const char *winner = selector_winner(selector, selector_key(selector, kernel));
-    if (!winner)
-        return;
     for (int i = 0; i < ranked->count; i++) {
         const Tactic tactic = ranked->items[i];
         if (!strcmp(winner, tactic_label(ranked->arena, &tactic))) {
@@ -209,6 +193,53 @@ static Refusal nearest_refusal(const Selector *selector, const Problem *problem)
     return refusal;
 }
 
+static bool has_family(const Tactics *tactics, const Family *family)
+{
+    for (int i = 0; i < tactics->count; i++)
+        if (tactics->items[i].family == family)
+            return true;
+    return false;
+}
+
+/* The best of those tactics that is on offer and has code, or null. It spares the estimates of all others. */
+static const Tactic *choose_among(Arena *arena, const Selector *selector, const Problem *problem, const Tactics *likely)
+{
+    Tactics offers = {arena, .wanted = likely};
+    for (const Family *const *family = selector->families; *family; family++) {
+        if (family_is_fallback(*family) || !has_family(likely, *family))
+            continue;
+        if (takes(*family, problem) && suits_layouts(*family, problem)) {
+            offers.offering = *family;
+            (*family)->offer(problem, &offers);
+        }
+    }
+    int kept = 0;
+    for (int i = 0; i < offers.count; i++)
+        if (find_tactic(likely, &offers.items[i]))
+            offers.items[kept++] = offers.items[i];
+    offers.count = kept;
+    apply_pins(&offers, problem->route);
+    sort_by_promise(&offers);
+    return selector->settle(selector->device, problem, &offers);
+}
+
+static const Tactic *choose(Arena *arena, const Selector *selector, const Problem *problem, const Tactics *likely)
+{
+    const Kernel *kernel = problem->kernel;
+    const char *winner = selector->winners.count ? selector_winner(selector, selector_key(selector, kernel)) : NULL;
+    const Tactic *chosen = NULL;
+    if (likely && !winner && selector->settle)
+        chosen = choose_among(arena, selector, problem, likely);
+    if (chosen)
+        return chosen;
+    Tactics ranked = selector_rank(arena, selector, problem);
+    if (winner)
+        put_winner_first(&ranked, winner);
+    if (selector->settle && ranked.count > 1)
+        chosen = selector->settle(selector->device, problem, &ranked);
+    return chosen ? chosen : ranked.items;
+}
+
 void selector_choose_for(Arena *arena, const Selector *selector, const Plan *plan, Kernel *kernel,
                          const Tactics *likely, Tactic *room)
 {
@@ -219,11 +250,7 @@ void selector_choose_for(Arena *arena, const Selector *selector, const Plan *pla
         return;
     }
     const Problem problem = selector_problem(selector, plan, kernel);
-    Tactics ranked = selector_rank(arena, selector, &problem);
-    if (likely)
-        put_likely_first(&ranked, likely);
-    put_winner_first(&ranked, selector, kernel);
-    *room = selector->settle ? *selector->settle(selector->device, &problem, &ranked) : *ranked.items;
+    *room = *choose(arena, selector, &problem, likely);
     kernel->tactic = room;
     kernel->refusal = nearest_refusal(selector, &problem);
 }

@@ -16,7 +16,7 @@ struct Selector {
     Hardware hardware;
     const Route *route;
     uint64_t seed; /* changes with the families' code, which makes old timings void */
-    /* May take a later tactic than the first, if that saves compiling. May be null. */
+    /* The first tactic that needs no compiling, or null. May itself be null. */
     const Tactic *(*settle)(void *device, const Problem *problem, const Tactics *ranked);
     void *device;
     bool has_twins;      /* no family looks at the values of a constant, so twins are planned once */

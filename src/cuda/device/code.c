@@ -8,8 +8,27 @@
 
 static const char *text_of(Arena *arena, const Problem *problem, const Tactic *tactic)
 {
-    const Draft draft = tactic->draft ? *tactic->draft : draft_kernel(arena, problem, tactic);
+    const Draft draft = draft_kernel(arena, problem, tactic);
     return draft_text(&draft);
+}
+
+/* With its key. A text is spelled out only the first time that its digest comes. */
+static Draft sketch_of(Arena *arena, Compiler *compiler, const Problem *problem, const Tactic *tactic)
+{
+    if (tactic->draft)
+        return *tactic->draft;
+    Draft sketch = sketch_kernel(arena, problem, tactic);
+    const char *digest = draft_text(&sketch);
+    sketch.text_key = compiler_recall_key(compiler, digest);
+    if (!sketch.text_key)
+        sketch.text_key = compiler_learn_key(compiler, digest, text_of(arena, problem, tactic));
+    return sketch;
+}
+
+static bool is_kept(Arena *arena, Compiler *compiler, const Problem *problem, const Tactic *tactic)
+{
+    const Binary *binary = compiler_find(compiler, sketch_of(arena, compiler, problem, tactic).text_key);
+    return binary && binary->is_kept;
 }
 
 static void warn_of_missing_fp8(Device *device, const Kernel *kernel)
@@ -22,11 +41,18 @@ static void warn_of_missing_fp8(Device *device, const Kernel *kernel)
            device->selector.hardware.target);
 }
 
-Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel)
+Draft sketch_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel)
 {
     const Problem problem = selector_problem(&device->selector, plan, kernel);
     warn_of_missing_fp8(device, kernel);
-    return kernel->tactic->draft ? *kernel->tactic->draft : draft_kernel(arena, &problem, kernel->tactic);
+    return sketch_of(arena, &device->compiler, &problem, kernel->tactic);
+}
+
+const char *chosen_text(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel)
+{
+    const Problem problem = selector_problem(&device->selector, plan, kernel);
+    warn_of_missing_fp8(device, kernel);
+    return text_of(arena, &problem, kernel->tactic);
 }
 
 bool repeats_twin(const Kernel *kernel)
@@ -47,13 +73,9 @@ static bool keep(Binary *binary)
 static bool has_kept_stand_in(Compiler *compiler, const Problem *problem, const Tactics *ranked)
 {
     const double slowest = 1.5 * ranked->items[0].microseconds + 4;
-    for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
-        if (tactic->microseconds > slowest)
-            continue;
-        const Binary *binary = compiler_find(compiler, text_of(ranked->arena, problem, tactic));
-        if (binary && binary->is_kept)
+    for (const Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++)
+        if (tactic->microseconds <= slowest && is_kept(ranked->arena, compiler, problem, tactic))
             return true;
-    }
     return false;
 }
 
@@ -83,8 +105,7 @@ bool cuda_survey(Device *device, const Plan *plan, Keeping keeping)
             has_added |= keep_enough(scratch, device, &problem);
             continue;
         }
-        const Draft draft = draft_chosen(scratch, device, plan, kernel);
-        Binary *binary = compiler_request(&device->compiler, draft_text(&draft));
+        Binary *binary = compiler_request(&device->compiler, chosen_text(scratch, device, plan, kernel));
         if (keeping == KEEPS_CHOSEN)
             has_added |= keep(binary);
     }
@@ -98,27 +119,26 @@ bool cuda_has_kept_code(Arena *scratch, Device *device, const Plan *plan)
         if (repeats_twin(kernel))
             continue;
         const Problem problem = selector_problem(&device->selector, plan, kernel);
-        const Binary *binary = compiler_find(&device->compiler, text_of(scratch, &problem, kernel->tactic));
-        if (!binary || !binary->is_kept)
+        if (!is_kept(scratch, &device->compiler, &problem, kernel->tactic))
             return false;
     }
     return true;
 }
 
-/* The best tactic that was compiled ahead, or else the best of all. */
+/* The best tactic that was compiled ahead, or the best of all if that has been loaded since. */
 const Tactic *cuda_settle(void *device, const Problem *problem, const Tactics *ranked)
 {
     Compiler *compiler = &((Device *)device)->compiler;
-    if (!compiler->has_kept || ranked->count == 1)
-        return ranked->items;
+    if (!compiler->has_kept)
+        return NULL;
     for (Tactic *tactic = ranked->items; tactic < ranked->items + ranked->count; tactic++) {
-        const Draft draft = draft_kernel(ranked->arena, problem, tactic);
-        tactic->draft = arena_copy(ranked->arena, &draft, sizeof draft);
-        const Binary *binary = compiler_find(compiler, draft_text(&draft));
+        const Draft sketch = sketch_of(ranked->arena, compiler, problem, tactic);
+        tactic->draft = arena_copy(ranked->arena, &sketch, sizeof sketch);
+        const Binary *binary = compiler_find(compiler, sketch.text_key);
         if (binary && (binary->is_kept || (tactic == ranked->items && binary->function)))
             return tactic;
     }
-    return ranked->items;
+    return NULL;
 }
 
 bool uses_dependent_launch(const Device *device)

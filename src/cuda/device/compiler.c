@@ -34,6 +34,7 @@ Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir
                          debug_dir,
                          reporter,
                          hash_bytes(target, strlen(target), 0),
+                         .digest_arena = arena_create(arena),
                          .table_lock = PTHREAD_MUTEX_INITIALIZER};
     for (int i = 0; i < COUNT_OF(TEMPLATES); i++)
         compiler.seed = hash_bytes(TEMPLATES[i], strlen(TEMPLATES[i]), compiler.seed);
@@ -45,9 +46,42 @@ static uint64_t key_of(const Compiler *compiler, const char *text)
     return hash_bytes(text, strlen(text), compiler->seed);
 }
 
-Binary *compiler_find(Compiler *compiler, const char *text)
+typedef struct Learning {
+    Compiler *compiler;
+    const char *digest;
+    uint64_t key;
+} Learning;
+
+static Status store_key(void *state, Error *err)
 {
-    const uint64_t key = key_of(compiler, text);
+    (void)err;
+    const Learning *learning = state;
+    Arena *arena = learning->compiler->digest_arena;
+    table_set_name(arena, &learning->compiler->keys_by_digest, learning->digest,
+                   arena_copy(arena, &learning->key, sizeof learning->key));
+    return KILN_OK;
+}
+
+uint64_t compiler_learn_key(Compiler *compiler, const char *digest, const char *text)
+{
+    Learning learning = {compiler, digest, key_of(compiler, text)};
+    Error err;
+    const Status status = guarded_under(&compiler->table_lock, store_key, &learning, &err);
+    if (status != KILN_OK)
+        raise_error(status, "%s", err.message);
+    return learning.key;
+}
+
+uint64_t compiler_recall_key(Compiler *compiler, const char *digest)
+{
+    pthread_mutex_lock(&compiler->table_lock);
+    const uint64_t *key = table_get_name(&compiler->keys_by_digest, digest);
+    pthread_mutex_unlock(&compiler->table_lock);
+    return key ? *key : 0;
+}
+
+Binary *compiler_find(Compiler *compiler, uint64_t key)
+{
     pthread_mutex_lock(&compiler->table_lock);
     Binary *binary = table_get(&compiler->by_key, &key, sizeof key);
     pthread_mutex_unlock(&compiler->table_lock);
@@ -76,7 +110,7 @@ static Binary *add_binary(Compiler *compiler, Binary binary)
 
 Binary *compiler_request(Compiler *compiler, const char *text)
 {
-    Binary *binary = compiler_find(compiler, text);
+    Binary *binary = compiler_find(compiler, key_of(compiler, text));
     if (!binary)
         binary = add_binary(compiler, (Binary){key_of(compiler, text)});
     if (!binary->text)

@@ -22,16 +22,23 @@ typedef struct Compiler {
     uint64_t seed;
     bool has_kept;     /* kernels were compiled ahead, or imported */
     bool is_forbidden; /* to compile; the caches may still serve */
-    Table by_key;
-    pthread_mutex_t table_lock;
+    Table by_key, keys_by_digest;
+    Arena *digest_arena;
+    pthread_mutex_t table_lock; /* around those three */
     VEC(Binary *) binaries;
 } Compiler;
 
 Compiler compiler_create(Arena *arena, const char *target, const char *debug_dir, const Reporter *reporter);
 
-/* Null if this text has never been asked for or imported. Any thread may ask at any time, while the other
- * functions serve one thread at a time. */
-Binary *compiler_find(Compiler *compiler, const char *text);
+/* Any thread may call these three at any time, while the other functions serve one thread at a time. */
+
+/* Gives the text's key, and remembers it by the digest of a sketch of the same kernel. */
+uint64_t compiler_learn_key(Compiler *compiler, const char *digest, const char *text);
+/* Zero if it has not been learned. */
+uint64_t compiler_recall_key(Compiler *compiler, const char *digest);
+/* Null if that text has never been asked for or imported. */
+Binary *compiler_find(Compiler *compiler, uint64_t key);
+
 Binary *compiler_request(Compiler *compiler, const char *text);
 /* Compiles all that has been asked for, in parallel. What fails is not tried again until it is asked for again. */
 Status compiler_run(Compiler *compiler, Error *err);

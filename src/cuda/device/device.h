@@ -50,8 +50,9 @@ uint64_t cuda_identify(Arena *arena, const Device *device, const Plan *plan);
 json_t *cuda_describe_launch(Arena *arena, const Device *device, const Plan *plan, const Kernel *kernel);
 bool cuda_survey(Device *device, const Plan *plan, Keeping keeping);
 bool cuda_has_kept_code(Arena *scratch, Device *device, const Plan *plan);
-/* With its tactic. */
-Draft draft_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
+/* Both with its tactic. The sketch has its key. */
+Draft sketch_chosen(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
+const char *chosen_text(Arena *arena, Device *device, const Plan *plan, const Kernel *kernel);
 /* Whether its code is that of an earlier kernel, and its arguments are too, but for addresses. */
 bool repeats_twin(const Kernel *kernel);
 bool uses_dependent_launch(const Device *device);

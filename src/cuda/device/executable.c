@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "cuda/emit/operands.h"
-#include "cuda/emit/text.h"
 #include "plan/twins.h"
 #include "primitives/evaluate.h"
 
@@ -31,9 +30,10 @@ static void draft_task(Arena *arena, Executable *executable, int number)
     if (repeats_twin(kernel) && (!twin->draft.packing || twin->draft.kernel == first_twin(kernel))) {
         copy_task(arena, twin, kernel, task);
     } else {
-        task->draft = draft_chosen(arena, executable->device, executable->plan, kernel);
-        task->text = draft_text(&task->draft);
-        task->binary = compiler_find(&executable->device->compiler, task->text);
+        task->draft = sketch_chosen(arena, executable->device, executable->plan, kernel);
+        task->binary = compiler_find(&executable->device->compiler, task->draft.text_key);
+        const bool is_loaded = task->binary && task->binary->function;
+        task->text = is_loaded ? NULL : chosen_text(arena, executable->device, executable->plan, kernel);
     }
     task->arguments = memcpy(arena_alloc(arena, max_i64(256, (int64_t)task->draft.arguments.length + 64), 1),
                              task->draft.arguments.chars, task->draft.arguments.length);
@@ -47,7 +47,8 @@ static Status load_code(void *state, Error *err)
     Device *device = executable->device;
     const int count = executable->plan->kernels.count;
     for (int i = 0; i < count; i++)
-        executable->tasks[i].binary = compiler_request(&device->compiler, executable->tasks[i].text);
+        if (executable->tasks[i].text)
+            executable->tasks[i].binary = compiler_request(&device->compiler, executable->tasks[i].text);
     TRY(compiler_run(&device->compiler, err));
     if (!device->has_loaded_code)
         TRY(load_kept_code(device, err));

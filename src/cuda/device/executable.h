@@ -12,7 +12,7 @@ typedef struct GraphNode {
 
 typedef struct Task {
     Draft draft;
-    const char *text;
+    const char *text; /* only if its code was not loaded yet */
     Binary *binary;
     char *arguments, *packed_weights;
     bool is_stale;    /* its kernel has changed, so nothing above may be read */

@@ -8,6 +8,32 @@ Problem draft_problem(const Draft *draft)
     return (Problem){draft->hardware, draft->route, draft->plan, draft->kernel};
 }
 
+Draft draft_create(Arena *arena, const Problem *problem, bool has_wide_indices, bool is_sketch)
+{
+    Draft draft = {arena,           problem->hardware, problem->route, problem->plan,
+                   problem->kernel, has_wide_indices,  is_sketch};
+    draft.constants = piece_create(&draft);
+    draft.members = piece_create(&draft);
+    draft.functions = piece_create(&draft);
+    draft.arguments = text_create(arena);
+    return draft;
+}
+
+Text piece_create(const Draft *draft)
+{
+    return draft->is_sketch ? text_create_digest(draft->arena) : text_create(draft->arena);
+}
+
+const char *spell(const Draft *draft, const char *format, ...)
+{
+    Text text = piece_create(draft);
+    va_list arguments;
+    va_start(arguments, format);
+    text_format_list(&text, format, arguments);
+    va_end(arguments);
+    return text.chars;
+}
+
 /* ---- Constants and arguments ---- */
 
 void define(Draft *draft, const char *name, int64_t value)
@@ -33,9 +59,13 @@ void define_type(Draft *draft, const char *name, DType type)
 static const char *add_argument(Draft *draft, const char *type, const char *name, const void *bytes, size_t size,
                                 size_t alignment)
 {
-    while (draft->arguments.length % alignment)
-        text_append(&draft->arguments, "", 1);
+    static const char padding[64];
+    text_append(&draft->arguments, padding, -draft->arguments.length & (alignment - 1));
     text_append(&draft->arguments, bytes, size);
+    if (draft->is_sketch) { /* the digest of the members up to this one stands for its spelling */
+        text_format(&draft->members, "%s %s", type, name ? name : "");
+        return arena_copy(draft->arena, draft->members.chars, draft->members.length + 1);
+    }
     name = name ? name : arena_format(draft->arena, "a%d", draft->argument_count++);
     text_format(&draft->members, "    %s %s;\n", type, name);
     return arena_format(draft->arena, "args.%s", name);
@@ -67,7 +97,7 @@ const char *add_number(Draft *draft, const char *name, DType type, Scalar value)
     const bool is_single = dtype_is_float(type) && type != KILN_F64;
     const float single = is_single ? (float)value.real : 0;
     const size_t size = is_single ? sizeof single : (size_t)dtype_size(type);
-    return add_argument(draft, arena_format(draft->arena, "Held<%s>", type_name(type)), name,
+    return add_argument(draft, spell(draft, "Held<%s>", type_name(type)), name,
                         is_single ? (void *)&single : (void *)&value, size, size);
 }
 
@@ -103,7 +133,7 @@ void emit_indices(Draft *draft, Axes *axes, int first, int end, const char *from
 
 const char *offset_text(Draft *draft, const Axes *axes, int first, int end, const int64_t *strides)
 {
-    Text text = text_create(draft->arena);
+    Text text = piece_create(draft);
     for (int axis = first; axis < end; axis++)
         if (strides[axis])
             text_format(&text, "%s%s%d * %s", text.length ? " + " : "", axes->prefix, axis,

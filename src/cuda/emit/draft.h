@@ -39,12 +39,15 @@ struct Draft {
     const Plan *plan;
     const Kernel *kernel;
     bool has_wide_indices;
+    bool is_sketch;    /* its texts are only digests, which is enough to find code that is compiled already */
+    uint64_t text_key; /* of a sketch, once it is known: what the compiler knows its text by */
 
     Text constants, members, functions;
     const char *template;
     Text arguments; /* their bytes */
     VEC(Reference) references;
     int argument_count;
+    bool includes_sampling;
 
     int64_t blocks;
     int threads, shared_bytes;
@@ -56,12 +59,17 @@ struct Draft {
 };
 
 Problem draft_problem(const Draft *draft);
+/* With nothing written yet. */
+Draft draft_create(Arena *arena, const Problem *problem, bool has_wide_indices, bool is_sketch);
 
 /* ---- What families call. An argument with a null name gets a number; each returns how to spell it. ---- */
 
 void define(Draft *draft, const char *name, int64_t value);
 void define_type(Draft *draft, const char *name, DType type);
 const char *type_name(DType type);
+/* For a piece of code that is only ever passed to a format. In a sketch, it is a digest. */
+Text piece_create(const Draft *draft);
+const char *spell(const Draft *draft, const char *format, ...) PRINTF_LIKE(2, 3);
 #define EMIT(draft, ...) text_format(&(draft)->functions, __VA_ARGS__)
 
 const char *add_index(Draft *draft, const char *name, int64_t value);

@@ -48,7 +48,9 @@ Gemm gemm_of(const Problem *problem, int most_tables)
                   from_last(&sums, 0),
                   is_convolution ? shape_span(right, 1, right->rank - 1) : 1,
                   from_last(&left->shape, 0) * dtype_size(left->type) / merged_groups(kernel),
-                  epilogue_needs(kernel, most_tables)};
+                  epilogue_needs(kernel, most_tables),
+                  kernel_stored_bytes(kernel),
+                  memory_microseconds(problem)};
 }
 
 int64_t tile_count(const Gemm *gemm, const Tile *tile)
@@ -67,8 +69,7 @@ double product_clocks(const Gemm *gemm, double elements, double depth_bytes)
 double epilogue_clocks(const Gemm *gemm, double elements)
 {
     const double an_operation = 0.015, a_byte_stored = 0.063;
-    const int stored = kernel_stored_bytes(gemm->problem.kernel);
-    return elements * (an_operation * gemm->epilogue.operations + a_byte_stored * stored);
+    return elements * (an_operation * gemm->epilogue.operations + a_byte_stored * gemm->stored_bytes);
 }
 
 double gemm_microseconds(const Gemm *gemm, double clocks, double traffic)

@@ -8,6 +8,8 @@ typedef struct Gemm {
     int64_t batches, rows, columns;
     int64_t taps, tap_bytes; /* the depth, within a merged group; a matrix product has one tap */
     EpilogueNeeds epilogue;
+    int stored_bytes; /* for each element */
+    double memory_microseconds;
 } Gemm;
 
 typedef struct Tile {

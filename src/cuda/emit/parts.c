@@ -2,17 +2,8 @@
 
 Draft begin_part(const Draft *whole, const Kernel *part)
 {
-    Arena *arena = whole->arena;
-    return (Draft){arena,
-                   whole->hardware,
-                   whole->route,
-                   whole->plan,
-                   part,
-                   .has_wide_indices = whole->has_wide_indices,
-                   .constants = text_create(arena),
-                   .members = text_create(arena),
-                   .functions = text_create(arena),
-                   .arguments = text_create(arena)};
+    const Problem problem = {whole->hardware, whole->route, whole->plan, part};
+    return draft_create(whole->arena, &problem, whole->has_wide_indices, whole->is_sketch);
 }
 
 static void align_arguments(Draft *draft)

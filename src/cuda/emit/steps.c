@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <string.h>
 
 static bool is_fp32(const Step *step, ScalarOp op)
 {
@@ -176,12 +175,12 @@ static void add_arguments(StepWriter *writer, int step)
     const bool is_bounded = at->kind == STEP_GATHER && !step_samples(at);
     writer->addresses[step] = add_address(draft, NULL, at->buffer, at->type, is_bounded ? 0 : access->offset);
     writer->strides[step] = stride == 0 ? "0" : stride == 1 ? "1" : add_index(draft, NULL, stride);
-    writer->offsets[step] = stride ? arena_format(draft->arena, "%s + i%d * %" PRId64 " * %s", outer, last,
-                                                  writer->last_step, writer->strides[step])
-                                   : outer;
+    writer->offsets[step] =
+        stride ? spell(draft, "%s + i%d * %" PRId64 " * %s", outer, last, writer->last_step, writer->strides[step])
+               : outer;
     if (is_bounded) {
         const char *start = add_number(draft, NULL, KILN_I64, (Scalar){.integer = access->offset});
-        writer->offsets[step] = arena_format(draft->arena, "%s + %s", writer->offsets[step], start);
+        writer->offsets[step] = spell(draft, "%s + %s", writer->offsets[step], start);
         writer->numbers[step] = add_index(draft, NULL, at->count);
     }
 }
@@ -189,10 +188,9 @@ static void add_arguments(StepWriter *writer, int step)
 static const char *place_text(StepWriter *writer, int step)
 {
     add_arguments(writer, step);
-    const char *place = arena_format(writer->draft->arena, "%s, %s", writer->addresses[step], writer->offsets[step]);
-    return is_vector(writer, step)
-               ? place
-               : arena_format(writer->draft->arena, "%s, %s, %s", place, writer->strides[step], writer->count);
+    const char *place = spell(writer->draft, "%s, %s", writer->addresses[step], writer->offsets[step]);
+    return is_vector(writer, step) ? place
+                                   : spell(writer->draft, "%s, %s, %s", place, writer->strides[step], writer->count);
 }
 
 const char *load_text(StepWriter *writer, int step)
@@ -200,11 +198,11 @@ const char *load_text(StepWriter *writer, int step)
     const Step *at = step_at(writer, step);
     if (alternates(writer, step)) {
         add_arguments(writer, step);
-        return arena_format(writer->draft->arena, "load_alternate<%s, RUN, %d>(%s, %s)", type_name(at->type),
-                            (int)(at->access.offset % 2), writer->addresses[step], writer->offsets[step]);
+        return spell(writer->draft, "load_alternate<%s, RUN, %d>(%s, %s)", type_name(at->type),
+                     (int)(at->access.offset % 2), writer->addresses[step], writer->offsets[step]);
     }
-    return arena_format(writer->draft->arena, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart",
-                        type_name(at->type), width_of(writer, at), place_text(writer, step));
+    return spell(writer->draft, "load_%s<%s, %s>(%s)", is_vector(writer, step) ? "run" : "apart", type_name(at->type),
+                 width_of(writer, at), place_text(writer, step));
 }
 
 /* Whether a step has one value throughout a run. */
@@ -238,11 +236,10 @@ const char *gather_text(StepWriter *writer, int step)
     const Step *at = step_at(writer, step);
     add_arguments(writer, step);
     const bool is_number = step_at(writer, at->in[0])->kind == STEP_NUMBER;
-    Arena *arena = writer->draft->arena;
-    return arena_format(arena, "load_run_or_zeros<%s, RUN>(%s, u64(%s) + (%s), %s)", type_name(at->type),
-                        writer->addresses[step],
-                        is_number ? value_text(writer, at->in[0]) : arena_format(arena, "v%d[0]", at->in[0]),
-                        writer->offsets[step], writer->numbers[step]);
+    return spell(writer->draft, "load_run_or_zeros<%s, RUN>(%s, u64(%s) + (%s), %s)", type_name(at->type),
+                 writer->addresses[step],
+                 is_number ? value_text(writer, at->in[0]) : spell(writer->draft, "v%d[0]", at->in[0]),
+                 writer->offsets[step], writer->numbers[step]);
 }
 
 /* ---- Arithmetic ---- */
@@ -251,7 +248,7 @@ const char *value_text(StepWriter *writer, int step)
 {
     const Step *at = step_at(writer, step);
     if (at->kind != STEP_NUMBER)
-        return arena_format(writer->draft->arena, "v%d[%s]", step, is_single(writer, at) ? "0" : "e");
+        return spell(writer->draft, "v%d[%s]", step, is_single(writer, at) ? "0" : "e");
     if (!writer->numbers[step])
         writer->numbers[step] = add_number(writer->draft, NULL, at->type, at->number);
     return writer->numbers[step];
@@ -260,16 +257,15 @@ const char *value_text(StepWriter *writer, int step)
 const char *scalar_function(Draft *draft, ScalarOp op)
 {
     const bool is_keyword = op == SCALAR_NOT || op == SCALAR_AND || op == SCALAR_OR || op == SCALAR_XOR;
-    return arena_format(draft->arena, "scalar::%s%s",
-                        scalar_changes_type(op) && op != SCALAR_BIT_CAST ? "cast" : scalar_name(op),
-                        is_keyword ? "_" : "");
+    return spell(draft, "scalar::%s%s", scalar_changes_type(op) && op != SCALAR_BIT_CAST ? "cast" : scalar_name(op),
+                 is_keyword ? "_" : "");
 }
 
 static const char *rounding_type(Draft *draft, const Step *step)
 {
     const bool saturates = step->kind == STEP_SCALAR && step->op == SCALAR_CAST_SATURATE &&
                            dtype_is_float(step->type) && dtype_size(step->type) == 1;
-    return arena_format(draft->arena, "%s%s", saturates ? "Saturated" : "", type_name(step->type));
+    return spell(draft, "%s%s", saturates ? "Saturated" : "", type_name(step->type));
 }
 
 static bool is_only_stored(const Kernel *kernel, int step)
@@ -285,7 +281,7 @@ static const char *expression(StepWriter *writer, int step)
 {
     Draft *draft = writer->draft;
     const Step *at = step_at(writer, step);
-    Text text = text_create(draft->arena);
+    Text text = piece_create(draft);
     if (at->kind == STEP_GATHER) {
         add_arguments(writer, step);
         text_format(&text, "load_or_zero<%s>(%s, u64(%s) + (%s + e * %s), %s)", type_name(at->type),
@@ -299,16 +295,16 @@ static const char *expression(StepWriter *writer, int step)
         text_format(&text, "scalar::check_index(%s", writer->addresses[step]);
         for (int i = 0; i < at->in_count; i++)
             text_format(&text, ", %s", value_text(writer, at->in[i]));
-        return arena_format(draft->arena, "%s)", text.chars);
+        return spell(draft, "%s)", text.chars);
     }
     const Step *first = step_at(writer, at->in[0]);
     const bool widens_codes =
         at->op == SCALAR_CAST && first->type == KILN_I8 && dtype_is_float(at->type) && dtype_size(at->type) > 1;
     if (widens_codes && first->kind == STEP_LOAD && !first->per_row)
-        return arena_format(draft->arena, "scalar::float_at(v%d, e)", at->in[0]);
+        return spell(draft, "scalar::float_at(v%d, e)", at->in[0]);
     const int unrounded = widens_codes ? rounded_to_codes(draft->kernel, first) : -1;
     if (unrounded >= 0)
-        return arena_format(draft->arena, "scalar::code_of(%s)", value_text(writer, unrounded));
+        return spell(draft, "scalar::code_of(%s)", value_text(writer, unrounded));
     const char *operand_type = type_name(step_at(writer, at->in[at->in_count - 1])->type);
     if (scalar_changes_type(at->op))
         text_format(&text, "%s<%s, %s>(", scalar_function(draft, at->op), type_name(at->type), operand_type);
@@ -318,7 +314,7 @@ static const char *expression(StepWriter *writer, int step)
         text_format(&text, "%s%s", value_text(writer, at->in[i]), i + 1 < at->in_count ? ", " : ")");
     /* A store rounds anyway. */
     return at->rounds && !is_only_stored(draft->kernel, step)
-               ? arena_format(draft->arena, "rounded<%s>(%s)", rounding_type(draft, at), text.chars)
+               ? spell(draft, "rounded<%s>(%s)", rounding_type(draft, at), text.chars)
                : text.chars;
 }
 
@@ -328,8 +324,7 @@ static const char *unrounded_text(StepWriter *writer, int step)
     const Step *at = step_at(writer, step), *floor = step_at(writer, at->in[1]);
     const bool rectifies = at->kind == STEP_SCALAR && at->op == SCALAR_MAX && floor->kind == STEP_NUMBER &&
                            floor->number.real == 0 && !writer->draft->kernel->reduced_rank;
-    return rectifies ? arena_format(writer->draft->arena, "fmaxf(%s, 0)", value_text(writer, at->in[0]))
-                     : value_text(writer, step);
+    return rectifies ? spell(writer->draft, "fmaxf(%s, 0)", value_text(writer, at->in[0])) : value_text(writer, step);
 }
 
 /* The later of two interleaved stores does the work of both. */
@@ -350,7 +345,7 @@ static const char *plane_axis_text(Draft *draft, const Plane *plane, int axis)
     const char *stride = add_index(draft, NULL, plane->strides[axis]);
     const char *scale = add_number(draft, NULL, KILN_F32, (Scalar){.real = plane_scale(plane, axis)});
     const char *shift = add_number(draft, NULL, KILN_F32, (Scalar){.real = plane_shift(plane, axis)});
-    return arena_format(draft->arena, "{%s, %s, %s, %s}", extent, stride, scale, shift);
+    return spell(draft, "{%s, %s, %s, %s}", extent, stride, scale, shift);
 }
 
 /* A run of channels at one place is a single load for each corner. */
@@ -361,8 +356,9 @@ static void emit_sample(StepWriter *writer, int step)
     const char *type = type_name(at->type), *width = width_of(writer, at);
     const bool is_run = is_vector(writer, step) && (at->plane.strides[0] | at->plane.strides[1]) % writer->run == 0 &&
                         is_uniform(writer, at->in[0]) && is_uniform(writer, at->in[1]);
-    if (!strstr(draft->constants.chars, "sampling.cuh"))
+    if (!draft->includes_sampling)
         text_format(&draft->constants, "#include \"sampling.cuh\"\n");
+    draft->includes_sampling = true;
     add_arguments(writer, step);
     EMIT(draft, "    float v%d[%s];\n    EACH(e, %s) sample_run<%s, %s>(v%d + e, %s, %s + (e < %s ? e : 0) * %s", step,
          width, is_run ? "1" : width, type, is_run ? width : "1", step, writer->addresses[step], writer->offsets[step],

@@ -16,20 +16,21 @@ static bool needs_wide_indices(const Plan *plan, const Kernel *kernel)
     return largest > INT32_MAX - (1 << 20);
 }
 
-Draft draft_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
+static Draft write_draft(Arena *arena, const Problem *problem, const Tactic *tactic, bool is_sketch)
 {
-    Draft draft = {arena,
-                   problem->hardware,
-                   problem->route,
-                   problem->plan,
-                   problem->kernel,
-                   .has_wide_indices = needs_wide_indices(problem->plan, problem->kernel),
-                   .constants = text_create(arena),
-                   .members = text_create(arena),
-                   .functions = text_create(arena),
-                   .arguments = text_create(arena)};
+    Draft draft = draft_create(arena, problem, needs_wide_indices(problem->plan, problem->kernel), is_sketch);
     tactic->family->write(&draft, tactic);
     return draft;
+}
+
+Draft draft_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
+{
+    return write_draft(arena, problem, tactic, false);
+}
+
+Draft sketch_kernel(Arena *arena, const Problem *problem, const Tactic *tactic)
+{
+    return write_draft(arena, problem, tactic, true);
 }
 
 /* Any other map is bound by memory, so it may as well be exact. */
@@ -80,8 +81,8 @@ static bool stores_only_int8(const Kernel *kernel)
 
 const char *draft_text(const Draft *draft)
 {
-    return arena_format(
-        draft->arena,
+    return spell(
+        draft,
         "using Index = %s;\nconstexpr bool APPROXIMATE = %d, STORES_INT8 = %d;\n#include \"scalar.cuh\"\n\n%s\nstruct "
         "Arguments {\n%s};\n\n%s\n#include \"%s\"\n",
         draft->has_wide_indices ? "long long" : "int", may_approximate(draft), stores_only_int8(draft->kernel),

@@ -174,10 +174,10 @@ static double traffic_microseconds(const Gemm *gemm, const Tile *tile)
     const double columns = (double)min_i64(tile->columns, gemm->columns), fetched = gemm->epilogue.fetched_bytes;
     const double operands =
         (double)(gemm->taps * gemm->tap_bytes) * (tile->rows + (tile->residents ? 0 : 0.87 * columns));
-    const double results = 1.6 * tile->rows * columns * (kernel_stored_bytes(problem->kernel) + fetched);
+    const double results = 1.6 * tile->rows * columns * (gemm->stored_bytes + fetched);
     const double waste = tile->splits ? 0.12 : 0.01 + 0.027 * fetched * fmin(1, tile->rows * tile->columns / 16384.0);
     return overlapped(cache_microseconds(problem, (double)tile_count(gemm, tile) * (operands + results)),
-                      (1 + waste) * memory_microseconds(problem));
+                      (1 + waste) * gemm->memory_microseconds);
 }
 
 /* Of a block that takes that many tiles. Where warpgroups take turns, one's epilogue runs beside another's products. */
@@ -355,6 +355,8 @@ static void offer_tiles(const Problem *problem, Tactics *tactics, const Tile *ti
 {
     const Gemm gemm = gemm_of(problem, MOST_TABLES);
     for (int i = 0; i < count; i++) {
+        if (!tactic_is_wanted(tactics, i))
+            continue;
         const double microseconds = estimate(&gemm, &tiles[i]);
         if (is_offered(&gemm, &tiles[i]) && isfinite(microseconds))
             add_tactic(tactics, i, microseconds, "%s", tiles[i].name)->starts_early = leaves_room(&gemm, &tiles[i]);
