@@ -203,3 +203,28 @@ def test_recovery_lowers_the_error_on_other_data(command, precision, tmp_path):
     if command == "quantize":
         onnx.checker.check_model(onnx.load(tmp_path / "out"), full_check=True)
         kiln("inspect", tmp_path / "out", "--tensorrt")
+
+
+def test_recovery_leaves_shared_weights_shared(tmp_path):
+    text = """(float[4,32,16,16] x) => (float[4,32,16,16] y) {
+        [first] a = Conv(x, v)  r = Relu(a)  [turn1] b = Conv(r, w)  t = Tanh(b)  [turn2] y = Conv(t, w) }"""
+    weights = {name: gaussian(32, 32, 1, 1, scale=0.1, seed=seed) for seed, name in enumerate("vw")}
+    options = [save_model(make_model(text, weights), tmp_path / "m.onnx"), "--precision", "fp8", "--recover"]
+    options += ["--data", save_batches(map(correlated, range(16)), tmp_path / "data")]
+    kiln("quantize", *options, "-o", tmp_path / "out")
+    names = [tensor.name for tensor in onnx.load(tmp_path / "out").graph.initializer]
+    assert {name.partition("/")[0] for name in names if "recovered" in name} == {"first"}
+
+
+def test_recovery_does_not_stand_in_for_widening(tmp_path):
+    """Recovery could meet this limit alone, but only as far as its data is like what comes later."""
+    text = "(float[4,32,16,16] x) => (float[4,32,16,16] y) { a = Conv(x, v)  r = Relu(a)  y = Conv(r, w) }"
+    model = make_model(text, {name: gaussian(32, 32, 1, 1, seed=seed) for seed, name in enumerate("vw")})
+    options = ["quantize", save_model(model, tmp_path / "m.onnx"), "--precision", "fp8", "-o", tmp_path / "out"]
+    options += ["--data", save_batches(map(correlated, range(16)), tmp_path / "data")]
+    plain, recovered = (
+        kiln_json(*options, "--max-error", "rel=1", *more)["check"]["outputs"][0]["rel"] for more in ([], ["--recover"])
+    )
+    assert recovered < 0.85 * plain
+    limit = ["--max-error", f"rel={0.93 * plain}"]
+    assert kiln_json(*options, *limit, "--recover")["widened"] == kiln_json(*options, *limit)["widened"] != []

@@ -87,8 +87,9 @@ static double covariance(const Moments *moments, int64_t i, int64_t j)
     return moments->xx[i * moments->depth + j] - moments->x[i] * moments->x[j] / (double)moments->count;
 }
 
-/* The damping draws the weights towards what they were, the more so the fewer the examples. */
-static bool factorise(Arena *arena, const Moments *moments, System *system)
+/* The damping draws the weights towards what they were, the more so the fewer the examples. Those of one sample,
+ * such as its pixels, are much alike, so the samples count too. */
+static bool factorise(Arena *arena, const Moments *moments, int64_t sample_count, System *system)
 {
     const int64_t depth = moments->depth;
     *system = (System){depth, NEW_ARRAY(arena, Input, depth), NEW_ARRAY(arena, double, depth *depth),
@@ -101,7 +102,7 @@ static bool factorise(Arena *arena, const Moments *moments, System *system)
     if (!(mean > 0 && isfinite(mean)))
         return false;
     qsort(system->inputs, depth, sizeof(Input), compare_inputs);
-    const double share = 0.002 + 0.5 * (double)depth / (double)moments->count;
+    const double share = 0.002 + 0.5 * (double)depth / (double)moments->count + 2 / (double)sample_count;
     for (int64_t j = 0; j < depth; j++) {
         const int64_t own = system->inputs[j].index;
         double *row = system->lower + j * depth;
@@ -196,7 +197,7 @@ bool fit_layer(Arena *arena, const Moments *moments, const Fit *fit)
     bool is_finite = moments->count > 0;
     for (int64_t i = 0; i < moments->width * moments->depth; i++)
         is_finite &= isfinite(moments->yx[i]) != 0;
-    const bool is_solved = is_finite && factorise(scratch, moments, &system);
+    const bool is_solved = is_finite && factorise(scratch, moments, fit->sample_count, &system);
     double *room = NEW_ARRAY(scratch, double, 2 * moments->depth * moments->width);
 #pragma omp parallel for if (with_threads(moments->width > 1))
     for (int64_t row = 0; row < (is_solved ? moments->width : 0); row++)

@@ -24,6 +24,7 @@ typedef struct Fit {
     float *scales;  /* one for each row: as they were, and then refined unless `has_one_scale` */
     DType scale_type;
     bool has_one_scale;
+    int64_t sample_count; /* that the examples came from */
 } Fit;
 
 /* False, with nothing changed, if the examples are not finite. */

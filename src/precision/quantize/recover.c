@@ -60,15 +60,24 @@ static bool read_layer(const UseIndex *uses, const Table *originals, Node *node,
     return original && layer->depth <= DEEPEST && (layer->biased || node_is(node, "MatMul"));
 }
 
+/* Such layers are the turns of an unrolled loop. Each would need a copy of the weights, and would learn how the loop's
+ * state goes on this data alone. */
+static bool shares_weights(const UseIndex *original_uses, const Table *originals, const Node *node)
+{
+    const Node *original = table_get_name(originals, node->name);
+    return original && value_uses(original_uses, node_input(original, 1)).count > 1;
+}
+
 /* From the first quantized one on. The float layers after it can make up for some of its error too. */
 static Layers find_layers(Arena *arena, Model *model, const Model *original)
 {
-    const UseIndex uses = model_find_uses(arena, model);
+    const UseIndex uses = model_find_uses(arena, model), original_uses = model_find_uses(arena, original);
     const Table originals = graph_nodes_by_name(arena, original->graph);
     Layers layers = {0};
     Layer layer;
     for (Node *node = model->graph->first; node; node = node->next)
-        if (read_layer(&uses, &originals, node, &layer) && (layers.count || layer.quantize))
+        if (read_layer(&uses, &originals, node, &layer) && (layers.count || layer.quantize) &&
+            !shares_weights(&original_uses, &originals, node))
             PUSH(arena, layers, layer);
     return layers;
 }
@@ -210,7 +219,7 @@ static Tensor transposed(Arena *arena, const Tensor *matrix)
     return result;
 }
 
-static void refit(Arena *arena, Model *model, const Layer *layer)
+static void refit(Arena *arena, Model *model, const Layer *layer, int64_t sample_count)
 {
     const int64_t width = layer->groups * layer->width;
     const int bias_at = layer->biased == layer->node ? 2 : layer->biased && node_constant(layer->biased, 1);
@@ -229,7 +238,7 @@ static void refit(Arena *arena, Model *model, const Layer *layer)
                   &(Fit){(float *)weights.data + first * layer->depth, (float *)biases.data + first,
                          old_scales ? node_output(layer->quantize, 0)->type : KILN_NO_TYPE,
                          (float *)scales.data + first, old_scales ? old_scales->type : KILN_F32,
-                         old_scales && !old_scales->shape.rank});
+                         old_scales && !old_scales->shape.rank, sample_count});
     weights = layer->is_transposed ? transposed(arena, &weights) : weights;
     Value *weight = add_constant(model, layer, "recovered", &weights, layer->weight->type);
     layer->node->inputs.items[1] = old_scales ? quantized_like(model, layer, weight, &scales) : weight;
@@ -238,8 +247,9 @@ static void refit(Arena *arena, Model *model, const Layer *layer)
                        add_constant(model, layer, "bias", &biases, old_bias ? old_bias->type : weight->type));
 }
 
-Status recover(Model *model, const Model *original, const Samples *samples, const EngineOptions *options, Error *err)
+Status recover(Model *model, const Model *original, const DataSplit *split, const EngineOptions *options, Error *err)
 {
+    const Samples *samples = &split->calibration;
     const Layers layers = find_layers(model->arena, model, original);
     const int together = (int)ceil_div(layers.count, MOST_BLOCKS);
     for (int first = 0; first < layers.count; first += together) {
@@ -248,7 +258,7 @@ Status recover(Model *model, const Model *original, const Samples *samples, cons
         LayerGroup block = {layers.items + first, (int)min_i64(together, layers.count - first), samples_count(samples)};
         TRY(study_block(scratch, &block, model, original, samples, options, err));
         for (int i = 0; i < block.count; i++)
-            refit(scratch, model, &block.layers[i]);
+            refit(scratch, model, &block.layers[i], split->calibration_count);
         arena_destroy(scratch);
     }
     model_remove_dead(model);

@@ -2,7 +2,7 @@
  * inputs that it really gets. */
 #pragma once
 
-#include "measure/samples.h"
+#include "precision/holdout.h"
 
 /* In place. `model` is `original` with Q/DQ, and its weights are still floats. */
-Status recover(Model *model, const Model *original, const Samples *samples, const EngineOptions *options, Error *err);
+Status recover(Model *model, const Model *original, const DataSplit *split, const EngineOptions *options, Error *err);

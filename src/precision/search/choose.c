@@ -68,6 +68,18 @@ static Status widen_and_settle(Lowerer *lowerer, Mix *mix, Error *err)
     return settle_on_mix(lowerer, mix, err);
 }
 
+/* Recovery can hide a fragile layer on data like its own, where widening it would hold on any. So a mix that may be
+ * widened has to pass without it first. */
+static Status settle_unless_fragile(Lowerer *lowerer, const Mix *mix, bool is_fixed, Error *err)
+{
+    if (lowerer->options->recovers && !is_fixed && mix_is_quantized(lowerer, mix)) {
+        TRY(try_mix(lowerer, mix, NULL, err));
+        if (!lowerer->result->verdict.passed)
+            return KILN_OK;
+    }
+    return settle_on_mix(lowerer, mix, err);
+}
+
 /* The held-out samples have found a fault, so now they choose. A search may end in FP32. */
 static Status mend(Lowerer *lowerer, Mix *mix, Error *err)
 {
@@ -107,7 +119,7 @@ Status choose_mix(Lowerer *lowerer, Mix *mix, bool is_fixed, Error *err)
     const bool starts_unfitted = !lowerer->is_dealt;
     if (starts_unfitted)
         TRY(create_judge_on(lowerer, lowerer->options->data, lowerer->options->limits, &lowerer->judge, err));
-    TRY(settle_on_mix(lowerer, mix, err));
+    TRY(settle_unless_fragile(lowerer, mix, is_fixed, err));
     if (starts_unfitted) {
         if (result->verdict.passed || !can_widen(lowerer, mix))
             return KILN_OK;

@@ -112,7 +112,7 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
     if (options->data->invented)
         mark_placeholder_scales(model, lowerer->base);
     if (recovers)
-        TRY(recover(model, lowerer->base, &lowerer->split.calibration, options->engine, err));
+        TRY(recover(model, lowerer->base, &lowerer->split, options->engine, err));
     if (options->quantization.stores_codes)
         store_weights_as_codes(model);
     TRY(ops_infer_types(model, err));
