@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import random_blocks
 from kit import DEVICE, KILN, floats, gaussian, ints, kiln, kiln_json, make_model, referee, save_batches, save_model
+from ranges import FAKE_COMPILER, NO_COMPILER
 from test_decoding import layer
 
 ROUTES = "-attention=[fused|decomposed] -fuse=[off|on] -merge-products=[on|off]"
@@ -401,6 +403,27 @@ def test_a_cache_for_something_else_is_refused_or_moved_aside(bench):
 
 
 # ---- Tactics, which only a GPU has ----
+
+
+def test_another_program_on_the_gpu_does_not_sway_the_timing_of_repeated_layers(tmp_path):
+    layers = " ".join(f"a{i} = MatMul(x{i}, w)  x{i + 1} = Tanh(a{i})" for i in range(24))
+    text = f"(float16[2048,256] x0) => (float16[2048,256] x24) {{ {layers} }}"
+    model = save_model(make_model(text, {"w": gaussian(256, 256).astype(np.float16)}), tmp_path / "model.onnx")
+    options = [
+        "--device",
+        "cuda",
+        "--max-error",
+        "none",
+        "--timing-cache",
+        tmp_path / "timings",
+        "--log-level",
+        "debug",
+    ]
+    shared = NO_COMPILER | FAKE_COMPILER | {"FAKE_CUDA_SHARED": "30"}
+    log = kiln("build", model, *options, "-o", tmp_path / "engine", env=shared).stderr
+    times = re.findall(r"([\d.]+) \(estimate", log)
+    assert len(times) > 1
+    assert set(times) == {"100.0"}
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")

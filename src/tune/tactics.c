@@ -12,14 +12,12 @@
 
 enum { REPEATS = 7 };
 
-typedef double Repeats[REPEATS];
-
 /* Kernels that are alike enter one contest. */
 typedef struct Contest {
     uint64_t key;
     const Kernel *kernel; /* the first of them */
     Tactics candidates;
-    Repeats *milliseconds; /* by candidate, of all the members together */
+    double *milliseconds; /* by candidate, of all the members together */
     int members, winner;
 } Contest;
 
@@ -60,7 +58,7 @@ static Contest *enter(Tuning *tuning, Table *by_key, const Kernel *kernel)
         return NULL;
     }
     contest = NEW(tuning->arena, Contest);
-    *contest = (Contest){key, kernel, candidates, NEW_ARRAY(tuning->arena, Repeats, candidates.count)};
+    *contest = (Contest){key, kernel, candidates, NEW_ARRAY(tuning->arena, double, candidates.count)};
     table_set(tuning->arena, by_key, &key, sizeof key, contest);
     PUSH(tuning->arena, tuning->contests, contest);
     tuning->rounds = (int)max_i64(tuning->rounds, candidates.count);
@@ -119,10 +117,14 @@ static Status prepare_rounds(Tuning *tuning, Error *err)
     return invent_bindings(tuning, tuning->queue, &tuning->bindings, err);
 }
 
+/* Each kernel has a median of its own. Another program on the GPU delays some kernel of nearly every run, but seldom
+ * the same one again. */
 static Status time_apart(Tuning *tuning, Error *err)
 {
+    typedef double Repeats[REPEATS];
     const int count = tuning->plan->kernels.count;
-    double *milliseconds = NEW_ARRAY(tuning->arena, double, count), totals[REPEATS] = {0};
+    double *milliseconds = NEW_ARRAY(tuning->arena, double, count);
+    Repeats *times = NEW_ARRAY(tuning->arena, Repeats, (int64_t)tuning->rounds * count);
     /* The first two turns bind each executable and capture its graph, and are not counted. */
     for (int repeat = -2; repeat < REPEATS; repeat++) {
         TRY(report_progress(tuning->reporter, "Timing kernels", repeat + 2, REPEATS + 2, err));
@@ -130,25 +132,29 @@ static Status time_apart(Tuning *tuning, Error *err)
             TRY(tuning->backend->profile(tuning->queue, tuning->of_round[round], &tuning->bindings, milliseconds, err));
             if (repeat < 0)
                 continue;
-            for (int i = 0; i < count; i++) {
-                Contest *contest = tuning->of_kernel[i];
-                totals[repeat] += round ? 0 : milliseconds[i];
-                if (contest && round < contest->candidates.count)
-                    contest->milliseconds[round][repeat] += milliseconds[i];
-            }
+            for (int i = 0; i < count; i++)
+                times[round * count + i][repeat] = milliseconds[i];
         }
     }
-    tuning->apart = percentile(totals, REPEATS, 50);
+    for (int round = 0; round < tuning->rounds; round++) {
+        for (int i = 0; i < count; i++) {
+            const double median = percentile(times[round * count + i], REPEATS, 50);
+            Contest *contest = tuning->of_kernel[i];
+            tuning->apart += round ? 0 : median;
+            if (contest && round < contest->candidates.count)
+                contest->milliseconds[round] += median;
+        }
+    }
     return KILN_OK;
 }
 
-static double microseconds_of(Contest *contest, int candidate)
+static double microseconds_of(const Contest *contest, int candidate)
 {
-    return percentile(contest->milliseconds[candidate], REPEATS, 50) * 1e3 / contest->members;
+    return contest->milliseconds[candidate] * 1e3 / contest->members;
 }
 
 /* The first candidate is the estimate's choice, and stays unless it is beaten by more than noise. */
-static int quickest(Contest *contest, bool may_start_early)
+static int quickest(const Contest *contest, bool may_start_early)
 {
     const double margin = 0.985;
     int best = 0;
@@ -259,7 +265,7 @@ static Status settle_thorough_contests(const Tuning *tuning, Error *err)
 
 static int costliest_first(const void *a, const void *b)
 {
-    Contest *left = *(Contest *const *)a, *right = *(Contest *const *)b;
+    const Contest *left = *(Contest *const *)a, *right = *(Contest *const *)b;
     const double more =
         microseconds_of(right, right->winner) * right->members - microseconds_of(left, left->winner) * left->members;
     return more != 0 ? (more > 0) - (more < 0) : (int)(left->kernel - right->kernel);
@@ -294,7 +300,7 @@ static Status settle_by_graph(const Tuning *tuning, Error *err)
 
 /* ---- The result ---- */
 
-static Status declare_winner(const Tuning *tuning, Contest *contest, Error *err)
+static Status declare_winner(const Tuning *tuning, const Contest *contest, Error *err)
 {
     const Kernel *kernel = contest->kernel;
     const Tactic *candidates = contest->candidates.items;

@@ -215,11 +215,24 @@ int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags)
     return 0;
 }
 
-int cuEventRecord(Handle event, Handle stream)
+/* With FAKE_CUDA_SHARED=N, every kernel takes 0.1 ms, and another program has the GPU for 2 ms after one in N. */
+static double milliseconds_now(void)
 {
+    static _Thread_local double elsewhere;
+    static _Thread_local unsigned seed;
+    const long rarity = setting("FAKE_CUDA_SHARED", 0);
+    if (rarity) {
+        elsewhere += rand_r(&seed) % rarity ? 0 : 2;
+        return 0.1 * (double)kernels_run + elsewhere;
+    }
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    event->time = (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+}
+
+int cuEventRecord(Handle event, Handle stream)
+{
+    event->time = milliseconds_now();
     event->follows = stream->follows;
     return 0;
 }
