@@ -198,6 +198,8 @@ def test_the_shapes_of_a_range_need_no_compiler(name, capability, tmp_path):
     done = kiln("run", engine, *options, "--log-level", "debug", env=NO_COMPILER | {"FAKE_CUDA_CAPABILITY": capability})
     if name == "encoder":  # no limit on a count of rows may splinter its range
         assert re.search(r"the extents 2\.\.32 x \d\d?\.\.512 share a plan", done.stderr), done.stderr
+    if name == "decoder":  # nor one on the size of its cache, in a batch
+        assert re.search(r"the extents 2\.\.4 x 1 x \d\d?\.\.256 share a plan", done.stderr), done.stderr
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

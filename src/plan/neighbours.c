@@ -312,7 +312,7 @@ static bool copies_inputs(const Plan *plan, const bool *is_written, const Kernel
             return false;
         }
     }
-    return shape_count(&part->space) >= FEWEST_POINTS;
+    return plan->assumes_large || shape_count(&part->space) >= FEWEST_POINTS;
 }
 
 void mark_early_parts(Arena *arena, Plan *plan)

@@ -65,7 +65,7 @@ static uint64_t kernel_form(const Kernel *kernel, uint64_t hash)
     for (const Operand *operand = kernel->operands; operand < kernel->operands + kernel->operand_count; operand++)
         hash = hash_number(operand->buffer, hash_number(operand->shape.rank, hash));
     for (const KernelPart *part = kernel->parts.items; part < kernel->parts.items + kernel->parts.count; part++)
-        hash = hash_number(part->step_count, hash_number(part->space.rank, hash));
+        hash = hash_number(part->step_count, hash_number(part->space.rank, hash_number(part->is_early, hash)));
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
         const int form[] = {step->kind,  step->type,   step->op,      step->in[0], step->in[1],
                             step->in[2], step->rounds, step->per_row, step->buffer};
