@@ -409,16 +409,7 @@ def test_another_program_on_the_gpu_does_not_sway_the_timing_of_repeated_layers(
     layers = " ".join(f"a{i} = MatMul(x{i}, w)  x{i + 1} = Tanh(a{i})" for i in range(24))
     text = f"(float16[2048,256] x0) => (float16[2048,256] x24) {{ {layers} }}"
     model = save_model(make_model(text, {"w": gaussian(256, 256).astype(np.float16)}), tmp_path / "model.onnx")
-    options = [
-        "--device",
-        "cuda",
-        "--max-error",
-        "none",
-        "--timing-cache",
-        tmp_path / "timings",
-        "--log-level",
-        "debug",
-    ]
+    options = ["--device", "cuda", "--max-error", "none", "--timing-cache", tmp_path / "cache", "--log-level", "debug"]
     shared = NO_COMPILER | FAKE_COMPILER | {"FAKE_CUDA_SHARED": "30"}
     log = kiln("build", model, *options, "-o", tmp_path / "engine", env=shared).stderr
     times = re.findall(r"([\d.]+) \(estimate", log)

@@ -81,7 +81,8 @@ static void gate(const char *route, DType type, int rows, int columns, bool is_o
     Prim *second = is_one_layer ? prim_slice(p, first, 1, 0, columns, 1) : layer(p, x, columns, true);
     first = is_one_layer ? prim_slice(p, first, 1, columns, columns, 1) : first;
     Prim *gated = multiply(p, multiply(p, first, prim_unary(p, SCALAR_SIGMOID, first)), second);
-    expect_gpu_kernels(columns % 8 ? 3 : 2); /* the next product needs aligned rows */
+    if (type != KILN_BF16 || has_packed_family(type)) /* Turing has no tensor cores for BF16 */
+        expect_gpu_kernels(columns % 8 ? 3 : 2);      /* the next product needs aligned rows */
     end_case(p, layer(p, prim_cast(p, gated, KILN_F16), 24, true), KILN_F16, KERNEL_MATMUL);
 }
 
