@@ -156,6 +156,8 @@ class Heap(ctypes.Structure):
 measure = ctypes.CDLL(None).mallinfo2
 measure.restype = Heap
 engine, count = kiln.load(sys.argv[1], device="cuda"), int(sys.argv[2])
+for batch in range(1, 33):  # one token has no class, and the engine keeps up to 128 plans of such shapes
+    engine(*np.ones((2, batch, 1), np.int64))
 largest = 32 * 512 - 1  # first, so that buffers have their full size
 for number, shape in enumerate([largest, *np.random.default_rng(0).permutation(largest)[:count]]):
     tokens = np.ones((1 + shape // 512, 1 + shape % 512), np.int64)
