@@ -105,7 +105,7 @@ static Prim *convolve_small_image(Rewriter *r, Prim *conv)
     }
     Prim *sums = prim_cast(p, w, w->type == KILN_F64 ? KILN_F64 : KILN_F32);
     for (int i = last - 2; i >= 0; i--)
-        sums = sum_taps(p, sums, i + 1, steps.phases[i]);
+        sums = sum_taps(p, sums, i + 1, max_i64(steps.phases[i], 1));
     return prim_conv(p, small, prim_cast(p, sums, w->type), &steps, conv->type);
 }
 
