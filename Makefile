@@ -58,7 +58,7 @@ PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loa
 UNSANITIZED = cuda_headers decoders examples install manual provider python ray serving
 UNSANITIZED += pytorch pytorch_saved pytorch_scripts pytorch_weights
 # These load the library into Python, so ASan must be loaded first. Python never frees all it has, so leaks are not sought.
-PRELOADED = $(filter-out $(UNSANITIZED),$(patsubst tests/test_%.py,%,$(shell grep -lE "^(import|from) kiln" tests/test_*.py)))
+PRELOADED = $(filter-out $(UNSANITIZED),$(patsubst tests/test_%.py,%,$(shell grep -lE "^(import|from) (kiln|test_weights)" tests/test_*.py)))
 PRELOAD = ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6"
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
 SLOW = diagnosis fusion mixes record tune vit
