@@ -54,14 +54,14 @@ demo: all $(DEMO)/vit.onnx
 	build/kiln bench $(DEMO)/vit.kiln
 
 PYTEST = OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
-# These need PyTorch, Ray or another program to load the library, or only compile kernels.
-UNSANITIZED = cuda_headers decoders examples install manual provider python ray serving
+# These need PyTorch, Ray or another program to load the library, or run none of it.
+UNSANITIZED = cuda_headers decoders examples install manual provider python ray serving structure
 UNSANITIZED += pytorch pytorch_saved pytorch_scripts pytorch_weights
 # These load the library into Python, so ASan must be loaded first. Python never frees all it has, so leaks are not sought.
 PRELOADED = $(filter-out $(UNSANITIZED),$(patsubst tests/test_%.py,%,$(shell grep -lE "^(import|from) (kiln|test_weights)" tests/test_*.py)))
 PRELOAD = ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6"
 # These take minutes under ASan, so only `make sanitize SLOW=` has them.
-SLOW = diagnosis fusion mixes record tune vit
+SLOW = attention choose diagnosis fusion mixes page record sampling shapes tune vit
 
 test: lint
 	@$(MAKE) --no-print-directory oldest-compiler

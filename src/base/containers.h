@@ -2,7 +2,6 @@
 #pragma once
 
 #include <stdarg.h>
-
 #include <stdbool.h>
 
 #include "base/arena.h"
