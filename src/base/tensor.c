@@ -1,6 +1,7 @@
 #include "base/tensor.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -117,6 +118,22 @@ double tensor_get(const Tensor *tensor, int64_t index)
     double value;
     dtype_convert(&value, KILN_F64, element(tensor, index), tensor->type, 1, false);
     return value;
+}
+
+double tensor_largest_magnitude(const Tensor *tensor)
+{
+    enum { CHUNK = 1024 };
+    const int64_t count = shape_count(&tensor->shape);
+    double largest = 0, values[CHUNK];
+    for (int64_t at = 0; at < count; at += CHUNK) {
+        const int64_t length = min_i64(CHUNK, count - at);
+        dtype_convert(values, KILN_F64, (const char *)tensor->data + at * dtype_size(tensor->type), tensor->type,
+                      length, false);
+        for (int64_t i = 0; i < length; i++)
+            if (!(fabs(values[i]) <= largest))
+                largest = isnan(values[i]) ? INFINITY : fabs(values[i]);
+    }
+    return largest;
 }
 
 int64_t tensor_get_integer(const Tensor *tensor, int64_t index)

@@ -92,6 +92,8 @@ Tensor tensor_convert(Arena *arena, const Tensor *tensor, DType type);
 double tensor_get(const Tensor *tensor, int64_t index);
 int64_t tensor_get_integer(const Tensor *tensor, int64_t index);
 void tensor_set(Tensor *tensor, int64_t index, double value);
+/* A NaN counts as infinite. */
+double tensor_largest_magnitude(const Tensor *tensor);
 
 /* Copies the elements of `space` between strided arrays, on several threads if there are many. */
 void copy_strided(void *to, const Access *to_access, const void *from, const Access *from_access, const Shape *space,

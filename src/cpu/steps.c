@@ -118,7 +118,7 @@ bool steps_can_be_in_place(const Kernel *kernel)
 {
     Access from_start = kernel_store(kernel)->access;
     from_start.offset = 0;
-    return kernel_store_count(kernel) == 1 && kernel_store(kernel)->type == KILN_F32 &&
+    return kernel_count_steps(kernel, STEP_STORE) == 1 && kernel_store(kernel)->type == KILN_F32 &&
            access_is_dense(&from_start, &kernel->space);
 }
 

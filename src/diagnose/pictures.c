@@ -1,8 +1,9 @@
 #include "diagnose/pictures.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "base/statistics.h"
 
 enum { MOST_SAMPLES = 4, MOST_INPUTS = 2, LONGEST_SIDE = 256, MOST_POINTS = 400 };
 
@@ -76,12 +77,6 @@ static json_t *draw_input(Arena *arena, const Tensor *input, const Image *image,
     return picture_of(arena, image, means, channels, lowest, highest);
 }
 
-static int compare_doubles(const void *a, const void *b)
-{
-    const double left = *(const double *)a, right = *(const double *)b;
-    return (left > right) - (left < right);
-}
-
 /* Each cell has the root mean square of its pixels, over the channels. A few outliers must not darken all the rest. */
 static json_t *draw_magnitude(Arena *arena, const Tensor *tensor, const Tensor *less, const Image *image)
 {
@@ -96,7 +91,7 @@ static json_t *draw_magnitude(Arena *arena, const Tensor *tensor, const Tensor *
         sizes[cell] = sqrt(sizes[cell] / counts[cell]);
         sorted[cell] = isfinite(sizes[cell]) ? sizes[cell] : 0;
     }
-    qsort(sorted, image->cells, sizeof *sorted, compare_doubles);
+    sort_doubles(sorted, image->cells);
     const double usual_top = sorted[(image->cells - 1) * 995 / 1000];
     return picture_of(arena, image, sizes, 1, 0, usual_top > 0 ? usual_top : sorted[image->cells - 1]);
 }

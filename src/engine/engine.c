@@ -128,7 +128,8 @@ Status engine_check_workspace(const Engine *engine, const Plan *plan, Error *err
                 plan->workspace_bytes, most);
 }
 
-Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
+/* The plan is null if there is nothing to compute. */
+static Status plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
                            Error *err)
 {
     TRY(lower_segment(arena, start, segment, err));
@@ -151,7 +152,7 @@ Status engine_find_or_plan(Arena *holder, Engine *engine, const SegmentStart *st
     if (*found)
         return KILN_OK;
     PlannedSegment *planned = planned_segment_create(holder, start);
-    TRY(engine_plan_segment(planned->arena, engine, start, &planned->segment, &planned->plan, err));
+    TRY(plan_segment(planned->arena, engine, start, &planned->segment, &planned->plan, err));
     plan_cache_add(&engine->plans, planned, start);
     *found = planned;
     return KILN_OK;
@@ -177,7 +178,7 @@ static Status sketch_segment(ModelWalk *walk, const SegmentStart *start, const S
     if (sketch->only_lowers)
         TRY(lower_segment(walk->arena, &noting, segment, err));
     else
-        TRY(engine_plan_segment(walk->arena, sketch->engine, &noting, segment, &plan, err));
+        TRY(plan_segment(walk->arena, sketch->engine, &noting, segment, &plan, err));
     if (plan)
         PUSH(walk->arena, sketch->outline->plans, plan);
     sketch->outline->depends_on_data |= segment->ending != ENDS_GRAPH;

@@ -25,11 +25,7 @@ struct Engine {
 /* Brings a model to the one form that lowerings know. */
 Status model_prepare(Model *model, Error *err);
 
-/* Lowers a segment and plans it. The plan is null if there is nothing to compute. */
-Status engine_plan_segment(Arena *arena, const Engine *engine, const SegmentStart *start, Segment *segment, Plan **plan,
-                           Error *err);
-
-/* The same, through the cache of plans. The result lasts as long as `holder`. */
+/* Lowers a segment and plans it, through the cache of plans. The result lasts as long as `holder`. */
 Status engine_find_or_plan(Arena *holder, Engine *engine, const SegmentStart *start, const PlannedSegment **found,
                            Error *err);
 /* Against --max-workspace. */

@@ -1,8 +1,8 @@
 #include "measure/nrmse.h"
 
 #include <math.h>
-#include <stdlib.h>
 
+#include "base/statistics.h"
 #include "measure/metrics.h"
 
 enum {
@@ -15,17 +15,12 @@ static const double PATTERN_SLACK = 4; /* the spread counts up to so many times 
 static const double QUIET = 0.25;      /* a sample's spread counts as at least this share of the lower quartile */
 static const double SMOOTH = 0.05, SMOOTHEST = 0.02; /* steps between neighbours, as shares of the spread */
 
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static double quantile(Arena *scratch, const double *values, int count, double share)
 {
     if (!count)
         return 0;
     double *sorted = arena_copy(scratch, values, count * sizeof *values);
-    qsort(sorted, count, sizeof *sorted, compare_doubles);
+    sort_doubles(sorted, count);
     return sorted[(int)(share * count)];
 }
 

@@ -293,10 +293,7 @@ static void find_parts(AttentionMatch *match, Prim **parts, AttentionForm *form)
 static bool is_roomy_cache(const Prim *keys)
 {
     enum { LONG_CACHE = 1024 };
-    const int64_t length = from_last(&keys->shape, 1);
-    while (keys->kind == PRIM_VIEW)
-        keys = keys->in[0];
-    return keys->kind == PRIM_SCATTER && length >= LONG_CACHE;
+    return under_views(keys)->kind == PRIM_SCATTER && from_last(&keys->shape, 1) >= LONG_CACHE;
 }
 
 static Prim *fused(AttentionMatch *match, const Prim *output, DType *type)

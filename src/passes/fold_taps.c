@@ -1,4 +1,5 @@
 /* Convolutions of very few channels, whose pixels are too short for tensor cores to load one at a time. */
+#include "ops/compose.h"
 #include "passes/passes.h"
 
 enum { ALIGNMENT = 16, LONGEST_ROW = 128, MOST_CHANNELS = 32 };
@@ -80,10 +81,7 @@ static Prim *gather_pixels(Program *p, const Prim *x, Pixels pixels, Prim *offse
 /* Lengthens the last axis with copies of a number. */
 static Prim *lengthened(Program *p, Prim *x, int64_t length, Prim *number)
 {
-    const int last = (int)x->shape.rank - 1;
-    Shape rest = x->shape;
-    rest.dims[last] = length - x->shape.dims[last];
-    return prim_concat(p, (Prim *[]){x, prim_broadcast(p, number, &rest)}, 2, last);
+    return pad_axis(p, x, (int)x->shape.rank - 1, 0, length - from_last(&x->shape, 0), number);
 }
 
 /* The last spatial axis of a convolution. */

@@ -137,23 +137,11 @@ bool is_positive(Program *p, Prim *constant)
 
 bool can_be_summed(Program *p, Prim *weights, int64_t terms)
 {
-    enum { CHUNK = 1024 };
     if (weights->type != KILN_F16) /* other types reach far beyond any weight */
         return true;
     while (weights->kind == PRIM_VIEW || is_loose_cast(weights))
         weights = weights->in[0];
-    const Tensor *values = prim_value(p, weights);
-    const float limit = (float)(dtype_highest(KILN_F16) / (double)terms);
-    int too_large = 0;
-    for (int64_t first = 0, all = shape_count(&values->shape); first < all && !too_large; first += CHUNK) {
-        float chunk[CHUNK];
-        const int64_t count = min_i64(CHUNK, all - first);
-        dtype_convert(chunk, KILN_F32, (const char *)values->data + first * dtype_size(values->type), values->type,
-                      count, false);
-        for (int64_t i = 0; i < count; i++)
-            too_large += fabsf(chunk[i]) > limit;
-    }
-    return !too_large;
+    return tensor_largest_magnitude(prim_value(p, weights)) * (double)terms <= dtype_highest(KILN_F16);
 }
 
 const Prim *product_behind_sums(const Prim *sums)

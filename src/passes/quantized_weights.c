@@ -7,14 +7,9 @@
 /* With smaller ones, the scales would take much of the room that is saved. */
 enum { SMALLEST_BLOCK = 16 };
 
-static bool is_wide_float(DType type)
-{
-    return type == KILN_F32 || type == KILN_F16 || type == KILN_BF16;
-}
-
 static Prim *under_float_casts(Prim *x)
 {
-    while ((is_map(x, SCALAR_CAST) || is_map(x, SCALAR_CAST_STRICT)) && is_wide_float(x->in[0]->type))
+    while ((is_map(x, SCALAR_CAST) || is_map(x, SCALAR_CAST_STRICT)) && is_computed_in_fp32(x->in[0]->type))
         x = x->in[0];
     return x;
 }
@@ -53,7 +48,7 @@ static QuantizedWeights read_dequantization(Program *p, Prim *x)
         return (QuantizedWeights){viewed_as(p, inner.codes, x), viewed_as(p, inner.scales, x),
                                   viewed_as(p, inner.zero_points, x), inner.format};
     }
-    if (!is_map(x, SCALAR_MUL) || !is_wide_float(x->type))
+    if (!is_map(x, SCALAR_MUL) || !is_computed_in_fp32(x->type))
         return (QuantizedWeights){0};
     const QuantizedWeights found = read_codes(p, x->in[0], x->in[1]);
     return found.codes ? found : read_codes(p, x->in[1], x->in[0]);
@@ -159,7 +154,7 @@ static QuantizedWeights find_in_pieces(Program *p, const Prim *concat, bool are_
 
 QuantizedWeights find_quantized_weights(Program *p, Prim *rows)
 {
-    if (!rows->is_constant || !is_wide_float(rows->type))
+    if (!rows->is_constant || !is_computed_in_fp32(rows->type))
         return (QuantizedWeights){0};
     const Prim *joined = under_float_casts(rows);
     if (is_reshape(joined) && joined->in[0]->shape.rank &&

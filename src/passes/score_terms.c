@@ -7,27 +7,11 @@
 enum { DEEPEST = 8 };
 enum { LARGEST_BIAS = 1000 }; /* which leaves HIDING_GAP as good as whole */
 
-static double largest_element(const Tensor *tensor)
-{
-    enum { CHUNK = 1024 };
-    const int64_t count = shape_count(&tensor->shape);
-    double largest = 0, values[CHUNK];
-    for (int64_t at = 0; at < count; at += CHUNK) {
-        const int64_t length = min_i64(CHUNK, count - at);
-        dtype_convert(values, KILN_F64, (const char *)tensor->data + at * dtype_size(tensor->type), tensor->type,
-                      length, false);
-        for (int64_t i = 0; i < length; i++)
-            if (!(fabs(values[i]) <= largest))
-                largest = isnan(values[i]) ? INFINITY : fabs(values[i]);
-    }
-    return largest;
-}
-
 static double constant_magnitude(Rewriter *r, const Prim *constant)
 {
     void **memo = rule_memo(r, constant->fingerprint);
     if (!*memo)
-        *memo = arena_copy(r->p->arena, &(double){largest_element(constant->value)}, sizeof(double));
+        *memo = arena_copy(r->p->arena, &(double){tensor_largest_magnitude(constant->value)}, sizeof(double));
     return *(const double *)*memo;
 }
 

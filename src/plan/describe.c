@@ -49,11 +49,11 @@ const Step *kernel_store(const Kernel *kernel)
     return &kernel->steps.items[kernel->steps.count - 1];
 }
 
-int kernel_store_count(const Kernel *kernel)
+int kernel_count_steps(const Kernel *kernel, StepKind kind)
 {
     int count = 0;
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
-        count += step->kind == STEP_STORE;
+        count += step->kind == kind;
     return count;
 }
 
@@ -137,10 +137,7 @@ bool kernel_has_prologue(const Kernel *kernel)
 
 bool kernel_has_moments(const Kernel *kernel)
 {
-    for (int i = 0; i < kernel->steps.count; i++)
-        if (kernel->steps.items[i].kind == STEP_MOMENTS || kernel->steps.items[i].kind == STEP_TOTAL)
-            return true;
-    return false;
+    return kernel_count_steps(kernel, STEP_MOMENTS) || kernel_count_steps(kernel, STEP_TOTAL);
 }
 
 bool kernel_has_early_part(const Kernel *kernel)
@@ -153,10 +150,7 @@ bool kernel_has_early_part(const Kernel *kernel)
 
 bool kernel_has_pairs(const Kernel *kernel)
 {
-    for (int i = 0; i < kernel->steps.count; i++)
-        if (kernel->steps.items[i].kind == STEP_PAIR)
-            return true;
-    return false;
+    return kernel_count_steps(kernel, STEP_PAIR) > 0;
 }
 
 int kernel_part_count(const Kernel *kernel)

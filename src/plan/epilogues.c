@@ -166,7 +166,7 @@ static int fetched_bytes(const Kernel *kernel)
 
 static bool is_light_enough(const Kernel *kernel, const Kernel *before)
 {
-    return kernel_store_count(kernel) <= MOST_STORES && kernel->steps.count <= MOST_STEPS &&
+    return kernel_count_steps(kernel, STEP_STORE) <= MOST_STORES && kernel->steps.count <= MOST_STEPS &&
            fetched_bytes(kernel) <= max_i64(MOST_FETCHED_BYTES, fetched_bytes(before));
 }
 

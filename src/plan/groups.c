@@ -83,9 +83,7 @@ static bool splits_only_rows(const Prim *anchor, const Shape *split)
 static void split_for_view(Fusion *fusion, const Prim *view)
 {
     const Decision *decision = &fusion->decisions[view->id];
-    const Prim *base = view;
-    while (base->kind == PRIM_VIEW)
-        base = base->in[0];
+    const Prim *base = under_views(view);
     const bool is_enlarged = shape_count(&view->shape) > shape_count(&base->shape);
     for (const Demand *wanted = decision->demands.items; wanted < decision->demands.items + decision->demands.count;
          wanted++) {

@@ -25,14 +25,6 @@ static int *count_users(Arena *arena, const Plan *plan)
     return counts;
 }
 
-static int count_steps(const Kernel *kernel, StepKind kind)
-{
-    int count = 0;
-    for (int i = 0; i < kernel->steps.count; i++)
-        count += kernel->steps.items[i].kind == kind;
-    return count;
-}
-
 static void append_step(Arena *arena, Kernel *joined, Step step, int shift)
 {
     for (int i = 0; i < step.in_count; i++)
@@ -121,8 +113,8 @@ static bool with_pairs(Arena *arena, const Kernel *product, const Kernel *map, K
 {
     const bool is_product = product->kind == KERNEL_MATMUL || product->kind == KERNEL_PACKED_MATMUL;
     if (!is_product || map->kind != KERNEL_MAP || from_last(&product->space, 0) % 2 ||
-        2 * shape_count(&map->space) != shape_count(&product->space) || count_steps(map, STEP_STORE) != 1 ||
-        count_steps(product, STEP_STORE) != 1 || !count_steps(map, STEP_LOAD))
+        2 * shape_count(&map->space) != shape_count(&product->space) || kernel_count_steps(map, STEP_STORE) != 1 ||
+        kernel_count_steps(product, STEP_STORE) != 1 || !kernel_count_steps(map, STEP_LOAD))
         return false;
     Shape pairs = product->space;
     pairs.dims[pairs.rank - 1] /= 2;
@@ -193,8 +185,8 @@ static bool is_result_of(const Operand *operand, const Kernel *kernel)
 static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const Kernel *second, Kernel *chain)
 {
     if (!is_product_by_weights(plan, first) || !is_product_by_weights(plan, second) ||
-        first->operands[0].type != second->operands[0].type || count_steps(first, STEP_STORE) != 1 ||
-        count_steps(first, STEP_MOMENTS) || !is_result_of(&second->operands[0], first) ||
+        first->operands[0].type != second->operands[0].type || kernel_count_steps(first, STEP_STORE) != 1 ||
+        kernel_count_steps(first, STEP_MOMENTS) || !is_result_of(&second->operands[0], first) ||
         reads_any(second, first, STEP_STORE))
         return false;
     if (from_last(&second->space, 0) > from_last(&first->space, 0)) /* the next pair has more to save */

@@ -188,7 +188,7 @@ bool kernel_has_phases(const Kernel *kernel);
 Shape kernel_sums(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
-int kernel_store_count(const Kernel *kernel);
+int kernel_count_steps(const Kernel *kernel, StepKind kind);
 /* For each point, in all of its stores. */
 int kernel_stored_bytes(const Kernel *kernel);
 /* The buffers that a kernel of any kind writes: one for each store, or that of its `result`. */

@@ -23,7 +23,7 @@ int64_t count_arguments(const Kernel *kernel)
     return count;
 }
 
-bool kernel_reads(const Kernel *kernel, int buffer)
+static bool kernel_reads(const Kernel *kernel, int buffer)
 {
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
         if ((step->kind == STEP_LOAD || step->kind == STEP_GATHER) && step->buffer == buffer)
@@ -97,13 +97,13 @@ static Kernel join(Arena *arena, const Kernel *siblings, int count)
     Kernel joined = {KERNEL_MAP, SHAPE(0)};
     int stores = 0; /* in the last part */
     for (const Kernel *next = siblings; next < siblings + count; next++) {
-        stores += kernel_store_count(next);
+        stores += kernel_count_steps(next, STEP_STORE);
         const bool shares_steps = next > siblings && stores <= MOST_STORES &&
                                   shape_equal(&next->space, &next[-1].space) && reads_any(next, next - 1, STEP_LOAD);
         if (!shares_steps) {
             PUSH(arena, joined.parts, (KernelPart){next->space, joined.steps.count});
             joined.space.dims[0] += shape_count(&next->space);
-            stores = kernel_store_count(next);
+            stores = kernel_count_steps(next, STEP_STORE);
         }
         KernelPart *part = &joined.parts.items[joined.parts.count - 1];
         append_steps(arena, &joined, next, part->first_step);
@@ -163,7 +163,7 @@ static bool reduce_together(const Kernel *first, const Kernel *second)
     return stores_only_totals(first) && stores_only_totals(second) && shape_equal(&first->space, &second->space) &&
            first->reduced_rank == second->reduced_rank && reads_any(second, first, STEP_LOAD) &&
            !reads_any(second, first, STEP_STORE) &&
-           kernel_store_count(first) + kernel_store_count(second) <= MOST_STORES &&
+           kernel_count_steps(first, STEP_STORE) + kernel_count_steps(second, STEP_STORE) <= MOST_STORES &&
            count_arguments(first) + count_arguments(second) <= MOST_ARGUMENTS;
 }
 

@@ -15,8 +15,6 @@ void join_reductions(Arena *arena, Plan *plan);
 /* Addresses, strides, extents and numbers: a GPU takes 4 KB, and some have 8 bytes. */
 enum { MOST_ARGUMENTS = 448 };
 int64_t count_arguments(const Kernel *kernel);
-/* By a step. */
-bool kernel_reads(const Kernel *kernel, int buffer);
 /* Whether `reader` reads a buffer that a step of that kind touches in `kernel`. */
 bool reads_any(const Kernel *reader, const Kernel *kernel, StepKind kind);
 /* Those that are not there yet. */

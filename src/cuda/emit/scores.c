@@ -12,11 +12,6 @@ const Operand *attention_part(const Kernel *kernel, AttentionPart part)
     return which < 0 ? NULL : &kernel->operands[which];
 }
 
-bool has_masks(const Kernel *kernel)
-{
-    return attention_part(kernel, PART_MASK) || attention_part(kernel, PART_KEEP) || attention_part(kernel, PART_BAND);
-}
-
 static int64_t key_count(const Kernel *kernel)
 {
     return kernel->kind == KERNEL_SURVEY ? kernel->attr.attention.keys : from_last(&kernel->operands[1].shape, 1);

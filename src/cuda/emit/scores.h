@@ -6,8 +6,6 @@
 
 /* Of attention or a survey. Null if it has no such part. */
 const Operand *attention_part(const Kernel *kernel, AttentionPart part);
-/* Whether it has a mask, a keep or a band. */
-bool has_masks(const Kernel *kernel);
 
 /* Includes scores.cuh, after all that it needs. With `tile_keys`, the keys of a step, biases are read more quickly,
  * since the text may then depend on the sizes. With 0 it suits any. */
