@@ -4,10 +4,21 @@
 
 enum { DEEPEST = 256, FEWEST_ROWS = 1024 };
 
+/* A layer beside it reads the same rows anyway, and can take it along. */
+static bool has_sibling(const Rewriter *r)
+{
+    const Prims readers = original_readers(r, r->original->in[0]);
+    for (int i = 0; i < readers.count; i++)
+        if (readers.items[i] && readers.items[i] != r->original && multiplies_by_weights(readers.items[i]))
+            return true;
+    return false;
+}
+
 Prim *dot_products(Rewriter *r, Prim *prim)
 {
     if (!multiplies_by_weights(prim) || from_last(&prim->shape, 0) > 1 || !is_computed_in_fp32(prim->in[0]->type) ||
-        prim->in[1]->shape.dims[0] > DEEPEST || (shape_count(&prim->shape) < FEWEST_ROWS && !r->assumes_large))
+        prim->in[1]->shape.dims[0] > DEEPEST || (shape_count(&prim->shape) < FEWEST_ROWS && !r->assumes_large) ||
+        has_sibling(r))
         return prim;
     Program *p = r->p;
     Prim *weights = prim_reshape(p, prim->in[1], &SHAPE(prim->in[1]->shape.dims[0]));

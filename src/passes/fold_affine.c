@@ -11,6 +11,15 @@ static void affine_apply(Program *p, Affine *affine, ScalarOp op, Prim *constant
         affine->bias = prim_binary(p, op, affine->bias ? affine->bias : prim_number(p, KILN_F32, 0), constant);
 }
 
+/* A factor for each row, such as that of a folded norm, goes before the scale. */
+static bool read_row_factor(Rewriter *r, const Prim *product, Affine *affine)
+{
+    if (!read_affine(r, product->in[0], false, affine) || affine->bias || dtype_size(affine->operand_type) > 1)
+        return false;
+    affine->sums = prim_binary(r->p, SCALAR_MUL, affine->sums, prim_cast(r->p, product->in[1], KILN_F32));
+    return true;
+}
+
 bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
 {
     Program *p = r->p;
@@ -30,6 +39,8 @@ bool read_affine(Rewriter *r, Prim *x, bool is_last, Affine *affine)
     const bool commutes = is_map(x, SCALAR_ADD) || is_map(x, SCALAR_MUL);
     if (!commutes && !is_map(x, SCALAR_SUB) && !is_map(x, SCALAR_DIV))
         return false;
+    if (is_map(x, SCALAR_MUL) && !x->in[1]->is_constant && is_same_along_rows(x->in[1]))
+        return read_row_factor(r, x, affine);
     const int which = commutes && x->in[0]->is_constant ? 0 : 1;
     Prim *constant = column_constant(p, x->in[which]);
     /* True FP32 keeps its divisions, so that a quotient which should be whole is. */

@@ -41,9 +41,11 @@ static bool has_reader_but_maps(const Rewriter *r, const Prim *original)
     return false;
 }
 
-/* False if more maps follow, which a merge would push out of the product's kernel. */
+/* False if more maps follow, which a merge would push out of the product's kernel. That costs little for a few columns,
+ * such as a detector's box and its score. */
 static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
 {
+    enum { FEW_COLUMNS = 8 };
     *branch = (Branch){product, .end = product, .type = product->type};
     branch->scale = take_constant_step(r, branch, SCALAR_MUL);
     branch->bias = take_constant_step(r, branch, SCALAR_ADD);
@@ -53,6 +55,8 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
         branch->end = next;
         next = sole_reader(r, next);
     }
+    if (from_last(&product->shape, 0) <= FEW_COLUMNS && from_last(&product->in[0]->shape, 0) >= 8L * FEW_COLUMNS)
+        return true;
     while (next && next->kind == PRIM_MAP) {
         /* A widening is left to its readers, such as a norm of each head, so that branches without one end alike. */
         if (is_exact_cast(next) && has_reader_but_maps(r, next))

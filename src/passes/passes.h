@@ -18,6 +18,7 @@ Rule gate_weights;
 Rule gather_rows;
 Rule interleave_phases;
 Rule merge_branches;
+Rule merge_activated; /* part of merge-products */
 Rule merge_products;
 Rule narrow_products;
 Rule narrow_to_gathers;
@@ -25,7 +26,9 @@ Rule narrow_to_slices;
 Rule nest_concatenations; /* fuse.c */
 Rule pad_keys;
 Rule pair_gates;
+Rule pool_sums;
 Rule quantize_pieces;
+Rule regroup_gelu;
 Rule sample_in_place;
 Rule sign_codes;
 Rule simplify;

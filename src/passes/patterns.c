@@ -60,6 +60,12 @@ static bool comes_from_codes(const Prim *constant, int depth)
     return does;
 }
 
+bool is_same_along_rows(const Prim *prim)
+{
+    return prim->kind == PRIM_VIEW && prim->shape.rank > 1 && from_last(&prim->shape, 0) > 1 &&
+           !prim->attr.view.strides[prim->shape.rank - 1];
+}
+
 bool is_float_layer(const Prim *prim)
 {
     return multiplies_by_weights(prim) && is_computed_in_fp32(prim->in[0]->type) && !comes_from_codes(prim->in[1], 0);

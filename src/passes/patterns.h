@@ -13,6 +13,8 @@ bool is_contraction(const Prim *prim);
 bool is_reshape(const Prim *prim);
 /* For a view or a gather: whether its access takes whole rows of `width` elements, which are its last axis. */
 bool keeps_last_axis(const Prim *prim, int64_t width);
+/* A view that repeats one value along each row. */
+bool is_same_along_rows(const Prim *prim);
 /* A matrix product by one constant matrix. */
 bool multiplies_by_weights(const Prim *prim);
 /* The same, by floats that were never quantized, and so may be changed. */

@@ -1,5 +1,6 @@
 /* Quantizes earlier: the pieces of a concatenation, and the image before it is pooled or enlarged. Then the producers
  * write 8 bits, and what follows moves half as much. */
+#include "passes/monotonic.h"
 #include "passes/passes.h"
 
 enum { LONGEST_CHAIN = 8, MOST_NODES = 96 };
@@ -41,17 +42,11 @@ static Prim *quantize_each_piece(Rewriter *r, Prim *chain, const Prim *concat)
 
 /* ---- Pooling and enlarging ---- */
 
-/* Whether the chain never falls as its input rises, and treats all the pixels alike. */
 static bool is_monotonic(Program *p, const Prim *chain, const Prim *source)
 {
-    for (; chain != source; chain = chain->in[0]) {
-        const bool scales = is_map(chain, SCALAR_MUL) || is_map(chain, SCALAR_DIV);
-        Prim *constant = chain->in_count == 2 ? column_constant(p, chain->in[1]) : NULL;
-        if (scales ? !constant || !is_positive(p, constant)
-                   : !is_quantizer(chain) && !is_loose_cast(chain) && !is_map(chain, SCALAR_ROUND))
-            return false;
-    }
-    return dtype_is_float(source->type);
+    while (chain != source && never_falls(p, chain))
+        chain = chain->in[0];
+    return chain == source;
 }
 
 /* Whether each element of `x` is one of its operands', from the same channel. */
@@ -98,25 +93,21 @@ static bool gather_tree(Tree *tree, Prim *x)
     return true;
 }
 
-/* The image must not be stored twice over, unless it is small beside the result. */
+/* The image must not be stored twice over, unless it is small beside the result, or is pooled an axis at a time and so
+ * is moved several times more. */
 static bool pays(const Rewriter *r, const Tree *tree)
 {
-    bool pools = false, is_private = true;
+    bool pools = false, is_private = true, has_two_passes = false;
     for (int i = 0; i < tree->count; i++) {
-        pools |= is_map(tree->prims[i], SCALAR_MAX) && tree->prims[i] != tree->image;
-        is_private &= use_count(r, tree->prims[i]) <= tree->reads[i];
+        const Prim *prim = tree->prims[i];
+        pools |= is_map(prim, SCALAR_MAX) && prim != tree->image;
+        for (int j = 0; prim->kind == PRIM_CONCAT && j < prim->in_count; j++)
+            has_two_passes |= is_map(prim->in[j], SCALAR_MAX) && prim->in[j] != tree->image;
     }
+    for (int i = 0; i < tree->count; i++)
+        is_private &=
+            use_count(r, tree->prims[i]) <= tree->reads[i] || (has_two_passes && tree->prims[i] == tree->image);
     return pools ? is_private : shape_count(&tree->image->shape) < shape_count(&tree->prims[0]->shape);
-}
-
-static Prim *applied_to_image(Program *p, Prim *chain, const Prim *source, Prim *image)
-{
-    if (chain == source)
-        return image;
-    Prim *in[2] = {applied_to_image(p, chain->in[0], source, image)};
-    if (chain->in_count == 2)
-        in[1] = prim_broadcast(p, vector_along(p, chain->in[1], (int)chain->shape.rank - 1), &image->shape);
-    return prim_rebuild(p, chain, in);
 }
 
 static Prim *quantized_tree(Program *p, Prim *chain, Tree *tree, Prim *x)

@@ -22,6 +22,7 @@ struct Rewriter {
     bool has_phases;              /* likewise */
     int64_t shared_bytes;         /* the same */
     bool splits_sorts;
+    bool pools_sums;    /* some family takes a convolution with a pool */
     bool assumes_large; /* as in PlanOptions */
     AttentionNotes *notes;
     Arena *notes_arena;

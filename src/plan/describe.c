@@ -135,6 +135,14 @@ bool kernel_has_prologue(const Kernel *kernel)
     return kernel->parts.count && kernel->operand_count && kernel->kind != KERNEL_CHAIN;
 }
 
+int64_t kernel_moment_span(const Kernel *kernel)
+{
+    for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++)
+        if (step->kind == STEP_MOMENTS)
+            return from_last(&kernel->space, 0) / step->count;
+    return 0;
+}
+
 bool kernel_has_moments(const Kernel *kernel)
 {
     return kernel_count_steps(kernel, STEP_MOMENTS) || kernel_count_steps(kernel, STEP_TOTAL);
@@ -217,14 +225,20 @@ bool kernel_has_phases(const Kernel *kernel)
     return kernel->kind == KERNEL_CONV && kernel->attr.conv.phases[0];
 }
 
+bool kernel_pools(const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_CONV && kernel->attr.conv.pool.taps;
+}
+
 Shape kernel_sums(const Kernel *kernel)
 {
-    return kernel_has_phases(kernel) ? places_of(&kernel->attr.conv, &kernel->space) : kernel->space;
+    return kernel->kind == KERNEL_CONV ? places_of(&kernel->attr.conv, &kernel->space) : kernel->space;
 }
 
 double kernel_flops(const Kernel *kernel)
 {
-    const double points = (double)shape_count(&kernel->space);
+    const Shape sums = kernel_pools(kernel) ? kernel_sums(kernel) : kernel->space;
+    const double points = (double)shape_count(&sums);
     const Shape *a = &kernel->operands[0].shape, *b = &kernel->operands[1].shape;
     switch (kernel->kind) {
     case KERNEL_MATMUL:

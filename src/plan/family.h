@@ -59,8 +59,8 @@ struct Family {
     /* The value of the knob -schedule that pins it, if any does. */
     const char *schedule;
     /* It is not asked about kernels that have these, unless it says so: a prologue, a STEP_PAIR, parts that reduce or
-     * are early, moments. */
-    bool takes_prologue, takes_pairs, takes_parts, takes_moments;
+     * are early, moments, a pool. */
+    bool takes_prologue, takes_pairs, takes_parts, takes_moments, takes_pool;
 };
 
 bool family_is_fallback(const Family *family);

@@ -50,10 +50,12 @@ typedef enum Knob {
     KNOB_SPLIT_SORTS,
     KNOB_JOIN_QUANTIZERS,
     KNOB_FOLD_NORMS,
+    KNOB_REGROUP_GELU,
+    KNOB_POOL_SUMS,
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 24 };
+enum { MOST_VALUES = 26 };
 
 typedef struct KnobInfo {
     const char *name;

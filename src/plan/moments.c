@@ -20,7 +20,7 @@ static int moment_of(const Step *steps, const Step *reduce, const Step *load)
 static const Step *matrix_under(const Plan *plan, const Kernel *kernel)
 {
     if (kernel->kind != KERNEL_REDUCE || kernel->parts.count || kernel->space.rank != 2 ||
-        kernel->space.dims[1] % MOMENT_SPAN)
+        kernel->space.dims[1] % SHORTEST_MOMENT_SPAN)
         return NULL;
     const Step *load = NULL;
     for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++) {
@@ -68,7 +68,7 @@ static bool add_moments(Arena *arena, const Kernel *product, const Step *matrix,
 {
     const int last = (int)product->space.rank - 1;
     if (!has_plain_epilogue(product) || kernel_has_pairs(product) ||
-        product->space.dims[last] != moments.count * MOMENT_SPAN)
+        product->space.dims[last] != matrix->access.strides[0])
         return false;
     *changed = without_steps(product);
     int *moved = NEW_ARRAY(arena, int, product->steps.count);
@@ -168,10 +168,23 @@ static Kernel *sole_writer(const Plan *plan, const Kernel *reader, int buffer)
     return writer;
 }
 
+/* Every tile that reads the rows adds up all their spans, so long ones are quicker. But a tile must store whole spans,
+ * and few rows need narrow tiles. */
+static int64_t span_count(const Plan *plan, const Shape *matrix)
+{
+    enum { MANY_ROWS = 2048, LONGEST = 128, FEW_SPANS = 4 };
+    const int64_t columns = matrix->dims[1];
+    int64_t span = SHORTEST_MOMENT_SPAN;
+    while (matrix->dims[0] >= MANY_ROWS && !plan->assumes_large && span < LONGEST && columns % (2 * span) == 0 &&
+           columns / span > FEW_SPANS)
+        span *= 2;
+    return columns / span;
+}
+
 static bool spread(Arena *arena, Plan *plan, const Selector *selector, const Kernel *statistics, const Step *matrix)
 {
     Kernel *places[1 + MOST_READERS] = {sole_writer(plan, statistics, matrix->buffer)}, changed[1 + MOST_READERS];
-    const int64_t spans = statistics->space.dims[1] / MOMENT_SPAN;
+    const int64_t spans = span_count(plan, &statistics->space);
     Step step = {STEP_MOMENTS, KILN_F32, .buffer = plan->buffers.count, .count = spans};
     if (!places[0] || shape_count(&places[0]->space) != shape_count(&statistics->space) ||
         !add_moments(arena, places[0], matrix, step, &changed[0]))

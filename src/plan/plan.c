@@ -39,17 +39,20 @@ static const Pass PASSES[] = {
     {KNOB_QUANTIZE_PIECES, quantize_pieces},
     {KNOB_FOLD_TAPS, fold_taps},
     {KNOB_SIMPLIFY, simplify},
+    {KNOB_REGROUP_GELU, regroup_gelu},
     {KNOB_FOLD_AFFINE, fold_affine},
     {KNOB_FOLD_FACTORS, fold_factors},
     {KNOB_MERGE_BRANCHES, merge_branches},
     {KNOB_JOIN_QUANTIZERS, join_quantizers},
     {KNOB_PAIR_GATES, pair_gates},
     {KNOB_MERGE_PRODUCTS, merge_products},
+    {KNOB_MERGE_PRODUCTS, merge_activated},
     {KNOB_FOLD_NORMS, fold_norms},
     {KNOB_SWAP_HALVES, swap_halves},
     {KNOB_SAMPLE_IN_PLACE, sample_in_place},
     {KNOB_SPLIT_REDUCTIONS, split_reductions},
     {KNOB_WIDEN_PIECES, widen_pieces},
+    {KNOB_POOL_SUMS, pool_sums},
     {KNOB_FUSE, nest_concatenations},
     {KNOB_KEEP_PACKED, keep_packed},
 };
@@ -82,23 +85,24 @@ static Status run_passes(Arena *arena, Arena *scratch, const Program **program, 
 {
     TRY(add_context(err, program_verify(*program, err), "after the pass lower"));
     TRY(save_program(scratch, *program, 0, "lower", options, err));
-    Rewriter rewriter = {.assumes_large = options->assumes_large,
-                         .rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
-                         .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
-                         .has_clusters = options->selector->hardware.has_wgmma,
-                         .widens_fp16 = options->selector->hardware.widens_fp16,
-                         .has_phases = options->selector->hardware.has_phases,
-                         .most_recurrent_bytes = route_is(&options->route, KNOB_UNROLL_RECURRENCES, "always")
-                                                     ? 1
-                                                     : options->selector->hardware.most_recurrent_bytes,
-                         .pairs_columns = options->selector->hardware.pairs_columns &&
-                                          route_is(&options->route, KNOB_FUSE, "on") &&
-                                          !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
-                         .shared_bytes = options->selector->hardware.shared_bytes,
-                         .splits_sorts = options->selector->hardware.shared_bytes > 0 ||
-                                         route_is(&options->route, KNOB_SPLIT_SORTS, "always"),
-                         .notes = &plan->attention,
-                         .notes_arena = arena};
+    Rewriter rewriter = {
+        .assumes_large = options->assumes_large,
+        .rounds_every_step = route_is(&options->route, KNOB_ROUNDING, "every"),
+        .decomposes_attention = route_is(&options->route, KNOB_ATTENTION, "decomposed"),
+        .has_clusters = options->selector->hardware.has_wgmma,
+        .widens_fp16 = options->selector->hardware.widens_fp16,
+        .has_phases = options->selector->hardware.has_phases,
+        .most_recurrent_bytes = route_is(&options->route, KNOB_UNROLL_RECURRENCES, "always")
+                                    ? 1
+                                    : options->selector->hardware.most_recurrent_bytes,
+        .pairs_columns = options->selector->hardware.pairs_columns && route_is(&options->route, KNOB_FUSE, "on") &&
+                         !route_is(&options->route, KNOB_TENSOR_CORES, "off"),
+        .shared_bytes = options->selector->hardware.shared_bytes,
+        .splits_sorts =
+            options->selector->hardware.shared_bytes > 0 || route_is(&options->route, KNOB_SPLIT_SORTS, "always"),
+        .pools_sums = options->selector->hardware.has_wgmma && route_is(&options->route, KNOB_TENSOR_CORES, "on"),
+        .notes = &plan->attention,
+        .notes_arena = arena};
     allow_packing(&rewriter, &options->selector->hardware, &options->route);
     Program *copy = NULL; /* the caller's program must stay as it is */
     for (int i = 0; i < COUNT_OF(PASSES); i++) {

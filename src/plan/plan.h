@@ -10,7 +10,7 @@
 /* A fault buffer has no elements: it is where a step that checks an index writes its IndexFault. */
 typedef enum BufferKind { BUFFER_INPUT, BUFFER_OUTPUT, BUFFER_CONSTANT, BUFFER_WORKSPACE, BUFFER_FAULT } BufferKind;
 
-enum { BUFFER_ALIGNMENT = 256, MOMENT_SPAN = 32 };
+enum { BUFFER_ALIGNMENT = 256, SHORTEST_MOMENT_SPAN = 32 };
 
 typedef struct Buffer {
     BufferKind kind;
@@ -42,8 +42,8 @@ typedef enum StepKind {
     /* In a product's epilogue: in[0] at column 2c + `number`, rounded to `type`. From the first of these on, the steps
        are at each pair c of columns, and load nothing. */
     STEP_PAIR,
-    /* In a product's epilogue: stores the sum of in[0], and of its squares, over each MOMENT_SPAN columns. The buffer
-       is FP32 [`count` spans, rows, 2], and the access gives the row. */
+    /* In a product's epilogue: stores the sum of in[0], and of its squares, over each of `count` equal spans of
+       columns. The buffer is FP32 [spans, rows, 2], and the access gives the row. */
     STEP_MOMENTS,
     /* In a later one: moment `number` of such a buffer, added up over the spans. */
     STEP_TOTAL,
@@ -183,8 +183,9 @@ const char *kernel_precision(const Kernel *kernel);
 double kernel_flops(const Kernel *kernel);
 /* Read and written, counting each element once. */
 double kernel_bytes(const Kernel *kernel);
-/* Whether it is a convolution with phases. Its sums then have another shape than its space. */
+/* Whether it is a convolution with phases, or with a pool. Its sums then have another shape than its space. */
 bool kernel_has_phases(const Kernel *kernel);
+bool kernel_pools(const Kernel *kernel);
 Shape kernel_sums(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
@@ -202,6 +203,8 @@ bool kernel_has_early_part(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);
 /* A STEP_MOMENTS or a STEP_TOTAL. */
 bool kernel_has_moments(const Kernel *kernel);
+/* The columns in each span of its STEP_MOMENTS, or 0 if it has none. */
+int64_t kernel_moment_span(const Kernel *kernel);
 bool step_touches_memory(const Step *step);
 bool step_samples(const Step *step);
 /* Whether any step does. Such a map has a launch of its own kind, which it shares only with other maps. */

@@ -25,8 +25,8 @@ static bool applies(const Family *family, const Problem *problem)
     const bool has_mixed_parts =
         (kernel->kind == KERNEL_REDUCE && kernel->parts.count) || kernel_has_early_part(kernel);
     return (family->takes_prologue || !kernel_has_prologue(kernel)) && (family->takes_parts || !has_mixed_parts) &&
-           family->applies(problem) && (family->takes_pairs || !kernel_has_pairs(kernel)) &&
-           (family->takes_moments || !kernel_has_moments(kernel));
+           (family->takes_pool || !kernel_pools(kernel)) && family->applies(problem) &&
+           (family->takes_pairs || !kernel_has_pairs(kernel)) && (family->takes_moments || !kernel_has_moments(kernel));
 }
 
 static bool takes(const Family *family, const Problem *problem)

@@ -198,6 +198,7 @@ Prim *prim_conv(Program *p, Prim *x, Prim *w, const Convolution *conv, DType typ
     Prim draft = prim_draft(PRIM_CONV, in, 2);
     draft.type = type;
     draft.attr.conv.groups = conv->groups;
+    draft.attr.conv.pool = conv->pool;
     for (int axis = 0; axis < min_i64(x->shape.rank - 2, MAX_SPATIAL_RANK); axis++) {
         draft.attr.conv.strides[axis] = conv->strides[axis];
         draft.attr.conv.dilations[axis] = conv->dilations[axis];

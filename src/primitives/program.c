@@ -64,6 +64,9 @@ static void print_constant(Text *text, const Prim *prim)
 Shape places_of(const Convolution *conv, const Shape *result)
 {
     Shape places = *result;
+    const Pool *pool = &conv->pool;
+    for (int i = 0; i < (pool->taps ? 2 : 0); i++)
+        places.dims[i + 1] = 2 * (result->dims[i + 1] - 1) + pool->taps - pool->before[i] - pool->after[i];
     if (!conv->phases[0])
         return places;
     for (int i = 0; i < result->rank - 2; i++) {
@@ -84,6 +87,11 @@ static void print_convolution(Text *text, const Convolution *conv, int64_t spati
         print_numbers(text, "phases", conv->phases, spatial_rank);
         print_numbers(text, "cut_before", conv->cut_before, spatial_rank);
         print_numbers(text, "cut_after", conv->cut_after, spatial_rank);
+    }
+    if (conv->pool.taps) {
+        text_format(text, " pool=%" PRId64, conv->pool.taps);
+        print_numbers(text, "pool_before", conv->pool.before, 2);
+        print_numbers(text, "pool_after", conv->pool.after, 2);
     }
 }
 

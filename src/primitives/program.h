@@ -44,7 +44,8 @@ typedef enum PrimKind {
      * Integers are summed exactly, wrapping to the result's integer type. */
     PRIM_MATMUL,
     /* (x, w), channels last: x is [N, spatial..., C], w is [F, taps..., C / groups], the result [N, spatial..., F].
-     * Padding reads as zero. Types as for PRIM_MATMUL. A pass may give it phases, as Convolution describes. */
+     * Padding reads as zero. Types as for PRIM_MATMUL. A pass may give it phases or a pool, as Convolution describes.
+     */
     PRIM_CONV,
     /* (x): INT64 indices along the last axis, which is cut into pieces of `attr.sort.piece`; the last may be shorter.
      * Each piece gives those of its first `count` elements in rising order, or in falling order. Equal elements keep
@@ -88,6 +89,17 @@ enum { MAX_SPATIAL_RANK = 6, MAX_IMAGE_RANK = MAX_SPATIAL_RANK + 2, MAX_PHASED_R
 /* Of any primitive but a concatenation. */
 enum { MAX_OPERANDS = 8 };
 
+/* The maximum of a 2-D convolution's sums over windows of `taps` by `taps` places, two apart. Padding never wins, and
+ * an `after` of -1 leaves the last place out. */
+typedef struct Pool {
+    int64_t taps; /* 2 or 3, or 0 for no pool */
+    int64_t before[2], after[2];
+} Pool;
+
+/* A GPU keeps such a convolution's filters in registers, and the rows under them in shared memory. The depth counts
+ * each row of taps as a multiple of 16. */
+enum { MOST_POOLED_FILTERS = 64, DEEPEST_POOLED = 256, LONGEST_POOLED_STRIDE = 4 };
+
 typedef struct Convolution {
     int64_t groups;
     int64_t strides[MAX_SPATIAL_RANK], dilations[MAX_SPATIAL_RANK];
@@ -95,9 +107,10 @@ typedef struct Convolution {
     /* With phases along its axes, which are otherwise all 0, w has F filters for each combination of them in turn.
      * Along an axis, what phase r gives at place q is the result's element q * phases + r - cut_before. */
     int64_t phases[MAX_PHASED_RANK], cut_before[MAX_PHASED_RANK], cut_after[MAX_PHASED_RANK];
+    Pool pool;
 } Convolution;
 
-/* What a convolution's windows and filters give, before any phases are interleaved: [N, places..., phases * F]. */
+/* What a convolution's windows and filters give, before any pool or interleaving: [N, places..., phases * F]. */
 Shape places_of(const Convolution *conv, const Shape *result);
 
 /* Which rows give zeros where the softmax would give NaN: those whose scores are all minus infinity, or any. */

@@ -157,8 +157,37 @@ static int64_t take_phase(const Convolution *conv, const Shape *out, const Shape
     return phase;
 }
 
+static void convolve_and_pool(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
+{
+    const Pool *pool = &attr->conv.pool;
+    const Shape places = places_of(&attr->conv, &out->shape);
+    const Tensor sums = tensor_create(scratch, out->type, &places);
+    PrimAttributes plain = *attr;
+    plain.conv.pool = (Pool){0};
+    routine_conv(scratch, &plain, in, &sums);
+    const int64_t height = out->shape.dims[1], width = out->shape.dims[2], filters = out->shape.dims[3];
+    for (int64_t i = 0; i < shape_count(&out->shape); i++) {
+        const int64_t pixel = i / filters, image = pixel / width / height;
+        float highest = -INFINITY;
+        for (int64_t tap = 0; tap < pool->taps * pool->taps; tap++) {
+            const int64_t y = 2 * (pixel / width % height) - pool->before[0] + tap / pool->taps;
+            const int64_t x = 2 * (pixel % width) - pool->before[1] + tap % pool->taps;
+            if (y < 0 || y >= places.dims[1] || x < 0 || x >= places.dims[2])
+                continue;
+            const int64_t place = (image * places.dims[1] + y) * places.dims[2] + x;
+            const float sum = ((const float *)sums.data)[place * filters + i % filters];
+            highest = sum > highest || isnan(sum) ? sum : highest;
+        }
+        ((float *)out->data)[i] = highest;
+    }
+}
+
 void routine_conv(Arena *scratch, const PrimAttributes *attr, const Tensor *in, const Tensor *out)
 {
+    if (attr->conv.pool.taps) {
+        convolve_and_pool(scratch, attr, in, out);
+        return;
+    }
     const Scalar *x = to_scalars(scratch, &in[0]), *w = to_scalars(scratch, &in[1]);
     Scalar *sums = zeros_for(scratch, out);
     const int64_t channels = from_end(&in[0], 1), depth = from_end(&in[1], 1), filters = from_end(out, 1);

@@ -217,6 +217,19 @@ static Status infer_phases(Prim *prim, Error *err)
     return KILN_OK;
 }
 
+static Status infer_pool(Prim *prim, Error *err)
+{
+    const Pool *pool = &prim->attr.conv.pool;
+    REQUIRE(prim->shape.rank == 4 && prim->type == KILN_F32 && !prim->attr.conv.phases[0],
+            "this convolution cannot have a pool");
+    for (int i = 0; i < 2; i++) {
+        const int64_t beyond_first = pool->before[i] + prim->shape.dims[i + 1] + pool->after[i] - pool->taps;
+        REQUIRE(beyond_first >= 0 && beyond_first % 2 == 0, "the pool does not fit axis %d", i + 1);
+        prim->shape.dims[i + 1] = beyond_first / 2 + 1;
+    }
+    return KILN_OK;
+}
+
 static Status infer_conv(Prim *prim, Error *err)
 {
     const Prim *x = prim->in[0], *w = prim->in[1];
@@ -233,6 +246,8 @@ static Status infer_conv(Prim *prim, Error *err)
         TRY(infer_conv_extent(prim, axis, err));
     if (prim->attr.conv.phases[0])
         TRY(infer_phases(prim, err));
+    if (prim->attr.conv.pool.taps)
+        TRY(infer_pool(prim, err));
     return check_product_types(prim, err);
 }
 

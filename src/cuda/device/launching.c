@@ -11,8 +11,8 @@ static const double QUEUING_MILLISECONDS = 0.02; /* of one kernel and its mark, 
 
 static Status encode_tiles(const Driver *driver, const TileSource *tiles, char *address, TensorMap *map, Error *err)
 {
-    enum { BYTES = 0, PAIRS = 1, TF32 = 11, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
-    const int size = dtype_size(tiles->type), type = size == 1 ? BYTES : size == 2 ? PAIRS : TF32;
+    enum { UINT8 = 0, UINT16 = 1, UINT64 = 4, TF32 = 11, PROMOTE_128 = 2, LAST_FAULTY_DRIVER = 13010 };
+    const int size = dtype_size(tiles->type), type = (const int[]){[1] = UINT8, UINT16, [4] = TF32, [8] = UINT64}[size];
     const int swizzle = tiles->is_unswizzled ? 0 : __builtin_ctz(tiles->box_bytes / 16);
     const int rank = tiles->extents[4] ? 5 : 4;
     const Window *x = &tiles->windows[0], *y = &tiles->windows[1], *z = &tiles->windows[2];

@@ -27,15 +27,30 @@ int longest_run(const Kernel *kernel, int columns, int most_tables)
     enum { SHORT_RUN = 8, LONG_RUN = 16, LONG_SPAN = 4 * LONG_RUN };
     const int last = (int)kernel->space.rank - 1;
     bool suits = columns % LONG_SPAN == 0 && kernel->space.dims[last] % LONG_SPAN == 0;
+    const RowSteps rows = find_row_steps(kernel);
     int tables = 0;
     for (const Step *step = kernel->steps.items; step < kernel->steps.items + kernel->steps.count; step++) {
-        if (!step_touches_memory(step) || (step_is_column_vector(kernel, step) && tables++ < most_tables))
+        if (!step_touches_memory(step) || is_row_step(&rows, (int)(step - kernel->steps.items)) ||
+            (step_is_column_vector(kernel, step) && tables++ < most_tables))
             continue;
         suits &= dtype_size(step->type) == 1 && step->access.strides[last] == 1 && step->access.offset % LONG_RUN == 0;
         for (int axis = 0; axis < last; axis++)
             suits &= step->access.strides[axis] % LONG_RUN == 0;
     }
     return suits ? LONG_RUN : SHORT_RUN;
+}
+
+bool stores_single_elements(const Kernel *kernel)
+{
+    const int last = (int)kernel->space.rank - 1;
+    const Step *store = kernel_store(kernel);
+    if (kernel_count_steps(kernel, STEP_STORE) > 1 || kernel_has_pairs(kernel) || kernel_moment_span(kernel) ||
+        dtype_size(store->type) < 2 || store->access.strides[last] != 1)
+        return false;
+    int64_t offsets = store->access.offset;
+    for (int axis = 0; axis < last; axis++)
+        offsets |= store->access.strides[axis];
+    return kernel->space.dims[last] % 8 || offsets * dtype_size(store->type) % 16;
 }
 
 /* Merges the axes of the rows, and keeps the columns apart. */

@@ -12,7 +12,8 @@
 void write_epilogue(Draft *draft, int run, int most_tables);
 /* The same, and what depends on the row alone is done once for each row of a tile (see row_steps.h):
  *   read_rows(args, row, values)  the ROW_TABLES floats that the template puts in each Fetched's `rows`
- *   store_moments(args, row, column, moments, is_inside)  takes what finish returns. The whole warp must call it. */
+ *   store_moments(args, row, column, moments, is_inside)  takes what finish has returned for the thread's runs in a
+ *                                 span of MOMENT_SPAN columns. The whole warp must call it. */
 void write_epilogue_with_rows(Draft *draft, int run, int most_tables);
 
 typedef struct EpilogueNeeds {
@@ -21,5 +22,7 @@ typedef struct EpilogueNeeds {
 } EpilogueNeeds;
 
 EpilogueNeeds epilogue_needs(const Kernel *kernel, int most_tables);
+/* Whether it stores rows whose runs of eight are not aligned, as those of 85 or 50,257 columns are not. */
+bool stores_single_elements(const Kernel *kernel);
 /* For tiles of that many columns, whose weights are packed. */
 int longest_run(const Kernel *kernel, int columns, int most_tables);

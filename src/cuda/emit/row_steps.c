@@ -87,6 +87,7 @@ void emit_row_functions(StepWriter writer, const RowSteps *rows)
     const int last = (int)writer.axes.shape.rank - 1;
     define(draft, "ROW_TABLES", rows->count);
     define(draft, "ROW_ROOM", max_i64(rows->count, 1));
+    define(draft, "MOMENT_SPAN", max_i64(kernel_moment_span(kernel), SHORTEST_MOMENT_SPAN));
     writer.run = 1;
     EMIT(draft, "#include \"moments.cuh\"\n\nDEVICE void read_rows(const Arguments &args, Index row, float "
                 "(&values)[ROW_ROOM])\n{\n");
@@ -108,7 +109,7 @@ void emit_row_functions(StepWriter writer, const RowSteps *rows)
         if (kernel->steps.items[i].kind != STEP_MOMENTS)
             continue;
         emit_indices(draft, &writer.axes, 0, last, "row");
-        EMIT(draft, "    store_span(%s, column, moments, is_inside);\n", moments_text(&writer, i));
+        EMIT(draft, "    store_span(%s, u32(column) / MOMENT_SPAN, moments, is_inside);\n", moments_text(&writer, i));
     }
     EMIT(draft, "}\n\n");
 }

@@ -58,6 +58,28 @@ void define_mma(Draft *draft, DType type, int width)
                 mma_kind(type), type == KILN_I8 ? "" : flags, type == KILN_I8 ? 'r' : 'f');
 }
 
+void emit_mma(Draft *draft, const char *name, DType type, int width, MmaOperands operands)
+{
+    static const char *const transpositions[] = {
+        [BOTH_IN_MEMORY] = ", 0, 0", [LEFT_IN_REGISTERS] = ", 0", [LEFT_IN_REGISTERS_RIGHT_ACROSS] = ", 1"};
+    const bool reads_registers = operands != BOTH_IN_MEMORY;
+    const int count = width / 2;
+    EMIT(draft, "DEVICE void %s(float *d, %sa, u64 b, u32 adds)\n{\n", name, reads_registers ? "const u32 *" : "u64 ");
+    EMIT(draft, "    asm volatile(\"{ .reg .pred p; setp.ne.u32 p, %%%d, 0; wgmma.mma_async.sync.aligned.m64n%d%s {",
+         count, width, mma_kind(type));
+    for (int i = 0; i < count; i++)
+        EMIT(draft, "%s%%%d", i ? "," : "", i);
+    if (reads_registers)
+        EMIT(draft, "}, {%%%d,%%%d,%%%d,%%%d}", count + 2, count + 3, count + 4, count + 5);
+    else
+        EMIT(draft, "}, %%%d", count + 2);
+    EMIT(draft, ", %%%d, p, 1, 1%s; }\"\n        :", count + 1, dtype_size(type) == 2 ? transpositions[operands] : "");
+    for (int i = 0; i < count; i++)
+        EMIT(draft, "%s \"+f\"(d[%d])", i ? "," : "", i);
+    EMIT(draft, "\n        : \"r\"(adds), \"l\"(b), %s);\n}\n\n",
+         reads_registers ? "\"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3])" : "\"l\"(a)");
+}
+
 /* All of a multiprocessor's, less the loader's. A lone warpgroup leaves half for another block. */
 int registers_among(int groups)
 {

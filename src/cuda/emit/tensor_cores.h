@@ -17,5 +17,9 @@ bool has_mma_width(int width);
 /* The instruction for a type, as the macros of wgmma.cuh. */
 void define_mma(Draft *draft, DType type, int width);
 const char *mma_kind(DType type);
+/* A right operand that is read across has its depth along its rows, which only 16 bits allow. */
+typedef enum MmaOperands { BOTH_IN_MEMORY, LEFT_IN_REGISTERS, LEFT_IN_REGISTERS_RIGHT_ACROSS } MmaOperands;
+/* A function for one wgmma of floats, of any width. It is generated, since PTX wants every accumulator named. */
+void emit_mma(Draft *draft, const char *name, DType type, int width, MmaOperands operands);
 /* Of each thread, where that many warpgroups multiply. */
 int registers_among(int groups);

@@ -42,6 +42,14 @@ static bool has_costly_activation(const Kernel *kernel)
     return false;
 }
 
+/* An output is widened as it is stored. */
+static bool is_narrow(const Step *steps, const Step *value)
+{
+    const bool is_cast = value->kind == STEP_SCALAR && scalar_changes_type(value->op);
+    return dtype_size(value->type) <= 2 ||
+           (is_cast && dtype_is_float(value->type) && dtype_size(steps[value->in[0]].type) <= 2);
+}
+
 /* Each result must be a narrow float, or be quantized, and nothing else may jump where a value crosses a threshold. */
 static bool may_approximate(const Draft *draft)
 {
@@ -65,7 +73,7 @@ static bool may_approximate(const Draft *draft)
         const bool is_from_float = step->in_count && dtype_is_float(steps[step->in[0]].type);
         const bool jumps =
             step->op == SCALAR_FLOOR || step->op == SCALAR_CEIL || step->op == SCALAR_ROUND || step->op == SCALAR_REM;
-        is_smooth &= step->kind != STEP_STORE || dtype_size(step->type) <= 2;
+        is_smooth &= step->kind != STEP_STORE || is_narrow(steps, &steps[step->in[0]]);
         is_smooth &= !is_from_float || (dtype_is_float(step->type) && !jumps);
     }
     return is_smooth;

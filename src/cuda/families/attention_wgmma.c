@@ -183,27 +183,6 @@ static void add_boxes(Draft *draft, int which, const char *name, int64_t box_byt
     EMIT(draft, "    return %s;\n}\n\n", matrix);
 }
 
-/* One wgmma of any width, since PTX wants every accumulator named. Its left operand is a descriptor, or registers. */
-static void emit_mma(Draft *draft, const char *name, DType type, int width, bool reads_registers)
-{
-    const int count = width / 2;
-    EMIT(draft, "DEVICE void %s(float *d, %sa, u64 b, u32 adds)\n{\n", name, reads_registers ? "const u32 *" : "u64 ");
-    EMIT(draft, "    asm volatile(\"{ .reg .pred p; setp.ne.u32 p, %%%d, 0; wgmma.mma_async.sync.aligned.m64n%d%s {",
-         count, width, mma_kind(type));
-    for (int i = 0; i < count; i++)
-        EMIT(draft, "%s%%%d", i ? "," : "", i);
-    if (reads_registers)
-        EMIT(draft, "}, {%%%d,%%%d,%%%d,%%%d}", count + 2, count + 3, count + 4, count + 5);
-    else
-        EMIT(draft, "}, %%%d", count + 2);
-    const char *transposes = reads_registers ? ", 1" : ", 0, 0";
-    EMIT(draft, ", %%%d, p, 1, 1%s; }\"\n        :", count + 1, dtype_size(type) == 2 ? transposes : "");
-    for (int i = 0; i < count; i++)
-        EMIT(draft, "%s \"+f\"(d[%d])", i ? "," : "", i);
-    EMIT(draft, "\n        : \"r\"(adds), \"l\"(b), %s);\n}\n\n",
-         reads_registers ? "\"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3])" : "\"l\"(a)");
-}
-
 static void write_kernel(Draft *draft, const Tactic *tactic)
 {
     const Schedule schedule = {tactic->setting & 0xff, tactic->setting >> 8 & 0xff, tactic->setting >> 16};
@@ -222,8 +201,8 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     define(draft, "LOADER_REGISTERS", team->loader_registers);
     define(draft, "OVERLAPS", team->overlaps);
     text_format(&draft->constants, "#define MMA_SUM \"+f\"\n");
-    emit_mma(draft, "score_mma", attention.type, (int)tile.keys, false);
-    emit_mma(draft, "value_mma", weight_type(attention.type), (int)tile.columns, true);
+    emit_mma(draft, "score_mma", attention.type, (int)tile.keys, BOTH_IN_MEMORY);
+    emit_mma(draft, "value_mma", weight_type(attention.type), (int)tile.columns, LEFT_IN_REGISTERS_RIGHT_ACROSS);
     add_boxes(draft, QUERIES, "query", rings.row, tile.queries);
     add_boxes(draft, KEYS, "key", rings.row, tile.keys);
     add_boxes(draft, VALUES, "value", 64L * dtype_size(attention.type), rings.values);

@@ -1,5 +1,6 @@
 /* Every family of GPU kernels. For each kind of work the most specialized comes first, and the fallback last.
  * Whoever includes this defines FAMILY. */
+FAMILY(wgmma_pooled)
 FAMILY(depthwise_tma)
 FAMILY(depthwise_sliding)
 FAMILY(depthwise)

@@ -9,7 +9,7 @@
 #include "cuda/emit/tensor_cores.h"
 
 enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, HALF_SHARED = 112 << 10 }; /* in bytes */
-enum { RUN = 8, MOST_TABLES = 4 };
+enum { PAIR = 2, RUN = 8, MOST_TABLES = 4 };
 
 static bool applies(const Problem *problem)
 {
@@ -283,11 +283,14 @@ static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t
     add_residual(draft, 1, tile->splits ? 0 : tile->rows, tile->columns);
 }
 
-/* A long run needs a register for each of its columns in each table. */
+/* A long run needs a register for each of its columns in each table. With runs of two, the lanes of a row share
+ * sectors, so elements that are stored singly cost L2 far fewer writes. */
 static int run_for(const Draft *draft, const Gemm *gemm, const Tile *tile)
 {
     const bool has_room = has_room_to_prefetch(gemm, tile) &&
                           thread_sums(tile) + 2 * RUN * (gemm->epilogue.tables + 1) <= thread_registers(tile);
+    if (draft->packing && tile->splits <= 1 && stores_single_elements(draft->kernel))
+        return PAIR;
     return draft->packing && has_room ? longest_run(draft->kernel, tile->columns, MOST_TABLES) : RUN;
 }
 
@@ -345,6 +348,9 @@ static bool is_offered(const Gemm *gemm, const Tile *tile)
 {
     const double waves = (double)tile_count(gemm, tile) / gemm->problem.hardware->multiprocessors;
     if (group_columns(gemm) < gemm->columns && group_columns(gemm) % tile->columns) /* it would cross groups */
+        return false;
+    const int64_t span = kernel_moment_span(gemm->problem.kernel);
+    if (span > SHORTEST_MOMENT_SPAN && (tile->columns % span || tile->splits > 1))
         return false;
     if (tile->is_for_one_wave && !route_is(gemm->problem.route, KNOB_TILE, tile->name))
         return waves > 0.85 && waves <= 1;

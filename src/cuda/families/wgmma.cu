@@ -146,13 +146,11 @@ struct Rows {
     }
 };
 
-/* Volatile for the same reason as read_table. */
-DEVICE Fetched with_row(Fetched fetched, u32 group, u32 turn, int r)
+DEVICE void read_row(float (&values)[ROW_ROOM], u32 group, u32 turn, int r)
 {
-    const volatile float *values = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    const float *first = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     EACH(table, ROW_TABLES)
-        fetched.rows[table] = values[table * TM + r / 2 * 64 + r % 2 * 8];
-    return fetched;
+        values[table] = first[table * TM + r / 2 * 64 + r % 2 * 8];
 }
 
 DEVICE void read_tables(float (&columns)[TABLE_ROOM][RUN], u32 group, u32 turn, int run)
@@ -199,8 +197,12 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
         if (!IS_RESIDENT)
             own.share(group, parity);
         own_rows.share(group, parity);
+        float row_values[ROWS][ROW_ROOM];
+        EACH(r, ROWS)
+            read_row(row_values[r], group, parity, r);
         /* Without a branch for each run, the arithmetic of several can overlap. */
         auto finish_tile = [&](bool is_whole) {
+            Moments moments[ROWS] = {};
             EACH(run, RUNS) {
                 float columns[TABLE_ROOM][RUN];
                 read_tables(columns, group, IS_RESIDENT ? 0 : parity, run);
@@ -208,12 +210,16 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
                     Held<Sum> results[RUN];
                     take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
                     const bool is_inside = is_whole || part.has(r, run);
-                    Moments moments = {};
+                    const Index row = part.batch_row + part.row(r);
                     if (is_inside)
-                        moments =
-                            finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
-                                   with_row(PREFETCHES ? fetched[run][r] : part.fetch_run(r, run), group, parity, r));
-                    store_moments(args, part.batch_row + part.row(r), part.column(run), moments, is_inside);
+                        moments[r].add(
+                            finish(args, row, part.column(run), results, columns,
+                                   with_row<ROW_TABLES>(PREFETCHES ? fetched[run][r] : part.fetch_run(r, run),
+                                                        row_values[r])));
+                    if ((run + 1) * SPAN % MOMENT_SPAN == 0) {
+                        store_moments(args, row, part.column(run), moments[r], is_inside);
+                        moments[r] = {};
+                    }
                 }
             }
         };
@@ -276,9 +282,10 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
         const u32 r = (split + SPLITS * i) % ROWS, run = (split + SPLITS * i) / ROWS;
         if (run >= RUNS)
             continue;
-        float columns[TABLE_ROOM][RUN];
+        float columns[TABLE_ROOM][RUN], row_values[ROW_ROOM];
         Held<Sum> results[RUN] = {};
         read_tables(columns, 0, 0, run);
+        read_row(row_values, 0, 0, r);
         EACH(j, SPLITS * FOURS) {
             const Piece<16> piece = mailbox(i, j / FOURS, j % FOURS);
             EACH(e, 4)
@@ -287,7 +294,7 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
         Moments moments = {};
         if (part.has(r, run))
             moments = finish(args, part.batch_row + part.row(r), part.column(run), results, columns,
-                             with_row(fetched[i], 0, 0, r));
+                             with_row<ROW_TABLES>(fetched[i], row_values));
         store_moments(args, part.batch_row + part.row(r), part.column(run), moments, part.has(r, run));
     }
 }

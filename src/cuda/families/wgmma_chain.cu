@@ -164,13 +164,6 @@ struct Place {
     }
 };
 
-template <int COUNT, class Fetched> DEVICE Fetched with_row(Fetched fetched, const float *values)
-{
-    EACH(i, COUNT)
-        fetched.rows[i] = values[i];
-    return fetched;
-}
-
 struct SliceFetched {
     first::Fetched runs[FIRST_RUNS][2];
 
@@ -216,6 +209,7 @@ DEVICE void finish_tile(const Arguments &args, const Place &place, Sums &sums)
             fetched[run][r] = fetch_second(args, place, run, r);
     mma_wait<0>();
     pin(sums);
+    Moments moments[2] = {};
     EACH(run, SECOND_RUNS) {
         float columns[second::TABLE_ROOM][RUN];
         EACH(table, second::TABLES)
@@ -225,13 +219,15 @@ DEVICE void finish_tile(const Arguments &args, const Place &place, Sums &sums)
             take_run<false>(results, sums, run, r);
             const Index column = run * SPAN + place.column;
             const bool is_inside = place.has_row[r] && column < args.columns;
-            Moments moments = {};
             if (is_inside) {
                 const auto own = PREFETCHES ? fetched[run][r] : fetch_second(args, place, run, r);
-                moments = second::finish(args.second, place.rows[r], column, results, columns,
-                                         with_row<second::ROW_TABLES>(own, place.second_values[r]));
+                moments[r].add(second::finish(args.second, place.rows[r], column, results, columns,
+                                              with_row<second::ROW_TABLES>(own, place.second_values[r])));
             }
-            second::store_moments(args.second, place.rows[r], column, moments, is_inside);
+            if ((run + 1) * SPAN % second::MOMENT_SPAN == 0) {
+                second::store_moments(args.second, place.rows[r], column, moments[r], is_inside);
+                moments[r] = {};
+            }
         }
     }
 }

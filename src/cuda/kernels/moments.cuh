@@ -1,5 +1,4 @@
-/* The moments that one product leaves for the norm that is folded into the next: [spans of 32 columns, rows] of them.
- */
+/* The moments that one product leaves for the norm that is folded into the next: [spans of columns, rows] of them. */
 #pragma once
 
 #include "base.cuh"
@@ -12,17 +11,22 @@ struct alignas(8) Moments {
         sum += value;
         squares = fmaf(value, value, squares);
     }
+    DEVICE void add(Moments more)
+    {
+        sum += more.sum;
+        squares += more.squares;
+    }
 };
 
 /* Four lanes have the runs of a span. The even ones add up the sums, and the odd ones the squares. */
-DEVICE void store_span(char *base, Index rows, Index row, Index column, Moments moments, bool is_inside)
+DEVICE void store_span(char *base, Index rows, Index row, u32 span, Moments moments, bool is_inside)
 {
     const bool is_odd = threadIdx.x % 2;
     float total = is_odd ? moments.squares : moments.sum;
     total += __shfl_xor_sync(~0U, is_odd ? moments.sum : moments.squares, 1);
     total += __shfl_xor_sync(~0U, total, 2);
     if (is_inside && threadIdx.x % 4 < 2)
-        store<F32>(base, (u32(column) / 32 * rows + row) * 2 + is_odd, total);
+        store<F32>(base, (span * rows + row) * 2 + is_odd, total);
 }
 
 /* A tile's products wait for this, so many loads are in flight at once. */
@@ -37,7 +41,15 @@ template <int SPANS> DEVICE Moments load_totals(const char *base, Index rows, In
             if (SPANS % IN_FLIGHT == 0 || first + i < SPANS)
                 parts[i] = global<Moments>(base + i64((first + i) * rows + row) * sizeof(Moments));
         EACH(i, IN_FLIGHT)
-            totals = {totals.sum + parts[i].sum, totals.squares + parts[i].squares};
+            totals.add(parts[i]);
     }
     return totals;
+}
+
+/* Gives an epilogue what read_rows found for its row. */
+template <int COUNT, class Fetched> DEVICE Fetched with_row(Fetched fetched, const float *values)
+{
+    EACH(i, COUNT)
+        fetched.rows[i] = values[i];
+    return fetched;
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "kernels.h"
+#include "ops/compose.h"
 
 typedef struct Layer {
     Shape images, filters;
@@ -191,6 +192,44 @@ TEST(convolutions_with_phases)
     assert_cases_hold();
 }
 
+static Prim *max_pooled(Program *p, Prim *x, int taps, int before, int after)
+{
+    for (int axis = 1; axis <= 2; axis++)
+        x = pad_axis(p, x, axis, before, after, prim_number(p, x->type, -INFINITY));
+    const int64_t height = (x->shape.dims[1] - taps) / 2 + 1, width = (x->shape.dims[2] - taps) / 2 + 1;
+    Prim *highest = NULL;
+    for (int tap = 0; tap < taps * taps; tap++) {
+        Prim *pixels = prim_slice(p, prim_slice(p, x, 1, tap / taps, height, 2), 2, tap % taps, width, 2);
+        highest = highest ? prim_binary(p, SCALAR_MAX, highest, pixels) : pixels;
+    }
+    return highest;
+}
+
+/* There is no ReLU, so padding that won would show. */
+static void check_pooled(const char *route, DType type, const Layer *layer, int taps, int before, int after)
+{
+    Program *p = begin_case(route, "%s %s by %s, pooled by %d from -%d to %d", dtype_name(type),
+                            shape_text(&layer->images).chars, shape_text(&layer->filters).chars, taps, before, after);
+    Prim *y = prim_conv(p, random_input(p, type, layer->images), random_weight(p, type, layer->filters), &layer->steps,
+                        KILN_F32);
+    y = prim_cast(p, add(p, y, random_weight(p, KILN_F32, SHAPE(layer->filters.dims[0]))), type);
+    expect_gpu_family("wgmma-pooled");
+    end_case(p, max_pooled(p, y, taps, before, after), type, KERNEL_CONV);
+}
+
+TEST(first_layers_that_pool)
+{
+    const Convolution halving = {1, {2, 2}, {1, 1}, {3, 3}, {3, 3}}, unpadded = {1, {2, 2}, {1, 1}};
+    const Layer resnet = {SHAPE(on_a_gpu(9, 1), on_a_gpu(224, 24), 250, 3), SHAPE(64, 7, 7, 3), halving};
+    check_pooled("-tile=120x2", KILN_F16, &resnet, 3, 1, 1);
+    check_pooled("-tile=64x3", KILN_F16, &resnet, 3, 0, 1);
+    check_pooled("", KILN_F16, &(Layer){SHAPE(on_a_gpu(700, 2), 21, 17, 3), SHAPE(8, 7, 7, 3), halving}, 3, 1, 1);
+    check_pooled("", KILN_BF16, &(Layer){SHAPE(2, 61, 135, 1), SHAPE(23, 3, 3, 1), unpadded}, 3, 0, 0);
+    check_pooled("", KILN_F16, &(Layer){SHAPE(3, 31, 70, 3), SHAPE(32, 3, 3, 3), SAME}, 2, 0, 0);
+    check_pooled("", KILN_F16, &(Layer){SHAPE(1, 5, 9, 4), SHAPE(40, 5, 5, 4), halving}, 2, 0, 1);
+    assert_cases_hold();
+}
+
 int run_convolutions_tests(void)
 {
     const struct CMUnitTest convolutions[] = {
@@ -199,6 +238,7 @@ int run_convolutions_tests(void)
         cmocka_unit_test(tiles_for_deep_convolutions),
         cmocka_unit_test(convolutions_by_strips),
         cmocka_unit_test(first_layers_of_few_channels),
+        cmocka_unit_test(first_layers_that_pool),
         cmocka_unit_test(convolutions_with_phases),
         cmocka_unit_test(depthwise_convolutions_that_slide),
         cmocka_unit_test(depthwise_convolutions_on_tensor_cores),

@@ -119,12 +119,46 @@ TEST(norms_folded_into_products)
     assert_cases_hold();
 }
 
+TEST(moments_of_long_spans)
+{
+    const char *routes[] = {"", "-tile=128x256", "-tile=192x128", "-schedule=resident"};
+    FOR(width, 320, 640) {
+        for (int i = 0; i < COUNT_OF(routes); i++) {
+            Program *p = begin_case(routes[i], "2,101 rows of %d before a norm", width);
+            Prim *x = shift_by(p, layer(p, SHAPE(2101, 32), width), 1);
+            test_earlier_kernel(1);
+            end_case(p, projected(p, layer_norm(p, x), 8), KILN_F16, KERNEL_MATMUL);
+        }
+    }
+    Program *p = begin_case("-join-products=always", "2,101 rows from a chain before a norm");
+    Prim *x = projected(p, prim_unary(p, SCALAR_TANH, layer(p, SHAPE(2101, 16), 256)), 256);
+    end_case(p, projected(p, layer_norm(p, x), 8), KILN_F16, KERNEL_CHAIN);
+    assert_cases_hold();
+}
+
+TEST(rows_that_are_not_aligned)
+{
+    const char *routes[] = {"-tile=128x128", "-tile=128x256", "-schedule=resident", "-schedule=small -tile=64x32"};
+    for (int i = 0; i < COUNT_OF(routes); i++) {
+        Program *p = begin_case(routes[i], "80 columns of 85");
+        Prim *pieces[] = {random_input(p, KILN_F32, SHAPE(333, 5)),
+                          widen(p, prim_unary(p, SCALAR_SIGMOID, layer(p, SHAPE(333, 64), 80)))};
+        end_case(p, prim_concat(p, pieces, 2, 1), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case(routes[i], "%d columns with a residual", 301 + i);
+        Prim *y = layer(p, SHAPE(333, 64), 301 + i);
+        end_case(p, add(p, y, random_input(p, KILN_F16, y->shape)), KILN_F16, KERNEL_MATMUL);
+    }
+    assert_cases_hold();
+}
+
 int run_movement_tests(void)
 {
     const struct CMUnitTest movement[] = {
         cmocka_unit_test(maps_that_repeat_loads_down_rows), cmocka_unit_test(group_norms_in_clusters),
         cmocka_unit_test(rows_that_are_rolled_and_padded),  cmocka_unit_test(epilogues_with_several_stores),
-        cmocka_unit_test(norms_folded_into_products),
+        cmocka_unit_test(norms_folded_into_products),       cmocka_unit_test(moments_of_long_spans),
+        cmocka_unit_test(rows_that_are_not_aligned),
     };
     return cmocka_run_group_tests(movement, NULL, NULL);
 }
