@@ -62,6 +62,22 @@ static void spare_uneven_inputs(Arena *arena, Sites *sites, const json_t *named)
         leave_in_float(sites, &uneven, "its input is too uneven for one scale");
 }
 
+/* Only kiln's own kernels for Hopper gain by it. A recipe says where its quantizers go, and recovery fits those. */
+static Status prepare_norms(Lowerer *lowerer, const Recipe *recipe, Quantizers *quantizers, Error *err)
+{
+    const PrecisionOptions *options = lowerer->options;
+    if (quantizers->how.type != KILN_E4M3 || !options->destination.is_engine || !recipe_is_default(recipe) ||
+        options->recovers)
+        return KILN_OK;
+    const json_t *earlier = json_object_get(earlier_choices(options), "folded_norms");
+    bool gains = earlier;
+    if (!earlier_choices(options))
+        TRY(folds_norms(lowerer->arena, &options->destination, lowerer->base, &gains, err));
+    return gains ? find_norms_to_fold(lowerer->base, &quantizers->sites, &lowerer->split.calibration, options->engine,
+                                      earlier, &quantizers->norms, err)
+                 : KILN_OK;
+}
+
 static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *recipe, const json_t *mix,
                                  const Pins *pins, Error *err)
 {
@@ -94,6 +110,7 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
     else if (recipe_is_default(recipe))
         spare_uneven_inputs(lowerer->arena, sites, json_object_get(mix, "layers"));
     TRY(calibrate(lowerer->base, sites, samples, options->engine, err));
+    TRY(prepare_norms(lowerer, recipe, &quantizers, err));
     PUSH(lowerer->arena, lowerer->quantizers, quantizers);
     return KILN_OK;
 }

@@ -27,8 +27,7 @@ const Fitting *fitting_for(const Quantization *how, const Site *site)
     return site->input == 0 && !strcmp(site->module_class, "nn.Linear") ? &how->linear_fitting : &how->fitting;
 }
 
-/* Rounded up to the operand's type, so that nothing more is clipped. A tensor of zeros can have any scale. */
-static void set_scale(Tensor *scales, int64_t at, float span, float steps)
+void fit_scale(Tensor *scales, int64_t at, float span, float steps)
 {
     const float exact = span > 0 ? fmaxf(span / steps, 1e-30F) : 1;
     tensor_set(scales, at, exact);
@@ -41,10 +40,10 @@ Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asym
     Scaling scaling = {tensor_create(arena, type, &(Shape){0}),
                        tensor_create(arena, is_asymmetric ? KILN_U8 : KILN_I8, &(Shape){0})};
     if (!is_asymmetric) {
-        set_scale(&scaling.scales, 0, fmaxf(range->highest, -range->lowest), INT8_MAX);
+        fit_scale(&scaling.scales, 0, fmaxf(range->highest, -range->lowest), INT8_MAX);
         return scaling;
     }
-    set_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);
+    fit_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);
     tensor_set(&scaling.zero_points, 0, rint(-range->lowest / tensor_get(&scaling.scales, 0)));
     return scaling;
 }
@@ -60,7 +59,7 @@ static Scaling scaling_for(const Insertion *insertion, const Site *site, const V
     const Shape shape = site->has_axis ? largest.shape : (Shape){0};
     Scaling scaling = {tensor_create(arena, x->type, &shape), tensor_create(arena, how->type, &shape)};
     for (int64_t i = 0; i < shape_count(&shape); i++)
-        set_scale(&scaling.scales, i, (float)tensor_get(&largest, i), (float)dtype_highest(how->type));
+        fit_scale(&scaling.scales, i, (float)tensor_get(&largest, i), (float)dtype_highest(how->type));
     return scaling;
 }
 

@@ -33,6 +33,9 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
 Status calibrate(Model *model, Sites *sites, const Samples *samples, const EngineOptions *options, Error *err);
 Status refuse_not_finite(const Site *site, Error *err);
 
+/* Rounded up to the operand's type, so that nothing more is clipped. A tensor of zeros can have any scale. */
+void fit_scale(Tensor *scales, int64_t at, float span, float steps);
+
 typedef struct Scaling {
     Tensor scales, zero_points;
 } Scaling;

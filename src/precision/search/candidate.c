@@ -45,6 +45,19 @@ Status engine_for_target(Arena *arena, const Destination *destination, const Mod
     return KILN_OK;
 }
 
+Status folds_norms(Arena *arena, const Destination *destination, const Model *model, bool *does, Error *err)
+{
+    Arena *scratch = arena_create(arena);
+    Engine *engine;
+    TRY(engine_create(scratch, model, &destination->options, &engine, err));
+    if (destination->target)
+        TRY(engine_for_target(scratch, destination, model, engine, &engine, err));
+    const Route *route = &destination->options.device.route;
+    *does = engine_selector(engine)->hardware.has_wgmma && route_is(route, KNOB_FOLD_NORMS, "on");
+    arena_destroy(scratch);
+    return KILN_OK;
+}
+
 Status time_candidate(Arena *arena, const Destination *destination, const Model *model, Engine *engine,
                       NodeTimes *times, Error *err)
 {

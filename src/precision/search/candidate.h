@@ -31,6 +31,8 @@ Status candidate_compile(Arena *arena, const Destination *destination, Engine *e
 /* The same model and route for the destination's target. */
 Status engine_for_target(Arena *arena, const Destination *destination, const Model *model, const Engine *like,
                          Engine **engine, Error *err);
+/* Whether the destination's products can give and take the statistics of rows, and its route lets them. */
+Status folds_norms(Arena *arena, const Destination *destination, const Model *model, bool *does, Error *err);
 
 Status time_candidate(Arena *arena, const Destination *destination, const Model *model, Engine *engine,
                       NodeTimes *times, Error *err);

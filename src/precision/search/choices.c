@@ -88,6 +88,14 @@ static json_t *describe_sites(Arena *arena, const json_t *layers, const Quantize
     return quantized;
 }
 
+static json_t *describe_norms(const FoldedNorms *norms)
+{
+    json_t *names = json_object();
+    for (int i = 0; i < norms->count; i++)
+        json_object_set_new_nocheck(names, norms->items[i].name, json_true());
+    return names;
+}
+
 json_t *describe_choices(const Lowerer *lowerer, const Mix *mix)
 {
     json_t *saved = mix_to_json(lowerer, mix);
@@ -100,6 +108,8 @@ json_t *describe_choices(const Lowerer *lowerer, const Mix *mix)
         json_t *sites = describe_sites(lowerer->arena, json_object_get(saved, "layers"), quantizers);
         if (json_object_size(sites))
             json_object_set(json_object_get(choices, "sites"), dtype_name(quantizers->how.type), sites);
+        if (quantizers->norms.count)
+            json_object_set_new(choices, "folded_norms", describe_norms(&quantizers->norms));
     }
     return choices;
 }

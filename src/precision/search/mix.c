@@ -103,6 +103,7 @@ static Status make_model(Arena *arena, const Lowerer *lowerer, const Mix *mix, b
         for (int i = 0; i < lowerer->layers.count; i++)
             if (mix->layers[i] == quantizers->how.type)
                 table_set_name(arena, &chosen, lowerer->layers.items[i], arena);
+        fold_norms_into_layers(model, &quantizers->norms, &chosen);
         if (options->weights)
             insert_codes(model, &quantizers->codes, &chosen);
         else

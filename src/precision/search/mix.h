@@ -2,6 +2,7 @@
 #pragma once
 
 #include "precision/precision.h"
+#include "precision/quantize/folded_norms.h"
 
 typedef struct Mix {
     DType floats;
@@ -16,6 +17,7 @@ typedef struct Quantizers {
     Sites sites;
     Table layers; /* the names of those with an enabled site */
     Table codes;  /* of weights that are quantized alone, by layer */
+    FoldedNorms norms;
 } Quantizers;
 
 typedef struct Lowerer {
