@@ -164,7 +164,7 @@ static Tensor pack_by_row(Arena *arena, const Draft *draft, const void *whole)
         place.offset = i * filters * pitch + i % joined * from_last(&group.shape, 0);
         copy_strided(rows.data, &place, whole, &group.access, &group.shape, size);
     }
-    const int64_t run = draft->run, span = 4 * run;
+    const int64_t run = max_i64(draft->run, 2), span = 4 * run; /* runs of two are the tensor cores' own order */
     const Shape blocks = SHAPE(layout.shape.dims[0] / span, run / 2, 4, 2 * pitch);
     copy_strided(packed.data, &(Access){0, {span * pitch, 8 * pitch, 2 * pitch, 1}}, rows.data,
                  &(Access){0, {span * pitch, 2 * pitch, run * pitch, 1}}, &blocks, size);

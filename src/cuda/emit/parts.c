@@ -24,6 +24,8 @@ void end_part(Draft *whole, const Draft *part, const char *name)
         PUSH(whole->arena, whole->references, reference);
     }
     text_append(&whole->arguments, part->arguments.chars, part->arguments.length);
+    if (!part->arguments.length) /* in C++, an empty struct still takes room */
+        text_append(&whole->arguments, "", 1);
     align_arguments(whole);
 }
 

@@ -66,18 +66,45 @@ static const char *moments_text(StepWriter *writer, int number)
     return arena_format(draft->arena, "%s, %s, %s", address, rows, row);
 }
 
-/* Both moments come in one load. */
-static void emit_total(StepWriter *writer, int number)
+/* Both moments come in one load, which belongs to the first step that wants either. */
+static int first_total(const Kernel *kernel, int number)
+{
+    const Step *steps = kernel->steps.items;
+    int first = 0;
+    while (steps[first].kind != STEP_TOTAL || steps[first].buffer != steps[number].buffer)
+        first++;
+    return first;
+}
+
+static bool loads_spans(const Kernel *kernel, int number)
+{
+    return kernel->steps.items[number].kind == STEP_TOTAL && first_total(kernel, number) == number;
+}
+
+int span_registers(const Kernel *kernel)
+{
+    enum { IN_FLIGHT = 32 };
+    int64_t spans = 0;
+    for (int i = 0; i < kernel->steps.count; i++)
+        spans += loads_spans(kernel, i) ? min_i64(kernel->steps.items[i].count, IN_FLIGHT) : 0;
+    return 2 * (int)spans;
+}
+
+static void emit_row_moments(StepWriter *writer)
 {
     Draft *draft = writer->draft;
-    const Step *steps = draft->kernel->steps.items, *step = &steps[number];
-    int first = 0;
-    while (steps[first].kind != STEP_TOTAL || steps[first].buffer != step->buffer)
-        first++;
-    if (first == number)
-        EMIT(draft, "    const Moments totals%d = load_totals<%d>(%s);\n", first, (int)step->count,
-             moments_text(writer, number));
-    EMIT(draft, "    const float v%d[] = {totals%d.%s};\n", number, first, step->number.integer ? "squares" : "sum");
+    const Kernel *kernel = draft->kernel;
+    EMIT(draft, "struct RowMoments {\n");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (loads_spans(kernel, i))
+            EMIT(draft, "    Spans<%d> spans%d;\n", (int)kernel->steps.items[i].count, i);
+    EMIT(draft, "};\n\nDEVICE RowMoments load_moments(const Arguments &args, Index row)\n{\n    RowMoments loaded;\n");
+    if (span_registers(kernel))
+        emit_indices(draft, &writer->axes, 0, (int)writer->axes.shape.rank - 1, "row");
+    for (int i = 0; i < kernel->steps.count; i++)
+        if (loads_spans(kernel, i))
+            EMIT(draft, "    loaded.spans%d.load(%s);\n", i, moments_text(writer, i));
+    EMIT(draft, "    return loaded;\n}\n\n");
 }
 
 void emit_row_functions(StepWriter writer, const RowSteps *rows)
@@ -89,7 +116,9 @@ void emit_row_functions(StepWriter writer, const RowSteps *rows)
     define(draft, "ROW_ROOM", max_i64(rows->count, 1));
     define(draft, "MOMENT_SPAN", max_i64(kernel_moment_span(kernel), SHORTEST_MOMENT_SPAN));
     writer.run = 1;
-    EMIT(draft, "#include \"moments.cuh\"\n\nDEVICE void read_rows(const Arguments &args, Index row, float "
+    EMIT(draft, "#include \"moments.cuh\"\n\n");
+    emit_row_moments(&writer);
+    EMIT(draft, "DEVICE void read_rows(const Arguments &args, Index row, const RowMoments &loaded, float "
                 "(&values)[ROW_ROOM])\n{\n");
     if (rows->count) {
         EMIT(draft, "    constexpr int RUN = 1;\n");
@@ -97,7 +126,8 @@ void emit_row_functions(StepWriter writer, const RowSteps *rows)
     }
     for (int i = 0; i < kernel->steps.count; i++) {
         if (kernel->steps.items[i].kind == STEP_TOTAL)
-            emit_total(&writer, i);
+            EMIT(draft, "    const float v%d[] = {loaded.spans%d.total().%s};\n", i, first_total(kernel, i),
+                 kernel->steps.items[i].number.integer ? "squares" : "sum");
         else if (is_row_step(rows, i))
             emit_step(&writer, i);
     }

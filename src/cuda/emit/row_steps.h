@@ -19,7 +19,10 @@ bool is_row_step(const RowSteps *rows, int step);
 /* Whether the kernel has a STEP_TOTAL that is none of them, and so cannot be written. */
 bool has_stray_total(const Kernel *kernel);
 
-/* read_rows and store_moments, as epilogue.h describes them. */
+/* How many a RowMoments takes. */
+int span_registers(const Kernel *kernel);
+
+/* load_moments, read_rows and store_moments, as epilogue.h describes them. */
 void emit_row_functions(StepWriter writer, const RowSteps *rows);
 /* In finish: declares a row step's values, if other steps read them. */
 void emit_row_value(Draft *draft, const RowSteps *rows, int step);

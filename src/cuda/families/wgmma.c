@@ -9,7 +9,7 @@
 #include "cuda/emit/tensor_cores.h"
 
 enum { FULL_DEPTH = 128, LEAST_DEPTH = 32, HALF_SHARED = 112 << 10 }; /* in bytes */
-enum { PAIR = 2, RUN = 8, MOST_TABLES = 4 };
+enum { RUN = 8, MOST_TABLES = 4 };
 
 static bool applies(const Problem *problem)
 {
@@ -98,10 +98,26 @@ static int thread_registers(const Tile *tile)
 }
 
 /* A thread needs about 40 registers beside its sums and what it fetches. */
+static int spare_registers(const Gemm *gemm, const Tile *tile)
+{
+    return thread_registers(tile) - 48 -
+           thread_sums(tile) * (4 * (1 + promotes(gemm)) + gemm->epilogue.fetched_bytes) / 4;
+}
+
 static bool has_room_to_prefetch(const Gemm *gemm, const Tile *tile)
 {
-    return thread_sums(tile) * (4 * (1 + promotes(gemm)) + gemm->epilogue.fetched_bytes) / 4 <=
-           thread_registers(tile) - 48;
+    return spare_registers(gemm, tile) >= 0;
+}
+
+static bool transposes(const Gemm *gemm, const Tile *tile)
+{
+    return tile->splits <= 1 && thread_sums(tile) <= 128 && stores_single_elements(gemm->problem.kernel);
+}
+
+static bool holds_moments(const Gemm *gemm, const Tile *tile)
+{
+    const int registers = span_registers(gemm->problem.kernel) * (int)ceil_div(group_rows(tile), 128);
+    return registers && registers <= spare_registers(gemm, tile);
 }
 
 /* In bytes. Each tap's channels are read apart, so few channels would leave full stages mostly empty. */
@@ -266,8 +282,9 @@ static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t
     const int stage_bytes = (tile->rows + (tile->residents ? 0 : tile->columns)) * depth;
     const int64_t tables = (groups == 2 || tile->sharers ? 2L * groups : groups) * max_i64(gemm->epilogue.tables, 1);
     const int64_t row_values = (groups == 1 ? 1 : 2L * groups) * gemm->epilogue.row_tables * group_rows(tile);
+    const int64_t passed_sums = transposes(gemm, tile) ? 4 * groups * 8 * 40 : 0;
     const int64_t other_bytes =
-        resident_bytes(gemm, tile) + (tables * tile->columns + row_values) * (int)sizeof(float) + 1024;
+        resident_bytes(gemm, tile) + (tables * tile->columns + row_values + passed_sums) * (int)sizeof(float) + 1024;
     const int64_t room = (leaves_room(gemm, tile) ? HALF_SHARED : draft->hardware->shared_bytes) - other_bytes;
     int64_t stages = min_i64((tile->residents ? 16 : 8) * FULL_DEPTH / depth, room / stage_bytes);
     if (tile->splits == 1 && steps <= 4)
@@ -283,14 +300,13 @@ static void write_ring(Draft *draft, const Gemm *gemm, const Tile *tile, int64_t
     add_residual(draft, 1, tile->splits ? 0 : tile->rows, tile->columns);
 }
 
-/* A long run needs a register for each of its columns in each table. With runs of two, the lanes of a row share
- * sectors, so elements that are stored singly cost L2 far fewer writes. */
+/* A long run needs a register for each of its columns in each table. */
 static int run_for(const Draft *draft, const Gemm *gemm, const Tile *tile)
 {
     const bool has_room = has_room_to_prefetch(gemm, tile) &&
                           thread_sums(tile) + 2 * RUN * (gemm->epilogue.tables + 1) <= thread_registers(tile);
-    if (draft->packing && tile->splits <= 1 && stores_single_elements(draft->kernel))
-        return PAIR;
+    if (transposes(gemm, tile))
+        return 1;
     return draft->packing && has_room ? longest_run(draft->kernel, tile->columns, MOST_TABLES) : RUN;
 }
 
@@ -309,7 +325,7 @@ static void write_tile(Draft *draft, const Tile *tile)
     const Gemm tiled = tile->skips_padding ? by_image(&whole) : whole, *gemm = &tiled;
     const int splits = (int)max_i64(tile->splits, 1), groups = group_count(tile);
     const int64_t steps = step_count(gemm) / splits, tiles = tile_count(gemm, tile);
-    const bool prefetches = has_room_to_prefetch(gemm, tile);
+    const bool prefetches = has_room_to_prefetch(gemm, tile) && !transposes(gemm, tile);
     draft->template = "wgmma.cu";
     draft->threads = tile->splits ? 160 : 128 * (groups + 1);
     draft->blocks = tile->splits      ? tiles * splits
@@ -320,9 +336,10 @@ static void write_tile(Draft *draft, const Tile *tile)
     define(draft, "TM", group_rows(tile));
     define(draft, "GROUPS", groups);
     define(draft, "REGISTERS", thread_registers(tile));
-    define(draft, "SPLITS", splits);
+    text_format(&draft->constants, "#define SPLITS %d\n#define TRANSPOSES %d\n", splits, transposes(gemm, tile));
     define(draft, "TAKES_TURNS", tile->takes_turns);
     define(draft, "PREFETCHES", prefetches);
+    define(draft, "HOLDS_MOMENTS", holds_moments(gemm, tile));
     define(draft, "OVERLAPS_RUNS", prefetches && thread_sums(tile) <= 128);
     define(draft, "FETCHES_WEIGHTS", fetches_weights(gemm, tile, steps));
     define(draft, "PROMOTES", promotes(gemm));

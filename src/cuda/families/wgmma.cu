@@ -18,7 +18,9 @@
  *   FETCHES_WEIGHTS  while the kernel before still runs, those that the ring has no room for are brought to L2
  *   HAS_RESIDUAL  the loader asks L2 for each tile of args.residual, which the epilogue will read
  *   PREFETCHES    the epilogue's tensors are fetched into registers while the products run
+ *   HOLDS_MOMENTS  so are the moments of its rows, which the products otherwise wait for
  *   OVERLAPS_RUNS  whole tiles get an epilogue of their own, which needs more registers
+ *   TRANSPOSES    the result's rows are not aligned, so runs are of one element
  *   PROMOTES      each stage's sums are added up outside the tensor cores, which keep only 14 bits for FP8 */
 #include "wgmma_ring.cuh"
 
@@ -125,30 +127,47 @@ struct Columns {
 /* The same for its rows, such as the factors of a norm. */
 struct Rows {
     static constexpr int SHARES = (TM + 127) / 128;
+    Index rows[SHARES];
+    RowMoments moments[SHARES];
     float values[SHARES][ROW_ROOM];
 
+    DEVICE static bool has(int i)
+    {
+        return ROW_TABLES && threadIdx.x % 128 + 128 * i < TM;
+    }
+    DEVICE void compute(const Arguments &args)
+    {
+        EACH(i, SHARES)
+            if (has(i))
+                read_rows(args, rows[i], moments[i], values[i]);
+    }
     DEVICE void read(const Arguments &args, const Tile &tile, u32 group)
     {
         EACH(i, SHARES) {
-            const Index own = threadIdx.x % 128 + 128 * i, row = tile.row + (TAKES_TURNS ? 0 : group * TM) + own;
-            if (ROW_TABLES && own < TM)
-                read_rows(args, tile.batch * args.rows + min(row, args.rows - 1), values[i]);
+            const Index row = tile.row + (TAKES_TURNS ? 0 : group * TM) + threadIdx.x % 128 + 128 * i;
+            rows[i] = tile.batch * args.rows + min(row, args.rows - 1);
+            if (has(i))
+                moments[i] = load_moments(args, rows[i]);
         }
+        if (!HOLDS_MOMENTS)
+            compute(args);
     }
-    DEVICE void share(u32 group, u32 turn) const
+    DEVICE void share(const Arguments &args, u32 group, u32 turn)
     {
+        if (HOLDS_MOMENTS)
+            compute(args);
         EACH(i, SHARES)
             EACH(table, ROW_TABLES)
-                if (threadIdx.x % 128 + 128 * i < TM)
+                if (has(i))
                     shared->row_tables[group][turn][table * TM + threadIdx.x % 128 + 128 * i] = values[i][table];
         if (ROW_TABLES)
             PTX("bar.sync %0, 128;", "r"(group + 1));
     }
 };
 
-DEVICE void read_row(float (&values)[ROW_ROOM], u32 group, u32 turn, int r)
+DEVICE void read_row(float (&values)[ROW_ROOM], u32 group, u32 turn, int r, u32 of_eight = threadIdx.x % 32 / 4)
 {
-    const float *first = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    const float *first = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + of_eight;
     EACH(table, ROW_TABLES)
         values[table] = first[table * TM + r / 2 * 64 + r % 2 * 8];
 }
@@ -158,6 +177,79 @@ DEVICE void read_tables(float (&columns)[TABLE_ROOM][RUN], u32 group, u32 turn, 
     EACH(table, TABLES)
         read_table(columns[table], AT(tables[group][turn][table]), run);
 }
+
+#if TRANSPOSES
+/* L2 takes as long for a part of a sector as for all of it. So where each element is stored alone, a warp passes its
+ * sums through shared memory, and its lanes then take neighbouring columns of one row. */
+DEVICE void finish_tile(const Arguments &args, const Tile &tile, const Part &part, const Sums &sums,
+                        const Fetched (&)[RUNS][ROWS], u32 group, u32 turn)
+{
+    const u32 lane = threadIdx.x % 32;
+    auto &passed = (Held<Sum>(&)[8][40])shared->eight_rows[threadIdx.x / 32];
+    EACH(r, ROWS) {
+        const Index first = part.row(r) - lane / 4, last = min(args.rows - 1 - first, Index(7));
+        EACH(span, TN / 32) {
+            const Index column = tile.column + 32 * span + lane;
+            __syncwarp();
+            EACH(i, 8)
+                passed[lane / 4][i / 2 * 8 + lane % 4 * 2 + i % 2] =
+                    sums[r / 2][16 * span + i / 2 * 4 + r % 2 * 2 + i % 2];
+            __syncwarp();
+            if (last < 0 || column >= args.columns)
+                continue;
+            float columns[TABLE_ROOM][RUN];
+            EACH(table, TABLES)
+                columns[table][0] = shared->tables[group][IS_RESIDENT ? 0 : turn][table][32 * span + lane];
+            /* Past the end, the last row is done again. All are fetched first, since they may be updated in place. */
+            Fetched fetched[8];
+            EACH(i, 8)
+                fetched[i] = fetch(args, part.batch_row + first + min(Index(i), last), column);
+            EACH(i, 8) {
+                const Index own = min(Index(i), last);
+                const Held<Sum> results[RUN] = {passed[own][lane]};
+                float row_values[ROW_ROOM];
+                read_row(row_values, group, turn, r, own);
+                finish(args, part.batch_row + first + own, column, results, columns,
+                       with_row<ROW_TABLES>(fetched[i], row_values));
+            }
+        }
+    }
+}
+#else
+DEVICE void finish_tile(const Arguments &args, const Tile &tile, const Part &part, const Sums &sums,
+                        const Fetched (&fetched)[RUNS][ROWS], u32 group, u32 turn)
+{
+    float row_values[ROWS][ROW_ROOM];
+    EACH(r, ROWS)
+        read_row(row_values[r], group, turn, r);
+    /* Without a branch for each run, the arithmetic of several can overlap. */
+    auto finish_runs = [&](bool is_whole) {
+        Moments moments[ROWS] = {};
+        EACH(run, RUNS) {
+            float columns[TABLE_ROOM][RUN];
+            read_tables(columns, group, IS_RESIDENT ? 0 : turn, run);
+            EACH(r, ROWS) {
+                Held<Sum> results[RUN];
+                take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
+                const bool is_inside = is_whole || part.has(r, run);
+                const Index row = part.batch_row + part.row(r);
+                if (is_inside)
+                    moments[r].add(finish(
+                        args, row, part.column(run), results, columns,
+                        with_row<ROW_TABLES>(PREFETCHES ? fetched[run][r] : part.fetch_run(r, run), row_values[r])));
+                if ((run + 1) * SPAN % MOMENT_SPAN == 0) {
+                    store_moments(args, row, part.column(run), moments[r], is_inside);
+                    moments[r] = {};
+                }
+            }
+        }
+    };
+    if (OVERLAPS_RUNS && tile.row + BLOCK_M <= args.rows && tile.column + TN <= args.columns)
+        finish_runs(true);
+    else
+        finish_runs(false);
+}
+#endif
 
 /* ---- A warpgroup's tiles ---- */
 
@@ -196,48 +288,20 @@ DEVICE void compute_tiles(const Arguments &args, u32 warp)
 
         if (!IS_RESIDENT)
             own.share(group, parity);
-        own_rows.share(group, parity);
-        float row_values[ROWS][ROW_ROOM];
-        EACH(r, ROWS)
-            read_row(row_values[r], group, parity, r);
-        /* Without a branch for each run, the arithmetic of several can overlap. */
-        auto finish_tile = [&](bool is_whole) {
-            Moments moments[ROWS] = {};
-            EACH(run, RUNS) {
-                float columns[TABLE_ROOM][RUN];
-                read_tables(columns, group, IS_RESIDENT ? 0 : parity, run);
-                EACH(r, ROWS) {
-                    Held<Sum> results[RUN];
-                    take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
-                    const bool is_inside = is_whole || part.has(r, run);
-                    const Index row = part.batch_row + part.row(r);
-                    if (is_inside)
-                        moments[r].add(
-                            finish(args, row, part.column(run), results, columns,
-                                   with_row<ROW_TABLES>(PREFETCHES ? fetched[run][r] : part.fetch_run(r, run),
-                                                        row_values[r])));
-                    if ((run + 1) * SPAN % MOMENT_SPAN == 0) {
-                        store_moments(args, row, part.column(run), moments[r], is_inside);
-                        moments[r] = {};
-                    }
-                }
-            }
-        };
-        if (OVERLAPS_RUNS && tile.row + BLOCK_M <= args.rows && tile.column + TN <= args.columns)
-            finish_tile(true);
-        else
-            finish_tile(false);
+        own_rows.share(args, group, parity);
+        finish_tile(args, tile, part, sums, fetched, group, parity);
     }
 }
 
 /* ---- A cluster's tile. Its blocks take the runs in turn, and each gets all the sums for its own. ---- */
 
+#if SPLITS > 1
 constexpr int ALL_RUNS = ROWS * RUNS, OWN_RUNS = (ALL_RUNS + SPLITS - 1) / SPLITS, FOURS = RUN / 4;
 
 /* In the ring, which is free by then. */
 DEVICE Piece<16> &mailbox(int own_run, u32 sender, int four)
 {
-    static_assert(SPLITS == 1 || OWN_RUNS * SPLITS * FOURS * 128 * sizeof(Piece<16>) <= sizeof shared->stages);
+    static_assert(OWN_RUNS * SPLITS * FOURS * 128 * sizeof(Piece<16>) <= sizeof shared->stages);
     return ((Piece<16> *)shared->stages)[((own_run * SPLITS + sender) * FOURS + four) * 128 + threadIdx.x];
 }
 
@@ -276,7 +340,7 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
     multiply(sums, ring, args.steps, 0);
     trade_sums(sums, split);
     own.share(0, 0);
-    own_rows.share(0, 0);
+    own_rows.share(args, 0, 0);
     barrier_wait(AT(gathered), 0);
     EACH(i, OWN_RUNS) {
         const u32 r = (split + SPLITS * i) % ROWS, run = (split + SPLITS * i) / ROWS;
@@ -298,6 +362,7 @@ DEVICE void compute_split_tile(const Arguments &args, u32 warp)
         store_moments(args, part.batch_row + part.row(r), part.column(run), moments, part.has(r, run));
     }
 }
+#endif
 
 KERNEL CLUSTER __launch_bounds__(GROUPS == 1 ? 160 : 128 * (GROUPS + 1), GROUPS == 1 ? 2 : 1)
     kernel(const __grid_constant__ Arguments args)
@@ -320,11 +385,13 @@ KERNEL CLUSTER __launch_bounds__(GROUPS == 1 ? 160 : 128 * (GROUPS + 1), GROUPS 
             give_up_registers();
         if (warp == 4 * GROUPS && is_elected())
             load_tiles(args);
-    } else if constexpr (SPLITS > 1) {
-        compute_split_tile(args, warp);
     } else {
+#if SPLITS > 1
+        compute_split_tile(args, warp);
+#else
         if constexpr (GROUPS > 1)
             take_registers<REGISTERS>();
         compute_tiles(args, warp);
+#endif
     }
 }

@@ -158,8 +158,8 @@ struct Place {
             const Index row = first_row(args, tile) + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
             has_row[r] = row < args.rows;
             rows[r] = min(row, args.rows - 1);
-            first::read_rows(args.first, rows[r], first_values[r]);
-            second::read_rows(args.second, rows[r], second_values[r]);
+            first::read_rows(args.first, rows[r], first::load_moments(args.first, rows[r]), first_values[r]);
+            second::read_rows(args.second, rows[r], second::load_moments(args.second, rows[r]), second_values[r]);
         }
     }
 };

@@ -10,6 +10,9 @@ struct Shared {
     char weights[IS_RESIDENT ? RESIDENT_STEPS * B_BYTES : 16];
     float tables[GROUPS][GROUPS == 1 || IS_RESIDENT ? 1 : 2][TABLE_ROOM][TN]; /* by warpgroup, and by tile in turn */
     float row_tables[GROUPS][GROUPS == 1 ? 1 : 2][ROW_TABLES ? ROW_TABLES * TM : 2];
+#if TRANSPOSES
+    float eight_rows[4 * GROUPS][8][40]; /* by warp: 32 columns, and a gap that spreads the rows over the banks */
+#endif
     u64 full[STAGES], empty[STAGES], turn[GROUPS], gathered;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

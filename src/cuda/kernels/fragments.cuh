@@ -13,7 +13,7 @@ DEVICE u32 warp_number()
 /* Where a column lies in a table in shared memory. Four lanes read four floats each at a time, from different banks. */
 DEVICE u32 table_place(u32 column)
 {
-    if constexpr (RUN == 2)
+    if constexpr (RUN < 4)
         return column;
     return column / SPAN * SPAN + column % RUN / 4 * 16 + column / RUN % 4 * 4 + column % 4;
 }
@@ -21,11 +21,6 @@ DEVICE u32 table_place(u32 column)
 /* A thread's run of a span. Volatile, or ptxas would load every run's columns at once, and spill. */
 DEVICE void read_table(float (&to)[RUN], u32 table, int span)
 {
-    if constexpr (RUN == 2)
-        asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
-                     : "=f"(to[0]), "=f"(to[1])
-                     : "r"(table + threadIdx.x % 4 * 8 + span * SPAN * 4)
-                     : "memory");
     EACH(i, RUN / 4)
         asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                      : "=f"(to[4 * i]), "=f"(to[4 * i + 1]), "=f"(to[4 * i + 2]), "=f"(to[4 * i + 3])

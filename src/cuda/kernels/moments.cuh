@@ -29,22 +29,33 @@ DEVICE void store_span(char *base, Index rows, Index row, u32 span, Moments mome
         store<F32>(base, (span * rows + row) * 2 + is_odd, total);
 }
 
-/* A tile's products wait for this, so many loads are in flight at once. */
-template <int SPANS> DEVICE Moments load_totals(const char *base, Index rows, Index row)
-{
-    constexpr int IN_FLIGHT = SPANS < 32 ? SPANS : 32;
-    Moments totals = {};
+/* A row's moments on their way from memory. Nothing waits for the last 32 spans until their total is asked for. */
+template <int SPANS> struct Spans {
+    static constexpr int IN_FLIGHT = SPANS < 32 ? SPANS : 32;
+    Moments earlier, parts[IN_FLIGHT];
+
+    DEVICE void load(const char *base, Index rows, Index row)
+    {
+        *this = {};
 #pragma unroll 1
-    for (Index first = 0; first < SPANS; first += IN_FLIGHT) {
-        Moments parts[IN_FLIGHT] = {};
-        EACH(i, IN_FLIGHT)
-            if (SPANS % IN_FLIGHT == 0 || first + i < SPANS)
-                parts[i] = global<Moments>(base + i64((first + i) * rows + row) * sizeof(Moments));
+        for (Index first = 0; first < SPANS; first += IN_FLIGHT) {
+            if (first)
+                earlier = total();
+            EACH(i, IN_FLIGHT) {
+                parts[i] = {};
+                if (SPANS % IN_FLIGHT == 0 || first + i < SPANS)
+                    parts[i] = global<Moments>(base + i64((first + i) * rows + row) * sizeof(Moments));
+            }
+        }
+    }
+    DEVICE Moments total() const
+    {
+        Moments totals = earlier;
         EACH(i, IN_FLIGHT)
             totals.add(parts[i]);
+        return totals;
     }
-    return totals;
-}
+};
 
 /* Gives an epilogue what read_rows found for its row. */
 template <int COUNT, class Fetched> DEVICE Fetched with_row(Fetched fetched, const float *values)

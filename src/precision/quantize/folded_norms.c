@@ -163,7 +163,10 @@ Status find_norms_to_fold(Model *model, const Sites *sites, const Samples *sampl
     return KILN_OK;
 }
 
-/* ---- The new form, which is in FP32 since the sums are as large as the input ---- */
+/* ---- The new form ---- */
+
+/* The layers read the codes at this scale, and the rows' factors have the rest. So the sums fit FP16 for any input. */
+static const double CODE_UNIT = 1.0 / 16;
 
 /* New nodes are named after `node`, and go before `next`. */
 typedef struct Place {
@@ -211,7 +214,7 @@ static Value *add_scaling(const Place *place, const char *op_type, Value *x, Val
 }
 
 /* Rounding lets a little of each row's mean through. The floor keeps that small in a row that is nearly constant. */
-static Value *add_inverse_deviation(const Place *place, Value *x)
+static Value *add_row_factors(const Place *place, Value *x, float scale, DType type)
 {
     const double floor_share = 1.0 / 64;
     Value *last = add_number(place, "axes", KILN_I64, SHAPE(1), -1), *mean = add(place, "ReduceMean", x, last);
@@ -220,7 +223,11 @@ static Value *add_inverse_deviation(const Place *place, Value *x)
     Value *floor = add(place, "Mul", squared, add_number(place, "floor", KILN_F32, (Shape){0}, floor_share));
     Value *epsilon = add_number(place, "epsilon", KILN_F32, (Shape){0}, node_float(place->node, "epsilon", 1e-5F));
     Value *guarded = add(place, "Add", add(place, "Max", variance, floor), epsilon);
-    return add(place, "Reciprocal", add(place, "Sqrt", guarded, NULL), NULL);
+    Value *rest = add_number(place, "rest", KILN_F32, (Shape){0}, scale / CODE_UNIT);
+    Value *factors = add(place, "Div", rest, add(place, "Sqrt", guarded, NULL));
+    Value *highest =
+        add_number(place, "highest", KILN_F32, (Shape){0}, dtype_highest(KILN_F16)); /* for rows of zeros */
+    return add_cast(place, add(place, "Min", factors, highest), type);
 }
 
 static Prim *as_column(Program *p, const Tensor *vector)
@@ -238,9 +245,11 @@ static Value *fold_weights(const Place *place, const Node *norm, Node *layer)
     Prim *means = prim_with_number(p, SCALAR_DIV, prim_reduce(p, SCALAR_ADD, gained, 1), (double)given->shape.dims[0]);
     const Tensor *weights = prim_value(p, prim_binary(p, SCALAR_SUB, gained, means));
     const Site by_column = {.has_axis = true, .axis = 1};
-    Tensor scales = largest_weights(arena, &by_column, weights);
+    const DType type = node_input(layer, 1)->type;
+    const Tensor largest = largest_weights(scratch, &by_column, weights);
+    Tensor scales = tensor_create(arena, type, &largest.shape);
     for (int64_t i = 0; i < scales.shape.dims[0]; i++)
-        fit_scale(&scales, i, (float)tensor_get(&scales, i), (float)dtype_highest(KILN_E4M3));
+        fit_scale(&scales, i, (float)tensor_get(&largest, i), (float)dtype_highest(KILN_E4M3));
     Value *codes = add_tensor(place, "codes", weight_codes(arena, &by_column, weights, &scales, KILN_E4M3));
     node_set_input(place->model, layer, 1,
                    add_scaling(place, "DequantizeLinear", codes, add_tensor(place, "scale", scales)));
@@ -249,7 +258,7 @@ static Value *fold_weights(const Place *place, const Node *norm, Node *layer)
     if (node_input(norm, 2)) {
         Prim *terms = prim_binary(p, SCALAR_MUL, given, as_column(p, node_constant(norm, 2)));
         Prim *sums = prim_reshape(p, prim_reduce(p, SCALAR_ADD, terms, 1), &SHAPE(given->shape.dims[1]));
-        shift = add_tensor(place, "shift", tensor_convert(arena, prim_value(p, sums), KILN_F32));
+        shift = add_tensor(place, "shift", tensor_convert(arena, prim_value(p, sums), type));
     }
     arena_destroy(scratch);
     return shift;
@@ -261,8 +270,8 @@ static void fold_layer(Model *model, const Node *norm, Node *layer, Value *opera
     node_set_input(model, layer, 0, operand);
     Value *shift = fold_weights(&(Place){model, layer, layer}, norm, layer), *output = node_output(layer, 0);
     const Place after = {model, layer, layer->next};
-    Value *y = add(&after, "Mul", value_detach(model, output, name_at(&after, "sums"), KILN_F32), factors);
-    output->producer = add_cast(&after, shift ? add(&after, "Add", y, shift) : y, output->type)->producer;
+    Value *y = add(&after, "Mul", value_detach(model, output, name_at(&after, "sums"), output->type), factors);
+    output->producer = (shift ? add(&after, "Add", y, shift) : y)->producer;
     output->producer->outputs.items[0] = output;
 }
 
@@ -277,10 +286,12 @@ void fold_norms_into_layers(Model *model, const FoldedNorms *norms, Table *chose
         if (!serves_only(model, &index, norm, chosen))
             continue;
         const Place place = {model, norm, norm};
-        Value *x = add_cast(&place, node_input(norm, 0), KILN_F32), *factors = add_inverse_deviation(&place, x);
+        const DType type = node_output(norm, 0)->type;
+        Value *x = add_cast(&place, node_input(norm, 0), KILN_F32);
+        Value *factors = add_row_factors(&place, x, folded->scale, type);
         Value *scale = add_number(&place, "scale", KILN_F32, (Shape){0}, folded->scale);
-        Value *operand =
-            add_scaling(&place, "DequantizeLinear", add_scaling(&place, "QuantizeLinear", x, scale), scale);
+        Value *operand = add_scaling(&place, "DequantizeLinear", add_scaling(&place, "QuantizeLinear", x, scale),
+                                     add_number(&place, "unit", type, (Shape){0}, CODE_UNIT));
         const Uses uses = value_uses(&index, node_output(norm, 0));
         for (const Use *use = uses.items; use < uses.items + uses.count; use++) {
             Node *reader = use->node;

@@ -148,6 +148,15 @@ TEST(rows_that_are_not_aligned)
         p = begin_case(routes[i], "%d columns with a residual", 301 + i);
         Prim *y = layer(p, SHAPE(333, 64), 301 + i);
         end_case(p, add(p, y, random_input(p, KILN_F16, y->shape)), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case(routes[i], "%d columns after a norm", 37 + i);
+        y = layer_norm(p, shift_by(p, layer(p, SHAPE(203, 32), 64), 1));
+        end_case(p, projected(p, y, 37 + i), KILN_F16, KERNEL_MATMUL);
+
+        p = begin_case(routes[i], "batches of %d keys", 197 + i);
+        Prim *keys = prim_move_axis(p, random_input(p, KILN_F16, SHAPE(3, 197 + i, 64)), 1, 2);
+        end_case(p, prim_matmul(p, random_input(p, KILN_F16, SHAPE(3, 75, 64)), keys, KILN_F16), KILN_F16,
+                 KERNEL_MATMUL);
     }
     assert_cases_hold();
 }
