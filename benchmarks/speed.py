@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed [NETWORK:PRECISION:BATCH ...] [--write PAGE]
 
-Exporting and compiling the peers go on side by side. Everything that is timed then has the GPU to itself.
+Exporting and compiling go on side by side. Everything that is timed then has the GPU to itself.
 """
 
 import argparse
@@ -23,6 +23,7 @@ START, END = "<!-- make bench -->", "<!-- end -->"
 USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:fp16:128
            bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1
            resnext-50:fp16:33 mobilenet-v2:fp16:33 dinov2-b:fp16:7 resnet-50:fp16:7 bert-base:fp16:33"""
+SIDE_BY_SIDE = 5  # builds
 HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast"
 
 
@@ -61,6 +62,13 @@ def serve_peer(case: Case, connection: Connection) -> None:
         connection.send(thread.submit(torch.no_grad()(peer.median_milliseconds), work).result())
 
 
+def compile_kernels(case: Case, folder: Path) -> None:
+    """The GPU is busy now, so this build's timings are thrown away. Its kernels stay in the cache."""
+    model = folder / f"{case.network}.onnx"
+    with tempfile.TemporaryDirectory() as scratch:
+        kiln("build", model, *case.options(model), f"--timing-cache={scratch}/timings", f"--output={scratch}/engine")
+
+
 def row_for(case: Case, folder: Path, peer_time: float) -> str:
     model, engine = folder / f"{case.network}.onnx", folder / "engine.kiln"
     built = kiln("build", model, *case.options(model), "-o", engine)
@@ -80,6 +88,8 @@ def measure(cases: list[Case], folder: Path) -> str:
     networks = {case.network for case in cases}
     with context.Pool(len(networks)) as pool:
         pool.starmap(subjects.export, [(network, folder) for network in networks])
+    with ThreadPoolExecutor(SIDE_BY_SIDE) as threads:
+        list(threads.map(compile_kernels, cases, [folder] * len(cases)))
     for connection in connections.values():
         connection.recv()
     peer_times = {}

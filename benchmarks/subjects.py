@@ -1,4 +1,4 @@
-"""The networks that are timed. Their weights are seeded: speed does not depend on trained values, only on zeros."""
+"""The networks that are timed. Their weights are seeded, and like trained ones they leave no arithmetic to drop."""
 
 import warnings
 from collections.abc import Callable
@@ -24,7 +24,12 @@ class Subject:
     def seeded(self) -> nn.Module:
         torch.manual_seed(0)
         model = self.make().eval()
-        return architectures.normalised(model, self.batch(4)) if self.is_convolutional else model
+        if self.is_convolutional:
+            return architectures.normalised(model, self.batch(4))
+        for parameter in model.parameters():
+            if parameter.min() == parameter.max():  # a fresh bias is all zeros, and a fresh gain all ones
+                parameter.data += torch.randn_like(parameter) * 0.02
+        return model
 
 
 def vit_large() -> nn.Module:

@@ -191,4 +191,4 @@ def test_a_folded_norm_leaves_the_activation_after_it_quick(tmp_path):
     options = ["--target", "sm_90a", "--debug-dir", tmp_path / "steps", "-o", tmp_path / "model.kiln"]
     kiln("build", path, *options, env=FAKE_COMPILER)
     [code] = [text for file in (tmp_path / "steps").rglob("*.cu") if "scalar::erf" in (text := file.read_text())]
-    assert "load_totals" in code and "APPROXIMATE = 1" in code
+    assert ".total()" in code and "APPROXIMATE = 1" in code

@@ -235,6 +235,15 @@ def rarer_blocks():
     return make_model(text, weights, opset=19)
 
 
+def stem_and_gelu():
+    text = """(float[1,3,128,128] x) => (float16[1,1,32,32] y) {
+        h = Cast<to=10>(x)  c = Conv<strides=[2,2], pads=[3,3,3,3]>(h, stem, bias)
+        m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
+        d = Conv(m, point)  g = Gelu(d)  y = Conv(g, one_filter) }"""
+    shapes = {"stem": (64, 3, 7, 7), "bias": (64,), "point": (64, 64, 1, 1), "one_filter": (1, 64, 1, 1)}
+    return make_model(text, {name: gaussian(*shape).astype(np.float16) for name, shape in shapes.items()}, opset=20)
+
+
 def test_every_knob_changes_some_plan(tmp_path):
     model = make_model(
         """(float[8,3,64,64] x) => (float[8,256,64] y) {
@@ -280,6 +289,7 @@ def test_every_knob_changes_some_plan(tmp_path):
     step, _ = layer(1, has_head_norm=True, cache="float")
     models.append(save_model(step, tmp_path / "step.onnx"))
     models.append(save_model(random_blocks.make(range(40), np.float16)[0], tmp_path / "blocks.onnx"))
+    models.append(save_model(stem_and_gelu(), tmp_path / "stem.onnx"))
     models.append(save_model(rarer_blocks(), tmp_path / "rarer.onnx"))
 
     def plans(route):

@@ -130,39 +130,60 @@ static Prim *from_statistics(Rewriter *r, const LayerNorm *norm)
     return prim_cast(p, y, norm->x->type);
 }
 
-/* In FP32. `bias` is the layer's own, or null. */
-static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm, Prim *bias)
+/* What fold-affine has left after a layer, as far as it is one number, such as a GELU's half, and then a bias. */
+typedef struct Tail {
+    const Prim *end;
+    Prim *number, *bias; /* either may be null */
+} Tail;
+
+static Prim *take_step(Rewriter *r, Tail *tail, ScalarOp op)
+{
+    const Prims readers = original_readers(r, tail->end);
+    const Prim *step = readers.count == 1 ? readers.items[0] : NULL;
+    const bool suits = step && is_map(step, op) && step->type == KILN_F32 && step->in[1]->is_constant;
+    Prim *columns = suits ? columns_of(r, step->in[1]) : NULL;
+    double number = 0;
+    if (!columns || (op == SCALAR_MUL && !is_number(r->p, columns, &number)))
+        return NULL;
+    tail->end = step;
+    return op == SCALAR_MUL ? prim_number(r->p, KILN_F32, number) : columns;
+}
+
+static Tail tail_of(Rewriter *r, const Prim *layer)
+{
+    Tail tail = {layer};
+    tail.number = take_step(r, &tail, SCALAR_MUL);
+    tail.bias = take_step(r, &tail, SCALAR_ADD);
+    return tail;
+}
+
+/* In FP32. */
+static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm, const Tail *tail)
 {
     Program *p = r->p;
+    Prim *bias = tail->bias;
     Prim *given = prim_cast(p, prim_move_axis(p, rewritten(r, layer->in[1]), 1, 0), KILN_F32);
     Prim *weights = scale_and_shift(p, given, columns_of(r, norm->gain), NULL);
     weights = prim_binary(p, SCALAR_SUB, weights, row_mean(p, weights));
     weights = prim_move_axis(p, prim_cast(p, weights, norm->x->type), 0, 1);
     if (norm->bias) {
         Prim *shift = prim_reduce(p, SCALAR_ADD, prim_binary(p, SCALAR_MUL, given, columns_of(r, norm->bias)), 2);
-        bias = scale_and_shift(p, prim_reshape(p, shift, &SHAPE(given->shape.dims[0])), NULL, bias);
+        bias = scale_and_shift(p, prim_reshape(p, shift, &SHAPE(given->shape.dims[0])), tail->number, bias);
     }
     Prim *x = prim_cast(p, rewritten(r, has_many_rows(r, norm) ? norm->x : norm->standardized), norm->x->type);
     Prim *sums = prim_matmul(p, prim_reshape(p, x, &layer->in[0]->shape), weights, KILN_F32);
     if (!has_many_rows(r, norm))
-        return scale_and_shift(p, sums, NULL, bias);
+        return scale_and_shift(p, sums, tail->number, bias);
     Shape rows = layer->shape;
     rows.dims[rows.rank - 1] = 1;
-    return scale_and_shift(p, sums, prim_reshape(p, statistics_of(r, norm).factor, &rows), bias);
-}
-
-/* The bias that fold-affine has left after a layer, if it has no scale. */
-static const Prim *bias_step(Rewriter *r, const Prim *layer)
-{
-    const Prims readers = original_readers(r, layer);
-    const Prim *sum = readers.count == 1 ? readers.items[0] : NULL;
-    const bool is_bias = sum && is_map(sum, SCALAR_ADD) && sum->type == KILN_F32 && sum->in[1]->is_constant;
-    return is_bias && columns_of(r, sum->in[1]) ? sum : NULL;
+    Prim *factors = scale_and_shift(p, statistics_of(r, norm).factor, tail->number, NULL);
+    return scale_and_shift(p, sums, prim_reshape(p, factors, &rows), bias);
 }
 
 Prim *fold_norms(Rewriter *r, Prim *prim)
 {
     const Prim *last = r->original, *layer = is_map(last, SCALAR_ADD) ? last->in[0] : last;
+    layer = is_map(layer, SCALAR_MUL) ? layer->in[0] : layer;
     LayerNorm norm;
     if (r->rounds_every_step)
         return prim;
@@ -170,8 +191,6 @@ Prim *fold_norms(Rewriter *r, Prim *prim)
         return has_many_rows(r, &norm) ? prim_reshape(r->p, from_statistics(r, &norm), &prim->shape) : prim;
     if (!is_float_layer(layer) || !is_foldable(r, under_reshapes(layer->in[0]), &norm))
         return prim;
-    const Prim *sum = bias_step(r, layer);
-    if (last != (sum ? sum : layer))
-        return prim;
-    return prim_cast(r->p, folded_layer(r, layer, &norm, sum ? columns_of(r, sum->in[1]) : NULL), prim->type);
+    const Tail tail = tail_of(r, layer);
+    return last == tail.end ? prim_cast(r->p, folded_layer(r, layer, &norm, &tail), prim->type) : prim;
 }

@@ -119,8 +119,8 @@ static bool is_closed_gate(const Gate *gate)
             return false;
     const Layer *a = &gate->layers[0], *b = &gate->layers[1];
     const bool are_halves = a->end != a->whole || b->end != b->whole;
-    return gate->layer_count == 2 && a->product->in[0] == b->product->in[0] && a->end->type == b->end->type &&
-           (a->whole == b->whole) == are_halves;
+    return gate->layer_count == 2 && a->product->in[0] == b->product->in[0] &&
+           dtype_is_float(a->end->type) == dtype_is_float(b->end->type) && (a->whole == b->whole) == are_halves;
 }
 
 /* Whether only arithmetic with numbers, such as a quantizer's, lies between this and the next product. Anything more
@@ -177,7 +177,7 @@ static Prim *paired_layer(const Gate *gate)
     Prim *sums = prim_matmul(p, a->product->in[0], prim_move_axis(p, rows, 0, 1), type);
     if (scale || bias)
         sums = scale_and_shift(p, prim_cast(p, sums, KILN_F32), scale, bias);
-    return prim_cast(p, sums, a->end->type);
+    return prim_cast(p, sums, a->end->type == b->end->type ? a->end->type : KILN_F32);
 }
 
 Prim *pair_gates(Rewriter *r, Prim *prim)
@@ -194,7 +194,8 @@ Prim *pair_gates(Rewriter *r, Prim *prim)
         const Prim *member = gate.members[i];
         const bool is_second = member == gate.layers[1].end;
         if (is_second || member == gate.layers[0].end) {
-            images[i] = prim_slice(r->p, both, last, is_second, prim->shape.dims[last], 2);
+            images[i] =
+                prim_cast(r->p, prim_slice(r->p, both, last, is_second, prim->shape.dims[last], 2), member->type);
             continue;
         }
         Prim *in[3];

@@ -369,6 +369,8 @@ static bool is_offered(const Gemm *gemm, const Tile *tile)
     const int64_t span = kernel_moment_span(gemm->problem.kernel);
     if (span > SHORTEST_MOMENT_SPAN && (tile->columns % span || tile->splits > 1))
         return false;
+    if (thread_sums(tile) > 128 && gemm->epilogue.row_tables && gemm->epilogue.tables > 1) /* it would spill */
+        return false;
     if (tile->is_for_one_wave && !route_is(gemm->problem.route, KNOB_TILE, tile->name))
         return waves > 0.85 && waves <= 1;
     return !tile->is_for_deep || is_deep(gemm);

@@ -165,9 +165,10 @@ struct Rows {
     }
 };
 
+/* Volatile for the same reason as read_table. */
 DEVICE void read_row(float (&values)[ROW_ROOM], u32 group, u32 turn, int r, u32 of_eight = threadIdx.x % 32 / 4)
 {
-    const float *first = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + of_eight;
+    const volatile float *first = shared->row_tables[group][turn] + threadIdx.x % 128 / 32 * 16 + of_eight;
     EACH(table, ROW_TABLES)
         values[table] = first[table * TM + r / 2 * 64 + r % 2 * 8];
 }
@@ -220,7 +221,7 @@ DEVICE void finish_tile(const Arguments &args, const Tile &tile, const Part &par
                         const Fetched (&fetched)[RUNS][ROWS], u32 group, u32 turn)
 {
     float row_values[ROWS][ROW_ROOM];
-    EACH(r, ROWS)
+    EACH(r, OVERLAPS_RUNS * ROWS)
         read_row(row_values[r], group, turn, r);
     /* Without a branch for each run, the arithmetic of several can overlap. */
     auto finish_runs = [&](bool is_whole) {
@@ -231,6 +232,8 @@ DEVICE void finish_tile(const Arguments &args, const Tile &tile, const Part &par
             EACH(r, ROWS) {
                 Held<Sum> results[RUN];
                 take_run<!IS_PERMUTED>(results, sums[r / 2], run, r % 2);
+                if (!OVERLAPS_RUNS) /* there are no registers to keep them in */
+                    read_row(row_values[r], group, turn, r);
                 const bool is_inside = is_whole || part.has(r, run);
                 const Index row = part.batch_row + part.row(r);
                 if (is_inside)
