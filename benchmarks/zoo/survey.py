@@ -41,7 +41,10 @@ class Result:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def export(name: str, folder: Path) -> None:
-    """Writes the model, its inputs, and its first output as PyTorch gives it in FP32."""
+    """Writes the model, its inputs, and its first output as PyTorch gives it in FP32, unless they are there."""
+    if (folder / "model.onnx").exists():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
     torch.backends.cudnn.allow_tf32 = False
     model, inputs = seeded(name)
     data, outputs = {f"x{i}": x.cpu().numpy() for i, x in enumerate(inputs)}, model(*inputs)
@@ -55,16 +58,17 @@ def export(name: str, folder: Path) -> None:
         )
 
 
-def prepare(name: str, precisions: list[str], folder: Path) -> None:
+def lowering(folder: Path, precision: str) -> list[str]:
     """Seeded weights amplify rounding as trained ones do not, so no limit may widen their layers."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "model.onnx").exists():
-        export(name, folder)
-    data = f"--data={folder / 'data.npz'}"
+    return [str(folder / "model.onnx"), f"--precision={precision}", f"--data={folder / 'data.npz'}", "--max-error=none"]
+
+
+def prepare(name: str, precisions: list[str], folder: Path) -> None:
+    export(name, folder)
     for precision in precisions:
         engine = folder / f"{precision}.kiln"
-        kiln("build", folder / "model.onnx", f"--precision={precision}", data, "--max-error=none", "-o", engine)
-        kiln("run", engine, data, "-o", folder / precision)
+        kiln("build", *lowering(folder, precision), "-o", engine)
+        kiln("run", engine, f"--data={folder / 'data.npz'}", "-o", folder / precision)
 
 
 def measure(name: str, precision: str, folder: Path, seconds: float) -> Result:
