@@ -20,9 +20,10 @@ from benchmarks import peer, subjects
 from benchmarks.command import kiln
 
 START, END = "<!-- make bench -->", "<!-- end -->"
-USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:fp16:128
-           bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1 bert-base:fp16:1
-           resnext-50:fp16:33 mobilenet-v2:fp16:33 dinov2-b:fp16:7 resnet-50:fp16:7 bert-base:fp16:33"""
+USUAL = """vit-l:fp8:128 vit-l:fp16:128 yolox-l:int8:32 yolox-l:fp16:32 resnet-50:int8:128 resnet-50:int8:256
+           resnet-50:fp16:128 bert-base:fp16:64 vit-l:fp8:1 vit-l:fp16:1 yolox-l:int8:1 yolox-l:fp16:1 resnet-50:int8:1
+           bert-base:fp16:1 resnext-50:fp16:33 mobilenet-v2:fp16:33 dinov2-b:fp16:7 resnet-50:fp16:7
+           bert-base:fp16:33"""
 SIDE_BY_SIDE = 5  # builds
 HEADINGS = "Network|Precision|Batch|8-bit layers|kiln, ms|Floor, ms|`torch.compile`, ms|Times as fast"
 

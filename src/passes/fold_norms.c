@@ -180,6 +180,20 @@ static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm,
     return scale_and_shift(p, sums, prim_reshape(p, factors, &rows), bias);
 }
 
+/* An FP8 layer comes with its norm folded (precision/quantize/folded_norms.c), and with one scale for all columns. */
+static Prim *with_scale_in_row_factors(Rewriter *r, Prim *prim)
+{
+    Prim *by_row = is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant ? prim->in[0] : prim;
+    double scale;
+    if (by_row == prim || prim->type != KILN_F32 || !is_map(by_row, SCALAR_MUL) || use_count(r, by_row) > 1 ||
+        by_row->in[0]->kind != PRIM_MATMUL || by_row->in[0]->in[0]->type != KILN_E4M3 ||
+        !is_same_along_rows(by_row->in[1]) || use_count(r, by_row->in[1]->in[0]) > 1 ||
+        use_count(r, by_row->in[1]) > 1 || !is_number(r->p, prim->in[1], &scale))
+        return prim;
+    Prim *factors = prim_slice(r->p, by_row->in[1], (int)prim->shape.rank - 1, 0, 1, 1);
+    return prim_binary(r->p, SCALAR_MUL, by_row->in[0], prim_with_number(r->p, SCALAR_MUL, factors, scale));
+}
+
 Prim *fold_norms(Rewriter *r, Prim *prim)
 {
     const Prim *last = r->original, *layer = is_map(last, SCALAR_ADD) ? last->in[0] : last;
@@ -190,7 +204,7 @@ Prim *fold_norms(Rewriter *r, Prim *prim)
     if (is_foldable(r, last, &norm))
         return has_many_rows(r, &norm) ? prim_reshape(r->p, from_statistics(r, &norm), &prim->shape) : prim;
     if (!is_float_layer(layer) || !is_foldable(r, under_reshapes(layer->in[0]), &norm))
-        return prim;
+        return with_scale_in_row_factors(r, prim);
     const Tail tail = tail_of(r, layer);
     return last == tail.end ? prim_cast(r->p, folded_layer(r, layer, &norm, &tail), prim->type) : prim;
 }

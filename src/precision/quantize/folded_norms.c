@@ -208,8 +208,7 @@ static Value *add_cast(const Place *place, Value *x, DType type)
 static Value *add_scaling(const Place *place, const char *op_type, Value *x, Value *scale)
 {
     Value *result = add(place, op_type, x, scale);
-    const Tensor zeros = tensor_create(place->model->arena, KILN_E4M3, &scale->constant->shape);
-    node_add_input(place->model, result->producer, add_tensor(place, "zero_point", zeros));
+    node_add_input(place->model, result->producer, add_number(place, "zero_point", KILN_E4M3, (Shape){0}, 0));
     return result;
 }
 
@@ -235,7 +234,8 @@ static Prim *as_column(Program *p, const Tensor *vector)
     return along_axis(p, widen(p, prim_constant(p, vector)), 0, 2);
 }
 
-/* Gives the layer its new weights, and returns what the norm's bias adds to each of its columns. */
+/* Gives the layer its new weights, and returns what the norm's bias adds to each of its columns. They have one scale,
+ * which can join the rows' factors. */
 static Value *fold_weights(const Place *place, const Node *norm, Node *layer)
 {
     Arena *arena = place->model->arena, *scratch = arena_create(arena);
@@ -244,15 +244,12 @@ static Value *fold_weights(const Place *place, const Node *norm, Node *layer)
     Prim *gained = prim_binary(p, SCALAR_MUL, given, as_column(p, node_constant(norm, 1)));
     Prim *means = prim_with_number(p, SCALAR_DIV, prim_reduce(p, SCALAR_ADD, gained, 1), (double)given->shape.dims[0]);
     const Tensor *weights = prim_value(p, prim_binary(p, SCALAR_SUB, gained, means));
-    const Site by_column = {.has_axis = true, .axis = 1};
     const DType type = node_input(layer, 1)->type;
-    const Tensor largest = largest_weights(scratch, &by_column, weights);
-    Tensor scales = tensor_create(arena, type, &largest.shape);
-    for (int64_t i = 0; i < scales.shape.dims[0]; i++)
-        fit_scale(&scales, i, (float)tensor_get(&largest, i), (float)dtype_highest(KILN_E4M3));
-    Value *codes = add_tensor(place, "codes", weight_codes(arena, &by_column, weights, &scales, KILN_E4M3));
+    Tensor scale = tensor_create(arena, type, &(Shape){0});
+    fit_scale(&scale, 0, (float)largest_finite(weights), (float)dtype_highest(KILN_E4M3));
+    Value *codes = add_tensor(place, "codes", weight_codes(arena, &(Site){0}, weights, &scale, KILN_E4M3));
     node_set_input(place->model, layer, 1,
-                   add_scaling(place, "DequantizeLinear", codes, add_tensor(place, "scale", scales)));
+                   add_scaling(place, "DequantizeLinear", codes, add_tensor(place, "scale", scale)));
 
     Value *shift = NULL;
     if (node_input(norm, 2)) {
