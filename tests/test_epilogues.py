@@ -143,7 +143,8 @@ def test_other_stems_pool_after_their_activations(change, lowered):
 def test_a_pyramid_of_poolings_runs_on_codes(lowered):
     pools = "  ".join(f"p{k} = MaxPool<kernel_shape=[{k},{k}], pads={[k // 2] * 4}>(r)" for k in (5, 9, 13))
     text = f"""(float[N,32,H,W] x) => (float[N,32,H,W] y) {{
-        c = Conv(x, u)  r = Relu(c)  {pools}  all = Concat<axis=1>(r, p5, p9, p13)  d = Conv(all, v)  y = Conv(d, u) }}"""
+        c = Conv(x, u)  r = Relu(c)  {pools}  all = Concat<axis=1>(r, p5, p9, p13)
+        d = Conv(all, v)  y = Conv(d, u) }}"""
     weights = {"u": gaussian(32, 32, 1, 1, scale=0.2), "v": gaussian(32, 128, 1, 1, scale=0.1)}
     kernels = lowered(make_model(text, weights), "int8", (2, 32, 12, 15), 0.05)
     assert {kernel["precision"] for kernel in kernels if {"p5", "p9", "p13"} & set(kernel["nodes"])} == {"int8"}

@@ -105,8 +105,7 @@ DEVICE void load_steps(const Arguments &args)
     }
 }
 
-/* ---- FP8 values. They arrive in swizzled rows of 64 bytes, and their columns go in the order that take_run needs.
- * ---- */
+/* ---- FP8 values. They come in swizzled rows of 64 bytes, and their columns go in take_run's order. ---- */
 
 DEVICE void widen_stage(u32 stage, u32 thread)
 {

@@ -2,8 +2,10 @@
  * takes 64 rows. It computes the wide tensor between the products a slice of columns at a time, and multiplies each
  * slice on from its registers. So that tensor is never read from memory, and is written only if others need it.
  *
- * Generated: the epilogues (see cuda/emit/epilogue.h) in the namespaces `first` and `second`, of which the first
- * returns the run that it made, and GROUPS        of warps that multiply, and REGISTERS for each of their threads
+ * The first epilogue returns the run that it made.
+ *
+ * Generated: the epilogues (see cuda/emit/epilogue.h) in the namespaces `first` and `second`, and
+ *   GROUPS        of warps that multiply, and REGISTERS for each of their threads
  *   DEPTH, STEPS  the first product's depth, as that many steps of that many bytes
  *   SLICES        of the tensor between, each MMA_N columns wide
  *   WIDTH         of the second product, rounded up to a multiple of 32

@@ -135,8 +135,7 @@ DEVICE void multiply(Sums &sums, const Filters &filters, Ring<STAGES> &ring, u32
     release(ring, group);
 }
 
-/* ---- Pooling. Of each eight pixels, a thread has the first two of one window, and the next lane has its third. ----
- */
+/* ---- Pooling. Of each eight pixels, a thread has two of one window, and the next lane has the third. ---- */
 
 DEVICE void hide_padding(const Arguments &args, Sums &highest, int first_x)
 {
