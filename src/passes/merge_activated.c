@@ -13,15 +13,6 @@ typedef struct Branch {
     const Prim *concat; /* that has `end` as its first or last channels, if any does */
 } Branch;
 
-static bool is_read_by_maps_alone(const Rewriter *r, const Prim *prim)
-{
-    const Prims readers = original_readers(r, prim);
-    for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
-            return false;
-    return true;
-}
-
 static bool is_among(const Prim *prim, const Prim *const *prims, int count)
 {
     for (int i = 0; i < count; i++)
@@ -154,7 +145,7 @@ static Prim *side_by_side(Rewriter *r, const Prim *const *prims, int count, cons
 {
     Program *p = r->p;
     const Prim *first = prims[0];
-    Prim *pieces[MOST_MERGED];
+    Prim *pieces[MOST_MERGED] = {0};
     if (first->is_constant) {
         bool is_one_number = true;
         double number;

@@ -32,15 +32,6 @@ static const Prim *take_constant_step(Rewriter *r, Branch *branch, ScalarOp op)
     return step->in[1];
 }
 
-static bool has_reader_but_maps(const Rewriter *r, const Prim *original)
-{
-    const Prims readers = original_readers(r, original);
-    for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
-            return true;
-    return false;
-}
-
 /* False if more maps follow, which a merge would push out of the product's kernel. That costs little for a few columns,
  * such as a detector's box and its score. */
 static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
@@ -59,14 +50,14 @@ static bool follow_branch(Rewriter *r, const Prim *product, Branch *branch)
         return true;
     while (next && next->kind == PRIM_MAP) {
         /* A widening is left to its readers, such as a norm of each head, so that branches without one end alike. */
-        if (is_exact_cast(next) && has_reader_but_maps(r, next))
+        if (is_exact_cast(next) && !is_read_by_maps_alone(r, next))
             return true;
         if (!scalar_changes_type(next->attr.op) || branch->cast_count == COUNT_OF(branch->casts))
             return false;
         branch->end = branch->casts[branch->cast_count++] = next;
         next = sole_reader(r, next);
     }
-    return has_reader_but_maps(r, branch->end);
+    return !is_read_by_maps_alone(r, branch->end);
 }
 
 static bool end_alike(const Branch *a, const Branch *b)

@@ -154,3 +154,12 @@ Program *rewrite_program(Arena *arena, const Program *from, Rule *rule, Rewriter
     arena_destroy(scratch);
     return r.p;
 }
+
+bool is_read_by_maps_alone(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    for (int i = 0; i < readers.count; i++)
+        if (!readers.items[i] || readers.items[i]->kind != PRIM_MAP)
+            return false;
+    return true;
+}

@@ -51,4 +51,5 @@ void **rule_memo(Rewriter *r, uint64_t key);
 
 /* For rules that look ahead: who reads a primitive of the old program (null for an output), and its copy. */
 Prims original_readers(const Rewriter *r, const Prim *original);
+bool is_read_by_maps_alone(const Rewriter *r, const Prim *original);
 Prim *rewritten(Rewriter *r, const Prim *original);
