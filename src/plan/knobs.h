@@ -55,7 +55,7 @@ typedef enum Knob {
     KNOB_COUNT
 } Knob;
 
-enum { MOST_VALUES = 26 };
+enum { MOST_VALUES = 28 };
 
 typedef struct KnobInfo {
     const char *name;

@@ -20,7 +20,7 @@ typedef struct Tile {
     int warp_rows, warp_columns;
     int splits;           /* of the depth (split-K), with wgmma; zero for a persistent block */
     bool is_for_deep;     /* it is offered only to deep convolutions */
-    bool is_for_one_wave; /* it is offered only where one such tile for each multiprocessor nearly fills them all */
+    bool is_for_one_wave; /* it is offered only where no multiprocessor gets more than one such tile */
     int sharers;          /* with wgmma, the warpgroups that share the tile, if not two */
     bool skips_padding;   /* of a 2-D convolution, above and below its images */
     int residents;        /* with wgmma, the warpgroups that share weights which stay in shared memory */

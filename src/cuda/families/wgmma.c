@@ -39,6 +39,8 @@ static const Tile TILES[] = {
     {"192x192", 192, 192, 0.8, false, .sharers = 3, .is_for_one_wave = true},
     {"128x128-skip", 128, 128, 0.845, true, .skips_padding = true},
     {"192x128-skip", 192, 128, 0.805, true, .skips_padding = true},
+    {"128x64-shared", 128, 64, 0.9, false, .is_for_one_wave = true},
+    {"128x128-shared", 128, 128, 0.83, false, .is_for_one_wave = true},
 };
 
 /* For few rows, where a block takes one tile. */
@@ -371,8 +373,10 @@ static bool is_offered(const Gemm *gemm, const Tile *tile)
         return false;
     if (thread_sums(tile) > 128 && gemm->epilogue.row_tables && gemm->epilogue.tables > 1) /* it would spill */
         return false;
+    /* A block with one tile has no turns to take, so its warpgroups do better to share it. A large one must also fill
+     * nearly all the multiprocessors. */
     if (tile->is_for_one_wave && !route_is(gemm->problem.route, KNOB_TILE, tile->name))
-        return waves > 0.85 && waves <= 1;
+        return waves > (thread_sums(tile) > 64 ? 0.85 : 0.5) && waves <= 1;
     return !tile->is_for_deep || is_deep(gemm);
 }
 

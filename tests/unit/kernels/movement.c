@@ -121,7 +121,7 @@ TEST(norms_folded_into_products)
 
 TEST(moments_of_long_spans)
 {
-    const char *routes[] = {"", "-tile=128x256", "-tile=192x128", "-schedule=resident"};
+    const char *routes[] = {"", "-tile=128x256", "-tile=192x128", "-schedule=resident", "-tile=128x64-shared"};
     FOR(width, 320, 640) {
         for (int i = 0; i < COUNT_OF(routes); i++) {
             Program *p = begin_case(routes[i], "2,101 rows of %d before a norm", width);

@@ -30,8 +30,9 @@ static void product(const char *route, DType type, DType out, int m, int n, int 
 
 TEST(products_with_every_tile)
 {
-    const char *const routes[] = {"-tile=64x64",   "-tile=128x64",  "-tile=256x64",  "-tile=64x128",  "-tile=128x128",
-                                  "-tile=192x128", "-tile=128x256", "-tile=256x128", "-tile=256x160", "-tile=192x192"};
+    const char *const routes[] = {"-tile=64x64",   "-tile=128x64",  "-tile=256x64",        "-tile=64x128",
+                                  "-tile=128x128", "-tile=192x128", "-tile=128x256",       "-tile=256x128",
+                                  "-tile=256x160", "-tile=192x192", "-tile=128x64-shared", "-tile=128x128-shared"};
     for (int i = 0; i < COUNT_OF(routes); i++) {
         product(routes[i], KILN_F16, KILN_F16, 333, 264, 200, RESIDUAL);
         product(routes[i], KILN_E4M3, KILN_E4M3, 397, 1000, 136, GELU);
