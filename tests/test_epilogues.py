@@ -85,6 +85,11 @@ def test_the_halves_of_a_csp_block_are_one_layer(order, precision, limit, lowere
     assert "map" not in kinds(kernels[kernels.index(layers(kernels)[0]) : kernels.index(layers(kernels)[-1])])
 
 
+def test_merged_halves_are_right_throughout_a_range(lowered):
+    shapes = "--min-shapes=x:1x32x1x1", "--opt-shapes=x:2x32x9x11", "--max-shapes=x:3x32x40x40"
+    lowered(csp_block("c, right"), "fp16", (2, 32, 9, 11), 3e-3, *shapes, tried=[(1, 32, 1, 1), (3, 32, 40, 17)])
+
+
 def test_siblings_with_other_activations_keep_their_own(lowered):
     lowered(csp_block("c, right", "Tanh"), "fp16", (2, 32, 9, 11), 3e-3)
 
