@@ -136,25 +136,15 @@ typedef struct Tail {
     Prim *number, *bias; /* either may be null */
 } Tail;
 
-static Prim *take_step(Rewriter *r, Tail *tail, ScalarOp op)
-{
-    const Prims readers = original_readers(r, tail->end);
-    const Prim *step = readers.count == 1 ? readers.items[0] : NULL;
-    const bool suits = step && is_map(step, op) && step->type == KILN_F32 && step->in[1]->is_constant;
-    Prim *columns = suits ? columns_of(r, step->in[1]) : NULL;
-    double number = 0;
-    if (!columns || (op == SCALAR_MUL && !is_number(r->p, columns, &number)))
-        return NULL;
-    tail->end = step;
-    return op == SCALAR_MUL ? prim_number(r->p, KILN_F32, number) : columns;
-}
-
 static Tail tail_of(Rewriter *r, const Prim *layer)
 {
     Tail tail = {layer};
-    tail.number = take_step(r, &tail, SCALAR_MUL);
-    tail.bias = take_step(r, &tail, SCALAR_ADD);
-    return tail;
+    const Prim *scaled = column_step_after(r, layer, SCALAR_MUL);
+    double number;
+    if (scaled && is_number(r->p, columns_of(r, scaled->in[1]), &number))
+        tail = (Tail){scaled, prim_number(r->p, KILN_F32, number)};
+    const Prim *sum = column_step_after(r, tail.end, SCALAR_ADD);
+    return sum ? (Tail){sum, tail.number, columns_of(r, sum->in[1])} : tail;
 }
 
 /* In FP32. */
@@ -183,15 +173,19 @@ static Prim *folded_layer(Rewriter *r, const Prim *layer, const LayerNorm *norm,
 /* An FP8 layer comes with its norm folded (precision/quantize/folded_norms.c), and with one scale for all columns. */
 static Prim *with_scale_in_row_factors(Rewriter *r, Prim *prim)
 {
-    Prim *by_row = is_map(prim, SCALAR_MUL) && prim->in[1]->is_constant ? prim->in[0] : prim;
-    double scale;
-    if (by_row == prim || prim->type != KILN_F32 || !is_map(by_row, SCALAR_MUL) || use_count(r, by_row) > 1 ||
-        by_row->in[0]->kind != PRIM_MATMUL || by_row->in[0]->in[0]->type != KILN_E4M3 ||
-        !is_same_along_rows(by_row->in[1]) || use_count(r, by_row->in[1]->in[0]) > 1 ||
-        use_count(r, by_row->in[1]) > 1 || !is_number(r->p, prim->in[1], &scale))
+    if (!is_map(prim, SCALAR_MUL) || prim->type != KILN_F32 || !prim->in[1]->is_constant ||
+        !is_map(prim->in[0], SCALAR_MUL) || use_count(r, prim->in[0]) > 1)
         return prim;
-    Prim *factors = prim_slice(r->p, by_row->in[1], (int)prim->shape.rank - 1, 0, 1, 1);
-    return prim_binary(r->p, SCALAR_MUL, by_row->in[0], prim_with_number(r->p, SCALAR_MUL, factors, scale));
+    Prim *sums = prim->in[0]->in[0], *factors = prim->in[0]->in[1];
+    if (sums->kind != PRIM_MATMUL || sums->in[0]->type != KILN_E4M3 || !is_same_along_rows(factors))
+        return prim;
+    /* Scaled apart for several layers, the factors would need a kernel of their own. */
+    const bool are_shared = use_count(r, factors) > 1 || use_count(r, factors->in[0]) > 1;
+    double scale;
+    if (are_shared || !is_number(r->p, prim->in[1], &scale))
+        return prim;
+    Prim *by_row = prim_slice(r->p, factors, (int)prim->shape.rank - 1, 0, 1, 1);
+    return prim_binary(r->p, SCALAR_MUL, sums, prim_with_number(r->p, SCALAR_MUL, by_row, scale));
 }
 
 Prim *fold_norms(Rewriter *r, Prim *prim)

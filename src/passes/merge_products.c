@@ -11,12 +11,6 @@ typedef struct Branch {
     int cast_count;
 } Branch;
 
-static const Prim *sole_reader(const Rewriter *r, const Prim *original)
-{
-    const Prims readers = original_readers(r, original);
-    return readers.count == 1 ? readers.items[0] : NULL;
-}
-
 static bool is_layer_on(const Prim *prim, const Prim *input)
 {
     return prim && multiplies_by_weights(prim) && prim->in[0] == input;
@@ -24,9 +18,8 @@ static bool is_layer_on(const Prim *prim, const Prim *input)
 
 static const Prim *take_constant_step(Rewriter *r, Branch *branch, ScalarOp op)
 {
-    const Prim *step = sole_reader(r, branch->end);
-    if (!step || !is_map(step, op) || step->type != KILN_F32 || !step->in[1]->is_constant ||
-        !column_constant(r->p, rewritten(r, step->in[1])))
+    const Prim *step = column_step_after(r, branch->end, op);
+    if (!step)
         return NULL;
     branch->end = step;
     return step->in[1];

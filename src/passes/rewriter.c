@@ -163,3 +163,16 @@ bool is_read_by_maps_alone(const Rewriter *r, const Prim *original)
             return false;
     return true;
 }
+
+const Prim *sole_reader(const Rewriter *r, const Prim *original)
+{
+    const Prims readers = original_readers(r, original);
+    return readers.count == 1 ? readers.items[0] : NULL;
+}
+
+const Prim *column_step_after(Rewriter *r, const Prim *original, ScalarOp op)
+{
+    const Prim *step = sole_reader(r, original);
+    const bool suits = step && is_map(step, op) && step->type == KILN_F32 && step->in[1]->is_constant;
+    return suits && column_constant(r->p, rewritten(r, step->in[1])) ? step : NULL;
+}

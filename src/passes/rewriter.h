@@ -51,5 +51,10 @@ void **rule_memo(Rewriter *r, uint64_t key);
 
 /* For rules that look ahead: who reads a primitive of the old program (null for an output), and its copy. */
 Prims original_readers(const Rewriter *r, const Prim *original);
-bool is_read_by_maps_alone(const Rewriter *r, const Prim *original);
 Prim *rewritten(Rewriter *r, const Prim *original);
+bool is_read_by_maps_alone(const Rewriter *r, const Prim *original);
+/* Null unless exactly one primitive reads it. */
+const Prim *sole_reader(const Rewriter *r, const Prim *original);
+/* Its sole reader, if that is `op` in FP32 with a constant for each column, such as a scale or a bias. Otherwise null.
+ */
+const Prim *column_step_after(Rewriter *r, const Prim *original, ScalarOp op);
