@@ -11,10 +11,10 @@
  * Rows and columns are those of kernel_sums. It also defines Sum, TABLES and TABLE_ROOM, which is at least 1. */
 void write_epilogue(Draft *draft, int run, int most_tables);
 /* The same, and what depends on the row alone is done once for each row of a tile (see row_steps.h):
- *   load_moments(args, row)       starts the loads of a RowMoments
- *   read_rows(args, row, loaded, values)  from that, the ROW_TABLES floats that the template puts in each Fetched's
- * `rows` store_moments(args, row, column, moments, is_inside)  takes what finish has returned for the thread's runs in
- * a span of MOMENT_SPAN columns. The whole warp must call it. */
+ *   load_moments(args, row)  starts the loads of a RowMoments
+ *   read_rows(args, row, loaded, values)  from that, the ROW_TABLES floats for each Fetched's `rows`
+ *   store_moments(args, row, column, moments, is_inside)  takes the sum of what finish has returned in one span
+ * A span has MOMENT_SPAN columns, and the whole warp must store its moments together. */
 void write_epilogue_with_rows(Draft *draft, int run, int most_tables);
 
 typedef struct EpilogueNeeds {

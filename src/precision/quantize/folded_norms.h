@@ -13,8 +13,8 @@ typedef struct FoldedNorm {
 
 typedef VEC(FoldedNorm) FoldedNorms;
 
-/* The norms whose input, on these samples, loses no more to FP8 than their result would. A refit gives `earlier`, whose
- * keys name the norms to take on any data. Otherwise it is null. */
+/* The norms whose input, on these samples, loses little more to FP8 than their result would. A refit gives `earlier`,
+ * whose keys name the norms to take on any data. Otherwise it is null. */
 Status find_norms_to_fold(Model *model, const Sites *sites, const Samples *samples, const EngineOptions *options,
                           const json_t *earlier, FoldedNorms *norms, Error *err);
 /* `model` is a clone of the one that they were found in. A norm is folded if `chosen` names all its layers. Those are
