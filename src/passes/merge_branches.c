@@ -1,12 +1,15 @@
 /* Makes one layer of two whose results are added, so that the first is neither stored nor read. Two filters of one
  * image become their sum, as in RepVGG. A residual block's last layer and its shortcut read their inputs side by side.
  */
+#include "passes/merge_branches.h"
+
 #include "ops/compose.h"
 #include "passes/fold_affine.h"
 #include "passes/passes.h"
 
 typedef struct Branch {
     Affine affine;
+    const Prim *layer;
     Prim *input;
     Prim *weights; /* [filters, taps..., channels], where a matrix has taps of 1 */
     Convolution conv;
@@ -20,14 +23,19 @@ static bool are_stored_floats(const Prim *weights)
     return weights->kind == PRIM_CONSTANT && dtype_is_float(weights->type) && dtype_size(weights->type) > 1;
 }
 
+static bool multiplies_codes(const Prim *layer)
+{
+    return layer->in[0]->type == KILN_I8 && layer->in[1]->type == KILN_I8 && layer->in[1]->is_constant;
+}
+
 static bool read_branch(Rewriter *r, Prim *x, Branch *branch)
 {
     if (!read_affine(r, x, false, &branch->affine))
         return false;
-    const Prim *layer = branch->affine.sums;
+    const Prim *sums = branch->affine.sums, *layer = branch->layer = is_map(sums, SCALAR_CAST) ? sums->in[0] : sums;
     const bool is_matrix = layer->kind == PRIM_MATMUL && layer->in[1]->shape.rank == 2;
-    if ((!is_matrix && layer->kind != PRIM_CONV) || !are_stored_floats(layer->in[1]) ||
-        layer->shape.rank > MAX_IMAGE_RANK)
+    if ((!is_matrix && layer->kind != PRIM_CONV) || layer->shape.rank > MAX_IMAGE_RANK ||
+        !(are_stored_floats(layer->in[1]) || multiplies_codes(layer)))
         return false;
     if (!is_matrix && layer->attr.conv.phases[0])
         return false;
@@ -67,29 +75,34 @@ static bool find_taps(const Branch *outer, const Branch *inner, int64_t *firsts)
     return true;
 }
 
-/* Joining the inputs may copy both, which must cost less than the result that it saves. Wider types are bound by their
- * arithmetic instead. */
-static bool is_worth_joining(const Branch *a, const Branch *b)
+/* Joining the inputs may copy both, which must cost less than the result that it saves. */
+bool pays_to_join_inputs(int64_t first_channels, int64_t second_channels, int64_t filters, bool skips_pixels)
 {
     enum { ALIGNMENT = 16, DEEPEST_BOUND_BY_MEMORY = 512 };
-    int64_t depth = 0;
-    bool skips_pixels = false;
-    for (int i = 0; i < 2; i++) {
-        const Branch *branch = i ? b : a;
-        const int64_t channels = from_last(&branch->input->shape, 0);
-        if (count_taps(branch) > 1 || branch->conv.groups > 1 || channels % ALIGNMENT)
-            return false;
-        for (int axis = 0; axis < branch->input->shape.rank - 2; axis++)
-            if (branch->conv.pads_before[axis] || branch->conv.pads_after[axis])
-                return false;
-        depth += channels;
-        skips_pixels |= shape_count(&branch->input->shape) / channels >
-                        shape_span(&branch->affine.sums->shape, 0, branch->input->shape.rank - 1);
-    }
+    const int64_t depth = first_channels + second_channels;
     /* Strided pixels are always copied, and a deep product would have hidden the traffic that this saves. */
     if (skips_pixels && depth > DEEPEST_BOUND_BY_MEMORY)
         return false;
-    return dtype_size(a->input->type) == 2 && depth <= a->weights->shape.dims[0];
+    return first_channels % ALIGNMENT == 0 && second_channels % ALIGNMENT == 0 && depth <= filters;
+}
+
+/* Types that are wider than 16 bits are bound by their arithmetic instead. */
+static bool is_worth_joining(const Branch *a, const Branch *b)
+{
+    bool skips_pixels = false;
+    for (int i = 0; i < 2; i++) {
+        const Branch *branch = i ? b : a;
+        const int64_t last = branch->input->shape.rank - 1;
+        if (count_taps(branch) > 1 || branch->conv.groups > 1)
+            return false;
+        for (int axis = 0; axis < last - 1; axis++)
+            if (branch->conv.pads_before[axis] || branch->conv.pads_after[axis])
+                return false;
+        skips_pixels |= shape_span(&branch->input->shape, 0, last) > shape_span(&branch->layer->shape, 0, last);
+    }
+    return (dtype_size(a->input->type) == 2 || multiplies_codes(a->layer)) &&
+           pays_to_join_inputs(from_last(&a->input->shape, 0), from_last(&b->input->shape, 0),
+                               a->weights->shape.dims[0], skips_pixels);
 }
 
 /* Of a branch with one tap: the pixels that it reads. */
@@ -128,7 +141,7 @@ static Prim *scaled_weights(Program *p, const Branch *branch, Prim *common)
 static Prim *by_matrix(Program *p, Prim *x, Prim *weights)
 {
     Prim *rows = reshape_to(p, prim_cast(p, weights, x->type), SHAPE(weights->shape.dims[0], from_last(&x->shape, 0)));
-    return prim_matmul(p, x, prim_move_axis(p, rows, 0, 1), KILN_F32);
+    return prim_matmul(p, x, prim_move_axis(p, rows, 0, 1), x->type == KILN_I8 ? KILN_I32 : KILN_F32);
 }
 
 static Prim *summed_filters(Program *p, const Branch *outer, const Branch *inner, const int64_t *firsts, Prim *common)
@@ -155,6 +168,27 @@ static Prim *side_by_side(Program *p, const Branch *a, const Branch *b, Prim *co
     return by_matrix(p, prim_concat(p, inputs, 2, last), prim_concat(p, weights, 2, last));
 }
 
+/* Codes cannot take up a factor as float weights can. kiln's quantizer ties the scales of layers that would gain. */
+static bool have_equal_scales(Program *p, const Branch *a, const Branch *b)
+{
+    double difference;
+    return is_number(p, prim_binary(p, SCALAR_SUB, scale_of(p, a), scale_of(p, b)), &difference) && difference == 0;
+}
+
+static Prim *codes_side_by_side(Program *p, const Branch *a, const Branch *b)
+{
+    const int last = (int)a->input->shape.rank - 1;
+    Prim *x = prim_concat(p, (Prim *[]){pixels_read(p, a), pixels_read(p, b)}, 2, last);
+    return prim_cast(p, by_matrix(p, x, prim_concat(p, (Prim *[]){a->weights, b->weights}, 2, last)), KILN_F32);
+}
+
+static Prim *summed_biases(Program *p, const Affine *a, const Affine *b)
+{
+    if (a->bias && b->bias)
+        return prim_binary(p, SCALAR_ADD, a->bias, b->bias);
+    return a->bias ? a->bias : b->bias;
+}
+
 Prim *merge_branches(Rewriter *r, Prim *prim)
 {
     Program *p = r->p;
@@ -162,14 +196,19 @@ Prim *merge_branches(Rewriter *r, Prim *prim)
     if (!is_map(prim, SCALAR_ADD) || r->rounds_every_step || !read_branch(r, prim->in[0], &a) ||
         !read_branch(r, prim->in[1], &b) || a.input->type != b.input->type)
         return prim;
+    if (multiplies_codes(a.layer)) {
+        if (!is_worth_joining(&a, &b) || !have_equal_scales(p, &a, &b))
+            return prim;
+        Prim *sums = codes_side_by_side(p, &a, &b);
+        return prim_cast(p, scale_and_shift(p, sums, a.affine.scale, summed_biases(p, &a.affine, &b.affine)),
+                         prim->type);
+    }
     const Branch *outer = count_taps(&a) >= count_taps(&b) ? &a : &b, *inner = outer == &a ? &b : &a;
     int64_t firsts[MAX_SPATIAL_RANK] = {0};
     const bool is_nested = find_taps(outer, inner, firsts);
     if (is_nested ? !can_be_summed(p, a.weights, 2) || !can_be_summed(p, b.weights, 2) : !is_worth_joining(&a, &b))
         return prim;
-    Prim *scale = common_scale(p, &a, &b), *bias = a.affine.bias ? a.affine.bias : b.affine.bias;
-    if (a.affine.bias && b.affine.bias)
-        bias = prim_binary(p, SCALAR_ADD, a.affine.bias, b.affine.bias);
+    Prim *scale = common_scale(p, &a, &b), *bias = summed_biases(p, &a.affine, &b.affine);
     Prim *sums = is_nested ? summed_filters(p, outer, inner, firsts, scale) : side_by_side(p, &a, &b, scale);
     return prim_cast(p, scale_and_shift(p, sums, scale, bias), prim->type);
 }

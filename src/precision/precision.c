@@ -90,6 +90,8 @@ static Status prepare_quantizers(Lowerer *lowerer, DType type, const Recipe *rec
         quantizers.how = (Quantization){
             .fitting = {BY_MAX}, .linear_fitting = {BY_MAX, recipe_smoothing(recipe)}, .keeps_biases = true};
     quantizers.how.type = type;
+    /* Zero points give each layer's sums a correction of their own, and recovery would move the scales apart. */
+    quantizers.how.ties_shortcuts = recipe_is_default(recipe) && !quantizers.how.is_asymmetric && !options->recovers;
     quantizers.how.validates_smoothing &= lowerer->split.calibration_count >= FEWEST_TO_VALIDATE_SMOOTHING;
     Sites *sites = &quantizers.sites;
     TRY(recipe_apply(recipe, sites, err));

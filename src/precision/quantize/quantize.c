@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "precision/quantize/tied_scales.h"
 #include "precision/quantize/weights.h"
 
 typedef struct Insertion {
@@ -55,6 +56,8 @@ static Scaling scaling_for(const Insertion *insertion, const Site *site, const V
     const bool is_weight = site->channel_axis >= 0;
     if (site->range && !is_weight)
         return range_scaling(arena, site->range, x->type, how->is_asymmetric);
+    if (site->scales.data)
+        return (Scaling){site->scales, tensor_create(arena, how->type, &site->scales.shape)};
     const Tensor largest = is_weight ? largest_weights(arena, site, x->constant) : site->largest;
     const Shape shape = site->has_axis ? largest.shape : (Shape){0};
     Scaling scaling = {tensor_create(arena, x->type, &shape), tensor_create(arena, how->type, &shape)};
@@ -232,11 +235,17 @@ void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, co
 {
     Insertion insertion = {model, how, model_find_uses(model->arena, model)};
     graph_visit(model->graph, note_node, &insertion, &(Error){0});
-    for (Site *site = sites->items; site < sites->items + sites->count; site++) {
+    Sites wanted = {0};
+    for (const Site *site = sites->items; site < sites->items + sites->count; site++)
+        if (site->is_enabled && table_get_name(chosen, site->layer))
+            PUSH(model->arena, wanted, *site);
+    if (how->ties_shortcuts)
+        tie_shortcuts(model->arena, &insertion.nodes, &insertion.uses, &wanted);
+    for (const Site *site = wanted.items; site < wanted.items + wanted.count; site++) {
         Sites *own = table_get_name(&insertion.sites, site->node->name);
         if (!own)
             table_set_name(model->arena, &insertion.sites, site->node->name, own = NEW(model->arena, Sites));
-        if (site->is_enabled && table_get_name(chosen, site->layer))
+        if (site->is_enabled)
             PUSH(model->arena, *own, *site);
     }
     /* In the graph's order, so that a shared pair comes before all of its readers. */

@@ -20,6 +20,7 @@ typedef struct Quantization {
     double percentile;
     bool validates_smoothing; /* so a layer may get less of it than its fitting says */
     bool keeps_biases;
+    bool ties_shortcuts;
     bool is_asymmetric; /* activations are UINT8, with zero points */
 } Quantization;
 

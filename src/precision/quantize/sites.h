@@ -35,6 +35,7 @@ typedef struct Site {
     int block_size; /* of a weight that is quantized alone: how many inputs share a scale; 0 for all */
     Tensor largest; /* FP32 magnitudes: one, or one for each index of the axis */
     Range *range;   /* instead, for INT8; a weight has that of its layer's input */
+    Tensor scales;  /* of a weight, if another layer's have a say in them */
 } Site;
 
 typedef VEC(Site) Sites;

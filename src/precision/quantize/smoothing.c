@@ -26,7 +26,7 @@ static float factor_for(const Channel *channel, float largest, float strength, f
     return strength > 0 && isfinite(factor) ? fminf(factor / least, MOST_FACTOR) : 1;
 }
 
-static float with_eight_bits(float x)
+float with_eight_bits(float x)
 {
     const int shift = 7 - ilogbf(x);
     return ldexpf(rintf(ldexpf(x, shift)), -shift);

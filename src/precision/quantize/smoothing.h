@@ -11,6 +11,8 @@ typedef struct Channel {
     float weight; /* the largest that multiplies it, as a share of the largest in the same filter */
 } Channel;
 
+/* The nearest number that is exact in every float type. */
+float with_eight_bits(float x);
 /* By channel, to multiply by. They are exact in every float type, and the least is 1. */
 float *smoothing_factors(Arena *arena, const Channel *channels, int64_t count, float strength);
 /* That strength, a part of it or zero: whichever would lose least on samples that did not set the factors. */
