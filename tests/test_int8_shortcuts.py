@@ -91,6 +91,7 @@ def test_one_filter_with_another_scale_keeps_the_layers_apart():
     ("shape", "options"),
     [
         ({}, ["--nodes-to-exclude=^b$"]),
+        ({}, ["--asymmetric"]),
         ({"more": "z = Neg(r)", "outputs": ", float[N,48,H,W] z"}, []),
         ({"more": "z = Neg(a)", "outputs": ", float[N,96,H,W] z"}, []),
     ],
@@ -112,12 +113,11 @@ def test_a_refit_ties_them_again_without_a_compiler():
     assert error("new.kiln", model) < 0.025
 
 
-def test_tying_loses_no_accuracy():
+def test_tying_loses_no_accuracy(tmp_path):
     """A recipe of the user's gets no tied scales."""
     model = block()
-    with open("recipe.json", "w") as file:
-        rules = {"*input_quantizer": {"num_bits": 8}, "*weight_quantizer": {"num_bits": 8, "axis": 0}}
-        json.dump({"quant_cfg": rules | {"y.*": {"enable": False}}}, file)
+    rules = {"*input_quantizer": {"num_bits": 8}, "*weight_quantizer": {"num_bits": 8, "axis": 0}}
+    (tmp_path / "recipe.json").write_text(json.dumps({"quant_cfg": rules | {"y.*": {"enable": False}}}))
     apart = error(lower("build", model, "--recipe=recipe.json", "--calibrator=max"), model)
     assert not is_joined("out.kiln")
     assert error(lower("build", model, "--calibrator=max"), model) < 1.1 * apart
