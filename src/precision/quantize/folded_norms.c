@@ -8,6 +8,7 @@
 #include "ops/op.h"
 #include "precision/probe.h"
 #include "precision/quantize/quantize.h"
+#include "precision/quantize/scaling.h"
 #include "precision/quantize/weights.h"
 
 /* ---- Which norms ---- */

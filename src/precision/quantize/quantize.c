@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "graph/rewrite.h"
+#include "precision/quantize/scaling.h"
 #include "precision/quantize/tied_scales.h"
 #include "precision/quantize/weights.h"
 
@@ -26,27 +27,6 @@ static Value *add_constant(Model *model, const Value *x, const char *role, Tenso
 const Fitting *fitting_for(const Quantization *how, const Site *site)
 {
     return site->input == 0 && !strcmp(site->module_class, "nn.Linear") ? &how->linear_fitting : &how->fitting;
-}
-
-void fit_scale(Tensor *scales, int64_t at, float span, float steps)
-{
-    const float exact = span > 0 ? fmaxf(span / steps, 1e-30F) : 1;
-    tensor_set(scales, at, exact);
-    if (tensor_get(scales, at) < exact)
-        ((uint16_t *)scales->data)[at]++;
-}
-
-Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric)
-{
-    Scaling scaling = {tensor_create(arena, type, &(Shape){0}),
-                       tensor_create(arena, is_asymmetric ? KILN_U8 : KILN_I8, &(Shape){0})};
-    if (!is_asymmetric) {
-        fit_scale(&scaling.scales, 0, fmaxf(range->highest, -range->lowest), INT8_MAX);
-        return scaling;
-    }
-    fit_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);
-    tensor_set(&scaling.zero_points, 0, rint(-range->lowest / tensor_get(&scaling.scales, 0)));
-    return scaling;
 }
 
 static Scaling scaling_for(const Insertion *insertion, const Site *site, const Value *x)

@@ -34,16 +34,6 @@ Status find_ranges(Model *model, Sites *sites, const Quantization *how, const Sa
 Status calibrate(Model *model, Sites *sites, const Samples *samples, const EngineOptions *options, Error *err);
 Status refuse_not_finite(const Site *site, Error *err);
 
-/* Rounded up to the operand's type, so that nothing more is clipped. A tensor of zeros can have any scale. */
-void fit_scale(Tensor *scales, int64_t at, float span, float steps);
-
-typedef struct Scaling {
-    Tensor scales, zero_points;
-} Scaling;
-
-/* `type` is the activation's. */
-Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric);
-
 /* `model` is a clone of the one that the sites were found in. Only the layers that `chosen` names are quantized. */
 void insert_quantizers(Model *model, const Sites *sites, const Table *chosen, const Quantization *how);
 /* Puts the codes of each weight in the place of its floats and its Q. */

@@ -5,6 +5,7 @@
 
 #include "base/resources.h"
 #include "precision/quantize/range_cache.h"
+#include "precision/quantize/scaling.h"
 #include "precision/quantize/smoothing.h"
 #include "precision/quantize/weights.h"
 #include "precision/reach.h"

@@ -5,7 +5,7 @@
 
 #include "ops/op.h"
 #include "passes/merge_branches.h"
-#include "precision/quantize/quantize.h"
+#include "precision/quantize/scaling.h"
 #include "precision/quantize/smoothing.h"
 #include "precision/quantize/weights.h"
 
