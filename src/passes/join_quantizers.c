@@ -48,11 +48,8 @@ static bool follow_slice(const Rewriter *r, const Prim *slice, Part *part)
 {
     enum { STEPS = 4 };
     const Prim *at = slice;
-    for (int i = 0; i < STEPS; i++) {
-        if (!at || original_readers(r, at).count != 1)
-            return false;
-        at = original_readers(r, at).items[0];
-    }
+    for (int i = 0; at && i < STEPS; i++)
+        at = sole_reader(r, at);
     return at && match_quantizer(at, part) && at->in[0]->in[0]->in[0]->in[0] == slice;
 }
 

@@ -7,7 +7,6 @@
 #include "graph/rewrite.h"
 #include "ops/op.h"
 #include "precision/probe.h"
-#include "precision/quantize/quantize.h"
 #include "precision/quantize/scaling.h"
 #include "precision/quantize/weights.h"
 

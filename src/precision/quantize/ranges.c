@@ -202,7 +202,7 @@ static Status clip_ranges(Arena *arena, const Model *model, const Studies *all, 
     for (Study *study = studies.items; study < studies.items + studies.count; study++) {
         const Range *range = study->range;
         study->histogram = NEW(arena, Histogram);
-        study->histogram->top = fmaxf(range->highest, -range->lowest);
+        study->histogram->top = range_top(range);
         probe_output(&probe, probe_thinned(&probe, smoothed(&probe, range), ENOUGH_FOR_A_HISTOGRAM));
     }
     TRY(probe_run(&probe, samples, options, "Choosing scales", observe_values, &studies, err));

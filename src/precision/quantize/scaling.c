@@ -10,12 +10,17 @@ void fit_scale(Tensor *scales, int64_t at, float span, float steps)
         ((uint16_t *)scales->data)[at]++;
 }
 
+float range_top(const Range *range)
+{
+    return fmaxf(range->highest, -range->lowest);
+}
+
 Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric)
 {
     Scaling scaling = {tensor_create(arena, type, &(Shape){0}),
                        tensor_create(arena, is_asymmetric ? KILN_U8 : KILN_I8, &(Shape){0})};
     if (!is_asymmetric) {
-        fit_scale(&scaling.scales, 0, fmaxf(range->highest, -range->lowest), INT8_MAX);
+        fit_scale(&scaling.scales, 0, range_top(range), INT8_MAX);
         return scaling;
     }
     fit_scale(&scaling.scales, 0, range->highest - range->lowest, UINT8_MAX);

@@ -10,5 +10,7 @@ typedef struct Scaling {
     Tensor scales, zero_points;
 } Scaling;
 
+/* The largest magnitude that its scale must cover. */
+float range_top(const Range *range);
 /* `type` is the activation's. */
 Scaling range_scaling(Arena *arena, const Range *range, DType type, bool is_asymmetric);

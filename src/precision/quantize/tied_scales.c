@@ -27,17 +27,12 @@ static bool has_any_above(const Node *node, const char *name, int64_t most)
     return false;
 }
 
-static float top_of(const Range *range)
-{
-    return fmaxf(range->highest, -range->lowest);
-}
-
 /* A convolution of one tap, from the site of its input on. */
 static bool read_layer(const Table *nodes, const UseIndex *uses, const Sites *sites, int at, Layer *layer)
 {
-    Site *input = &sites->items[at], *weight = input + 1, *output = input + 2;
+    Site *input = &sites->items[at], *weight = input + 1;
     if (at + 1 == sites->count || !input->range || weight->node != input->node || weight->range != input->range ||
-        !weight->has_axis || weight->axis != weight->channel_axis || top_of(input->range) == 0)
+        !weight->has_axis || weight->axis != weight->channel_axis || range_top(input->range) == 0)
         return false;
     const Node *node = table_get_name(nodes, input->node->name);
     if (!node_is(node, "Conv") || node_int(node, "group", 1) != 1 || has_any_above(node, "pads", 0))
@@ -47,8 +42,8 @@ static bool read_layer(const Table *nodes, const UseIndex *uses, const Sites *si
     if (shape_span(&filters->shape, 2, filters->shape.rank) != 1 || readers.count != 1 ||
         !node_is(readers.items[0].node, "Add"))
         return false;
-    const bool has_output = at + 2 < sites->count && output->node == input->node;
-    *layer = (Layer){node, filters, input, weight, has_output ? output : NULL, readers.items[0].node};
+    Site *output = at + 2 < sites->count && weight[1].node == input->node ? weight + 1 : NULL;
+    *layer = (Layer){node, filters, input, weight, output, readers.items[0].node};
     return true;
 }
 
@@ -66,17 +61,18 @@ static bool would_be_joined(const Layer *a, const Layer *b)
  * its levels, and a power of two is exact in every type of scale. */
 static Range *stretched(Arena *arena, const Range *own, const Range *other, int *shift)
 {
-    const float least_stretch = 1.01F; /* factors of 1 would drop out of the kernel, and a refit must keep that */
-    *shift = (int)ceil(log2(least_stretch * (double)top_of(own) / top_of(other)));
+    /* Factors of exactly 1 would drop out of the kernel, and a refit could then need another kernel. */
+    const float least_stretch = 1.01F;
+    *shift = (int)ceil(log2(least_stretch * (double)range_top(own) / range_top(other)));
     Range *range = arena_copy(arena, own, sizeof *own);
-    range->highest = ldexpf(top_of(other), *shift);
+    range->highest = ldexpf(range_top(other), *shift);
     range->lowest = -range->highest;
     range->factors = NEW_ARRAY(arena, float, own->channels);
     range->means = NEW_ARRAY(arena, float, own->channels);
     range->drifts = NEW_ARRAY(arena, float, own->channels);
     for (int64_t i = 0; i < own->channels; i++) {
         const float before = own->factors ? own->factors[i] : 1;
-        range->factors[i] = with_eight_bits(before * range->highest / top_of(own));
+        range->factors[i] = with_eight_bits(before * range->highest / range_top(own));
         range->means[i] = own->means[i] * range->factors[i] / before;
         range->drifts[i] = own->drifts[i] * range->factors[i] / before;
     }
