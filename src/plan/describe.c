@@ -130,9 +130,14 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel)
     return targets;
 }
 
+static bool is_chain(const Kernel *kernel)
+{
+    return kernel->kind == KERNEL_CHAIN || kernel->kind == KERNEL_DEPTHWISE_CHAIN;
+}
+
 bool kernel_has_prologue(const Kernel *kernel)
 {
-    return kernel->parts.count && kernel->operand_count && kernel->kind != KERNEL_CHAIN;
+    return kernel->parts.count && kernel->operand_count && !is_chain(kernel);
 }
 
 int64_t kernel_moment_span(const Kernel *kernel)
@@ -171,15 +176,27 @@ static KernelPart part_of(const Kernel *kernel, int number)
     return kernel->parts.count ? kernel->parts.items[number] : (KernelPart){kernel->space, 0, kernel->steps.count};
 }
 
-static void set_chained_operands(const Kernel *chain, int number, Kernel *product)
+Kernel chain_layer(const Kernel *chain, int number)
 {
-    const KernelPart *first = &chain->parts.items[0];
-    const Step *handed = &chain->steps.items[first->step_count - 1];
-    product->kind = KERNEL_MATMUL;
-    product->operand_count = 2;
-    product->operands[0] =
-        number ? (Operand){handed->buffer, handed->type, first->space, handed->access} : chain->operands[0];
-    product->operands[1] = chain->operands[1 + number];
+    const KernelPart *part = &chain->parts.items[number];
+    Kernel layer = {
+        KERNEL_MATMUL,      part->space,           .operands = {chain->operands[0], chain->operands[1 + number]},
+        .operand_count = 2, .nodes = chain->nodes, .goes_backward = chain->goes_backward};
+    Operand *x = &layer.operands[0];
+    if (number) {
+        const Step *handed = &chain->steps.items[part->first_step - 1];
+        *x = (Operand){handed->buffer, handed->type, part[-1].space, handed->access};
+    }
+    if (layer.operands[1].shape.rank == 2)
+        return layer;
+    layer.kind = KERNEL_CONV;
+    layer.attr = chain->attr;
+    if (number) { /* the product before may count its rows in another way */
+        x->shape = chain->operands[0].shape;
+        x->shape.dims[x->shape.rank - 1] = from_last(&part->space, 0);
+        x->access = access_dense(&x->shape);
+    }
+    return layer;
 }
 
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
@@ -189,8 +206,8 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
     const KernelPart *part = &kernel->parts.items[number];
     Kernel alone = {part->reduced_rank ? KERNEL_REDUCE : KERNEL_MAP, part->space, part->reduced_rank,
                     .nodes = kernel->nodes, .goes_backward = kernel->goes_backward};
-    if (kernel->kind == KERNEL_CHAIN)
-        set_chained_operands(kernel, number, &alone);
+    if (is_chain(kernel))
+        alone = chain_layer(kernel, number);
     if (kernel_has_prologue(kernel) && number > 0) {
         alone.kind = kernel->kind;
         alone.attr = kernel->attr;
@@ -208,9 +225,9 @@ const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number)
 
 const char *kernel_kind_name(KernelKind kind)
 {
-    static const char *const names[] = {"map",    "reduce",  "matmul", "conv",     "attention",
-                                        "scan",   "scatter", "sort",   "suppress", "survey",
-                                        "custom", "recur",   "matmul", "unpack",   "matmul"};
+    static const char *const names[] = {"map",     "reduce", "matmul",   "conv",   "attention", "scan",
+                                        "scatter", "sort",   "suppress", "survey", "custom",    "recur",
+                                        "matmul",  "unpack", "matmul",   "conv"};
     return names[kind];
 }
 
@@ -230,12 +247,18 @@ bool kernel_pools(const Kernel *kernel)
     return kernel->kind == KERNEL_CONV && kernel->attr.conv.pool.taps;
 }
 
+bool is_depthwise(const Kernel *kernel)
+{
+    const int64_t groups = kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 1;
+    return groups > 1 && groups == from_last(&kernel->space, 0) && groups == from_last(&kernel->operands[0].shape, 0);
+}
+
 Shape kernel_sums(const Kernel *kernel)
 {
     return kernel->kind == KERNEL_CONV ? places_of(&kernel->attr.conv, &kernel->space) : kernel->space;
 }
 
-double kernel_flops(const Kernel *kernel)
+static double layer_flops(const Kernel *kernel)
 {
     const Shape sums = kernel_pools(kernel) ? kernel_sums(kernel) : kernel->space;
     const double points = (double)shape_count(&sums);
@@ -244,8 +267,6 @@ double kernel_flops(const Kernel *kernel)
     case KERNEL_MATMUL:
     case KERNEL_PACKED_MATMUL:
         return 2 * points * (double)from_last(a, 0);
-    case KERNEL_CHAIN:
-        return 2 * (points + (double)shape_count(a)) * (double)from_last(b, 0);
     case KERNEL_CONV:
         return 2 * points * (double)shape_span(b, 1, b->rank);
     case KERNEL_ATTENTION:
@@ -255,6 +276,18 @@ double kernel_flops(const Kernel *kernel)
     default:
         return 0;
     }
+}
+
+double kernel_flops(const Kernel *kernel)
+{
+    if (!is_chain(kernel))
+        return layer_flops(kernel);
+    double flops = 0;
+    for (int i = 0; i < kernel->parts.count; i++) {
+        const Kernel layer = chain_layer(kernel, i);
+        flops += layer_flops(&layer);
+    }
+    return flops;
 }
 
 /* Windows may overlap, so never more than lies between the first element and the last. */
@@ -311,8 +344,12 @@ double kernel_bytes(const Kernel *kernel)
         bytes += bytes_touched(&operand->shape, &operand->access, operand->type);
     if (!kernel->steps.count)
         return bytes + bytes_touched(&kernel->space, &kernel->result.access, kernel->result.type);
-    for (int i = 0; i < kernel_part_count(kernel); i++)
-        bytes += part_bytes(kernel, part_of(kernel, i));
+    for (int i = 0; i < kernel_part_count(kernel); i++) {
+        KernelPart part = part_of(kernel, i);
+        if (kernel->kind == KERNEL_DEPTHWISE_CHAIN && i + 1 < kernel->parts.count)
+            part.step_count--; /* its store never reaches memory */
+        bytes += part_bytes(kernel, part);
+    }
     return bytes;
 }
 

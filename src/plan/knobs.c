@@ -153,6 +153,12 @@ static const KnobInfo knobs[KNOB_COUNT] = {
                             "never, or wherever they fit.",
                             1 << 1,
                             .has_sites = true},
+    [KNOB_JOIN_DEPTHWISE] = {"join-depthwise",
+                             {"on", "off", "always"},
+                             "On a GPU, run a depthwise convolution and the 1x1 layers beside it as one kernel: where "
+                             "that should be quicker, never, or wherever they fit.",
+                             1 << 1,
+                             .has_sites = true},
     [KNOB_CHAIN_PRODUCTS] = {"chain-products",
                              {"on", "off"},
                              "Make one layer of two that have only a bias between them.",

@@ -52,6 +52,7 @@ typedef enum Knob {
     KNOB_FOLD_NORMS,
     KNOB_REGROUP_GELU,
     KNOB_POOL_SUMS,
+    KNOB_JOIN_DEPTHWISE,
     KNOB_COUNT
 } Knob;
 

@@ -1,12 +1,9 @@
 #include "plan/neighbours.h"
 
 #include "plan/demands.h"
-#include "plan/sharing.h"
 #include "plan/siblings.h"
-#include "plan/sites.h"
 
-/* By buffer: how many kernels use it. */
-static int *count_users(Arena *arena, const Plan *plan)
+int *count_users(Arena *arena, const Plan *plan)
 {
     int *counts = NEW_ARRAY(arena, int, plan->buffers.count), *last = NEW_ARRAY(arena, int, plan->buffers.count);
     for (int k = 0; k < plan->kernels.count; k++) {
@@ -32,8 +29,7 @@ static void append_step(Arena *arena, Kernel *joined, Step step, int shift)
     PUSH(arena, joined->steps, step);
 }
 
-/* Adds a kernel's parts, or the kernel as one. */
-static void append_parts(Arena *arena, Kernel *joined, const Kernel *kernel)
+void append_parts(Arena *arena, Kernel *joined, const Kernel *kernel)
 {
     const int shift = joined->steps.count;
     if (!kernel->parts.count)
@@ -62,7 +58,7 @@ static Kernel emptied(const Kernel *kernel)
 
 typedef bool Join(Arena *arena, const Kernel *first, const Kernel *second, Kernel *joined);
 
-static bool hands_over(const Plan *plan, const int *users, const Kernel *kernel)
+bool hands_over(const Plan *plan, const int *users, const Kernel *kernel)
 {
     if (kernel->parts.count || !kernel->steps.count)
         return false;
@@ -160,76 +156,6 @@ static bool with_prologue(Arena *arena, const Kernel *norm, const Kernel *produc
 void join_prologues(Arena *arena, Plan *plan, const Selector *selector)
 {
     join_each(arena, plan, selector, with_prologue);
-}
-
-/* ---- Two products, of which the second multiplies what the first stores ---- */
-
-static bool is_product_by_weights(const Plan *plan, const Kernel *kernel)
-{
-    return kernel->kind == KERNEL_MATMUL && kernel->operands[1].shape.rank == 2 &&
-           operand_is_constant(plan, &kernel->operands[1]) && !kernel->parts.count && !kernel_has_pairs(kernel);
-}
-
-/* Whether the operand has the same elements as the kernel's last store, in the same rows. */
-static bool is_result_of(const Operand *operand, const Kernel *kernel)
-{
-    const Step *store = kernel_store(kernel);
-    Operand written = {store->buffer, store->type, kernel->space, store->access}, read = *operand;
-    if (read.buffer != written.buffer || from_last(&read.shape, 0) != from_last(&written.shape, 0))
-        return false;
-    access_coalesce(&written.shape, (Access *[]){&written.access}, 1);
-    access_coalesce(&read.shape, (Access *[]){&read.access}, 1);
-    return shape_equal(&read.shape, &written.shape) && access_equal(&read.access, &written.access);
-}
-
-static bool as_chain(Arena *arena, const Plan *plan, const Kernel *first, const Kernel *second, Kernel *chain)
-{
-    if (!is_product_by_weights(plan, first) || !is_product_by_weights(plan, second) ||
-        first->operands[0].type != second->operands[0].type || kernel_count_steps(first, STEP_STORE) != 1 ||
-        kernel_count_steps(first, STEP_MOMENTS) || !is_result_of(&second->operands[0], first) ||
-        reads_any(second, first, STEP_STORE))
-        return false;
-    if (from_last(&second->space, 0) > from_last(&first->space, 0)) /* the next pair has more to save */
-        return false;
-    *chain = (Kernel){KERNEL_CHAIN, second->space,
-                      .operands = {first->operands[0], first->operands[1], second->operands[1]}, .operand_count = 3};
-    append_parts(arena, chain, first);
-    append_parts(arena, chain, second);
-    return true;
-}
-
-/* If a family takes it. Whether one does depends on whether the tensor between is stored. */
-static bool accept_chain(Plan *plan, const Selector *selector, const int *users, const Kernel *first,
-                         const Kernel *chain)
-{
-    Buffer *between = &plan->buffers.items[kernel_store(first)->buffer];
-    const int64_t count = between->count;
-    if (is_off_at(selector->route, KNOB_JOIN_PRODUCTS, kernel_site(first)))
-        return false;
-    if (hands_over(plan, users, first))
-        between->count = 0;
-    if (!selector_takes(selector, plan, chain)) {
-        between->count = count;
-        return false;
-    }
-    note_site(plan, KNOB_JOIN_PRODUCTS, kernel_site(first), &chain->nodes);
-    return true;
-}
-
-void join_products(Arena *arena, Plan *plan, const Selector *selector)
-{
-    Arena *scratch = arena_create(arena);
-    const int *users = count_users(scratch, plan);
-    Kernel *kernels = plan->kernels.items, chain;
-    const int count = plan->kernels.count;
-    plan->kernels.count = 0;
-    for (int k = 0; k < count; k++) {
-        if (k + 1 < count && as_chain(arena, plan, &kernels[k], &kernels[k + 1], &chain) &&
-            accept_chain(plan, selector, users, &kernels[k], &chain))
-            kernels[++k] = chain;
-        kernels[plan->kernels.count++] = kernels[k];
-    }
-    arena_destroy(scratch);
 }
 
 /* ---- Independent kernels ---- */

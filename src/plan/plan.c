@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "passes/passes.h"
+#include "plan/chains.h"
 #include "plan/epilogues.h"
 #include "plan/groups.h"
 #include "plan/memory.h"
@@ -209,6 +210,8 @@ void plan_fuse(Plan *plan, const Program *program, const PlanOptions *options)
         join_reductions(arena, plan);
         spread_moments(arena, scratch, plan, options->selector);
         hoist_tiny_maps(scratch, plan);
+        if (!is_off_everywhere(&options->route, KNOB_JOIN_DEPTHWISE))
+            join_depthwise(arena, plan, options->selector);
         if (!is_off_everywhere(&options->route, KNOB_JOIN_PRODUCTS))
             join_products(arena, plan, options->selector);
         join_siblings(arena, plan);

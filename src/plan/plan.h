@@ -94,6 +94,9 @@ typedef enum KernelKind {
     /* Two matrix products by weights, which are its two parts. The operands are (x, the first weights, the second). The
        second product multiplies what the first stores, to a buffer of no elements if nothing else reads that. */
     KERNEL_CHAIN,
+    /* A 2-D depthwise convolution with a product by weights before it, after it, or both. Each is a part. The operands
+       are x, as images, and each part's weights; `attr` is the convolution's. The buffers between have no elements. */
+    KERNEL_DEPTHWISE_CHAIN,
 } KernelKind;
 
 typedef struct Tactic Tactic;     /* in family.h */
@@ -187,6 +190,8 @@ double kernel_bytes(const Kernel *kernel);
 bool kernel_has_phases(const Kernel *kernel);
 bool kernel_pools(const Kernel *kernel);
 Shape kernel_sums(const Kernel *kernel);
+/* Whether it is a convolution in which each channel has a filter of its own. */
+bool is_depthwise(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
 int kernel_count_steps(const Kernel *kernel, StepKind kind);
@@ -198,6 +203,8 @@ BufferNumbers kernel_targets(Arena *arena, const Kernel *kernel);
 /* A part as a kernel by itself. A kernel without parts is its own only one. */
 int kernel_part_count(const Kernel *kernel);
 const Kernel *kernel_part(Arena *arena, const Kernel *kernel, int number);
+/* The same for a chain of either kind, but without the steps. */
+Kernel chain_layer(const Kernel *chain, int number);
 bool kernel_has_prologue(const Kernel *kernel);
 bool kernel_has_early_part(const Kernel *kernel);
 bool kernel_has_pairs(const Kernel *kernel);

@@ -19,7 +19,8 @@ uint64_t kernel_work_hash(const Kernel *kernel)
         if (step_touches_memory(step))
             key = place_key(step->type, &kernel->space, &step->access, key);
     }
-    return kernel->kind == KERNEL_CONV ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
+    const bool convolves = kernel->kind == KERNEL_CONV || kernel->kind == KERNEL_DEPTHWISE_CHAIN;
+    return convolves ? hash_bytes(&kernel->attr.conv, sizeof kernel->attr.conv, key) : key;
 }
 
 /* Never zero, which stands for the whole model. */

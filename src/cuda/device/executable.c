@@ -53,8 +53,12 @@ static Status load_code(void *state, Error *err)
     if (!device->has_loaded_code)
         TRY(load_kept_code(device, err));
     device->has_loaded_code = true;
-    for (int i = 0; i < count; i++)
-        TRY(load_function(device, executable->tasks[i].binary, executable->tasks[i].draft.shared_bytes, err));
+    for (int i = 0; i < count; i++) {
+        const Draft *draft = &executable->tasks[i].draft;
+        const int most_bytes =
+            draft->varies_shared_bytes ? device->selector.hardware.shared_bytes : draft->shared_bytes;
+        TRY(load_function(device, executable->tasks[i].binary, most_bytes, err));
+    }
     return KILN_OK;
 }
 

@@ -51,9 +51,10 @@ struct Draft {
 
     int64_t blocks;
     int threads, shared_bytes;
-    bool starts_late; /* on an empty GPU, with no dependent launch */
-    Packing packing;  /* of operand 1 */
-    int run;          /* of the epilogue, which decides the order of weights that are packed by row */
+    bool varies_shared_bytes; /* among the kernels that have its text */
+    bool starts_late;         /* on an empty GPU, with no dependent launch */
+    Packing packing;          /* of operand 1 */
+    int run;                  /* of the epilogue, which decides the order of weights that are packed by row */
     Tensor (*pack)(Arena *arena, const Draft *draft); /* for PACKED_BY_FAMILY, of all the operands from 1 on */
     bool hands_on;                                    /* its epilogue returns the run that it made: see epilogue.h */
 };

@@ -243,12 +243,6 @@ const char *window_refusal(const Kernel *kernel)
     return NULL;
 }
 
-bool is_depthwise(const Kernel *kernel)
-{
-    const int64_t groups = kernel->kind == KERNEL_CONV ? kernel->attr.conv.groups : 1;
-    return groups > 1 && groups == from_last(&kernel->space, 0) && groups == from_last(&kernel->operands[0].shape, 0);
-}
-
 const char *depthwise_refusal(const Problem *problem)
 {
     enum { LONGEST_SPAN = 64 };

@@ -9,8 +9,7 @@ enum { PACKED_GROUP = 32 };
 Window window_along(const Kernel *kernel, int direction);
 /* Why TMA cannot walk a convolution's windows; null if it can, and for a product. */
 const char *window_refusal(const Kernel *kernel);
-/* Whether each channel has a filter of its own, and why depthwise.cu cannot run such a convolution, or null. */
-bool is_depthwise(const Kernel *kernel);
+/* Why depthwise.cu cannot run a depthwise convolution, or null. */
 const char *depthwise_refusal(const Problem *problem);
 bool depthwise_wants_layout(const Problem *problem, int operand, Access *layout);
 /* The largest power of two of channels that every pixel is aligned to, and has a multiple of. */

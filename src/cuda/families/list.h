@@ -15,6 +15,7 @@ FAMILY(plain_product)
 FAMILY(packed)
 FAMILY(unpack)
 FAMILY(wgmma_chain)
+FAMILY(depthwise_chain)
 
 FAMILY(attention_split)
 FAMILY(attention_wgmma)

@@ -197,6 +197,22 @@ BINARY(pow)
 EXTREME(min, <)
 EXTREME(max, >)
 
+/* Of pairs of 16-bit floats that stay packed. */
+#define PAIRED_EXTREME(name)                                                           \
+    template <class T> DEVICE Run<T, 2> paired_##name(Run<T, 2> a, Run<T, 2> b)        \
+    {                                                                                  \
+        if constexpr (__CUDA_ARCH__ < 800)                                             \
+            a.words[0] = T::narrow(name<T>(a[0], b[0]), name<T>(a[1], b[1]));          \
+        else if constexpr (IS_SAME<T, F16>)                                            \
+            asm(#name ".NaN.f16x2 %0, %0, %1;" : "+r"(a.words[0]) : "r"(b.words[0]));  \
+        else                                                                           \
+            asm(#name ".NaN.bf16x2 %0, %0, %1;" : "+r"(a.words[0]) : "r"(b.words[0])); \
+        return a;                                                                      \
+    }
+
+PAIRED_EXTREME(min)
+PAIRED_EXTREME(max)
+
 /* Of bytes that stay packed. In a comparison of 16 bits, the high byte decides. */
 template <int N> DEVICE Run<I8, N> packed_max(Run<I8, N> a, const Run<I8, N> &b)
 {

@@ -32,6 +32,7 @@ static inline Prim *standardized(Program *p, Prim *x, uint32_t axes)
 /* Each returns how many of its tests failed. */
 int run_products_tests(void);
 int run_chains_tests(void);
+int run_depthwise_chains_tests(void);
 int run_decoding_tests(void);
 int run_packed_tests(void);
 int run_convolutions_tests(void);
