@@ -57,10 +57,11 @@ static Kernel chain_of(Arena *arena, KernelKind kind, const Kernel *layers, int 
 static bool accept_chain(const Chaining *c, Knob knob, uint32_t site, const Kernel *layers, const Kernel *chain)
 {
     Buffer *buffers = c->plan->buffers.items;
+    const int links = chain->parts.count - 1;
     int64_t counts[LONGEST_CHAIN];
     if (is_off_at(c->selector->route, knob, site))
         return false;
-    for (int i = 0; i < chain->parts.count - 1; i++) {
+    for (int i = 0; i < links; i++) {
         Buffer *between = &buffers[kernel_store(&layers[i])->buffer];
         counts[i] = between->count;
         if (hands_over(c->plan, c->users, &layers[i]))
@@ -70,7 +71,7 @@ static bool accept_chain(const Chaining *c, Knob knob, uint32_t site, const Kern
         note_site(c->plan, knob, site, &chain->nodes);
         return true;
     }
-    for (int i = 0; i < chain->parts.count - 1; i++)
+    for (int i = 0; i < links; i++)
         buffers[kernel_store(&layers[i])->buffer].count = counts[i];
     return false;
 }

@@ -8,6 +8,7 @@
 #include "cuda/emit/tensor_cores.h"
 
 enum { SLICE_BYTES = 2 * SLICE, HIDDEN_RUN = 2, PROJECTED_SLOTS = 32, FEWEST_WARPS = 8, SCHEDULERS = 4 };
+enum { FEWEST_OWN_PIXELS = 4, MOST_OWN_PIXELS = 8 }; /* hidden, of a lane in a row */
 
 /* ---- Tiles ---- */
 
@@ -87,9 +88,9 @@ static bool applies(const Problem *problem)
     return problem->kernel->kind == KERNEL_DEPTHWISE_CHAIN;
 }
 
-/* The chain saves launches and memory, but multiplies more slowly than the families for products, and each block reads
- * all the projection's weights. So small chains pay, and large ones with few inputs. The limits are those of an H200.
- */
+/* A chain saves launches and trips to memory, but multiplies more slowly than the families for products, and each block
+ * reads all the projection's weights. So small chains pay, and large ones with few inputs. These limits were measured
+ * on an H200. */
 static bool pays(const Problem *problem, const Chain *chain)
 {
     enum { FEW_VALUES = 16 << 10, MOST_PROJECTION_BYTES = 72 << 10, NARROWEST = 12, LIGHT_TAPS = 9 };
@@ -113,7 +114,7 @@ static bool suits_window(const Window *window)
 
 static const char *refuses(const Problem *problem)
 {
-    enum { MOST_STEPS = 16, NARROW = 4 };
+    enum { MOST_STEPS = 16 };
     const Chain chain = read_chain(problem->kernel);
     const Operand *x = &problem->kernel->operands[0];
     if (type_refusal(problem))
@@ -128,7 +129,7 @@ static const char *refuses(const Problem *problem)
         return "its window is large or dilated, or its stride is long";
     if (chain.expansion.depends_on_place || (chain.projects && chain.depthwise.depends_on_place))
         return "its hidden layers read other tensors";
-    const Tile least = {NARROW / (int)chain.across.stride, 1, 1};
+    const Tile least = {FEWEST_OWN_PIXELS / (int)chain.across.stride, 1, 1};
     if (chain.steps > MOST_STEPS || most_warps(&chain, least.pixels) < FEWEST_WARPS ||
         lay_out(&chain, least).shared_bytes > problem->hardware->shared_bytes)
         return "its layers are too large for a multiprocessor";
@@ -150,6 +151,7 @@ static double slice_instructions(const Chain *chain, Tile tile, const Layout *la
     return 70 + (double)layout->patch_rows * a_patch_row + tile.rows * a_row;
 }
 
+/* A warp by itself issues in a smaller share of the clocks than a busy scheduler does. */
 static double estimate(const Problem *problem, const Chain *chain, Tile tile, const Layout *layout)
 {
     enum { RESERVED = 1024 };
@@ -158,9 +160,8 @@ static double estimate(const Problem *problem, const Chain *chain, Tile tile, co
     const int64_t pieces = layout->slots / PROJECTED_SLOTS * chain->padded_outputs / LANES / chain->output_run;
     const double a_slice = slice_instructions(chain, tile, layout);
     const double a_piece = chain->output_run * (23 + 3.2 * (double)chain->slices);
-    const double copying =
-        (double)(layout->filtered + layout->patch_rows * patch_width(chain, tile.pixels) * SLICE_BYTES * chain->steps) /
-        32;
+    const int64_t patch_bytes = layout->patch_rows * patch_width(chain, tile.pixels) * SLICE_BYTES * chain->steps;
+    const double copying = (double)(projection_bytes(chain) + patch_bytes) / 32;
     const double a_block = copying + (double)slices * a_slice + (double)pieces * a_piece;
     const double a_warp = copying / tile.warps + (double)ceil_div(slices, tile.warps) * a_slice +
                           (double)ceil_div(pieces, tile.warps) * a_piece;
@@ -190,7 +191,7 @@ static void offer(const Problem *problem, Tactics *tactics)
 {
     enum { MORE_ROUNDS = 3 };
     const Chain chain = read_chain(problem->kernel);
-    for (int own = 4; own <= 8; own *= 2) {
+    for (int own = FEWEST_OWN_PIXELS; own <= MOST_OWN_PIXELS; own *= 2) {
         const int pixels = own / (int)chain.across.stride, most = most_warps(&chain, pixels);
         if (most < FEWEST_WARPS)
             continue;
