@@ -239,8 +239,9 @@ def stem_and_gelu():
     text = """(float[1,3,128,128] x) => (float16[1,1,32,32] y) {
         h = Cast<to=10>(x)  c = Conv<strides=[2,2], pads=[3,3,3,3]>(h, stem, bias)
         m = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
-        d = Conv(m, point)  g = Gelu(d)  y = Conv(g, one_filter) }"""
+        f = Conv<group=64, pads=[1,1,1,1]>(m, depthwise)  d = Conv(f, point)  g = Gelu(d)  y = Conv(g, one_filter) }"""
     shapes = {"stem": (64, 3, 7, 7), "bias": (64,), "point": (64, 64, 1, 1), "one_filter": (1, 64, 1, 1)}
+    shapes |= {"depthwise": (64, 1, 3, 3)}
     return make_model(text, {name: gaussian(*shape).astype(np.float16) for name, shape in shapes.items()}, opset=20)
 
 
