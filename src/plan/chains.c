@@ -141,8 +141,10 @@ static bool link_depthwise(const Chaining *c, const Kernel *layers, int count, K
     if (!filters_images(c->plan, depthwise) || count > middle + 2)
         return false;
     for (int i = 0; i < count; i++)
-        if ((i != middle && !is_product_by_weights(c->plan, &layers[i])) ||
-            (i > 0 && !(hands_over(c->plan, c->users, &layers[i - 1]) && feeds(&layers[i - 1], &layers[i]))))
+        if (i != middle && !is_product_by_weights(c->plan, &layers[i]))
+            return false;
+    for (int i = 1; i < count; i++)
+        if (!hands_over(c->plan, c->users, &layers[i - 1]) || !feeds(&layers[i - 1], &layers[i]))
             return false;
     *chain = chain_of(c->arena, KERNEL_DEPTHWISE_CHAIN, layers, count);
     chain->attr = depthwise->attr;

@@ -57,6 +57,15 @@ int kernel_count_steps(const Kernel *kernel, StepKind kind)
     return count;
 }
 
+int kernel_count_reads(const Kernel *kernel, int step)
+{
+    int reads = 0;
+    for (const Step *reader = kernel->steps.items; reader < kernel->steps.items + kernel->steps.count; reader++)
+        for (int i = 0; i < reader->in_count; i++)
+            reads += reader->in[i] == step;
+    return reads;
+}
+
 int kernel_stored_bytes(const Kernel *kernel)
 {
     int bytes = 0;
@@ -182,19 +191,13 @@ Kernel chain_layer(const Kernel *chain, int number)
     Kernel layer = {
         KERNEL_MATMUL,      part->space,           .operands = {chain->operands[0], chain->operands[1 + number]},
         .operand_count = 2, .nodes = chain->nodes, .goes_backward = chain->goes_backward};
-    Operand *x = &layer.operands[0];
     if (number) {
         const Step *handed = &chain->steps.items[part->first_step - 1];
-        *x = (Operand){handed->buffer, handed->type, part[-1].space, handed->access};
+        layer.operands[0] = (Operand){handed->buffer, handed->type, part[-1].space, handed->access};
     }
-    if (layer.operands[1].shape.rank == 2)
-        return layer;
-    layer.kind = KERNEL_CONV;
-    layer.attr = chain->attr;
-    if (number) { /* the product before may count its rows in another way */
-        x->shape = chain->operands[0].shape;
-        x->shape.dims[x->shape.rank - 1] = from_last(&part->space, 0);
-        x->access = access_dense(&x->shape);
+    if (layer.operands[1].shape.rank > 2) {
+        layer.kind = KERNEL_CONV;
+        layer.attr = chain->attr;
     }
     return layer;
 }

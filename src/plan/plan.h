@@ -195,6 +195,8 @@ bool is_depthwise(const Kernel *kernel);
 /* The last step. */
 const Step *kernel_store(const Kernel *kernel);
 int kernel_count_steps(const Kernel *kernel, StepKind kind);
+/* How often its other steps read that one. */
+int kernel_count_reads(const Kernel *kernel, int step);
 /* For each point, in all of its stores. */
 int kernel_stored_bytes(const Kernel *kernel);
 /* The buffers that a kernel of any kind writes: one for each store, or that of its `result`. */

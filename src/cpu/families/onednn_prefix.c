@@ -1,14 +1,5 @@
 #include "cpu/families/onednn_prefix.h"
 
-static int count_reads(const Kernel *kernel, int step)
-{
-    int reads = 0;
-    for (const Step *reader = kernel->steps.items; reader < kernel->steps.items + kernel->steps.count; reader++)
-        for (int i = 0; i < reader->in_count; i++)
-            reads += reader->in[i] == step;
-    return reads;
-}
-
 /* A step that applies `op` to `step` without rounding, and its other operand. -1 if there is none. */
 static int find_reader(const Kernel *kernel, int step, ScalarOp op, int *other)
 {
@@ -48,15 +39,15 @@ Prefix take_prefix(Arena *arena, const Kernel *kernel)
     if (kernel_result(kernel)->rounds)
         return prefix;
     const int sum = find_reader(rest, result, SCALAR_ADD, &other);
-    if (sum >= 0 && count_reads(rest, result) == 1 && count_reads(rest, other) == 1 &&
+    if (sum >= 0 && kernel_count_reads(rest, result) == 1 && kernel_count_reads(rest, other) == 1 &&
         is_bias(kernel, &kernel->steps.items[other])) {
         prefix.bias = &kernel->steps.items[other];
         result = move_result(rest, result, sum, other);
     }
     const int sigmoid = find_reader(rest, result, SCALAR_SIGMOID, &other),
               product = find_reader(rest, result, SCALAR_MUL, &other);
-    prefix.has_swish = sigmoid >= 0 && product >= 0 && other == sigmoid && count_reads(rest, result) == 2 &&
-                       count_reads(rest, sigmoid) == 1;
+    prefix.has_swish = sigmoid >= 0 && product >= 0 && other == sigmoid && kernel_count_reads(rest, result) == 2 &&
+                       kernel_count_reads(rest, sigmoid) == 1;
     if (prefix.has_swish)
         result = move_result(rest, result, product, sigmoid);
     prefix.is_all = kernel_store(rest)->in[0] == result;

@@ -5,7 +5,7 @@
 #include "cuda/emit/operands.h"
 #include "primitives/evaluate.h"
 
-/* Under one, since a bias is free, and a clamp takes two values at once. */
+/* For one value. A simple operation averages under one, since a bias is free and a clamp takes two values at once. */
 static double instructions_for(ScalarOp op)
 {
     const bool is_simple =

@@ -1,38 +1,28 @@
 #include "cuda/emit/ends.h"
 
-static int count_reads(const Kernel *kernel, int value)
-{
-    int reads = 0;
-    for (const Step *step = kernel->steps.items; step <= kernel_store(kernel); step++)
-        for (int i = 0; i < step->in_count; i++)
-            reads += step->in[i] == value;
-    return reads;
-}
+#include "cuda/emit/epilogue.h"
 
-/* As the epilogue numbers them, or -1. */
-static int table_of(const Kernel *kernel, int value, int most_tables)
+/* The step that adds a table to the sums, if nothing else reads those. Otherwise null. */
+static Step *find_bias(const Kernel *kernel, const int *tables)
 {
-    int table = 0;
-    for (int i = 0; i < value; i++)
-        table += step_is_column_vector(kernel, &kernel->steps.items[i]);
-    return step_is_column_vector(kernel, &kernel->steps.items[value]) && table < most_tables ? table : -1;
+    const Step *result = kernel_result(kernel);
+    const int sums = (int)(result - kernel->steps.items);
+    if (result->type != KILN_F32 || kernel_count_reads(kernel, sums) != 1)
+        return NULL;
+    for (Step *step = kernel->steps.items; step < kernel_store(kernel); step++)
+        if (step->kind == STEP_SCALAR && step->op == SCALAR_ADD && step->in[0] == sums && tables[step->in[1]] >= 0)
+            return step;
+    return NULL;
 }
 
 void take_bias(Draft *draft, int most_tables)
 {
-    const Kernel *kernel = draft->kernel;
-    const Step *result = kernel_result(kernel);
-    const int sums = (int)(result - kernel->steps.items);
-    const bool is_read_once = result->type == KILN_F32 && count_reads(kernel, sums) == 1;
-    int table = -1;
-    for (Step *step = kernel->steps.items; is_read_once && step < kernel_store(kernel); step++) {
-        if (step->kind != STEP_SCALAR || step->op != SCALAR_ADD || step->in[0] != sums)
-            continue;
-        table = table_of(kernel, step->in[1], most_tables);
-        if (table >= 0)
-            *step = (Step){STEP_SCALAR, KILN_F32, SCALAR_CAST, {sums}, 1};
-    }
-    define(draft, "BIAS_TABLE", table);
+    int *tables = NEW_ARRAY(draft->arena, int, draft->kernel->steps.count);
+    number_tables(draft->kernel, most_tables, tables);
+    Step *addition = find_bias(draft->kernel, tables);
+    define(draft, "BIAS_TABLE", addition ? tables[addition->in[1]] : -1);
+    if (addition)
+        *addition = (Step){STEP_SCALAR, KILN_F32, SCALAR_CAST, {addition->in[0]}, 1};
 }
 
 /* Whether it does that to a float, and rounds no more than the store does. */

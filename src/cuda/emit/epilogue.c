@@ -127,26 +127,23 @@ static bool is_scalar(const Step *step, ScalarOp op)
            step->type != KILN_F64;
 }
 
-static Swish find_swish(Arena *arena, const Kernel *kernel, const int *tables)
+static Swish find_swish(const Kernel *kernel, const int *tables)
 {
     if (!ends_by_quantizing(kernel))
         return (Swish){-1, -1, -1};
     const Step *steps = kernel->steps.items;
-    int *reads = NEW_ARRAY(arena, int, kernel->steps.count);
-    for (const Step *step = steps; step <= kernel_store(kernel); step++)
-        for (int i = 0; i < step->in_count; i++)
-            reads[step->in[i]]++;
     for (int i = 0; i < kernel->steps.count; i++) {
         int x = steps[i].in[0];
         const int gate = steps[i].in[1];
         if (!is_scalar(&steps[i], SCALAR_MUL) || !is_scalar(&steps[gate], SCALAR_SIGMOID) || steps[gate].in[0] != x ||
-            reads[gate] != 1 || reads[x] != 2)
+            kernel_count_reads(kernel, gate) != 1 || kernel_count_reads(kernel, x) != 2)
             continue;
-        while (is_scalar(&steps[x], SCALAR_CAST) && reads[steps[x].in[0]] == 1)
+        while (is_scalar(&steps[x], SCALAR_CAST) && kernel_count_reads(kernel, steps[x].in[0]) == 1)
             x = steps[x].in[0];
         const int scaled = steps[x].in[0], bias = steps[x].in[1], scale = steps[scaled].in[1];
         if (is_scalar(&steps[x], SCALAR_ADD) && is_scalar(&steps[scaled], SCALAR_MUL) && tables[scale] >= 0 &&
-            tables[bias] >= 0 && reads[scaled] + reads[scale] + reads[bias] == 3)
+            tables[bias] >= 0 && kernel_count_reads(kernel, scaled) == 1 && kernel_count_reads(kernel, scale) == 1 &&
+            kernel_count_reads(kernel, bias) == 1)
             return (Swish){i, scale, bias};
     }
     return (Swish){-1, -1, -1};
@@ -194,16 +191,23 @@ static void emit_read_columns(Draft *draft, const int *tables, Swish swish)
     EMIT(draft, "}\n\n");
 }
 
+int number_tables(const Kernel *kernel, int most_tables, int *tables)
+{
+    int count = 0;
+    for (int i = 0; i < kernel->steps.count; i++)
+        tables[i] = step_is_column_vector(kernel, &kernel->steps.items[i]) && count < most_tables ? count++ : -1;
+    return count;
+}
+
 static void write_functions(Draft *draft, int run, int most_tables, const RowSteps *rows)
 {
     const Kernel *kernel = draft->kernel;
     const Step *steps = kernel->steps.items;
     const DType sum = sum_type(kernel);
     StepWriter writer = epilogue_writer(draft, draft->run = run);
-    int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count), table_count = 0;
-    for (int i = 0; i < kernel->steps.count; i++)
-        tables[i] = step_is_column_vector(kernel, &steps[i]) && table_count < most_tables ? table_count++ : -1;
-    const Swish swish = find_swish(draft->arena, kernel, tables);
+    int *tables = NEW_ARRAY(draft->arena, int, kernel->steps.count);
+    const int table_count = number_tables(kernel, most_tables, tables);
+    const Swish swish = find_swish(kernel, tables);
     const bool has_phases = kernel_has_phases(kernel);
     if (has_phases)
         emit_phases(draft);

@@ -17,6 +17,9 @@ void write_epilogue(Draft *draft, int run, int most_tables);
  * A span has MOMENT_SPAN columns, and the whole warp must store its moments together. */
 void write_epilogue_with_rows(Draft *draft, int run, int most_tables);
 
+/* Fills in, by step, which table of read_columns it is, or -1. Returns how many tables there are. */
+int number_tables(const Kernel *kernel, int most_tables, int *tables);
+
 typedef struct EpilogueNeeds {
     int tables, fetched_bytes; /* the second is for each point */
     int operations, row_tables;

@@ -277,6 +277,16 @@ int64_t aligned_channels(const Operand *image)
     return offsets & -offsets;
 }
 
+void add_image_layout(Draft *draft, const Operand *x)
+{
+    const int64_t rank = x->shape.rank;
+    add_index(draft, "width", from_last(&x->shape, 1));
+    add_index(draft, "height", rank == 4 ? x->shape.dims[1] : 1);
+    add_index(draft, "x_pitch", x->access.strides[rank - 2]);
+    add_index(draft, "y_pitch", x->access.strides[1]);
+    add_index(draft, "image_pitch", x->access.strides[0]);
+}
+
 static void add_windows(Draft *draft, int depth)
 {
     for (int direction = 0; direction < window_count(draft->kernel); direction++) {

@@ -14,6 +14,8 @@ const char *depthwise_refusal(const Problem *problem);
 bool depthwise_wants_layout(const Problem *problem, int operand, Access *layout);
 /* The largest power of two of channels that every pixel is aligned to, and has a multiple of. */
 int64_t aligned_channels(const Operand *image);
+/* args.width and height, and in elements x_pitch, y_pitch and image_pitch. A sequence is an image of one row. */
+void add_image_layout(Draft *draft, const Operand *x);
 /* Neighbouring groups are joined, with zeros between their weights, until they fill aligned tiles. How many are left.
  */
 int64_t merged_groups(const Kernel *convolution);

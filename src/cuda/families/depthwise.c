@@ -40,7 +40,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     const Kernel *kernel = draft->kernel;
     const Operand *x = &kernel->operands[0];
     const Window across = window_along(kernel, 0), down = window_along(kernel, 1);
-    const int rank = (int)x->shape.rank, run = run_length(x, &across);
+    const int run = run_length(x, &across);
     const int64_t channels = from_last(&x->shape, 0), spans = ceil_div(across.outputs, pixels);
     const int64_t threads = x->shape.dims[0] * down.outputs * spans * channels / run;
     draft->template = "depthwise.cu";
@@ -57,11 +57,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     add_address(draft, "weights", PACKED_WEIGHTS, x->type, 0);
     add_index(draft, "threads", threads);
     add_index(draft, "channels", channels);
-    add_index(draft, "width", from_last(&x->shape, 1));
-    add_index(draft, "height", rank == 4 ? x->shape.dims[1] : 1);
-    add_index(draft, "x_pitch", x->access.strides[rank - 2]);
-    add_index(draft, "y_pitch", x->access.strides[1]);
-    add_index(draft, "image_pitch", x->access.strides[0]);
+    add_image_layout(draft, x);
     add_index(draft, "x_outputs", across.outputs);
     add_index(draft, "x_first", across.lower);
     add_index(draft, "y_first", down.lower);

@@ -212,11 +212,7 @@ static void add_image(Draft *draft, const Chain *chain)
     define(draft, "X_STRIDE", chain->across.stride);
     define(draft, "Y_STRIDE", chain->down.stride);
     add_address(draft, "image", x->buffer, x->type, x->access.offset);
-    add_index(draft, "width", x->shape.dims[2]);
-    add_index(draft, "height", x->shape.dims[1]);
-    add_index(draft, "x_pitch", x->access.strides[2]);
-    add_index(draft, "y_pitch", x->access.strides[1]);
-    add_index(draft, "image_pitch", x->access.strides[0]);
+    add_image_layout(draft, x);
     add_index(draft, "x_first", chain->across.lower);
     add_index(draft, "y_first", chain->down.lower);
     add_index(draft, "x_outputs", chain->across.outputs);

@@ -120,11 +120,7 @@ static void write_kernel(Draft *draft, const Tactic *tactic)
     add_tiles(draft, "image", x->buffer, x->access.offset, image);
     add_address(draft, "weights", PACKED_WEIGHTS, x->type, 0);
     add_address(draft, "pixels", x->buffer, x->type, x->access.offset);
-    add_index(draft, "image_pitch", x->access.strides[0]);
-    add_index(draft, "y_pitch", x->access.strides[1]);
-    add_index(draft, "x_pitch", x->access.strides[2]);
-    add_index(draft, "height", x->shape.dims[1]);
-    add_index(draft, "width", x->shape.dims[2]);
+    add_image_layout(draft, x);
     add_index(draft, "zero", 0);
     add_index(draft, "images", x->shape.dims[0]);
     add_index(draft, "channels", x->shape.dims[3]);
